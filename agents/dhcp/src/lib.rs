@@ -1,0 +1,1 @@
+//! The Neutron DHCP agent, as a library.

@@ -1,0 +1,1 @@
+//! The Neutron Open vSwitch agent, as a library.

@@ -1,0 +1,1 @@
+//! Pure functions from a host's state to its flows and iptables rules.

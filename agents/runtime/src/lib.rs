@@ -1,0 +1,1 @@
+//! Configuration, logging and signals for Neutron agents.

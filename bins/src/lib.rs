@@ -1,0 +1,1 @@
+//! Neutron's Open vSwitch and DHCP agents.

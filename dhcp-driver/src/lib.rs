@@ -1,0 +1,1 @@
+//! Serves Neutron networks with dnsmasq in network namespaces.

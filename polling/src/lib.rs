@@ -1,0 +1,1 @@
+//! Polling managers and port diffing for Open vSwitch agents.

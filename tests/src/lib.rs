@@ -1,0 +1,1 @@
+//! A real Neutron cloud in namespaces, and the tests that run in it.

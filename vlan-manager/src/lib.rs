@@ -1,0 +1,1 @@
+//! Host-local VLAN allocation for Neutron networks.
