@@ -1,1 +1,23 @@
 //! A real Neutron cloud in namespaces, and the tests that run in it.
+//!
+//! Everything here blocks, and panics with the cause when the lab itself fails. A test that
+//! panics keeps its logs and prints where they are. `docs/testing.md` is the guide.
+
+mod guest;
+mod namespace;
+mod node;
+mod probe;
+mod scratch;
+mod stream;
+mod switch;
+mod wait;
+pub mod wire;
+
+pub use guest::{Guest, Lease};
+pub use namespace::{Netns, Shell, quote};
+pub use nix::sys::signal::Signal;
+pub use node::{Node, inside_node};
+pub use probe::{Connection, Probe};
+pub use stream::{Stream, Tally};
+pub use switch::Switch;
+pub use wait::{Outcome, PATIENCE, eventually, poll, throughout, within};

@@ -1,1 +1,3 @@
-//! Lab tests.
+//! The daemons in a real cloud: the main path.
+
+mod lab;

@@ -1,0 +1,68 @@
+//! Waiting on conditions.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// How long [`eventually`] waits. It is generous because tests share a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a probe says: `true` or `Some` ends the wait.
+pub trait Outcome {
+    /// What the wait returns.
+    type Value;
+
+    /// The value, once the condition holds.
+    fn ready(self) -> Option<Self::Value>;
+}
+
+impl Outcome for bool {
+    type Value = ();
+
+    fn ready(self) -> Option<()> {
+        self.then_some(())
+    }
+}
+
+impl<T> Outcome for Option<T> {
+    type Value = T;
+
+    fn ready(self) -> Option<T> {
+        self
+    }
+}
+
+/// Repeats `probe` until it succeeds, and panics naming `what` after [`PATIENCE`].
+#[track_caller]
+pub fn eventually<O: Outcome>(what: &str, probe: impl FnMut() -> O) -> O::Value {
+    within(PATIENCE, what, probe)
+}
+
+/// Repeats `probe` until it succeeds, and panics naming `what` after `limit`.
+#[track_caller]
+pub fn within<O: Outcome>(limit: Duration, what: &str, probe: impl FnMut() -> O) -> O::Value {
+    match poll(limit, probe) {
+        Some(value) => value,
+        None => panic!("gave up after {limit:?} waiting for: {what}"),
+    }
+}
+
+/// Repeats `probe`, with growing pauses, until it succeeds or `limit` has passed.
+pub fn poll<O: Outcome>(limit: Duration, mut probe: impl FnMut() -> O) -> Option<O::Value> {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = probe().ready() {
+            return Some(value);
+        }
+        let waited = start.elapsed();
+        if waited > limit {
+            return None;
+        }
+        sleep((waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(250)));
+    }
+}
+
+/// Checks that `probe` holds for the whole of `period`: for claims that nothing happens.
+#[track_caller]
+pub fn throughout(period: Duration, what: &str, mut probe: impl FnMut() -> bool) {
+    assert!(poll(period, || !probe()).is_none(), "did not hold for {period:?}: {what}");
+}
