@@ -1,1 +1,63 @@
-//! Flows.
+//! Flows as plain data: matches, actions, and their `ovs-ofctl` text.
+//!
+//! Everything here has one form, whichever of its spellings or encodings it came from, so a flow
+//! that a program builds is `==` to the same flow parsed from text or dumped from a switch.
+
+/// Values here read best as the text that `ovs-ofctl` uses, in a failed assertion too.
+macro_rules! debug_as_display {
+    ($($type:ty),+) => {$(
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                std::fmt::Display::fmt(self, out)
+            }
+        }
+    )+};
+}
+
+mod action;
+mod ct;
+mod entry;
+mod field;
+mod ids;
+mod learn;
+mod matches;
+mod text;
+mod value;
+
+pub use action::{Action, SetField};
+pub use ct::{Ct, CtZone, Nat, NatSide};
+pub use entry::{Flow, FlowFilter, FlowKey, FlowMod};
+pub use field::{Field, Subfield};
+pub use ids::{Cookie, MeterId, OfPort, TableId};
+pub use learn::{Learn, LearnSource, LearnSpec};
+pub use matches::Match;
+pub use text::DisplayActions;
+pub use value::{CtState, Value};
+
+/// Common values of [`Field::ETH_TYPE`].
+pub mod eth_type {
+    /// IPv4.
+    pub const IPV4: u16 = 0x0800;
+    /// ARP.
+    pub const ARP: u16 = 0x0806;
+    /// Reverse ARP.
+    pub const RARP: u16 = 0x8035;
+    /// An 802.1Q tag.
+    pub const VLAN: u16 = 0x8100;
+    /// IPv6.
+    pub const IPV6: u16 = 0x86dd;
+}
+
+/// Common values of [`Field::IP_PROTO`].
+pub mod ip_proto {
+    /// ICMP for IPv4.
+    pub const ICMP: u8 = 1;
+    /// TCP.
+    pub const TCP: u8 = 6;
+    /// UDP.
+    pub const UDP: u8 = 17;
+    /// ICMP for IPv6.
+    pub const ICMPV6: u8 = 58;
+    /// SCTP.
+    pub const SCTP: u8 = 132;
+}

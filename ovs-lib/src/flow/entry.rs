@@ -1,0 +1,119 @@
+//! Flows, and changes to a table of them.
+
+use super::{Action, Cookie, Match, TableId};
+
+/// What identifies a flow: a switch holds at most one flow for each key.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FlowKey {
+    /// The table.
+    pub table: TableId,
+    /// The highest priority wins among the flows that match a packet.
+    pub priority: u16,
+    /// The packets that the flow applies to.
+    pub matches: Match,
+}
+
+impl FlowKey {
+    /// The key with these parts.
+    pub fn new(table: TableId, priority: u16, matches: Match) -> Self {
+        Self { table, priority, matches }
+    }
+}
+
+/// An entry of a flow table. It equals what the switch reports after it has been added.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Flow {
+    /// Where the flow is and what it matches.
+    pub key: FlowKey,
+    /// What it does; nothing means drop.
+    pub actions: Vec<Action>,
+    /// Its label.
+    pub cookie: Cookie,
+    /// Seconds without a packet after which it is removed, or 0.
+    pub idle_timeout: u16,
+    /// Seconds after which it is removed, or 0.
+    pub hard_timeout: u16,
+}
+
+impl Flow {
+    /// A permanent flow with cookie 0.
+    pub fn new(
+        table: TableId,
+        priority: u16,
+        matches: Match,
+        actions: impl IntoIterator<Item = Action>,
+    ) -> Self {
+        Self::from_key(FlowKey { table, priority, matches }, actions)
+    }
+
+    /// A permanent flow with cookie 0.
+    pub fn from_key(key: FlowKey, actions: impl IntoIterator<Item = Action>) -> Self {
+        let mut actions = Vec::from_iter(actions);
+        actions.shrink_to_fit();
+        Self { key, actions, cookie: Cookie(0), idle_timeout: 0, hard_timeout: 0 }
+    }
+
+    /// The same flow with another cookie.
+    #[must_use]
+    pub fn with_cookie(self, cookie: Cookie) -> Self {
+        Self { cookie, ..self }
+    }
+}
+
+/// A choice of flows to dump or delete, of any priority.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FlowFilter {
+    /// Only flows in this table.
+    pub table: Option<TableId>,
+    /// Only flows whose match has these conditions, or stricter ones.
+    pub matches: Match,
+    /// Only flows whose cookie agrees with this one in the bits of `cookie_mask`.
+    pub cookie: Cookie,
+    /// The bits of `cookie` that count.
+    pub cookie_mask: u64,
+}
+
+impl FlowFilter {
+    /// Every flow.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Only flows in a table.
+    #[must_use]
+    pub fn table(self, table: TableId) -> Self {
+        Self { table: Some(table), ..self }
+    }
+
+    /// Only flows whose match has these conditions, or stricter ones.
+    #[must_use]
+    pub fn matching(self, matches: Match) -> Self {
+        Self { matches, ..self }
+    }
+
+    /// Only flows with a cookie.
+    #[must_use]
+    pub fn cookie(self, cookie: Cookie) -> Self {
+        Self { cookie, cookie_mask: u64::MAX, ..self }
+    }
+}
+
+/// A change to a bridge's flows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FlowMod {
+    /// Adds a flow, or replaces the one with its key and keeps that one's counters.
+    Add(Flow),
+    /// Deletes the flow with this key, if there is one.
+    DeleteStrict(FlowKey),
+    /// Deletes every flow that a filter chooses.
+    Delete(FlowFilter),
+}
+
+impl From<Flow> for FlowMod {
+    fn from(flow: Flow) -> Self {
+        Self::Add(flow)
+    }
+}

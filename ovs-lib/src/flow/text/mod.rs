@@ -1,0 +1,35 @@
+//! The syntax of `ovs-ofctl`.
+
+mod print;
+
+pub use print::DisplayActions;
+
+use super::eth_type::{ARP, IPV4, IPV6, RARP};
+use super::ip_proto::{ICMP, ICMPV6, SCTP, TCP, UDP};
+
+/// Words that stand for an Ethernet type and perhaps an IP protocol, the more exact ones first.
+const PROTOCOLS: [(&str, u16, Option<u8>); 12] = [
+    ("icmp", IPV4, Some(ICMP)),
+    ("tcp", IPV4, Some(TCP)),
+    ("udp", IPV4, Some(UDP)),
+    ("sctp", IPV4, Some(SCTP)),
+    ("icmp6", IPV6, Some(ICMPV6)),
+    ("tcp6", IPV6, Some(TCP)),
+    ("udp6", IPV6, Some(UDP)),
+    ("sctp6", IPV6, Some(SCTP)),
+    ("ip", IPV4, None),
+    ("ipv6", IPV6, None),
+    ("arp", ARP, None),
+    ("rarp", RARP, None),
+];
+
+/// The names of flags, from bit 0 up.
+const CT_STATES: &[&str] = &["new", "est", "rel", "rpl", "inv", "trk", "snat", "dnat"];
+const TCP_FLAGS: &[&str] = &["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr", "ns"];
+
+/// The names of conditions on `ip_frag`, with their values and masks.
+const FRAGMENTS: [(&str, u128, u128); 5] =
+    [("no", 0, 1), ("yes", 1, 1), ("first", 1, 3), ("later", 3, 3), ("not_later", 0, 2)];
+
+/// Connection-tracking helpers, with their control ports.
+const ALGS: [(&str, u16); 2] = [("ftp", 21), ("tftp", 69)];
