@@ -3,21 +3,29 @@
 //! Everything here blocks, and panics with the cause when the lab itself fails. A test that
 //! panics keeps its logs and prints where they are. `docs/testing.md` is the guide.
 
+mod cloud;
 mod guest;
+mod ini;
 mod namespace;
 mod node;
+mod paths;
 mod probe;
+mod proxy;
 mod scratch;
 mod stream;
 mod switch;
 mod wait;
 pub mod wire;
 
+pub use cloud::{Agent, Cloud, Controller, Host, Network, Vm, id};
 pub use guest::{Guest, Lease};
+pub use ini::Ini;
 pub use namespace::{Netns, Shell, quote};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, inside_node};
+pub use paths::{binary, venv};
 pub use probe::{Connection, Probe};
+pub use proxy::{Direction, Proxy};
 pub use stream::{Stream, Tally};
 pub use switch::Switch;
 pub use wait::{Outcome, PATIENCE, eventually, poll, throughout, within};

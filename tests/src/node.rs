@@ -140,6 +140,29 @@ impl Node {
         self.with_netns(crate::Netns::open(self.path(&format!("/run/netns/{name}"))))
     }
 
+    /// Joins this node's Linux `bridge` to `other` with a veth pair, whose ends are `near` here
+    /// and `far` there. The far end has no IPv6, and so is silent.
+    #[track_caller]
+    pub(crate) fn cable(&self, near: &str, bridge: &str, other: &Node, far: &str) {
+        // This runs in the caller's PID namespace, the only one where both nodes have an id.
+        let add = format!(
+            "ip link add {near} up master {bridge} type veth peer {far} netns {}",
+            other.pid()
+        );
+        let status = self.netns().enter(|| bash(&add).status()).expect("running bash");
+        assert!(status.success(), "`{add}` failed");
+        other.sh(&format!(
+            "echo 1 > /proc/sys/net/ipv6/conf/{far}/disable_ipv6; ip link set {far} up"
+        ));
+    }
+
+    /// Keeps this node's logs, and those beside them, as a panic would.
+    pub fn keep_logs(&self) {
+        if let Some((_, scratch)) = &self.0.owned {
+            scratch.keep();
+        }
+    }
+
     /// Starts one command as the daemon `name`, with its output appended to `NAME.log`.
     #[track_caller]
     pub fn start(&self, name: &str, command: &str) {

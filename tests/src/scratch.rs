@@ -1,22 +1,37 @@
 //! The folder of one test's logs and state, which outlives the test only if it fails.
 
 use std::cell::RefCell;
-use std::fs::{self, Permissions};
+use std::fs::Permissions;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::{env, thread};
 
-/// Names the folder under which tests make theirs.
-pub(crate) const PARENT_VARIABLE: &str = "NEUTRON_LAB_LOGS";
-/// When set, logs are kept even after a success.
-pub(crate) const KEEP_VARIABLE: &str = "NEUTRON_LAB_KEEP";
+use crate::namespace::bash;
+
+/// When set, logs are kept whatever happens.
+const KEEP_VARIABLE: &str = "NEUTRON_LAB_KEEP";
+
+/// Removes the folder unless told to keep it. If its owner dies without a word, as on Ctrl-C, it
+/// first gives the nodes a moment to end.
+const JANITOR: &str = r#"
+read -r verdict || sleep 1
+if [ "$verdict" != keep ] && [ -z "$KEEP" ]; then rm -rf "$FOLDER"; fi
+"#;
 
 thread_local! {
     static CURRENT: RefCell<Weak<Scratch>> = const { RefCell::new(Weak::new()) };
 }
 
-pub(crate) struct Scratch(PathBuf);
+pub(crate) struct Scratch {
+    path: PathBuf,
+    janitor: Child,
+    keep: AtomicBool,
+}
 
 impl Scratch {
     /// The calling thread's folder, so that all the nodes of a test log side by side.
@@ -31,27 +46,43 @@ impl Scratch {
     }
 
     fn create() -> Self {
-        let parent = env::var_os(PARENT_VARIABLE).map_or_else(env::temp_dir, PathBuf::from);
         // The name is short because socket paths are, and dnsmasq reads here as `nobody`.
-        let dir = tempfile::Builder::new()
+        let path = tempfile::Builder::new()
             .prefix("lab-")
             .permissions(Permissions::from_mode(0o755))
-            .tempdir_in(&parent)
-            .unwrap_or_else(|error| panic!("no folder in {}: {error}", parent.display()));
-        Self(dir.keep())
+            .tempdir()
+            .expect("making a temporary folder")
+            .keep();
+        let keep = env::var_os(KEEP_VARIABLE).is_some();
+        let janitor = bash(JANITOR)
+            .env("FOLDER", &path)
+            .env("KEEP", if keep { "yes" } else { "" })
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .expect("running bash");
+        Self { path, janitor, keep: keep.into() }
     }
 
     pub(crate) fn path(&self) -> &Path {
-        &self.0
+        &self.path
+    }
+
+    pub(crate) fn keep(&self) {
+        self.keep.store(true, Ordering::Relaxed);
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if thread::panicking() || env::var_os(KEEP_VARIABLE).is_some() {
-            eprintln!("logs are kept in {}", self.0.display());
-        } else if let Err(error) = fs::remove_dir_all(&self.0) {
-            eprintln!("cannot remove {}: {error}", self.0.display());
+        let keep = thread::panicking() || *self.keep.get_mut();
+        if keep {
+            eprintln!("logs are kept in {}", self.path.display());
         }
+        if let Some(mut orders) = self.janitor.stdin.take() {
+            let _ = writeln!(orders, "{}", if keep { "keep" } else { "remove" });
+        }
+        let _ = self.janitor.wait();
     }
 }

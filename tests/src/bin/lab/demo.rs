@@ -1,0 +1,108 @@
+//! A tour of the main path: wiring, DHCP, a ping across hosts, and a security group.
+
+use std::fmt::Write;
+use std::process::Command;
+use std::time::Instant;
+
+use neutron_lab::{Agent, Cloud, Controller, Host, Ini, Network, Vm, eventually, id, quote};
+use serde_json::json;
+
+const PORT: u16 = 8080;
+
+pub(crate) fn run(shell: bool) {
+    let start = Instant::now();
+    let step = |text: &str| println!("\n[{:5.1} s] {text}", start.elapsed().as_secs_f32());
+
+    step("Starting MariaDB, RabbitMQ and an unmodified Neutron server");
+    let cloud = Cloud::private(&Ini::new(), &Ini::new());
+
+    step("Starting two hosts with ovs-agent, and dhcp-agent on the first");
+    let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch");
+    let [one, two] = cloud.ovs_hosts(&options);
+    one.start_agent(Agent::Dhcp, &Ini::new());
+
+    step("Creating a VXLAN network, and a security group that lets in only ICMP");
+    let network =
+        cloud.network_with("vxlan", "10.0.0.0/24", json!({}), json!({"enable_dhcp": true}));
+    one.serve_dhcp(&network);
+    let group = cloud.create("security_group", json!({"name": "demo"}));
+    let rule = json!({"security_group_id": id(&group), "direction": "ingress", "protocol": "icmp"});
+    cloud.create("security_group_rule", rule);
+
+    step("Booting a guest on each host");
+    let [a, b] = [&one, &two].map(|host| boot(host, &network, id(&group)));
+
+    step(&format!("Pinging {} on {} from {} on {}", b.ip(), two.name(), a.ip(), one.name()));
+    eventually("a ping across hosts", || a.pings(b.ip()));
+    for line in a.sh(&format!("ping -n -c3 -i0.2 {}", b.ip())).lines().skip(1) {
+        println!("    {line}");
+    }
+
+    step(&format!("Sending a datagram to port {PORT}, which no rule allows"));
+    let probe = a.probe(&b).port(PORT);
+    assert!(!probe.udp(), "the firewall let it through");
+    println!("    dropped");
+
+    step(&format!("Adding a rule for UDP port {PORT}, and sending again"));
+    let rule = json!({
+        "security_group_id": id(&group), "direction": "ingress", "protocol": "udp",
+        "port_range_min": PORT, "port_range_max": PORT,
+    });
+    cloud.create("security_group_rule", rule);
+    eventually("the new rule to apply", || probe.udp());
+    println!("    delivered");
+
+    if shell {
+        step("The cloud stays up until you leave this shell");
+        explore(&one, &a);
+    }
+    step("Done; removing the cloud");
+}
+
+/// Boots a guest that takes its address from DHCP, and says how that went.
+fn boot(host: &Host, network: &Network, group: &str) -> Vm {
+    let vm = Vm::new(host, host.port(network, json!({"security_groups": [group]})));
+    let plugged = Instant::now();
+    vm.plug();
+    eventually("a local VLAN", || host.tag(vm.ovs_port()).is_some_and(|tag| tag != 4095));
+    let wired = plugged.elapsed();
+    host.cloud().wait_status(vm.id(), "ACTIVE");
+    println!(
+        "    {}: {} was wired {} ms after its plug, and ACTIVE in Neutron after {} ms",
+        host.name(),
+        vm.tap(),
+        wired.as_millis(),
+        plugged.elapsed().as_millis(),
+    );
+    let lease = vm.lease();
+    vm.add_address(&format!("{}/{}", lease["ip"], lease["mask"]));
+    println!(
+        "    {}: leased {}/{} from {}, with router {} and MTU {}",
+        host.name(),
+        lease["ip"],
+        lease["mask"],
+        lease["serverid"],
+        lease["router"],
+        lease["mtu"],
+    );
+    vm
+}
+
+fn explore(host: &Host, vm: &Vm) {
+    let logs = host.dir().parent().expect("the lab's folder").display();
+    let api = format!("http://{}:9696/v2.0", Controller::IP);
+    let mut profile = "PATH=$PATH:/usr/sbin:/sbin; PS1='\\h# '; HISTFILE=\n".to_owned();
+    for (command, purpose) in [
+        ("ovs-vsctl show".to_owned(), "the bridges"),
+        ("ovs-ofctl dump-flows br-int".to_owned(), "the flows"),
+        (format!("ip netns exec guest-{} bash", vm.tap()), "a shell in the guest"),
+        (format!("busybox wget -Y off -qO- {api}/ports"), "Neutron's API"),
+        (format!("tail {logs}/*/ovs-agent.log"), "both hosts' logs"),
+    ] {
+        let hint = quote(&format!("    {command:62} # {purpose}"));
+        writeln!(profile, "echo {hint}").expect("writing to a string");
+    }
+    let mut bash = Command::new("/bin/bash");
+    bash.arg("--rcfile").arg(host.write("profile", profile)).arg("-i");
+    host.spawn(&mut bash).wait().expect("waiting for the shell");
+}

@@ -1,0 +1,116 @@
+//! A guest on a Neutron port, plugged as Nova would plug it.
+
+use std::ops::Deref;
+
+use serde_json::Value;
+
+use super::{Host, id};
+use crate::guest::Guest;
+use crate::node::Node;
+
+/// A [`Guest`], to which it dereferences, with a port's MAC address.
+pub struct Vm {
+    guest: Guest,
+    port: Value,
+    addresses: Vec<String>,
+    ovs_port: String,
+    host: Node,
+}
+
+impl Vm {
+    /// Makes the guest of an existing port on `host`, with no address configured. If the binding
+    /// asks for a hybrid plug, a Linux bridge is put between the guest and the switch.
+    #[track_caller]
+    pub fn new(host: &Host, port: Value) -> Self {
+        let short = &id(&port)[..11];
+        let mac = port["mac_address"].as_str().expect("a port with a MAC address");
+        let guest = Guest::new(host, &format!("tap{short}"), mac);
+        let mut addresses = Vec::new();
+        for fixed in port["fixed_ips"].as_array().into_iter().flatten() {
+            let ip = fixed["ip_address"].as_str().expect("an address");
+            // The id prints with its quotes.
+            let query = format!("select cidr from subnets where id = {}", fixed["subnet_id"]);
+            let cidr = host.cloud().sql(&query);
+            addresses.push(format!("{ip}/{}", cidr.split_once('/').expect("a subnet").1));
+            guest.expect_address(ip.parse().expect("an address"));
+        }
+        let mut ovs_port = guest.tap().to_owned();
+        if port["binding:vif_details"]["ovs_hybrid_plug"] == true {
+            ovs_port = format!("qvo{short}");
+            host.sh(&format!(
+                "ip link add qbr{short} type bridge ageing_time 0 mcast_snooping 0
+                 ip link add qvb{short} type veth peer qvo{short}
+                 for device in {{qbr,qvb,qvo}}{short}; do
+                     echo 1 > /proc/sys/net/ipv6/conf/$device/disable_ipv6
+                     ip link set $device up
+                 done
+                 ip link set qvb{short} master qbr{short}
+                 ip link set tap{short} master qbr{short}"
+            ));
+        }
+        Self { guest, port, addresses, ovs_port, host: Node::clone(host) }
+    }
+
+    /// Gives the guest its port's fixed addresses.
+    pub fn configure_addresses(&self) {
+        for address in &self.addresses {
+            self.add_address(address);
+        }
+    }
+
+    /// The port's id.
+    pub fn id(&self) -> &str {
+        id(&self.port)
+    }
+
+    /// The port as the API showed it when the guest was made.
+    pub fn port(&self) -> &Value {
+        &self.port
+    }
+
+    /// The name of its port on the switch.
+    pub fn ovs_port(&self) -> &str {
+        &self.ovs_port
+    }
+
+    /// The `ovs-vsctl` commands that plug it into `bridge`, for use in a larger transaction.
+    pub fn plug_commands(&self, bridge: &str) -> String {
+        let (name, id, mac) = (&self.ovs_port, self.id(), self.mac());
+        format!(
+            "-- add-port {bridge} {name} -- set Interface {name} external_ids:iface-id={id} \
+             external_ids:attached-mac={mac} external_ids:iface-status=active"
+        )
+    }
+
+    /// Plugs it into `br-int` with no tag, as os-vif does by default.
+    #[track_caller]
+    pub fn plug(&self) {
+        self.vsctl(&self.plug_commands("br-int"));
+    }
+
+    /// Plugs it into `br-int` on the dead VLAN, as os-vif does with `isolate_vif`.
+    #[track_caller]
+    pub fn plug_isolated(&self) {
+        let dead = format!("-- set Port {} tag=4095 vlan_mode=trunk trunks=4095", self.ovs_port);
+        self.vsctl(&format!("{} {dead}", self.plug_commands("br-int")));
+    }
+
+    /// Takes it off the switch.
+    #[track_caller]
+    pub fn unplug(&self) {
+        self.vsctl(&format!("del-port {}", self.ovs_port));
+    }
+
+    #[track_caller]
+    fn vsctl(&self, commands: &str) {
+        self.host.sh(&format!("ovs-vsctl --timeout=60 {commands}"));
+    }
+}
+
+impl Deref for Vm {
+    type Target = Guest;
+
+    fn deref(&self) -> &Guest {
+        &self.guest
+    }
+}
