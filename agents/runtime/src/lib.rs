@@ -1,1 +1,18 @@
-//! Configuration, logging and signals for Neutron agents.
+#![doc = include_str!("../README.md")]
+
+mod args;
+mod broker;
+mod capability;
+mod config;
+mod daemon;
+mod logging;
+mod shared;
+
+pub use args::Args;
+pub use broker::BrokerOptions;
+pub use capability::{Capability, CapabilityError};
+#[doc(hidden)]
+pub use config::ViaFromStr;
+pub use config::{Config, ConfigError, Declaration, Options, Program, Secret, Unsupported, Value};
+pub use daemon::{Causes, Daemon, Watchdog, run};
+pub use shared::{CommonOptions, Hostname, OvsdbOptions};

@@ -1,0 +1,215 @@
+//! Configuration, read the way oslo.config reads it.
+
+mod declare;
+mod ini;
+mod sources;
+mod template;
+#[cfg(test)]
+pub(crate) mod tests;
+mod value;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use self::declare::Treatment;
+pub use self::declare::{Declaration, Options, Program, Unsupported};
+use self::ini::fold_group;
+use self::sources::{Layer, Origin};
+pub use self::value::{Secret, Value, ViaFromStr};
+use crate::Args;
+use crate::logging::OneLine;
+
+/// How many `$name` references one value may follow in all. It ends loops.
+const MAX_REFERENCES: usize = 100;
+
+/// A fault in the configuration: one line that says where it is, and holds no secret.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}: {}", OneLine(place), OneLine(problem))]
+pub struct ConfigError {
+    place: String,
+    problem: String,
+}
+
+impl ConfigError {
+    fn new(place: impl fmt::Display, problem: impl fmt::Display) -> Self {
+        Self { place: place.to_string(), problem: problem.to_string() }
+    }
+}
+
+/// The files, flags and environment of one program.
+pub struct Config {
+    program: Program,
+    /// Weakest first.
+    layers: Vec<Layer>,
+    environment: BTreeMap<String, String>,
+}
+
+/// What following a value's references has met so far.
+#[derive(Default)]
+struct Trail {
+    references: usize,
+    secret: bool,
+}
+
+impl Config {
+    /// Reads the files that `args` names, or the default ones, and checks that they ask for
+    /// nothing that the program refuses.
+    pub fn load(program: &Program, args: &Args) -> Result<Self, ConfigError> {
+        let environment = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        Self::load_with_environment(program, args, environment)
+    }
+
+    /// Like [`load`](Self::load), with these variables in place of the process's own.
+    pub fn load_with_environment(
+        program: &Program,
+        args: &Args,
+        environment: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, ConfigError> {
+        let environment = environment.into_iter().collect();
+        let layers = sources::load(program.name, args, &environment)?;
+        let config = Self { program: *program, layers, environment };
+        config.check_refused()?;
+        Ok(config)
+    }
+
+    /// The program that this configuration is for.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Reads a struct of options.
+    pub fn read<T: Options>(&self) -> Result<T, ConfigError> {
+        T::read(self)
+    }
+
+    /// Reads one declared option.
+    pub fn get<T: Value<Via>, Via>(&self, group: &str, name: &str) -> Result<T, ConfigError> {
+        let fail = |problem: &str| self.error(group, name, problem);
+        if self.declaration(group, name).is_none() {
+            return Err(fail("the program does not declare this option"));
+        }
+        let mut trail = Trail::default();
+        let text = self.expand(group, name, &mut trail).map_err(|problem| fail(&problem))?;
+        T::parse(&text).map_err(|problem| match text.as_str() {
+            "" => fail("it needs a value"),
+            _ if trail.secret => fail("the value is not valid"),
+            // The indented line may be another option, and so a password.
+            _ if text.contains('\n') => {
+                fail("the value is not valid (note that the indented line below continues it)")
+            }
+            _ => fail(&problem),
+        })
+    }
+
+    /// An error at the place where an option is set, for checks that span options.
+    pub fn error(&self, group: &str, name: &str, problem: impl fmt::Display) -> ConfigError {
+        ConfigError::new(self.place(group, name), problem)
+    }
+
+    /// One line for each option that is set but has no effect, or is set under an old name.
+    pub fn warnings(&self) -> Vec<String> {
+        let ignored = self.unsupported().filter_map(|option| {
+            let Unsupported { group, name, treatment, reason } = option;
+            self.find(group, name).filter(|_| matches!(treatment, Treatment::Ignored))?;
+            Some(format!("{} is ignored: {reason}", self.place(group, name)))
+        });
+        let renamed = self.program.declarations().filter_map(|option| {
+            let (group, name) = option.alias?;
+            self.find(group, name)?;
+            let place = self.place(group, name);
+            Some(format!("{place} is now called [{}] {}", option.group, option.name))
+        });
+        ignored.chain(renamed).collect()
+    }
+
+    fn unsupported(&self) -> impl Iterator<Item = &'static Unsupported> {
+        self.program.unsupported.iter().chain(Program::SHARED.unsupported)
+    }
+
+    fn check_refused(&self) -> Result<(), ConfigError> {
+        for Unsupported { group, name, treatment, reason } in self.unsupported() {
+            let refused = self.find(group, name).is_some_and(|(text, _)| match treatment {
+                Treatment::Ignored => false,
+                Treatment::RefusedIf(value) => value::boolean(text) == Ok(*value),
+                Treatment::RefusedIfSet => !text.is_empty(),
+            });
+            if refused {
+                return Err(self.error(group, name, format!("not supported: {reason}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&self, group: &str, name: &str) -> String {
+        match self.find(group, name).map_or(Origin::Default, |(_, origin)| origin) {
+            Origin::Environment => {
+                format!("environment variable {}: [{group}] {name}", variable(group, name))
+            }
+            origin => format!("{origin}: [{group}] {name}"),
+        }
+    }
+
+    fn declaration(&self, group: &str, name: &str) -> Option<&'static Declaration> {
+        let group = fold_group(group);
+        self.program.declarations().find(|d| d.name == name && fold_group(d.group) == group)
+    }
+
+    /// The text that an option is set to, before substitution.
+    fn find(&self, group: &str, name: &str) -> Option<(&str, Origin<'_>)> {
+        let folded = fold_group(group);
+        let alias = self.declaration(group, name).and_then(|option| option.alias);
+        let mut found = self.layers.iter().rev().filter_map(|layer| {
+            let aliased = || alias.and_then(|(group, name)| layer.get(&fold_group(group), name));
+            layer.get(&folded, name).or_else(aliased)
+        });
+        let Some(from_environment) = self.environment.get(&variable(group, name)) else {
+            return found.next();
+        };
+        // oslo.config lets a flag beat the environment only if no file sets the option too.
+        let only_flags = found.clone().all(|(_, origin)| matches!(origin, Origin::CommandLine));
+        found.next().filter(|_| only_flags).or(Some((from_environment, Origin::Environment)))
+    }
+
+    /// An option's text or default, with its references replaced.
+    fn expand(&self, group: &str, name: &str, trail: &mut Trail) -> Result<String, String> {
+        let declared = self.declaration(group, name);
+        // An option that is not ours may be some other program's password.
+        trail.secret |= declared.is_none_or(|option| option.secret);
+        let text = match (self.find(group, name), declared) {
+            (Some((text, _)), _) => text,
+            (None, Some(option)) if option.system_hostname => return system_hostname(),
+            (None, option) => option.map_or("", |option| option.default),
+        };
+        template::expand(text, |reference| {
+            trail.references += 1;
+            if trail.references > MAX_REFERENCES {
+                return Err("its $references form a loop".to_owned());
+            }
+            let candidates = match reference.split_once('.') {
+                Some(qualified) => [qualified; 2],
+                None => [(group, reference), ("DEFAULT", reference)],
+            };
+            let known = |&(group, name): &(&str, &str)| {
+                self.declaration(group, name).is_some() || self.find(group, name).is_some()
+            };
+            let Some((group, name)) = candidates.into_iter().find(known) else {
+                let hidden = trail.secret || text.contains('\n');
+                let shown = if hidden { "..." } else { reference };
+                return Err(format!("${shown} names no option (write $$ for a dollar sign)"));
+            };
+            self.expand(group, name, trail)
+        })
+    }
+}
+
+fn variable(group: &str, name: &str) -> String {
+    format!("OS_{group}__{name}").to_uppercase()
+}
+
+pub(crate) fn system_hostname() -> Result<String, String> {
+    nix::unistd::gethostname()
+        .map(|name| name.to_string_lossy().into_owned())
+        .map_err(|error| format!("cannot get the system's host name: {error}"))
+}

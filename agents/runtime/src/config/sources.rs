@@ -1,0 +1,137 @@
+//! Finding and reading the layers of a configuration.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use super::ConfigError;
+use super::ini::{self, Assignment};
+use crate::args::{Args, Source};
+
+/// Where a value came from.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Origin<'a> {
+    File(&'a Path, usize),
+    Environment,
+    CommandLine,
+    Default,
+}
+
+impl fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path, line) => write!(f, "{}:{line}", path.display()),
+            Self::Environment => f.write_str("environment"),
+            Self::CommandLine => f.write_str("command line"),
+            Self::Default => f.write_str("not set"),
+        }
+    }
+}
+
+/// One file, or one flag of the command line.
+pub(super) struct Layer {
+    file: Option<PathBuf>,
+    assignments: Vec<Assignment>,
+}
+
+impl Layer {
+    pub(super) fn get(&self, group: &str, key: &str) -> Option<(&str, Origin<'_>)> {
+        let found = self.assignments.iter().rfind(|a| a.key == key && a.group == group)?;
+        let in_file = |path| Origin::File(path, found.line);
+        Some((&found.value, self.file.as_deref().map_or(Origin::CommandLine, in_file)))
+    }
+
+    fn read(path: PathBuf) -> Result<Self, ConfigError> {
+        let bytes = fs::read(&path).map_err(|error| ConfigError::new(path.display(), error))?;
+        let assignments = ini::parse(&bytes)
+            .map_err(|error| ConfigError::new(Origin::File(&path, error.line), error.problem))?;
+        Ok(Self { file: Some(path), assignments })
+    }
+}
+
+/// Every layer, weakest first. A flag such as `--log-file` is a layer in its place among
+/// the files, so a file named after it overrides it, as in oslo.config.
+pub(super) fn load(
+    program: &str,
+    args: &Args,
+    environment: &BTreeMap<String, String>,
+) -> Result<Vec<Layer>, ConfigError> {
+    let home = environment.get("HOME").map(Path::new);
+    let search_path = search_path(environment);
+    let defaults = |extension: &'static str| {
+        ["neutron", program].into_iter().filter_map({
+            let search_path = &search_path;
+            move |name| {
+                let mut paths =
+                    search_path.iter().map(|dir| dir.join(format!("{name}{extension}")));
+                paths.find(|path| path.exists())
+            }
+        })
+    };
+
+    let mut sources = Vec::new();
+    if !args.sources.iter().any(|source| matches!(source, Source::File(_))) {
+        sources.extend(defaults(".conf").map(Source::File));
+    }
+    if !args.sources.iter().any(|source| matches!(source, Source::Directory(_))) {
+        sources.extend(defaults(".conf.d").map(Source::Directory));
+    }
+    sources.extend(args.sources.iter().cloned());
+
+    let mut layers = Vec::new();
+    for source in sources {
+        match source {
+            Source::File(path) => layers.push(Layer::read(expand_home(path, home))?),
+            Source::Directory(path) => {
+                for file in conf_files(&expand_home(path, home))? {
+                    layers.push(Layer::read(file)?);
+                }
+            }
+            Source::Flag { key, value } => {
+                let flag = Assignment { group: "DEFAULT".into(), key, value, line: 0 };
+                layers.push(Layer { file: None, assignments: vec![flag] });
+            }
+        }
+    }
+    Ok(layers)
+}
+
+fn search_path(environment: &BTreeMap<String, String>) -> Vec<PathBuf> {
+    let under = |variable, path| environment.get(variable).map(|dir| Path::new(dir).join(path));
+    let places = [
+        under("HOME", ".neutron"),
+        under("HOME", ""),
+        Some("/etc/neutron".into()),
+        Some("/etc".into()),
+        under("SNAP_COMMON", "etc/neutron"),
+        under("SNAP", "etc/neutron"),
+    ];
+    places.into_iter().flatten().collect()
+}
+
+fn expand_home(path: PathBuf, home: Option<&Path>) -> PathBuf {
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+/// What the shell pattern `*.conf` matches in a directory, sorted.
+fn conf_files(directory: &Path) -> Result<Vec<PathBuf>, ConfigError> {
+    let fail = |error| ConfigError::new(directory.display(), error);
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(Vec::new()),
+        entries => entries.map_err(fail)?,
+    };
+    let mut files = Vec::new();
+    for entry in entries {
+        let name = entry.map_err(fail)?.file_name();
+        if name.as_bytes().ends_with(b".conf") && !name.as_bytes().starts_with(b".") {
+            files.push(directory.join(name));
+        }
+    }
+    files.sort();
+    Ok(files)
+}

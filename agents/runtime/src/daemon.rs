@@ -1,0 +1,172 @@
+//! A daemon's life: start-up, signals and the service manager.
+
+use std::error::Error;
+use std::fmt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, error, info, warn};
+
+use crate::logging::{Logger, OneLine};
+use crate::{Args, Config, ConfigError, Program};
+
+type AnyError = Box<dyn Error + Send + Sync>;
+
+/// A running daemon's link to whatever started it.
+#[derive(Debug, Clone, Default)]
+pub struct Daemon {
+    shutdown: CancellationToken,
+}
+
+impl Daemon {
+    /// Cancelled by SIGTERM or SIGINT. A second such signal ends the daemon without waiting.
+    pub fn shutdown(&self) -> &CancellationToken {
+        &self.shutdown
+    }
+
+    /// Tells systemd that start-up is complete.
+    pub fn ready(&self) {
+        notify(NotifyState::Ready);
+    }
+
+    /// Sets the line that `systemctl status` shows.
+    pub fn status(&self, status: &str) {
+        notify(NotifyState::Status(&OneLine(status).to_string()));
+    }
+
+    /// systemd's watchdog. Feed it from the main loop, so that a stuck loop is noticed.
+    pub fn watchdog(&self) -> Watchdog {
+        Watchdog(
+            sd_notify::watchdog_enabled()
+                .map(|limit| tokio::time::interval((limit / 3).max(Duration::from_millis(1)))),
+        )
+    }
+}
+
+/// Feeds systemd's watchdog.
+#[derive(Debug)]
+pub struct Watchdog(Option<tokio::time::Interval>);
+
+impl Watchdog {
+    /// Waits until the watchdog is due and feeds it, or waits for ever if there is none.
+    /// It is cancel safe, so it can be a branch of a main loop's `select!`.
+    pub async fn feed(&mut self) {
+        match &mut self.0 {
+            Some(interval) => interval.tick().await,
+            None => std::future::pending().await,
+        };
+        notify(NotifyState::Watchdog);
+    }
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        debug!("cannot notify the service manager: {error}");
+    }
+}
+
+/// Displays an error with its causes, as `what: why: why`.
+#[derive(Debug, Clone, Copy)]
+pub struct Causes<'a>(pub &'a (dyn Error + 'static));
+
+impl fmt::Display for Causes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = self.0.to_string();
+        for cause in std::iter::successors(self.0.source(), |&cause| cause.source()) {
+            // Some errors already end with their source's message.
+            let cause = cause.to_string();
+            if !text.contains(&cause) {
+                text = format!("{text}: {cause}");
+            }
+        }
+        f.write_str(&text)
+    }
+}
+
+/// Runs a daemon: reads its settings, starts logging, and drives `main` on a single-threaded
+/// runtime until it returns.
+///
+/// A failure is reported in one line, and gives a failing exit code. SIGHUP rereads the
+/// files and applies their logging options.
+pub fn run<Settings, E: Into<AnyError>>(
+    program: &Program,
+    args: &Args,
+    settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
+    main: impl AsyncFnOnce(Settings, Daemon) -> Result<(), E>,
+) -> ExitCode {
+    let started = Config::load(program, args).and_then(|config| {
+        let settings = settings(&config)?;
+        let logger = Logger::install(&config)?;
+        info!("{} {} is starting", program.name, env!("CARGO_PKG_VERSION"));
+        config.warnings().iter().for_each(|warning| warn!("{warning}"));
+        Ok((settings, logger))
+    });
+    let (settings, logger) = match started {
+        Ok(started) => started,
+        Err(error) => {
+            eprintln!("{}: {error}", program.name);
+            return ExitCode::FAILURE;
+        }
+    };
+
+    let reload = || match Config::load(program, args).and_then(|config| logger.reload(&config)) {
+        Ok(()) => info!("reloaded the logging options; other options need a restart"),
+        Err(error) => error!("keeping the old logging options: {error}"),
+    };
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = outcome.map_err(AnyError::from).and_then(|runtime| {
+        let daemon = Daemon::default();
+        let main = async { main(settings, daemon.clone()).await.map_err(Into::into) };
+        let outcome = runtime.block_on(supervise(main, &daemon, reload));
+        // A blocked helper thread, such as a name lookup, must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => {
+            info!("{} has stopped", program.name);
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let causes = Causes(&*error).to_string();
+            error!("{causes}");
+            if !logger.uses_console() {
+                eprintln!("{}: {}", program.name, OneLine(&causes));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Drives `main`, and handles signals meanwhile.
+async fn supervise(
+    main: impl Future<Output = Result<(), AnyError>>,
+    daemon: &Daemon,
+    reload: impl Fn(),
+) -> Result<(), AnyError> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut main = Box::pin(main);
+    loop {
+        let name = tokio::select! {
+            outcome = &mut main => return outcome,
+            _ = hangup.recv() => {
+                reload();
+                continue;
+            }
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+        };
+        if daemon.shutdown.is_cancelled() {
+            warn!("got {name} while stopping; stopping at once");
+            return Ok(());
+        }
+        info!("got {name}; stopping");
+        notify(NotifyState::Stopping);
+        daemon.shutdown.cancel();
+    }
+}

@@ -1,0 +1,103 @@
+//! The options that every agent reads.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::logging::LogOptions;
+use crate::{BrokerOptions, Options, Program, Unsupported};
+
+crate::options! {
+    /// Who the agent is, and how it reports to the server.
+    pub struct CommonOptions {
+        DEFAULT {
+            /// The name that Neutron knows this host by.
+            host: Hostname = "" [system_hostname],
+            /// Where state files are kept.
+            state_path: PathBuf = "/var/lib/neutron",
+        }
+        agent {
+            /// The time between heartbeats. Keep it under half the server's `agent_down_time`.
+            report_interval: Duration = 30,
+            /// Ask the server to log each heartbeat.
+            log_agent_heartbeats: bool = false,
+        }
+    }
+}
+
+crate::options! {
+    /// How to reach Open vSwitch.
+    pub struct OvsdbOptions {
+        ovs {
+            /// The bridge that ports are plugged into.
+            integration_bridge: String = "br-int",
+            /// `system` for the kernel's datapath, or `netdev` for the userspace one.
+            datapath_type: String = "system",
+            /// The switch's database, as `tcp:ADDRESS:PORT`, `unix:PATH` or `ssl:ADDRESS:PORT`.
+            ovsdb_connection: String = "tcp:127.0.0.1:6640",
+            /// The time allowed for a transaction.
+            ovsdb_timeout: Duration = 10,
+            /// Our private key, for an `ssl:` connection.
+            ssl_key_file: Option<PathBuf>,
+            /// Our certificate, for an `ssl:` connection.
+            ssl_cert_file: Option<PathBuf>,
+            /// The CA that signed the database's certificate, for an `ssl:` connection.
+            ssl_ca_cert_file: Option<PathBuf>,
+        }
+    }
+}
+
+pub(crate) const SHARED: Program = Program {
+    name: "neutron",
+    options: &[
+        CommonOptions::DECLARED,
+        LogOptions::DECLARED,
+        OvsdbOptions::DECLARED,
+        BrokerOptions::DECLARED,
+    ],
+    unsupported: &[
+        Unsupported::refused_if(
+            "DEFAULT",
+            "use_namespaces",
+            false,
+            "namespaces keep tenants apart",
+        ),
+        Unsupported::refused("DEFAULT", "config_source", "remote configuration is not read"),
+        Unsupported::ignored("DEFAULT", "verbose", "informational messages are always logged"),
+        Unsupported::ignored("DEFAULT", "log_config_append", "it configures Python's logging"),
+        Unsupported::ignored("DEFAULT", "log_rotation_type", "rotate the file with logrotate"),
+    ],
+};
+
+/// A host's name or address, as Neutron records it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Hostname(String);
+
+impl Hostname {
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Hostname {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // oslo.config drops a final dot, so the server has never seen one.
+        let name = text.strip_suffix('.').unwrap_or(text);
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-._:".contains(c);
+        if (1..=253).contains(&name.len()) && name.chars().all(allowed) {
+            Ok(Self(name.to_owned()))
+        } else {
+            Err("expected a host name or an IP address")
+        }
+    }
+}
+
+impl fmt::Display for Hostname {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
