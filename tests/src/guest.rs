@@ -1,7 +1,7 @@
 //! A stand-in for a virtual machine.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Deref;
 use std::sync::Mutex;
 
@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use crate::namespace::Shell;
 use crate::node::Node;
 use crate::probe::Probe;
-use crate::wire::Wire;
+use crate::wire::{Wire, arp_request};
 
 /// What a DHCP client was given, under udhcpc's names: `ip`, `router`, `dns`, `mtu`, `serverid`,
 /// `staticroutes`, `domain`, `search`, `lease` and so on.
@@ -108,6 +108,17 @@ impl Guest {
     /// Whether a raw frame shows up at `target`, judged by its last 16 bytes.
     pub fn frame_reaches(&self, target: &Guest, frame: &[u8]) -> bool {
         self.wire().delivers(&target.wire(), frame)
+    }
+
+    /// A new broadcast frame that port security lets this guest send.
+    pub fn broadcast(&self) -> Vec<u8> {
+        let ip = self.address(IpAddr::is_ipv4).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        arp_request((&self.mac, ip), Ipv4Addr::new(192, 0, 2, 1).into())
+    }
+
+    /// Whether a broadcast from this guest shows up at `target`.
+    pub fn floods_to(&self, target: &Guest) -> bool {
+        self.frame_reaches(target, &self.broadcast())
     }
 
     /// Asks for a lease for up to two seconds. The address is not configured.

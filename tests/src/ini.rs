@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
+use crate::proxy::Proxy;
+
 /// Options in oslo.config's format. Setting one again replaces it.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -18,6 +20,11 @@ impl Ini {
     pub fn set(mut self, section: &str, option: &str, value: impl Display) -> Self {
         self.0.entry(section.to_owned()).or_default().insert(option.to_owned(), value.to_string());
         self
+    }
+
+    /// Sends an agent to the broker by way of `proxy`.
+    pub fn through(self, proxy: &Proxy) -> Self {
+        self.set("DEFAULT", "transport_url", proxy.transport_url())
     }
 
     /// Sets every option that `layer` has.

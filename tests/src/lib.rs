@@ -4,6 +4,7 @@
 //! panics keeps its logs and prints where they are. `docs/testing.md` is the guide.
 
 mod cloud;
+mod flow_watch;
 mod guest;
 mod ini;
 mod namespace;
@@ -18,6 +19,7 @@ mod wait;
 pub mod wire;
 
 pub use cloud::{Agent, Cloud, Controller, Host, Network, Vm, id};
+pub use flow_watch::{FlowWatch, is_learned};
 pub use guest::{Guest, Lease};
 pub use ini::Ini;
 pub use namespace::{Netns, Shell, quote};

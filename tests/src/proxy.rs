@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use serde_json::{Deserializer, Value};
 use socket2::SockRef;
 
 use crate::namespace::Netns;
@@ -107,6 +108,17 @@ impl Proxy {
     /// All that was sent one way, before any tampering, since the start or [`Proxy::forget`].
     pub fn transcript(&self, direction: Direction) -> String {
         String::from_utf8_lossy(&self.shared.lock().heard[direction as usize]).into_owned()
+    }
+
+    /// The arguments of each oslo.messaging request for `method` in the transcript.
+    pub fn requests(&self, direction: Direction, method: &str) -> Vec<Value> {
+        let payload = |rest: &str| -> Option<Value> {
+            let mut values = Deserializer::from_str(rest).into_iter::<String>();
+            serde_json::from_str(&values.next()?.ok()?).ok()
+        };
+        let transcript = self.transcript(direction);
+        let payloads = transcript.split(r#""oslo.message":"#).filter_map(payload);
+        payloads.filter(|it| it["method"] == method).map(|mut it| it["args"].take()).collect()
     }
 
     /// Empties the transcripts.

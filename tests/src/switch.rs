@@ -8,6 +8,7 @@ use std::thread;
 
 use nix::sys::signal::Signal;
 
+use crate::flow_watch::{FlowWatch, is_learned};
 use crate::guest::Guest;
 use crate::node::Node;
 use crate::wait::eventually;
@@ -102,6 +103,21 @@ impl Switch {
         let mut flows: Vec<_> = dump.lines().map(|line| line.trim().to_owned()).collect();
         flows.sort();
         flows
+    }
+
+    /// The flows of every bridge, each after its bridge's name, without those that were learned.
+    #[track_caller]
+    pub fn all_flows(&self) -> Vec<String> {
+        let of_bridge = |bridge: &str| {
+            let flows = self.flows(bridge, "").into_iter().filter(|flow| !is_learned(flow));
+            flows.map(|flow| format!("{bridge} {flow}")).collect::<Vec<_>>()
+        };
+        self.vsctl("list-br").lines().flat_map(of_bridge).collect()
+    }
+
+    /// Starts recording flow changes on every bridge.
+    pub fn watch_flows(&self) -> FlowWatch<'_> {
+        FlowWatch::start(self)
     }
 
     /// Adds a guest's device to a bridge, with no tag and no external ids.

@@ -152,6 +152,15 @@ impl Host {
         self.start(agent.name(), &format!("env {path} {} {flags}", agent.program().display()));
     }
 
+    /// Starts our OVS agent behind a proxy to the broker, and waits until it has registered.
+    #[track_caller]
+    pub fn start_proxied(&self, options: &Ini) -> Proxy {
+        let proxy = self.broker_proxy();
+        self.start_agent(Agent::Ovs, &options.clone().through(&proxy));
+        self.wait_registered(Agent::Ovs);
+        proxy
+    }
+
     /// Stops whichever agent of this kind runs, and starts `agent` in its place.
     #[track_caller]
     pub fn replace_agent(&self, signal: Signal, agent: Agent, options: &Ini) {
