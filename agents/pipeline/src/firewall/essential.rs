@@ -1,0 +1,72 @@
+//! The control traffic that passes, or is stopped, whatever the rules say.
+
+use super::{Direction, Family};
+
+const LISTENER_QUERY: u8 = 130;
+const LISTENER_REPORT: u8 = 131;
+const LISTENER_DONE: u8 = 132;
+const ROUTER_SOLICITATION: u8 = 133;
+const ROUTER_ADVERTISEMENT: u8 = 134;
+const NEIGHBOUR_SOLICITATION: u8 = 135;
+pub(super) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
+const LISTENER_REPORT_V2: u8 = 143;
+
+/// A kind of control packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Control {
+    Udp { src: u16, dst: u16 },
+    Icmpv6(u8),
+}
+
+use Control::{Icmpv6, Udp};
+
+const DHCP_CLIENT: Control = Udp { src: 68, dst: 67 };
+const DHCP_SERVER: Control = Udp { src: 67, dst: 68 };
+const DHCPV6_CLIENT: Control = Udp { src: 546, dst: 547 };
+const DHCPV6_SERVER: Control = Udp { src: 547, dst: 546 };
+
+/// What a guest may send before it has an address.
+pub(super) fn unaddressed(family: Family) -> &'static [Control] {
+    match family {
+        Family::V4 => &[DHCP_CLIENT],
+        Family::V6 => &[
+            Icmpv6(LISTENER_REPORT),
+            Icmpv6(ROUTER_SOLICITATION),
+            Icmpv6(NEIGHBOUR_SOLICITATION),
+            Icmpv6(LISTENER_REPORT_V2),
+        ],
+    }
+}
+
+/// What needs no rule. A guest sends it from its own addresses, and advertises only those.
+pub(super) fn allowed(direction: Direction, family: Family) -> &'static [Control] {
+    match (direction, family) {
+        (Direction::Egress, Family::V4) => &[DHCP_CLIENT],
+        (Direction::Egress, Family::V6) => &[
+            DHCPV6_CLIENT,
+            Icmpv6(LISTENER_QUERY),
+            Icmpv6(LISTENER_REPORT),
+            Icmpv6(LISTENER_DONE),
+            Icmpv6(ROUTER_SOLICITATION),
+            Icmpv6(NEIGHBOUR_SOLICITATION),
+            Icmpv6(NEIGHBOUR_ADVERTISEMENT),
+            Icmpv6(LISTENER_REPORT_V2),
+        ],
+        (Direction::Ingress, Family::V4) => &[DHCP_SERVER],
+        (Direction::Ingress, Family::V6) => &[
+            DHCPV6_SERVER,
+            Icmpv6(LISTENER_QUERY),
+            Icmpv6(ROUTER_ADVERTISEMENT),
+            Icmpv6(NEIGHBOUR_SOLICITATION),
+            Icmpv6(NEIGHBOUR_ADVERTISEMENT),
+        ],
+    }
+}
+
+/// What no rule lets a guest send.
+pub(super) fn forbidden(family: Family) -> &'static [Control] {
+    match family {
+        Family::V4 => &[DHCP_SERVER],
+        Family::V6 => &[DHCPV6_SERVER, Icmpv6(ROUTER_ADVERTISEMENT)],
+    }
+}

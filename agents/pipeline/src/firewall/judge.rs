@@ -1,0 +1,281 @@
+//! What the policy means: the verdict on one packet at one port, worked out with no compiler.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use neutron_types::{MacAddr, PortId, RuleId};
+use ovs_lib::flow::{eth_type, ip_proto};
+
+use super::essential::{self, Control, NEIGHBOUR_ADVERTISEMENT};
+use super::rule::{Peer, Service};
+use super::{Direction, Driver, Family, FilteredPort, Policy, Remote};
+
+/// An untagged Ethernet frame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The source.
+    pub src: MacAddr,
+    /// The destination.
+    pub dst: MacAddr,
+    /// What it carries.
+    pub payload: Payload,
+}
+
+impl Frame {
+    /// A frame between two MAC addresses.
+    pub fn new(src: MacAddr, dst: MacAddr, payload: Payload) -> Self {
+        Self { src, dst, payload }
+    }
+}
+
+/// What a frame carries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Payload {
+    /// ARP, with this sender address.
+    Arp(Ipv4Addr),
+    /// IPv4 or IPv6.
+    Ip(Datagram),
+    /// Some other Ethernet type.
+    Other(u16),
+}
+
+/// The headers of an IP packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Datagram {
+    /// The source.
+    pub src: IpAddr,
+    /// The destination.
+    pub dst: IpAddr,
+    /// The IP protocol.
+    pub protocol: u8,
+    /// That protocol's header.
+    pub transport: Transport,
+}
+
+/// The part of a transport header that a policy can depend on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Nothing.
+    Opaque,
+    /// Source and destination ports.
+    Ports(u16, u16),
+    /// An ICMP or ICMPv6 type and code.
+    Icmp(u8, u8),
+    /// A neighbour advertisement for this target.
+    Advertisement(Ipv6Addr),
+}
+
+impl Datagram {
+    /// A packet between two addresses of one family.
+    pub fn new(src: IpAddr, dst: IpAddr, protocol: u8, transport: Transport) -> Self {
+        Self { src, dst, protocol, transport }
+    }
+
+    fn family(&self) -> Family {
+        Family::of(self.src)
+    }
+
+    fn icmp(&self) -> Option<(u8, u8)> {
+        match self.transport {
+            _ if self.protocol != self.family().icmp() => None,
+            Transport::Icmp(kind, code) => Some((kind, code)),
+            Transport::Advertisement(_) => Some((NEIGHBOUR_ADVERTISEMENT, 0)),
+            Transport::Opaque | Transport::Ports(..) => None,
+        }
+    }
+
+    fn is_any(&self, controls: &[Control]) -> bool {
+        controls.iter().any(|control| match *control {
+            Control::Udp { src, dst } => {
+                self.protocol == ip_proto::UDP && self.transport == Transport::Ports(src, dst)
+            }
+            Control::Icmpv6(wanted) => self.icmp().is_some_and(|(kind, _)| kind == wanted),
+        })
+    }
+
+    fn is(&self, service: Service) -> bool {
+        match service {
+            Service::Any => true,
+            Service::Protocol(protocol) => self.protocol == protocol,
+            Service::Ports { protocol, first, last } => {
+                self.protocol == protocol
+                    && matches!(self.transport, Transport::Ports(_, port) if (first..=last).contains(&port))
+            }
+            Service::Icmp { kind, code } => self
+                .icmp()
+                .is_some_and(|actual| actual.0 == kind && code.is_none_or(|code| actual.1 == code)),
+        }
+    }
+
+    /// Of ICMP, only the queries (echo, timestamp, information) have replies to wait for.
+    fn can_open_connection(&self) -> bool {
+        let queries: &[u8] = self.family().pick(&[8, 13, 15], &[128]);
+        self.icmp().is_none_or(|(kind, code)| queries.contains(&kind) && code == 0)
+    }
+}
+
+/// What a port's filter does to a packet, and why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// It passes, as nothing filters such a packet at this port.
+    Unfiltered,
+    /// It passes, as address resolution, DHCP and permitted Ethernet types need no rule.
+    Essential,
+    /// It passes, by each of these rules.
+    Granted(Vec<RuleId>),
+    /// It is dropped, as no rule allows it.
+    NoRule,
+    /// It is dropped, as it claims an address that is not the port's.
+    Spoofed,
+    /// It is dropped, as a guest may not be a DHCP server or a router.
+    Forbidden,
+    /// It is dropped, as the port is not live on this host.
+    Dead,
+}
+
+impl Verdict {
+    /// Whether the packet passes.
+    pub fn allows(&self) -> bool {
+        matches!(self, Self::Unfiltered | Self::Essential | Self::Granted(_))
+    }
+}
+
+impl Policy {
+    /// The verdict at a port on a packet that is not a reply.
+    pub fn judge(&self, port: PortId, direction: Direction, frame: &Frame) -> Verdict {
+        self.judge_packet(port, direction, frame, None)
+    }
+
+    /// The verdict at a port on a `reply` within the connection that `request` opened.
+    ///
+    /// A stateful port passes it for as long as its rules would pass the request.
+    pub fn judge_reply(
+        &self,
+        port: PortId,
+        direction: Direction,
+        reply: &Frame,
+        request: &Datagram,
+    ) -> Verdict {
+        self.judge_packet(port, direction, reply, Some(request))
+    }
+
+    /// Whether a port may keep a connection that was opened in `direction`. A connection tracker
+    /// records no MAC address, so this takes any /0 member of a remote group for the peer.
+    pub fn keeps(&self, port: &FilteredPort, direction: Direction, request: &Datagram) -> bool {
+        request.is_any(essential::allowed(direction, request.family()))
+            || self.consult(port, direction, request, None).allows()
+    }
+
+    fn judge_packet(
+        &self,
+        port: PortId,
+        direction: Direction,
+        frame: &Frame,
+        request: Option<&Datagram>,
+    ) -> Verdict {
+        let Some(port) = self.port(port) else { return Verdict::Dead };
+        let openflow = self.settings().driver == Driver::OpenFlow;
+        let egress = direction == Direction::Egress;
+        let checks_source = if openflow { self.filters(port) } else { port.is_secured() };
+        if egress && checks_source && !owns_link_layer(port, frame) {
+            return Verdict::Spoofed;
+        }
+        if !self.filters(port) || (openflow && !egress && is_flooded(port, frame)) {
+            return Verdict::Unfiltered;
+        }
+        let packet = match &frame.payload {
+            Payload::Ip(packet) => packet,
+            Payload::Arp(_) => return Verdict::Essential,
+            Payload::Other(_) if !openflow => return Verdict::Unfiltered,
+            Payload::Other(eth_type::RARP) if egress => return Verdict::Essential,
+            Payload::Other(kind) if self.settings().permitted_ethertypes.contains(kind) => {
+                return Verdict::Essential;
+            }
+            Payload::Other(_) => return Verdict::NoRule,
+        };
+        let family = packet.family();
+        if egress && !owns(port, Some(frame.src), packet.src) {
+            let starting =
+                packet.src.is_unspecified() && packet.is_any(essential::unaddressed(family));
+            return if starting { Verdict::Essential } else { Verdict::Spoofed };
+        }
+        if egress && packet.is_any(essential::forbidden(family)) {
+            return Verdict::Forbidden;
+        }
+        if packet.is_any(essential::allowed(direction, family)) {
+            return Verdict::Essential;
+        }
+        let peer = Some(if egress { frame.dst } else { frame.src });
+        match request {
+            Some(request) if !self.is_stateless(port) => {
+                self.consult(port, direction.opposite(), request, peer)
+            }
+            _ => self.consult(port, direction, packet, peer),
+        }
+    }
+
+    fn consult(
+        &self,
+        port: &FilteredPort,
+        direction: Direction,
+        packet: &Datagram,
+        peer_mac: Option<MacAddr>,
+    ) -> Verdict {
+        let driver = self.settings().driver;
+        let peer = if direction == Direction::Ingress { packet.src } else { packet.dst };
+        let by_name_only =
+            driver == Driver::OpenFlow && !self.is_stateless(port) && !packet.can_open_connection();
+        // iptables can match a source MAC address, but not a destination.
+        let sees_mac = driver != Driver::Hybrid || direction == Direction::Ingress;
+        let is_peer = |mac| sees_mac && peer_mac.is_none_or(|peer_mac| peer_mac == mac);
+        let rules = self.rules_of(port, direction).filter(|rule| {
+            rule.family == packet.family()
+                && packet.is(rule.service)
+                && (!by_name_only || rule.names_untracked_icmp())
+                && match rule.peer {
+                    Peer::Any => true,
+                    Peer::Prefix(prefix) => prefix.contains(&peer),
+                    Peer::Remote(remote) => self.includes(remote, peer, is_peer),
+                }
+        });
+        let ids: Vec<_> = rules.map(|rule| rule.id).collect();
+        if ids.is_empty() { Verdict::NoRule } else { Verdict::Granted(ids) }
+    }
+
+    fn includes(&self, remote: Remote, ip: IpAddr, is_peer: impl Fn(MacAddr) -> bool) -> bool {
+        std::iter::successors(Some(IpNet::from(ip)), IpNet::supernet)
+            .flat_map(|network| self.addresses_at(remote, network))
+            .any(|address| address.mac.is_none_or(&is_peer))
+    }
+}
+
+/// Whether `ip` is one of the port's, with this MAC address or with any.
+fn owns(port: &FilteredPort, mac: Option<MacAddr>, ip: IpAddr) -> bool {
+    let mut sources = port.sources().into_iter();
+    sources.any(|pair| mac.is_none_or(|mac| pair.mac == mac) && pair.network.contains(&ip))
+}
+
+/// Whether the source MAC address, and any address that the frame advertises, are the port's.
+fn owns_link_layer(port: &FilteredPort, frame: &Frame) -> bool {
+    port.macs().contains(&frame.src)
+        && match frame.payload {
+            Payload::Arp(sender) => {
+                sender.is_unspecified() || owns(port, Some(frame.src), sender.into())
+            }
+            Payload::Ip(Datagram { transport: Transport::Advertisement(target), .. }) => {
+                owns(port, None, target.into())
+            }
+            Payload::Ip(_) | Payload::Other(_) => true,
+        }
+}
+
+/// Broadcast and multicast, unless it only wraps a packet for the port's own address.
+fn is_flooded(port: &FilteredPort, frame: &Frame) -> bool {
+    frame.dst.is_multicast()
+        && !matches!(frame.payload, Payload::Ip(packet) if port.fixed_ips.contains(&packet.dst))
+}

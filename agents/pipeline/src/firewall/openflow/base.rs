@@ -1,0 +1,235 @@
+//! The flows that all ports share.
+
+use ovs_lib::flow::{Action, CtState, Field, Flow, Match, Subfield, TableId, eth_type, ip_proto};
+
+use super::state::{
+    FIRST, GRANTED, MARK_REVOKED, OTHERWISE, SEARCHING, SECOND, Stage, THIRD, TRACKED, VIEW, View,
+    conntrack, rules_table,
+};
+use crate::common::{any, drop, normal};
+use crate::firewall::essential::{self, Control, NEIGHBOUR_ADVERTISEMENT};
+use crate::firewall::{Direction, Family, Settings};
+use crate::tables::{REG_PORT, int};
+
+pub(super) fn flows(settings: &Settings) -> Vec<Flow> {
+    let mut flows = defaults(settings);
+    flows.extend(sent(settings));
+    flows.extend(accepted());
+    flows.extend(arriving(settings));
+    for direction in Direction::BOTH {
+        flows.extend(rules(direction));
+        flows.extend(refusal(direction));
+    }
+    flows.extend(delivery());
+    flows
+}
+
+/// The same as Neutron's agent installs.
+fn defaults(settings: &Settings) -> Vec<Flow> {
+    let closed = [
+        int::EGRESS_BASE,
+        int::EGRESS_RULES,
+        int::EGRESS_ACCEPTED,
+        int::INGRESS_BASE,
+        int::INGRESS_RULES,
+        int::INGRESS_HOOK,
+        int::DROP_HOOK,
+    ];
+    let mut flows = Vec::from(closed.map(|table| drop(table, 0, any())));
+    let output = || [Action::resubmit(int::EGRESS_OUTPUT)];
+    flows.push(Flow::new(int::EGRESS_HOOK, 1, any(), output()));
+    flows.push(normal(int::EGRESS_OUTPUT, 1, any()));
+    if settings.explicitly_egress_direct {
+        flows.push(Flow::new(int::DISPATCH, 2, any(), output()));
+    }
+    flows
+}
+
+/// What a filtered port sends, around the checks of its source that each port has for itself.
+fn sent(settings: &Settings) -> Vec<Flow> {
+    let table = int::EGRESS_BASE;
+    let accept = |matches| Flow::new(table, SECOND, matches, accept());
+    let stages = [Stage::Source, Stage::OwnMac, Stage::OwnAddress, Stage::Target];
+    let mut flows = Vec::from(stages.map(|stage| refuse(table, OTHERWISE, stage.matches())));
+    flows.extend(access_port(table, Stage::Source));
+
+    let other_types = settings.permitted_ethertypes.iter().chain([&eth_type::RARP]);
+    flows.extend(other_types.map(|&kind| accept(Stage::OwnMac.matches().eth_type(kind))));
+    for family in Family::BOTH {
+        let unaddressed = Stage::OwnMac.matches().ip_src(family.unspecified());
+        let starting = essential::unaddressed(family).iter();
+        flows.extend(starting.map(|&control| accept(matching(unaddressed.clone(), control))));
+
+        let own = || Stage::OwnAddress.matches().eth_type(family.eth_type());
+        for &control in essential::allowed(Direction::Egress, family) {
+            let matches = matching(own(), control);
+            flows.push(if control == Control::Icmpv6(NEIGHBOUR_ADVERTISEMENT) {
+                Flow::new(table, SECOND, matches, Stage::Target.run(table))
+            } else {
+                accept(matches)
+            });
+        }
+        let forbidden = essential::forbidden(family).iter();
+        flows.extend(forbidden.map(|&control| refuse(table, SECOND, matching(own(), control))));
+        flows.extend(to_rules(table, own(), Direction::Egress));
+    }
+    flows
+}
+
+/// What has passed the sender's filter, or needed none, and is not for a local filtered port.
+fn accepted() -> Vec<Flow> {
+    let table = int::EGRESS_ACCEPTED;
+    let onward = [Action::resubmit(int::EGRESS_HOOK)];
+    // These yield to the flows that pick out a local destination, whichever agent wrote them.
+    let mut flows = vec![
+        Flow::new(table, 96, Stage::Accepted.matches(), onward.clone()),
+        Flow::new(table, 96, Stage::Unfiltered.matches(), [Action::resubmit(int::EGRESS_OUTPUT)]),
+    ];
+    flows.extend(access_port(table, Stage::Unfiltered));
+    for (matches, record) in records(&Stage::Accepted.matches()) {
+        flows.push(Flow::new(table, 97, matches, [record].into_iter().chain(onward.clone())));
+    }
+    flows
+}
+
+/// What is on its way to a filtered port.
+fn arriving(settings: &Settings) -> Vec<Flow> {
+    let table = int::INGRESS_BASE;
+    let arriving = |kind| Stage::Arriving.matches().eth_type(kind);
+    let deliver = |matches| Flow::new(table, FIRST, matches, [output()]);
+    let mut flows = vec![refuse(table, OTHERWISE, Stage::Arriving.matches())];
+    let other_types = settings.permitted_ethertypes.iter().chain([&eth_type::ARP]);
+    flows.extend(other_types.map(|&kind| deliver(arriving(kind))));
+    for family in Family::BOTH {
+        let ip = || arriving(family.eth_type());
+        let allowed = essential::allowed(Direction::Ingress, family).iter();
+        flows.extend(allowed.map(|&control| deliver(matching(ip(), control))));
+        // Sender and receiver share a zone, so one look-up serves both.
+        let rules = Stage::Rules.run(int::INGRESS_RULES);
+        flows.push(Flow::new(table, SECOND, ip().bits(TRACKED, 1), rules));
+        flows.extend(to_rules(table, ip(), Direction::Ingress));
+    }
+    flows
+}
+
+/// Chooses the rules that judge a packet, runs them, and comes back for the verdict.
+fn rules(direction: Direction) -> Vec<Flow> {
+    let table = rules_table(direction);
+    let consult =
+        |rules| Stage::Port.run(rules_table(rules)).into_iter().chain(Stage::Verdict.run(table));
+    let stateful = || View::Connection.at(Stage::Rules);
+    let request = || stateful().ct_state(CtState::TRACKED, CtState::INVALID | CtState::REPLY);
+    let reply = || stateful().ct_state(CtState::TRACKED | CtState::REPLY, CtState::INVALID);
+    let mut flows = vec![
+        Flow::new(table, SECOND, View::Packet.at(Stage::Rules), consult(direction)),
+        Flow::new(table, SECOND, request(), consult(direction)),
+        Flow::new(table, SECOND, reply(), consult(direction.opposite())),
+        refuse(table, OTHERWISE, Stage::Rules.matches()),
+        // A search that finds nothing just returns.
+        drop(table, OTHERWISE, any().bits(SEARCHING, 1)),
+    ];
+    for family in Family::BOTH {
+        let icmp = stateful().eth_type(family.eth_type()).ip_proto(family.icmp());
+        let stray = icmp.ct_state(CtState::TRACKED | CtState::INVALID, CtState::NONE);
+        let look =
+            [Action::load(VIEW, View::StrayIcmp as u8)].into_iter().chain(consult(direction));
+        flows.push(Flow::new(table, SECOND, stray, look));
+
+        // A fragment shows its ports only to the tracker, so check for a DHCP server once more.
+        for control in
+            essential::forbidden(family).iter().filter(|_| direction == Direction::Egress)
+        {
+            let Control::Udp { src, dst } = *control else { continue };
+            for (leg, src, dst) in [(request(), src, dst), (reply(), dst, src)] {
+                let udp = leg.eth_type(family.eth_type()).with(Field::CT_NW_PROTO, ip_proto::UDP);
+                let served = udp.with(Field::CT_TP_SRC, src).with(Field::CT_TP_DST, dst);
+                flows.push(refuse(table, FIRST, served));
+            }
+        }
+    }
+    flows
+}
+
+/// The verdict on what no rule allows.
+fn refusal(direction: Direction) -> Vec<Flow> {
+    let table = rules_table(direction);
+    let mut flows = vec![refuse(table, OTHERWISE, Stage::Verdict.matches())];
+    for family in Family::BOTH {
+        let ip = View::Connection.at(Stage::Verdict).eth_type(family.eth_type());
+        let live = ip.ct_state(CtState::ESTABLISHED, CtState::RELATED).with(Field::CT_MARK, 0);
+        let actions = [mark(MARK_REVOKED), Action::resubmit(int::DROP_HOOK)];
+        flows.push(Flow::new(table, THIRD, live, actions));
+    }
+    flows
+}
+
+/// The verdict on what a rule allows.
+fn delivery() -> Vec<Flow> {
+    let granted = Stage::Verdict.matches().bits(GRANTED, 1);
+    let mut flows = vec![
+        Flow::new(int::EGRESS_RULES, SECOND, granted.clone(), accept()),
+        Flow::new(int::INGRESS_RULES, SECOND, granted.clone(), [output()]),
+    ];
+    for (matches, record) in records(&granted) {
+        let actions = [record, output(), Action::resubmit(int::INGRESS_HOOK)];
+        flows.push(Flow::new(int::INGRESS_RULES, FIRST, matches, actions));
+    }
+    flows
+}
+
+/// What the tracker must be told of a packet that every filter on this host has passed: that its
+/// connection is new, or is allowed again. Waiting until then keeps refused packets off record.
+fn records(base: &Match) -> Vec<(Match, Action)> {
+    let cases = |family: Family| {
+        let ip = base.clone().bits(TRACKED, 1).eth_type(family.eth_type());
+        let new = ip.clone().ct_state(CtState::NEW, CtState::ESTABLISHED);
+        let revoked = ip.ct_state(CtState::ESTABLISHED, CtState::RELATED);
+        [(new, conntrack().commit().into()), (revoked.with(Field::CT_MARK, MARK_REVOKED), mark(0))]
+    };
+    Family::BOTH.into_iter().flat_map(cases).collect()
+}
+
+/// Sends IP on to the rules, through the tracker unless the port is stateless.
+fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 2] {
+    let rules = rules_table(direction);
+    let track = [Stage::Rules.load(), Action::load(TRACKED, 1), conntrack().table(rules).into()];
+    [
+        Flow::new(table, THIRD, ip.clone().bits(VIEW, View::Connection as u8), track),
+        Flow::new(table, THIRD, ip.bits(VIEW, View::Packet as u8), Stage::Rules.run(rules)),
+    ]
+}
+
+/// Direct output skips the switch's own treatment of tags on an access port, so this stands in:
+/// a priority tag is removed, and any other tag is refused.
+fn access_port(table: TableId, stage: Stage) -> [Flow; 2] {
+    let again = [Action::PopVlan, Action::resubmit(table)];
+    [
+        Flow::new(table, FIRST + 1, stage.matches().vlan(0), again),
+        refuse(table, FIRST, stage.matches().tagged()),
+    ]
+}
+
+fn matching(ip: Match, control: Control) -> Match {
+    match control {
+        Control::Udp { src, dst } => {
+            ip.ip_proto(ip_proto::UDP).with(Field::UDP_SRC, src).with(Field::UDP_DST, dst)
+        }
+        Control::Icmpv6(kind) => ip.ip_proto(ip_proto::ICMPV6).with(Field::ICMPV6_TYPE, kind),
+    }
+}
+
+pub(super) fn accept() -> [Action; 2] {
+    Stage::Accepted.run(int::EGRESS_ACCEPTED)
+}
+
+fn refuse(table: TableId, priority: u16, matches: Match) -> Flow {
+    Flow::new(table, priority, matches, [Action::resubmit(int::DROP_HOOK)])
+}
+
+fn output() -> Action {
+    Action::output_from(Subfield::new(REG_PORT, 0, 16))
+}
+
+fn mark(value: u32) -> Action {
+    conntrack().commit().exec([Action::set(Field::CT_MARK, value)]).into()
+}

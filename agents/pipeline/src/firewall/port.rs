@@ -1,0 +1,127 @@
+//! Ports, as the firewall sees them.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use neutron_types::{LocalVlan, MacAddr, SecurityGroupId};
+use ovs_lib::flow::OfPort;
+
+/// Addresses that a port may send from, and the MAC address that goes with them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AddressPair {
+    pub(super) mac: MacAddr,
+    pub(super) network: IpNet,
+}
+
+impl AddressPair {
+    /// The pair of a MAC address and an IP address or prefix. Host bits are dropped.
+    pub fn new(mac: MacAddr, network: impl Into<IpNet>) -> Self {
+        Self { mac, network: network.into().trunc() }
+    }
+
+    /// The MAC address.
+    pub fn mac(self) -> MacAddr {
+        self.mac
+    }
+
+    /// The IP addresses.
+    pub fn network(self) -> IpNet {
+        self.network
+    }
+}
+
+/// A live port on this host. The policy needs them all, including those that it lets through.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FilteredPort {
+    /// Its port on the integration bridge.
+    pub ofport: OfPort,
+    /// Its segment's local VLAN.
+    pub vlan: LocalVlan,
+    /// The patch port towards its segment. Only a local network has none.
+    pub uplink: Option<OfPort>,
+    /// Its own MAC address.
+    pub mac: MacAddr,
+    /// Its own IP addresses.
+    pub fixed_ips: Vec<IpAddr>,
+    /// Its allowed address pairs.
+    pub address_pairs: Vec<AddressPair>,
+    /// The groups whose rules apply to it.
+    pub groups: BTreeSet<SecurityGroupId>,
+    /// Neutron's `port_security_enabled`.
+    pub port_security: bool,
+    /// Whether its owner is `network:*`.
+    pub trusted: bool,
+    /// Whether its MAC address may be live on another host instead, as an HA router's may. Only
+    /// MAC learning can find such a port. This matters only for a port that is not filtered.
+    pub replicated: bool,
+}
+
+impl FilteredPort {
+    /// A port with port security on, and no address, group or uplink.
+    pub fn new(ofport: OfPort, vlan: LocalVlan, mac: MacAddr) -> Self {
+        Self {
+            ofport,
+            vlan,
+            uplink: None,
+            mac,
+            fixed_ips: Vec::new(),
+            address_pairs: Vec::new(),
+            groups: BTreeSet::new(),
+            port_security: true,
+            trusted: false,
+            replicated: false,
+        }
+    }
+
+    pub(super) fn is_secured(&self) -> bool {
+        self.port_security && !self.trusted
+    }
+
+    /// Every MAC address that it may send from.
+    pub(super) fn macs(&self) -> BTreeSet<MacAddr> {
+        self.address_pairs.iter().map(|pair| pair.mac).chain([self.mac]).collect()
+    }
+
+    /// Every source that it may use. Neighbour discovery needs each MAC's link-local address.
+    pub(super) fn sources(&self) -> BTreeSet<AddressPair> {
+        let fixed = self.fixed_ips.iter().map(|&ip| AddressPair::new(self.mac, ip));
+        let link_local = |mac: MacAddr| AddressPair::new(mac, IpAddr::V6(mac.link_local()));
+        let pairs = self.address_pairs.iter().copied();
+        fixed.chain(pairs).chain(self.macs().into_iter().map(link_local)).collect()
+    }
+}
+
+/// What one port, on any host, adds to a group that rules name as their remote.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Member(pub(super) Box<[Address]>);
+
+impl Member {
+    /// The member with these fixed addresses and allowed address pairs.
+    pub fn new(
+        fixed_ips: impl IntoIterator<Item = IpAddr>,
+        address_pairs: impl IntoIterator<Item = AddressPair>,
+    ) -> Self {
+        let paired = address_pairs.into_iter().map(|AddressPair { mac, network }| Address {
+            network,
+            mac: (network.prefix_len() == 0).then_some(mac),
+        });
+        let fixed = fixed_ips.into_iter().map(|ip| Address::from(IpNet::from(ip)));
+        Self(fixed.chain(paired).collect::<BTreeSet<_>>().into_iter().collect())
+    }
+}
+
+/// One way for a peer to belong to a remote.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Address {
+    pub(super) network: IpNet,
+    /// A /0 pair would make everyone a member, so it counts only together with its MAC address.
+    pub(super) mac: Option<MacAddr>,
+}
+
+impl From<IpNet> for Address {
+    fn from(network: IpNet) -> Self {
+        Self { network: network.trunc(), mac: None }
+    }
+}
