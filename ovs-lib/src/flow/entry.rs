@@ -1,6 +1,6 @@
 //! Flows, and changes to a table of them.
 
-use super::{Action, Cookie, Match, TableId};
+use super::{Action, Cookie, InvalidFlow, Match, TableId, wire};
 
 /// What identifies a flow: a switch holds at most one flow for each key.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,6 +37,10 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// The most bytes that a flow's match and actions may take on the wire, which leaves room in a
+    /// message for any header. An output or a conjunction takes 16.
+    pub const MAX_SIZE: usize = 65_000;
+
     /// A permanent flow with cookie 0.
     pub fn new(
         table: TableId,
@@ -58,6 +62,12 @@ impl Flow {
     #[must_use]
     pub fn with_cookie(self, cookie: Cookie) -> Self {
         Self { cookie, ..self }
+    }
+
+    /// Checks that the flow can be sent and read back unchanged, as every commit does. The switch
+    /// may still refuse it, for a missing prerequisite say.
+    pub fn check(&self) -> Result<(), InvalidFlow> {
+        wire::put_flow(&mut Vec::new(), self)
     }
 }
 

@@ -202,6 +202,14 @@ impl Match {
         Self { entries: [&self.entries, entry].concat().into() }
     }
 
+    /// For a match on untagged packets, the one that also matches their absent priority, as
+    /// `dl_vlan=0xffff` does in OpenFlow 1.0. The switch holds the two apart, but dumps them alike.
+    pub(crate) fn untagged_twin(&self) -> Option<Self> {
+        let (value, mask) = self.get_masked(Field::VLAN_TCI)?;
+        (value == 0 && mask & VLAN_PRESENT != 0)
+            .then(|| self.clone().store(Field::VLAN_TCI, 0, mask | VLAN_PRIORITY))
+    }
+
     fn network(self, network: IpNet, v4: Field, v6: Field) -> Self {
         let (eth_type, field) = match network {
             IpNet::V4(_) => (super::eth_type::IPV4, v4),
@@ -245,9 +253,10 @@ impl Match {
             // A packet with no tag has no priority, and OpenFlow 1.4 cannot report a match on it.
             mask &= !VLAN_PRIORITY;
         }
-        if mask == 0 {
-            return self;
-        }
+        if mask == 0 { self } else { self.store(field, value, mask) }
+    }
+
+    fn store(self, field: Field, value: u128, mask: u128) -> Self {
         let masked = mask != field.exact_mask();
         let size = field.size();
         let header = field.header(masked, if masked { 2 * size } else { size });

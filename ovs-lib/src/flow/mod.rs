@@ -2,6 +2,20 @@
 //!
 //! Everything here has one form, whichever of its spellings or encodings it came from, so a flow
 //! that a program builds is `==` to the same flow parsed from text or dumped from a switch.
+//!
+//! ```
+//! use ovs_lib::flow::{Action, Flow, Match, OfPort, TableId};
+//!
+//! let built = Flow::new(
+//!     TableId(0),
+//!     3,
+//!     Match::new().in_port(OfPort::new(1)).vlan(100),
+//!     [Action::set_vlan(7), Action::GotoTable(TableId(60))],
+//! );
+//! let written = "priority=3,in_port=1,dl_vlan=100 actions=mod_vlan_vid:7,goto_table:60";
+//! assert_eq!(built, written.parse()?);
+//! # Ok::<(), ovs_lib::flow::ParseFlowError>(())
+//! ```
 
 /// Values here read best as the text that `ovs-ofctl` uses, in a failed assertion too.
 macro_rules! debug_as_display {
@@ -17,21 +31,24 @@ macro_rules! debug_as_display {
 mod action;
 mod ct;
 mod entry;
+mod error;
 mod field;
 mod ids;
 mod learn;
 mod matches;
 mod text;
 mod value;
+pub(crate) mod wire;
 
 pub use action::{Action, SetField};
 pub use ct::{Ct, CtZone, Nat, NatSide};
 pub use entry::{Flow, FlowFilter, FlowKey, FlowMod};
+pub use error::{InvalidFlow, ParseFlowError};
 pub use field::{Field, Subfield};
 pub use ids::{Cookie, MeterId, OfPort, TableId};
 pub use learn::{Learn, LearnSource, LearnSpec};
 pub use matches::Match;
-pub use text::DisplayActions;
+pub use text::{DisplayActions, parse_actions};
 pub use value::{CtState, Value};
 
 /// Common values of [`Field::ETH_TYPE`].

@@ -1,1 +1,28 @@
-//! OpenFlow.
+//! OpenFlow 1.4, as Open vSwitch 3.0 and later speak it.
+//!
+//! With the `client` feature, a `Connection` commits changes atomically, dumps flows, makes tables
+//! equal to a desired set, and reports what others change. The rest needs no I/O.
+//!
+//! # Limits
+//!
+//! The switch leaves a few conditions out of an OpenFlow 1.4 dump; see
+//! [`InvalidFlow::Unreportable`](crate::flow::InvalidFlow::Unreportable). This library refuses to
+//! add such a flow. One that another program added is dumped without the condition, and can be
+//! deleted by a filter but not by its key.
+
+#[cfg(feature = "client")]
+mod client;
+pub mod codec;
+mod diff;
+mod meter;
+mod refusal;
+mod report;
+mod scope;
+
+#[cfg(feature = "client")]
+pub use client::{Connection, Error, FlowMonitor, Listener, Options};
+pub use diff::{FlowDiff, diff};
+pub use meter::{Meter, MeterBand, MeterUnit};
+pub use refusal::SwitchError;
+pub use report::{FlowEvent, FlowStats};
+pub use scope::Scope;

@@ -1,7 +1,11 @@
 //! The syntax of `ovs-ofctl`.
 
+mod parse;
+mod parse_actions;
 mod print;
+mod words;
 
+pub use parse_actions::parse_actions;
 pub use print::DisplayActions;
 
 use super::eth_type::{ARP, IPV4, IPV6, RARP};

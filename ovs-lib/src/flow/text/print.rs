@@ -86,6 +86,7 @@ fn constant(field: Field, value: u128) -> impl Display {
     fmt::from_fn(move |out| match field.style() {
         _ if value > field.exact_mask() => write!(out, "{value:#x}"),
         Style::Decimal => value.fmt(out),
+        Style::Port if field == Field::IN_PORT_OXM => value.fmt(out),
         Style::Port => OfPort::new(value as u32).fmt(out),
         Style::Mac => {
             let [.., a, b, c, d, e, f] = value.to_be_bytes();
@@ -115,7 +116,7 @@ fn condition(field: Field, value: u128, mask: Option<u128>) -> impl Display {
             }
             (_, None, _) => constant(field, value).fmt(out),
             (Style::Ipv4 | Style::Ipv6, ..)
-                if bits.count_ones() + bits.trailing_zeros() == field.width().into() =>
+                if bits.count_ones() + bits.trailing_zeros() == u32::from(field.width()) =>
             {
                 write!(out, "{}/{}", constant(field, value), bits.count_ones())
             }

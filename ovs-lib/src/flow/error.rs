@@ -1,0 +1,82 @@
+//! What can be wrong with a flow, or with its text.
+
+use super::wire::MAX_DEPTH;
+use super::{Field, Flow};
+
+/// Why a flow cannot be sent.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidFlow {
+    /// A match has a value that does not fit its field.
+    #[error("{value:#x} is too wide for {field}")]
+    #[non_exhaustive]
+    ValueTooWide {
+        /// The field.
+        field: Field,
+        /// The value.
+        value: u128,
+    },
+    /// A match has a condition that the switch would leave out of a dump: on part of the VLAN
+    /// priority, on the priority without a tag, or on `ct_tp_src` or `ct_tp_dst` without a
+    /// `ct_nw_proto` above zero.
+    #[error("OpenFlow 1.4 cannot report this condition on {field}")]
+    #[non_exhaustive]
+    Unreportable {
+        /// The field.
+        field: Field,
+    },
+    /// An action has impossible arguments, or is in the wrong place.
+    #[error("{action} {problem}")]
+    #[non_exhaustive]
+    Action {
+        /// The action, as text.
+        action: String,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// The flow names table 255.
+    #[error("table 255 is reserved")]
+    ReservedTable,
+    /// Actions are nested too deep.
+    #[error("actions are nested more than {MAX_DEPTH} deep")]
+    TooDeep,
+    /// The flow does not fit a message.
+    #[error("it takes more than {} bytes", Flow::MAX_SIZE)]
+    TooLong,
+}
+
+/// Why text is not a match, an action or a flow.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParseFlowError {
+    /// A word is not the name of a field or of a protocol.
+    #[error("{0:?} is not a known field")]
+    UnknownField(String),
+    /// A word is not the name of an action.
+    #[error("{0:?} is not a known action")]
+    UnknownAction(String),
+    /// A value is malformed or out of range.
+    #[error("{text:?} is not valid for {what}")]
+    #[non_exhaustive]
+    BadValue {
+        /// The field, action or setting that the value is for.
+        what: String,
+        /// The value.
+        text: String,
+    },
+    /// A parenthesis has no partner.
+    #[error("parentheses do not balance")]
+    Unbalanced,
+    /// Actions are nested too deep.
+    #[error("actions are nested more than {MAX_DEPTH} deep")]
+    TooDeep,
+    /// A flow has no `actions=`.
+    #[error("a flow needs \"actions=\"")]
+    MissingActions,
+}
+
+impl ParseFlowError {
+    pub(super) fn bad(what: &str, text: &str) -> Self {
+        Self::BadValue { what: what.to_owned(), text: text.to_owned() }
+    }
+}

@@ -1,0 +1,158 @@
+//! Reading matches and flows.
+
+use std::str::FromStr;
+
+use super::words::{self, Item, Items, number};
+use super::{PROTOCOLS, parse_actions};
+use crate::flow::eth_type::{ARP, RARP};
+use crate::flow::ip_proto::{ICMPV6, SCTP, UDP};
+use crate::flow::{Cookie, Field, Flow, FlowKey, Match, ParseFlowError, TableId};
+
+/// The priority of a flow that names none.
+pub(super) const DEFAULT_PRIORITY: u16 = 0x8000;
+
+/// Words in a dump that tell a flow's history, not what it is.
+const HISTORY: [&str; 6] =
+    ["duration", "n_packets", "n_bytes", "idle_age", "hard_age", "reset_counts"];
+
+/// Reads conditions such as `tcp,nw_dst=10.0.0.0/8,tp_dst=22`.
+///
+/// Unlike `ovs-ofctl`, this keeps a field that lacks its prerequisites, so that the switch refuses
+/// the flow instead of matching more than was written.
+impl FromStr for Match {
+    type Err = ParseFlowError;
+
+    fn from_str(text: &str) -> Result<Self, ParseFlowError> {
+        read_match(text, |_| Ok(false))
+    }
+}
+
+/// Reads a match with its `table` and `priority`.
+impl FromStr for FlowKey {
+    type Err = ParseFlowError;
+
+    fn from_str(text: &str) -> Result<Self, ParseFlowError> {
+        read_key(text, |_| Ok(false))
+    }
+}
+
+/// Reads what `ovs-ofctl add-flow` takes, or a line of `ovs-ofctl --no-names dump-flows`.
+impl FromStr for Flow {
+    type Err = ParseFlowError;
+
+    fn from_str(text: &str) -> Result<Self, ParseFlowError> {
+        let (head, actions) = (text.split_once("actions="))
+            .or_else(|| text.split_once("action="))
+            .ok_or(ParseFlowError::MissingActions)?;
+        let (mut cookie, mut idle_timeout, mut hard_timeout) = (0, 0, 0);
+        let key = read_key(head, |item| {
+            match item.name {
+                "cookie" => cookie = item.read(number)?,
+                "idle_timeout" => idle_timeout = item.read(number)?,
+                "hard_timeout" => hard_timeout = item.read(number)?,
+                name => return Ok(HISTORY.contains(&name)),
+            }
+            Ok(true)
+        })?;
+        let actions = parse_actions(actions, &key.matches)?;
+        let flow = Self::from_key(key, actions);
+        Ok(Self { cookie: Cookie(cookie), idle_timeout, hard_timeout, ..flow })
+    }
+}
+
+fn read_key(
+    text: &str,
+    mut claim: impl FnMut(Item<'_>) -> Result<bool, ParseFlowError>,
+) -> Result<FlowKey, ParseFlowError> {
+    let (mut table, mut priority) = (TableId(0), DEFAULT_PRIORITY);
+    let matches = read_match(text, |item| {
+        match item.name {
+            "table" => table = item.read(words::table)?,
+            "priority" => priority = item.read(number)?,
+            _ => return claim(item),
+        }
+        Ok(true)
+    })?;
+    Ok(FlowKey { table, priority, matches })
+}
+
+/// Reads as conditions the items that `claim` does not take for itself.
+fn read_match(
+    text: &str,
+    mut claim: impl FnMut(Item<'_>) -> Result<bool, ParseFlowError>,
+) -> Result<Match, ParseFlowError> {
+    let mut items = Items(text);
+    let mut conditions = Vec::new();
+    while let Some(item) = items.next()? {
+        if !claim(item)? {
+            conditions.push(item);
+        }
+    }
+    // Some names depend on the protocol, which may be written after them.
+    conditions.sort_by_key(|item| match item.name {
+        "nw_proto" => 1,
+        "nw_src" | "nw_dst" | "tp_src" | "tp_dst" | "icmp_type" | "icmp_code" => 2,
+        _ => 0,
+    });
+    conditions.into_iter().try_fold(Match::new(), add_condition)
+}
+
+fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError> {
+    if let Some(&(_, eth_type, ip_proto)) = PROTOCOLS.iter().find(|(name, ..)| *name == item.name) {
+        return item.bare(ip_proto.into_iter().fold(matches.eth_type(eth_type), Match::ip_proto));
+    }
+    match item.name {
+        "dl_vlan" => item.read(|text| match number::<u16>(text)? {
+            0xffff => Some(matches.untagged()),
+            id => (id <= 0xfff).then(|| matches.vlan(id)),
+        }),
+        "dl_vlan_pcp" | "vlan_pcp" => {
+            let priority = item.read(|text| words::constant(Field::VLAN_PCP, text))?;
+            Ok(matches.tagged().with(Field::VLAN_PCP, priority))
+        }
+        "packet_type" => item.read(|text| {
+            let (namespace, kind) = text.strip_prefix('(')?.strip_suffix(')')?.split_once(',')?;
+            let [namespace, kind] = [number::<u16>(namespace)?, number(kind)?].map(u32::from);
+            Some(matches.with(Field::PACKET_TYPE, namespace << 16 | kind))
+        }),
+        "unknown_field" => item.read(|text| {
+            let entry = words::bytes(text)?;
+            let (header, payload) = entry.split_first_chunk::<4>()?;
+            let unknown = Field::from_header(u32::from_be_bytes(*header)).is_none();
+            (unknown && payload.len() == usize::from(header[3]))
+                .then(|| matches.with_unknown(&entry))
+        }),
+        name if name.contains('[') => {
+            let bits = words::subfield(name).ok_or_else(|| unknown_field(name))?;
+            let whole = words::constant(bits.field(), item.value).filter(|_| name.ends_with("[]"));
+            Ok(matches.bits(bits, item.read(|text| whole.or(words::fitting(bits, text)))?))
+        }
+        name => {
+            let field = field_named(name, &matches).ok_or_else(|| unknown_field(name))?;
+            let (value, mask) = item.read(|text| words::condition(field, text))?;
+            Ok(matches.masked(field, value, mask))
+        }
+    }
+}
+
+pub(super) fn unknown_field(name: &str) -> ParseFlowError {
+    ParseFlowError::UnknownField(name.to_owned())
+}
+
+/// The field that a name means for the protocol in `matches`.
+pub(super) fn field_named(name: &str, matches: &Match) -> Option<Field> {
+    let eth_type = matches.get(Field::ETH_TYPE).map(|eth_type| eth_type as u16);
+    let ip_proto = matches.get(Field::IP_PROTO).map(|ip_proto| ip_proto as u8);
+    Some(match (name, eth_type, ip_proto) {
+        ("nw_src", Some(ARP | RARP), _) => Field::ARP_SPA,
+        ("nw_dst", Some(ARP | RARP), _) => Field::ARP_TPA,
+        ("nw_proto", Some(ARP | RARP), _) => Field::ARP_OP,
+        ("tp_src", _, Some(UDP)) => Field::UDP_SRC,
+        ("tp_dst", _, Some(UDP)) => Field::UDP_DST,
+        ("tp_src", _, Some(SCTP)) => Field::SCTP_SRC,
+        ("tp_dst", _, Some(SCTP)) => Field::SCTP_DST,
+        ("icmp_type", _, Some(ICMPV6)) => Field::ICMPV6_TYPE,
+        ("icmp_code", _, Some(ICMPV6)) => Field::ICMPV6_CODE,
+        _ => return Field::from_name(name),
+    })
+}

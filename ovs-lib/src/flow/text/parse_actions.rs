@@ -1,0 +1,295 @@
+//! Reading actions.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use super::ALGS;
+use super::parse::{DEFAULT_PRIORITY, field_named, unknown_field};
+use super::words::{self, Item, Items, number};
+use crate::flow::matches::VLAN_PRESENT;
+use crate::flow::wire::{MAX_DEPTH, Reader};
+use crate::flow::{
+    Action, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId, Nat, NatSide,
+    OfPort, ParseFlowError, Subfield, TableId,
+};
+
+type Result<T> = std::result::Result<T, ParseFlowError>;
+
+/// Reads what follows `actions=` in a flow.
+///
+/// Some old spellings depend on the flow's match: `mod_tp_dst` on its protocol, and `mod_vlan_vid`,
+/// which first pushes a tag unless the packet is known to have one.
+pub fn parse_actions(text: &str, matches: &Match) -> Result<Vec<Action>> {
+    let tci = matches.get_masked(Field::VLAN_TCI).unwrap_or_default().0;
+    Parser { matches, tags: usize::from(tci & VLAN_PRESENT != 0), depth: 0 }.list(text)
+}
+
+/// Reads a single action. [`parse_actions`] reads a list.
+impl FromStr for Action {
+    type Err = ParseFlowError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let [action] = parse_actions(text, &Match::new())?
+            .try_into()
+            .map_err(|_| ParseFlowError::bad("a single action", text))?;
+        Ok(action)
+    }
+}
+
+struct Parser<'a> {
+    matches: &'a Match,
+    /// How many VLAN tags the packet is known to have by now.
+    tags: usize,
+    depth: usize,
+}
+
+impl Parser<'_> {
+    fn list(&mut self, text: &str) -> Result<Vec<Action>> {
+        let mut actions = Vec::new();
+        if text.trim().eq_ignore_ascii_case("drop") {
+            return Ok(actions);
+        }
+        let mut items = Items(text);
+        while let Some(item) = items.next()? {
+            let name = item.name.to_ascii_lowercase();
+            match name.as_str() {
+                "mod_vlan_vid" | "mod_vlan_pcp" if self.tags == 0 => {
+                    actions.push(Action::push_vlan());
+                    self.tags = 1;
+                }
+                "enqueue" => {
+                    let (port, queue) = item.read(|text| {
+                        let (port, queue) = text.split_once([':', ','])?;
+                        Some((words::port(port)?, number(queue)?))
+                    })?;
+                    actions.extend([
+                        Action::SetQueue(queue),
+                        Action::Output(port),
+                        Action::PopQueue,
+                    ]);
+                    continue;
+                }
+                _ => {}
+            }
+            let action = self.action(&name, item)?;
+            self.track_tags(&action);
+            actions.push(action);
+        }
+        Ok(actions)
+    }
+
+    fn nested(&self, text: &str) -> Result<Vec<Action>> {
+        if self.depth == MAX_DEPTH {
+            return Err(ParseFlowError::TooDeep);
+        }
+        Parser { depth: self.depth + 1, ..*self }.list(text)
+    }
+
+    fn track_tags(&mut self, action: &Action) {
+        match action {
+            Action::PushVlan(_) => self.tags += 1,
+            Action::PopVlan => self.tags = self.tags.saturating_sub(1),
+            Action::SetField(set)
+                if set.field() == Field::VLAN_TCI && set.mask() & VLAN_PRESENT != 0 =>
+            {
+                self.tags = usize::from(set.value() & VLAN_PRESENT != 0);
+            }
+            _ => {}
+        }
+    }
+
+    fn action(&self, name: &str, item: Item<'_>) -> Result<Action> {
+        let set = |field| Ok(Action::set(field, item.read(|text| words::constant(field, text))?));
+        match name {
+            "output" => item.read(|text| match words::port(text) {
+                Some(port) => Some(Action::Output(port)),
+                None => words::subfield(text).map(Action::OutputFrom),
+            }),
+            "controller" if !item.value.is_empty() => item.read(|text| {
+                number(text.strip_prefix("max_len=").unwrap_or(text)).map(Action::controller)
+            }),
+            "push_vlan" => item.read(number).map(Action::PushVlan),
+            "pop_vlan" | "strip_vlan" => item.bare(Action::PopVlan),
+            "mod_vlan_vid" | "set_vlan_vid" => item
+                .read(|text| words::fitting(Field::VLAN_VID.whole(), text))
+                .map(Action::set_vlan),
+            "mod_vlan_pcp" | "set_vlan_pcp" => set(Field::VLAN_PCP),
+            "set_tunnel" | "set_tunnel64" => set(Field::TUN_ID),
+            "mod_dl_src" | "mod_dl_dst" | "mod_nw_src" | "mod_nw_dst" | "mod_nw_tos"
+            | "mod_nw_ecn" | "mod_nw_ttl" | "mod_tp_src" | "mod_tp_dst" => {
+                set(field_named(&name[4..], self.matches).ok_or_else(|| unknown_field(name))?)
+            }
+            "set_field" => {
+                let (value, name) = item.read(|text| text.split_once("->"))?;
+                let field = Field::from_name(name).ok_or_else(|| unknown_field(name))?;
+                let (value, mask) =
+                    Item { name, value }.read(|text| words::condition(field, text))?;
+                Ok(Action::set_masked(field, value, mask))
+            }
+            "load" => {
+                let (value, dst) = arrow(item)?;
+                Ok(Action::load(dst, item.read(|_| words::fitting(dst, value))?))
+            }
+            "move" => {
+                let (src, dst) = arrow(item)?;
+                Ok(Action::copy(subfield(src)?, dst))
+            }
+            "resubmit" => item.read(resubmit),
+            "ct" => self.ct(item.value).map(Action::from),
+            "ct_clear" => item.bare(Action::CtClear),
+            "nat" => nat(item.value).map(|nat| Action::Nat(Box::new(nat))),
+            "conjunction" => item.read(|text| {
+                let (id, clause) = text.split_once(',')?;
+                let (clause, clauses) = clause.trim().split_once('/')?;
+                Some(Action::conjunction(number(id.trim())?, number(clause)?, number(clauses)?))
+            }),
+            "learn" => learn(item.value).map(Action::from),
+            "set_queue" => item.read(number).map(Action::SetQueue),
+            "pop_queue" => item.bare(Action::PopQueue),
+            "dec_ttl" => item.bare(Action::DecTtl),
+            "note" => item.read(words::bytes).map(|bytes| Action::note(&bytes)),
+            "clone" => Ok(Action::Clone(self.nested(item.value)?.into())),
+            "meter" => item.read(number).map(MeterId).map(Action::Meter),
+            "write_metadata" => {
+                let (value, mask) = item.read(|text| words::condition(Field::METADATA, text))?;
+                Ok(Action::WriteMetadata { value: value as u64, mask: mask as u64 })
+            }
+            "goto_table" => item.read(words::table).map(Action::GotoTable),
+            "unknown_action" => item.read(record).map(|bytes| Action::Unknown { bytes }),
+            "unknown_instruction" => {
+                item.read(record).map(|bytes| Action::UnknownInstruction { bytes })
+            }
+            "drop" => Err(ParseFlowError::bad("a list with other actions", item.name)),
+            _ => match words::port(name) {
+                Some(port) => item.bare(Action::Output(port)),
+                None => Err(ParseFlowError::UnknownAction(item.name.to_owned())),
+            },
+        }
+    }
+
+    fn ct(&self, text: &str) -> Result<Ct> {
+        let mut ct = Ct::new();
+        let mut items = Items(text);
+        while let Some(item) = items.next()? {
+            match item.name {
+                "commit" => ct.commit = item.bare(true)?,
+                "force" => ct.force = item.bare(true)?,
+                "table" => ct.table = Some(item.read(words::table)?),
+                "zone" => {
+                    let from = words::subfield(item.value).map(CtZone::From);
+                    ct.zone = item.read(|text| number(text).map(CtZone::Fixed).or(from))?;
+                }
+                "alg" => {
+                    let named = ALGS.iter().find(|(name, _)| *name == item.value);
+                    ct.alg = item.read(|text| named.map(|(_, port)| *port).or(number(text)))?;
+                }
+                "nat" => ct = ct.nat(nat(item.value)?),
+                "exec" => ct = ct.exec(self.nested(item.value)?),
+                _ => return Err(ParseFlowError::bad("ct", item.name)),
+            }
+        }
+        Ok(ct)
+    }
+}
+
+fn subfield(text: &str) -> Result<Subfield> {
+    words::subfield(text).ok_or_else(|| unknown_field(text))
+}
+
+/// The two sides of `source->subfield`.
+fn arrow(item: Item<'_>) -> Result<(&str, Subfield)> {
+    let (source, dst) = item.read(|text| text.split_once("->"))?;
+    Ok((source, subfield(dst)?))
+}
+
+/// One whole action or instruction, in hex.
+fn record(text: &str) -> Option<Box<[u8]>> {
+    let bytes = words::bytes(text)?;
+    let whole = Reader(&bytes).record(2).ok()?.0.len() == bytes.len();
+    whole.then(|| bytes.into())
+}
+
+fn resubmit(text: &str) -> Option<Action> {
+    let (port, table) = text.split_once(',').unwrap_or((text, ""));
+    let (port, table) = (port.trim(), table.trim());
+    (!port.is_empty() || !table.is_empty()).then_some(Action::Resubmit {
+        port: if port.is_empty() { OfPort::IN_PORT } else { words::port(port)? },
+        table: if table.is_empty() { None } else { Some(words::table(table)?) },
+    })
+}
+
+fn nat(text: &str) -> Result<Nat> {
+    let mut nat = Nat::default();
+    let mut items = Items(text);
+    while let Some(item) = items.next()? {
+        match item.name {
+            "src" | "dst" => {
+                let source = item.name == "src";
+                nat.side = Some(if source { NatSide::Source } else { NatSide::Destination });
+                if !item.value.is_empty() {
+                    item.read(|text| nat_range(text, &mut nat))?;
+                }
+            }
+            "persistent" => nat.persistent = item.bare(true)?,
+            "hash" => nat.hash = item.bare(true)?,
+            "random" => nat.random = item.bare(true)?,
+            _ => return Err(ParseFlowError::bad("nat", item.name)),
+        }
+    }
+    Ok(nat)
+}
+
+/// `first[-last][:port[-port]]`, where IPv6 addresses need brackets if there are ports.
+fn nat_range(text: &str, nat: &mut Nat) -> Option<()> {
+    fn range<T>(text: &str, end: impl Fn(&str) -> Option<T>) -> Option<(T, T)> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some((end(first)?, end(last)?))
+    }
+    let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    nat.addresses = range(text, address);
+    if nat.addresses.is_none() {
+        let (addresses, ports) = text.rsplit_once(':')?;
+        nat.addresses = Some(range(addresses, address)?);
+        nat.ports = Some(range(ports, number)?);
+    }
+    // The switch takes the unspecified address to mean none.
+    nat.addresses.take_if(|(_, last)| last.is_unspecified());
+    Some(())
+}
+
+fn learn(text: &str) -> Result<Learn> {
+    let mut learn = Learn::new(TableId(1), DEFAULT_PRIORITY);
+    let mut items = Items(text);
+    while let Some(item) = items.next()? {
+        match item.name {
+            "table" => learn.table = item.read(words::table)?,
+            "priority" => learn.priority = item.read(number)?,
+            "cookie" => learn.cookie = Cookie(item.read(number)?),
+            "idle_timeout" => learn.idle_timeout = item.read(number)?,
+            "hard_timeout" => learn.hard_timeout = item.read(number)?,
+            "fin_idle_timeout" => learn.fin_idle_timeout = item.read(number)?,
+            "fin_hard_timeout" => learn.fin_hard_timeout = item.read(number)?,
+            "send_flow_rem" => learn.send_flow_removed = item.bare(true)?,
+            "delete_learned" => learn.delete_learned = item.bare(true)?,
+            "limit" => learn.limit = item.read(number)?,
+            "result_dst" => learn.result = Some(subfield(item.value)?),
+            "output" => learn.specs.push(LearnSpec::Output(subfield(item.value)?)),
+            "load" => {
+                let (source, dst) = arrow(item)?;
+                learn.specs.push(LearnSpec::Load(dst, item.read(|_| learn_source(dst, source))?));
+            }
+            name => {
+                let dst = subfield(name)?;
+                let source = if item.value.is_empty() { name } else { item.value };
+                learn.specs.push(LearnSpec::Match(dst, item.read(|_| learn_source(dst, source))?));
+            }
+        }
+    }
+    Ok(learn)
+}
+
+fn learn_source(dst: Subfield, text: &str) -> Option<LearnSource> {
+    let styled = words::constant(dst.field(), text).filter(|_| dst == dst.field().whole());
+    let constant = words::fitting(dst, text).or(styled).map(LearnSource::Constant);
+    words::subfield(text).map(LearnSource::Packet).or(constant)
+}

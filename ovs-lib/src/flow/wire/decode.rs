@@ -1,0 +1,278 @@
+//! From bytes to the one form of each match and action.
+//!
+//! Only broken framing is an error. A well-framed action that cannot be represented exactly is kept
+//! as bytes, which is what `None` from the functions here means.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::{
+    DecodeError, MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, Reader, action, instruction, nx, spec,
+    unpack_flags,
+};
+use crate::flow::matches::big_endian;
+use crate::flow::{
+    Action, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId, Nat, NatSide,
+    OfPort, Subfield, TableId,
+};
+
+/// A match, with its header and padding.
+pub(crate) fn matches(input: &mut Reader<'_>) -> Result<Match, DecodeError> {
+    let (kind, length) = (input.u16()?, input.u16()?);
+    if kind != MATCH_OXM {
+        return Err(DecodeError::impossible("match type", kind));
+    }
+    let size = length.checked_sub(4).ok_or(DecodeError::impossible("match length", length))?;
+    let mut entries = Reader(input.take(size.into())?);
+    input.skip(usize::from(length.wrapping_neg() % 8))?;
+
+    let mut matches = Match::new();
+    while !entries.is_empty() {
+        matches = match entry(&mut entries)? {
+            Entry::Known { field, value, mask } => matches.masked(field, value, mask),
+            Entry::Unknown(bytes) => matches.with_unknown(bytes),
+        };
+    }
+    Ok(matches)
+}
+
+enum Entry<'a> {
+    Known { field: Field, value: u128, mask: u128 },
+    Unknown(&'a [u8]),
+}
+
+/// One OXM or NXM entry.
+fn entry<'a>(input: &mut Reader<'a>) -> Result<Entry<'a>, DecodeError> {
+    /// Before OpenFlow 1.5, TCP flags are reported as field 42 of the experimenter "ONF".
+    const ONF_TCP_FLAGS: u32 = 0xffff << 7 | 42;
+
+    let header = Reader(input.0).u32()?;
+    let bytes = input.take(4 + usize::from(header as u8))?;
+    let (field, payload) = match (Field::from_header(header), &bytes[4..]) {
+        (Some(field), payload) => (field, payload),
+        (None, [b'O', b'N', b'F', 0, payload @ ..]) if header >> 9 == ONF_TCP_FLAGS => {
+            (Field::TCP_FLAGS, payload)
+        }
+        (None, _) => return Ok(Entry::Unknown(bytes)),
+    };
+    let masked = header & 0x100 != 0;
+    if payload.len() != field.size() << u8::from(masked) {
+        return Err(DecodeError::impossible("field length", header as u8));
+    }
+    let (value, mask) = payload.split_at(field.size());
+    let mask = if masked { big_endian(mask) } else { u128::MAX };
+    Ok(Entry::Known { field, value: big_endian(value), mask })
+}
+
+/// All the instructions of a flow, as one list.
+pub(crate) fn instructions(mut input: Reader<'_>) -> Result<Vec<Action>, DecodeError> {
+    let mut list = Vec::new();
+    while !input.is_empty() {
+        let mut body = input.record(2)?;
+        let bytes = body.0;
+        let kind = body.u16()?;
+        body.skip(2)?;
+        match kind {
+            instruction::METER => list.push(Action::Meter(MeterId(body.u32()?))),
+            instruction::APPLY_ACTIONS => {
+                body.skip(4)?;
+                list.extend(actions(body, 0)?);
+            }
+            instruction::WRITE_METADATA => {
+                body.skip(4)?;
+                list.push(Action::WriteMetadata { value: body.u64()?, mask: body.u64()? });
+            }
+            instruction::GOTO_TABLE => list.push(Action::GotoTable(TableId(body.u8()?))),
+            _ => list.push(Action::UnknownInstruction { bytes: bytes.into() }),
+        }
+    }
+    list.shrink_to_fit();
+    Ok(list)
+}
+
+fn actions(mut input: Reader<'_>, depth: usize) -> Result<Vec<Action>, DecodeError> {
+    let mut list = Vec::new();
+    while !input.is_empty() {
+        let bytes = input.record(2)?.0;
+        let known = standard(&mut Reader(bytes), depth);
+        list.push(known.unwrap_or_else(|| Action::Unknown { bytes: bytes.into() }));
+    }
+    Ok(list)
+}
+
+fn nested(body: &Reader<'_>, depth: usize) -> Option<Vec<Action>> {
+    let mut list = (depth < MAX_DEPTH).then(|| actions(Reader(body.0), depth + 1))?.ok()?;
+    list.shrink_to_fit();
+    Some(list)
+}
+
+fn standard(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
+    let kind = body.u16().ok()?;
+    body.skip(2).ok()?;
+    Some(match kind {
+        action::OUTPUT => match OfPort::new(body.u32().ok()?) {
+            OfPort::CONTROLLER => Action::controller(body.u16().ok()?),
+            port => Action::Output(port),
+        },
+        action::PUSH_VLAN => Action::PushVlan(body.u16().ok()?),
+        action::POP_VLAN => Action::PopVlan,
+        action::SET_QUEUE => Action::SetQueue(body.u32().ok()?),
+        action::SET_TTL => Action::set(Field::IP_TTL, body.u8().ok()?),
+        action::DEC_TTL => Action::DecTtl,
+        action::SET_FIELD => set_field(body)?,
+        action::EXPERIMENTER if body.u32() == Ok(NICIRA) => nicira(body, depth)?,
+        _ => return None,
+    })
+}
+
+fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
+    Some(match body.u16().ok()? {
+        kind @ (nx::RESUBMIT | nx::RESUBMIT_TABLE) => Action::Resubmit {
+            port: OfPort::new(body.u16().ok()?.into()),
+            table: table(body)?.filter(|_| kind == nx::RESUBMIT_TABLE),
+        },
+        nx::POP_QUEUE => Action::PopQueue,
+        nx::MOVE => {
+            let (width, src, dst) = (body.u16().ok()?, body.u16().ok()?, body.u16().ok()?);
+            Action::Move {
+                src: Subfield::try_new(field(body)?, src, width)?,
+                dst: Subfield::try_new(field(body)?, dst, width)?,
+            }
+        }
+        nx::LOAD => {
+            let span = body.u16().ok()?;
+            Action::load(spanned(field(body)?, span)?, body.u64().ok()?)
+        }
+        nx::LOAD_MASKED => set_field(body)?,
+        nx::NOTE => Action::note(body.0),
+        nx::OUTPUT_FROM => {
+            let span = body.u16().ok()?;
+            let bits = spanned(field(body)?, span)?;
+            (body.u16() == Ok(u16::MAX)).then_some(Action::OutputFrom(bits))?
+        }
+        nx::LEARN => learn(body, false)?.into(),
+        nx::LEARN_LIMITED => learn(body, true)?.into(),
+        nx::CONJUNCTION => Action::Conjunction {
+            clause: body.u8().ok()?.checked_add(1)?,
+            clauses: body.u8().ok()?,
+            id: body.u32().ok()?,
+        },
+        nx::CT => ct(body, depth)?.into(),
+        nx::NAT => Action::Nat(Box::new(nat(body)?)),
+        nx::CT_CLEAR => Action::CtClear,
+        nx::CLONE => {
+            body.skip(6).ok()?;
+            Action::Clone(nested(body, depth)?.into())
+        }
+        _ => return None,
+    })
+}
+
+fn set_field(body: &mut Reader<'_>) -> Option<Action> {
+    match entry(body).ok()? {
+        Entry::Known { field, value, mask } => Some(Action::set_masked(field, value, mask)),
+        Entry::Unknown(_) => None,
+    }
+}
+
+fn field(body: &mut Reader<'_>) -> Option<Field> {
+    Field::from_header(body.u32().ok()?)
+}
+
+fn table(body: &mut Reader<'_>) -> Option<Option<TableId>> {
+    body.u8().ok().map(|table| (table != NO_TABLE).then_some(TableId(table)))
+}
+
+/// A subfield whose offset and width share one word.
+fn spanned(field: Field, span: u16) -> Option<Subfield> {
+    Subfield::try_new(field, span >> 6, (span & 0x3f) + 1)
+}
+
+/// A field, then an offset.
+fn subfield(body: &mut Reader<'_>, width: u16) -> Option<Subfield> {
+    Subfield::try_new(field(body)?, body.u16().ok()?, width)
+}
+
+fn ct(body: &mut Reader<'_>, depth: usize) -> Option<Ct> {
+    let [commit, force] = unpack_flags(body.u16().ok()?)?;
+    let zone = match (body.u32().ok()?, body.u16().ok()?) {
+        (0, zone) => CtZone::Fixed(zone),
+        (header, span) => CtZone::From(spanned(Field::from_header(header)?, span)?),
+    };
+    let table = table(body)?;
+    body.skip(3).ok()?;
+    let alg = body.u16().ok()?;
+    Some(Ct { commit, force, table, zone, alg, exec: nested(body, depth)? })
+}
+
+fn nat(body: &mut Reader<'_>) -> Option<Nat> {
+    /// The ends of a range, each of which may be absent.
+    fn range<T: Copy>(
+        present: [bool; 2],
+        mut read: impl FnMut() -> Result<T, DecodeError>,
+    ) -> Option<Option<(T, T)>> {
+        match present {
+            [false, false] => Some(None),
+            [true, false] => read().ok().map(|only| Some((only, only))),
+            [true, true] => Some(Some((read().ok()?, read().ok()?))),
+            [false, true] => None,
+        }
+    }
+
+    body.skip(2).ok()?;
+    let [source, destination, persistent, hash, random] = unpack_flags(body.u16().ok()?)?;
+    let side = match (source, destination) {
+        (false, false) => None,
+        (true, false) => Some(NatSide::Source),
+        (false, true) => Some(NatSide::Destination),
+        (true, true) => return None,
+    };
+    let [v4_min, v4_max, v6_min, v6_max, port_min, port_max] = unpack_flags(body.u16().ok()?)?;
+    let v4 = range([v4_min, v4_max], || body.u32().map(Ipv4Addr::from_bits).map(IpAddr::V4))?;
+    let v6 = range([v6_min, v6_max], || body.u128().map(Ipv6Addr::from_bits).map(IpAddr::V6))?;
+    let ports = range([port_min, port_max], || body.u16())?;
+    let addresses = v4.xor(v6);
+    let complete = addresses.is_some() || v4.is_none() && ports.is_none();
+    complete.then_some(Nat { side, addresses, ports, persistent, hash, random })
+}
+
+fn learn(body: &mut Reader<'_>, limited: bool) -> Option<Learn> {
+    let mut learn = Learn {
+        idle_timeout: body.u16().ok()?,
+        hard_timeout: body.u16().ok()?,
+        priority: body.u16().ok()?,
+        cookie: Cookie(body.u64().ok()?),
+        ..Learn::default()
+    };
+    let [send_flow_removed, delete_learned, has_result] = unpack_flags(body.u16().ok()?)?;
+    learn.send_flow_removed = send_flow_removed;
+    learn.delete_learned = delete_learned;
+    learn.table = TableId(body.u8().ok()?);
+    body.skip(1).ok()?;
+    learn.fin_idle_timeout = body.u16().ok()?;
+    learn.fin_hard_timeout = body.u16().ok()?;
+    if limited {
+        learn.limit = body.u32().ok()?;
+        let offset = body.u16().ok()?;
+        body.skip(2).ok()?;
+        if has_result {
+            learn.result = Some(Subfield::try_new(field(body)?, offset, 1)?);
+        }
+    }
+    // A zero word is the start of the padding.
+    while let Ok(word @ 1..) = body.u16() {
+        let width = word & spec::WIDTH;
+        let source = match word & spec::CONSTANT {
+            0 => LearnSource::Packet(subfield(body, width)?),
+            _ => LearnSource::Constant(big_endian(
+                body.take(2 * usize::from(width.div_ceil(16))).ok()?,
+            )),
+        };
+        learn.specs.push(match (word & !(spec::WIDTH | spec::CONSTANT), source) {
+            (spec::MATCH, _) => LearnSpec::Match(subfield(body, width)?, source),
+            (spec::LOAD, _) => LearnSpec::Load(subfield(body, width)?, source),
+            (spec::OUTPUT, LearnSource::Packet(bits)) => LearnSpec::Output(bits),
+            _ => return None,
+        });
+    }
+    Some(learn)
+}

@@ -1,0 +1,76 @@
+//! Matches and actions as OpenFlow 1.4 bytes, with Open vSwitch's extensions.
+
+mod decode;
+mod encode;
+mod reader;
+
+pub(crate) use decode::{instructions, matches};
+pub(crate) use encode::{put_actions, put_flow, put_match, table_number};
+pub use reader::DecodeError;
+pub(crate) use reader::Reader;
+
+/// How deep `clone` and `ct` may be nested.
+pub(crate) const MAX_DEPTH: usize = 16;
+
+/// The type of a match that is a list of OXM entries, the only type there is.
+const MATCH_OXM: u16 = 1;
+/// The experimenter id of Open vSwitch's extensions.
+pub(crate) const NICIRA: u32 = 0x2320;
+/// The table number that means "none", "this one" or "all", by context.
+pub(crate) const NO_TABLE: u8 = 0xff;
+
+mod instruction {
+    pub(super) const GOTO_TABLE: u16 = 1;
+    pub(super) const WRITE_METADATA: u16 = 2;
+    pub(super) const APPLY_ACTIONS: u16 = 4;
+    pub(super) const METER: u16 = 6;
+}
+
+mod action {
+    pub(super) const OUTPUT: u16 = 0;
+    pub(super) const PUSH_VLAN: u16 = 17;
+    pub(super) const POP_VLAN: u16 = 18;
+    pub(super) const SET_QUEUE: u16 = 21;
+    pub(super) const SET_TTL: u16 = 23;
+    pub(super) const DEC_TTL: u16 = 24;
+    pub(super) const SET_FIELD: u16 = 25;
+    pub(super) const EXPERIMENTER: u16 = 0xffff;
+}
+
+/// Subtypes of Nicira actions.
+mod nx {
+    pub(super) const RESUBMIT: u16 = 1;
+    pub(super) const POP_QUEUE: u16 = 5;
+    pub(super) const MOVE: u16 = 6;
+    pub(super) const LOAD: u16 = 7;
+    pub(super) const NOTE: u16 = 8;
+    pub(super) const RESUBMIT_TABLE: u16 = 14;
+    pub(super) const OUTPUT_FROM: u16 = 15;
+    pub(super) const LEARN: u16 = 16;
+    pub(super) const LOAD_MASKED: u16 = 33;
+    pub(super) const CONJUNCTION: u16 = 34;
+    pub(super) const CT: u16 = 35;
+    pub(super) const NAT: u16 = 36;
+    pub(super) const CLONE: u16 = 42;
+    pub(super) const CT_CLEAR: u16 = 43;
+    pub(super) const LEARN_LIMITED: u16 = 45;
+}
+
+/// The word before each part of a `learn`: its width, and these flags.
+mod spec {
+    pub(super) const WIDTH: u16 = 0x3ff;
+    pub(super) const MATCH: u16 = 0 << 11;
+    pub(super) const LOAD: u16 = 1 << 11;
+    pub(super) const OUTPUT: u16 = 2 << 11;
+    pub(super) const CONSTANT: u16 = 1 << 13;
+}
+
+/// A word of flags, given from bit 0 up.
+pub(crate) fn pack_flags<const N: usize>(flags: [bool; N]) -> u16 {
+    flags.iter().rev().fold(0, |word, &flag| word << 1 | u16::from(flag))
+}
+
+/// The low flags of a word, unless a higher one is set.
+fn unpack_flags<const N: usize>(word: u16) -> Option<[bool; N]> {
+    (word >> N == 0).then(|| std::array::from_fn(|bit| word >> bit & 1 == 1))
+}

@@ -1,0 +1,296 @@
+//! The handle on a connection.
+
+use std::any::Any;
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OnceCell, broadcast, mpsc, oneshot};
+
+use super::exchange::{Bundle, Call, Exchange};
+use super::task::{Events, Job, Task};
+use super::{Error, FlowMonitor, Options};
+use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort};
+use crate::openflow::codec::{Reply, Request};
+use crate::openflow::diff::Comparison;
+use crate::openflow::{FlowDiff, FlowStats, Meter, Scope};
+
+/// An OpenFlow 1.4 connection to one bridge.
+///
+/// Clones share the connection and may be used at once; it closes when the last is dropped. Every
+/// method returns only after the switch has done the work, or with the reason why not. A closed
+/// connection stays closed: the switch may have lost its flows meanwhile, so connecting again is
+/// the caller's business.
+#[derive(Clone)]
+pub struct Connection {
+    jobs: mpsc::Sender<Job>,
+    shared: Arc<Shared>,
+    datapath_id: u64,
+}
+
+#[derive(Default)]
+struct Shared {
+    last_xid: AtomicU32,
+    /// Why the task ended. It is set before the task lets go of any job.
+    failure: OnceLock<Error>,
+    events: Events,
+    monitoring: OnceCell<()>,
+}
+
+impl Connection {
+    /// Connects to a bridge's management socket, such as `/run/openvswitch/br-int.mgmt`.
+    pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Options::default().connect_unix(path).await
+    }
+
+    /// Connects to a bridge that has a `ptcp:` controller.
+    pub async fn connect_tcp(address: SocketAddr) -> Result<Self, Error> {
+        Options::default().connect_tcp(address).await
+    }
+
+    /// Takes over a stream on which hellos have been exchanged.
+    pub(super) async fn start(
+        stream: impl AsyncRead + AsyncWrite + Send + 'static,
+        address: String,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let (jobs, mut queue) = mpsc::channel(1);
+        let shared = Arc::<Shared>::default();
+        let connection = Self { jobs, shared: shared.clone(), datapath_id: 0 };
+        tokio::spawn(async move {
+            let mut task = Task::new(address, options, shared.events.clone());
+            if let Err(error) = task.run(stream, &mut queue).await {
+                shared.failure.get_or_init(|| error);
+            }
+        });
+        let features = connection.call("a handshake", Request::Features, None, |id, reply| {
+            if let Reply::Features { datapath_id } = reply {
+                *id = Some(datapath_id);
+            }
+        });
+        let datapath_id = features.await?.ok_or(Error::Version)?;
+        Ok(Self { datapath_id, ..connection })
+    }
+
+    /// The number that identifies the bridge: its `datapath_id` column, read as hex.
+    pub fn datapath_id(&self) -> u64 {
+        self.datapath_id
+    }
+
+    /// Whether the connection has closed.
+    pub fn is_closed(&self) -> bool {
+        self.jobs.is_closed()
+    }
+
+    /// Waits until the connection closes, and says why it did.
+    pub async fn closed(&self) -> Error {
+        self.jobs.closed().await;
+        self.failure()
+    }
+
+    /// Makes a round trip, after which the switch has handled everything that it was sent before.
+    pub async fn barrier(&self) -> Result<(), Error> {
+        // Every exchange ends in a barrier.
+        self.command("a barrier", Request::Echo(&[])).await
+    }
+
+    /// Applies changes in order, as one: no packet sees only some of them, and if any fails none
+    /// is applied. The error then names that one. Nothing is sent for an empty list.
+    ///
+    /// If the call is cancelled, the changes are applied either all or not at all.
+    pub async fn commit(&self, changes: impl IntoIterator<Item = FlowMod>) -> Result<(), Error> {
+        self.bundle(changes.into_iter().collect()).await.map(drop)
+    }
+
+    /// The flows that a filter chooses, in no particular order.
+    pub async fn dump_flows(&self, filter: &FlowFilter) -> Result<Vec<Flow>, Error> {
+        self.fold_flows(filter, Vec::new(), |flows, stats| flows.push(stats.flow)).await
+    }
+
+    /// As [`dump_flows`](Self::dump_flows), with each flow's counters.
+    pub async fn dump_flow_stats(&self, filter: &FlowFilter) -> Result<Vec<FlowStats>, Error> {
+        self.fold_flows(filter, Vec::new(), Vec::push).await
+    }
+
+    /// What [`sync_flows`](Self::sync_flows) would change. This changes nothing.
+    pub async fn diff_flows(
+        &self,
+        scope: &Scope,
+        desired: impl IntoIterator<Item = Flow>,
+    ) -> Result<FlowDiff, Error> {
+        let desired = Vec::from_iter(desired);
+        if let Some(stray) = desired.iter().find(|flow| !scope.has_table(flow.key.table)) {
+            return Err(Error::OutOfScope(stray.key.to_string()));
+        }
+        let state = (scope.clone().excluding_learned(&desired), Comparison::new(desired));
+        let (_, comparison) = self
+            .fold_flows(&FlowFilter::all(), state, |(scope, comparison), stats| {
+                comparison.see(&stats.flow, scope.contains(&stats.flow.key));
+            })
+            .await?;
+        Ok(comparison.finish())
+    }
+
+    /// Makes the flows in a scope equal to the desired ones, in one [`commit`](Self::commit), and
+    /// says what that took. Flows that are already right are not touched.
+    ///
+    /// Nothing is deleted from a table and priority that the scope excludes, or that a `learn`
+    /// among the desired flows writes to. Of several desired flows with one key, the last counts.
+    /// What others change between the dump and the commit is missed: start a
+    /// [monitor](Self::monitor_flows) first to hear of it.
+    pub async fn sync_flows(
+        &self,
+        scope: &Scope,
+        desired: impl IntoIterator<Item = Flow>,
+    ) -> Result<FlowDiff, Error> {
+        let diff = self.diff_flows(scope, desired).await?;
+        let added = diff.added.len();
+        // The diff is taken apart and put together again, to avoid holding its flows twice.
+        let changes = self.bundle(diff.into_mods()).await?;
+        let mut diff = FlowDiff::default();
+        for change in changes {
+            match change {
+                FlowMod::Add(flow) if diff.added.len() < added => diff.added.push(flow),
+                FlowMod::Add(flow) => diff.changed.push(flow),
+                FlowMod::DeleteStrict(key) => diff.deleted.push(key),
+                FlowMod::Delete(_) => unreachable!("a diff deletes by key"),
+            }
+        }
+        Ok(diff)
+    }
+
+    /// Reports every later change to the bridge's flows, learned ones included, except those made
+    /// through this connection. After [`Lost`](crate::openflow::FlowEvent::Lost), some of those
+    /// may be reported too. The monitor keeps the connection open.
+    pub async fn monitor_flows(&self) -> Result<FlowMonitor, Error> {
+        let sender =
+            self.shared.events.get_or_init(|| broadcast::Sender::new(FlowMonitor::CAPACITY));
+        let events = sender.subscribe();
+        // The id is fresh in case an earlier call was cancelled after the switch had heard it.
+        let start = || self.command("a flow monitor", Request::MonitorFlows(self.xids(1).start));
+        self.shared.monitoring.get_or_try_init(start).await?;
+        Ok(FlowMonitor { events, connection: self.clone() })
+    }
+
+    /// Adds a meter, which must exist before a flow can use it.
+    pub async fn add_meter(&self, meter: &Meter) -> Result<(), Error> {
+        self.command(format!("adding meter {}", meter.id), Request::AddMeter(meter)).await
+    }
+
+    /// Changes a meter, and keeps the flows that use it.
+    pub async fn modify_meter(&self, meter: &Meter) -> Result<(), Error> {
+        self.command(format!("changing meter {}", meter.id), Request::ModifyMeter(meter)).await
+    }
+
+    /// Deletes a meter, if it exists, **and every flow that uses it**.
+    pub async fn delete_meter(&self, meter: MeterId) -> Result<(), Error> {
+        self.command(format!("deleting meter {meter}"), Request::DeleteMeter(meter)).await
+    }
+
+    /// Every meter, in no particular order.
+    pub async fn dump_meters(&self) -> Result<Vec<Meter>, Error> {
+        self.call("a dump of meters", Request::DumpMeters, Vec::new(), |all, reply| {
+            if let Reply::Meters(meters) = reply {
+                all.extend(meters);
+            }
+        })
+        .await
+    }
+
+    /// Forgets every tracked connection in a zone. Bridges of one datapath share their zones.
+    pub async fn flush_conntrack_zone(&self, zone: u16) -> Result<(), Error> {
+        self.command(format!("flushing zone {zone}"), Request::FlushConntrackZone(zone)).await
+    }
+
+    /// Runs actions on an Ethernet frame, as if it had come in on `in_port`, which may be
+    /// [`OfPort::CONTROLLER`].
+    pub async fn packet_out(
+        &self,
+        in_port: OfPort,
+        actions: &[Action],
+        frame: &[u8],
+    ) -> Result<(), Error> {
+        self.command("a packet", Request::PacketOut(in_port, actions, frame)).await
+    }
+
+    /// Commits changes, and hands them back.
+    async fn bundle(&self, changes: Vec<FlowMod>) -> Result<Vec<FlowMod>, Error> {
+        if changes.is_empty() {
+            return Ok(changes);
+        }
+        let xids = self.xids(changes.len() as u32 + 1);
+        let mut bundle = self.run(xids.clone(), Bundle::new(changes, xids.clone())).await?;
+        bundle.conclude();
+        let bundle = self.run(xids, bundle).await?;
+        bundle.failure.map_or(Ok(bundle.changes), Err)
+    }
+
+    async fn fold_flows<T: Send + 'static>(
+        &self,
+        filter: &FlowFilter,
+        state: T,
+        each: fn(&mut T, FlowStats),
+    ) -> Result<T, Error> {
+        let request = Request::DumpFlows(filter);
+        let dump = self.call("a dump of flows", request, (state, each), |(state, each), reply| {
+            if let Reply::Flows(flows) = reply {
+                flows.into_iter().for_each(|stats| each(state, stats));
+            }
+        });
+        Ok(dump.await?.0)
+    }
+
+    async fn command(&self, what: impl Display, request: Request<'_>) -> Result<(), Error> {
+        self.call(what, request, (), |(), _| ()).await
+    }
+
+    /// Sends one request, and folds its replies into `state` as they arrive.
+    async fn call<T: Send + 'static>(
+        &self,
+        what: impl Display,
+        request: Request<'_>,
+        state: T,
+        fold: fn(&mut T, Reply),
+    ) -> Result<T, Error> {
+        let xids = self.xids(1);
+        let mut call = Call { request: Vec::new(), state, fold, refusal: None };
+        if let Err(reason) = request.encode(xids.start, &mut call.request) {
+            return Err(Error::Invalid { request: what.to_string(), index: None, reason });
+        }
+        let call = self.run(xids, call).await?;
+        match call.refusal {
+            Some(reason) => Err(Error::Refused { request: what.to_string(), index: None, reason }),
+            None => Ok(call.state),
+        }
+    }
+
+    async fn run<E: Exchange>(&self, xids: Range<u32>, exchange: E) -> Result<E, Error> {
+        let (done, finished) = oneshot::channel();
+        let job = Job { xids, exchange: Box::new(exchange), done };
+        self.jobs.send(job).await.map_err(|_| self.failure())?;
+        let exchange: Box<dyn Any> = finished.await.map_err(|_| self.failure())?;
+        Ok(*exchange.downcast().expect("the task returns the exchange that it was given"))
+    }
+
+    /// Reserves consecutive xids. Zero is never one of them.
+    fn xids(&self, count: u32) -> Range<u32> {
+        let after = |last: u32| if last < u32::MAX - count { last } else { 0 };
+        let last = (self.shared.last_xid)
+            .update(Ordering::Relaxed, Ordering::Relaxed, |last| after(last) + count);
+        after(last) + 1..after(last) + 1 + count
+    }
+
+    fn failure(&self) -> Error {
+        self.shared.failure.get().cloned().unwrap_or(Error::Closed)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Connection({:016x})", self.datapath_id)
+    }
+}

@@ -1,0 +1,15 @@
+//! Connections to a bridge.
+
+mod connection;
+mod error;
+mod exchange;
+mod listener;
+mod monitor;
+mod options;
+mod task;
+
+pub use connection::Connection;
+pub use error::Error;
+pub use listener::Listener;
+pub use monitor::FlowMonitor;
+pub use options::Options;

@@ -1,0 +1,158 @@
+//! What a switch sends.
+
+use std::time::Duration;
+
+use super::{DecodeError, HEADER_SIZE, VERSION, VERSION_BITMAP, band, kind, multipart};
+use crate::flow::wire::{self, Reader};
+use crate::flow::{Cookie, Flow, FlowKey, MeterId, TableId};
+use crate::openflow::{FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, SwitchError};
+
+type Result<T> = std::result::Result<T, DecodeError>;
+
+/// A message from a switch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reply {
+    /// The first message.
+    #[non_exhaustive]
+    Hello {
+        /// Whether OpenFlow 1.4 is on offer.
+        compatible: bool,
+    },
+    /// The request with this xid failed.
+    Error(SwitchError),
+    /// The switch wants these bytes back.
+    Echo(Vec<u8>),
+    /// The bridge's identity.
+    #[non_exhaustive]
+    Features {
+        /// Its datapath id.
+        datapath_id: u64,
+    },
+    /// Everything before the barrier with this xid has been done.
+    Barrier,
+    /// Part of a dump of flows.
+    Flows(Vec<FlowStats>),
+    /// Part of a dump of meters.
+    Meters(Vec<Meter>),
+    /// What a flow monitor saw others do.
+    FlowEvents(Vec<FlowEvent>),
+    /// Anything else. Its body is not examined.
+    Other,
+}
+
+/// The length of the message at the start of `bytes`, once its header is there.
+pub fn message_length(bytes: &[u8]) -> Result<Option<usize>> {
+    let Some(&[_, _, high, low, ..]) = bytes.first_chunk::<HEADER_SIZE>() else { return Ok(None) };
+    match u16::from_be_bytes([high, low]) {
+        length if usize::from(length) >= HEADER_SIZE => Ok(Some(length.into())),
+        length => Err(DecodeError::impossible("length", length)),
+    }
+}
+
+impl Reply {
+    /// Decodes the message at the start of `bytes`, and gives its xid too.
+    pub fn decode(bytes: &[u8]) -> Result<(u32, Self)> {
+        let length = message_length(bytes)?.ok_or(DecodeError::Truncated)?;
+        let mut body = Reader(Reader(bytes).take(length)?);
+        let (version, kind, _, xid) = (body.u8()?, body.u8()?, body.u16()?, body.u32()?);
+        let reply = match kind {
+            kind::HELLO => Self::Hello { compatible: offers_our_version(version, body)? },
+            _ if version != VERSION => return Err(DecodeError::impossible("version", version)),
+            kind::ERROR => Self::Error(SwitchError { kind: body.u16()?, code: body.u16()? }),
+            kind::ECHO_REQUEST => Self::Echo(body.0.to_vec()),
+            kind::FEATURES_REPLY => Self::Features { datapath_id: body.u64()? },
+            kind::BARRIER_REPLY => Self::Barrier,
+            kind::MULTIPART_REPLY => {
+                let kind = body.u16()?;
+                body.skip(6)?;
+                match kind {
+                    multipart::FLOWS => Self::Flows(records(body, |r| flow(r).map(Some))?),
+                    multipart::METERS => Self::Meters(records(body, |r| meter(r).map(Some))?),
+                    multipart::FLOW_MONITOR => Self::FlowEvents(records(body, flow_event)?),
+                    _ => Self::Other,
+                }
+            }
+            _ => Self::Other,
+        };
+        Ok((xid, reply))
+    }
+}
+
+/// A hello without a list of versions offers every one up to its own.
+fn offers_our_version(version: u8, mut elements: Reader<'_>) -> Result<bool> {
+    while !elements.is_empty() {
+        let (kind, length) = (elements.u16()?, elements.u16()?);
+        if kind == VERSION_BITMAP {
+            return Ok(elements.u32()? >> VERSION & 1 == 1);
+        }
+        elements.skip(usize::from(length).next_multiple_of(8).saturating_sub(4))?;
+    }
+    Ok(version >= VERSION)
+}
+
+/// Reads records that start with their length. `read` gets what follows that.
+fn records<T>(mut body: Reader<'_>, read: fn(Reader<'_>) -> Result<Option<T>>) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    while !body.is_empty() {
+        let mut record = body.record(0)?;
+        record.skip(2)?;
+        list.extend(read(record)?);
+    }
+    Ok(list)
+}
+
+fn flow(mut record: Reader<'_>) -> Result<FlowStats> {
+    let table = TableId(record.u8()?);
+    record.skip(1)?;
+    let age = Duration::new(record.u32()?.into(), record.u32()?);
+    let (priority, idle_timeout, hard_timeout) = (record.u16()?, record.u16()?, record.u16()?);
+    let (flags, importance) = (record.u16()?, record.u16()?);
+    record.skip(2)?;
+    let (cookie, packets, bytes) = (Cookie(record.u64()?), record.u64()?, record.u64()?);
+    let key = FlowKey { table, priority, matches: wire::matches(&mut record)? };
+    let flow =
+        Flow { key, actions: wire::instructions(record)?, cookie, idle_timeout, hard_timeout };
+    Ok(FlowStats { flow, packets, bytes, age, flags, importance })
+}
+
+fn meter(mut record: Reader<'_>) -> Result<Meter> {
+    let (flags, id) = (record.u16()?, MeterId(record.u32()?));
+    let [_kilobits, packets, burst, stats] = std::array::from_fn(|bit| flags >> bit & 1 == 1);
+    let mut bands = Vec::new();
+    while !record.is_empty() {
+        let mut limit = record.record(2)?;
+        let (kind, _, rate, burst) = (limit.u16()?, limit.u16()?, limit.u32()?, limit.u32()?);
+        let remark = match kind {
+            band::DROP => None,
+            band::REMARK => Some(limit.u8()?),
+            _ => return Err(DecodeError::impossible("meter band type", kind)),
+        };
+        bands.push(MeterBand { rate, burst, remark });
+    }
+    let unit = if packets { MeterUnit::Packets } else { MeterUnit::Kilobits };
+    Ok(Meter { id, unit, burst, stats, bands })
+}
+
+fn flow_event(mut record: Reader<'_>) -> Result<Option<FlowEvent>> {
+    const INITIAL: u16 = 0;
+    const ADDED: u16 = 1;
+    const REMOVED: u16 = 2;
+    const MODIFIED: u16 = 3;
+    const OWN_CHANGE: u16 = 4;
+    const RESUMED: u16 = 6;
+
+    let event = match record.u16()? {
+        INITIAL | ADDED => FlowEvent::Added,
+        REMOVED => FlowEvent::Deleted,
+        MODIFIED => FlowEvent::Modified,
+        OWN_CHANGE | RESUMED => return Ok(None),
+        // A pause, or something newer than this code.
+        _ => return Ok(Some(FlowEvent::Lost)),
+    };
+    let table = TableId(record.u8()?);
+    record.skip(5)?;
+    let priority = record.u16()?;
+    record.skip(12)?;
+    Ok(Some(event(FlowKey { table, priority, matches: wire::matches(&mut record)? })))
+}

@@ -1,0 +1,59 @@
+//! Which of a bridge's flows a program answers for.
+
+use std::borrow::Borrow;
+use std::collections::BTreeSet;
+
+use crate::flow::{Action, Flow, FlowKey, TableId};
+
+/// Some tables, less the priorities in them at which the switch learns flows of its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Scope {
+    /// `None` is every table.
+    tables: Option<BTreeSet<TableId>>,
+    excluded: BTreeSet<(TableId, u16)>,
+}
+
+impl Scope {
+    /// Every table.
+    pub fn all() -> Self {
+        Self { tables: None, excluded: BTreeSet::new() }
+    }
+
+    /// These tables.
+    pub fn tables(tables: impl IntoIterator<Item = TableId>) -> Self {
+        Self { tables: Some(tables.into_iter().collect()), ..Self::all() }
+    }
+
+    /// Leaves out the flows of one priority in one table.
+    #[must_use]
+    pub fn excluding(mut self, table: TableId, priority: u16) -> Self {
+        self.excluded.insert((table, priority));
+        self
+    }
+
+    /// Leaves out every table and priority that a `learn` action of these flows writes to.
+    #[must_use]
+    pub fn excluding_learned(mut self, flows: impl IntoIterator<Item: Borrow<Flow>>) -> Self {
+        flows.into_iter().for_each(|flow| self.exclude_targets(&flow.borrow().actions));
+        self
+    }
+
+    /// Whether a flow with this key is in the scope.
+    pub fn contains(&self, key: &FlowKey) -> bool {
+        self.has_table(key.table) && !self.excluded.contains(&(key.table, key.priority))
+    }
+
+    /// Whether any of a table is in the scope.
+    pub fn has_table(&self, table: TableId) -> bool {
+        self.tables.as_ref().is_none_or(|tables| tables.contains(&table))
+    }
+
+    fn exclude_targets(&mut self, actions: &[Action]) {
+        for action in actions {
+            if let Action::Learn(learn) = action {
+                self.excluded.insert((learn.table, learn.priority));
+            }
+            self.exclude_targets(action.nested());
+        }
+    }
+}
