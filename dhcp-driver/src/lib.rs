@@ -1,1 +1,22 @@
-//! Serves Neutron networks with dnsmasq in network namespaces.
+#![doc = include_str!("../README.md")]
+
+mod dnsmasq;
+mod driver;
+mod error;
+mod host;
+mod metadata;
+mod network;
+mod process;
+mod scope;
+mod service;
+mod settings;
+mod site;
+
+pub use driver::{DhcpDriver, Outcome};
+pub use error::Error;
+pub use network::{
+    DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
+    Server, Subnet,
+};
+pub use service::Dnsmasq;
+pub use settings::{DnsmasqSettings, MetadataSettings, ProxyTimeouts, RateLimit, Settings};

@@ -1,0 +1,132 @@
+//! Starting dnsmasq, and telling whether one that runs was started the same way.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use neutron_types::NetworkId;
+use tracing::warn;
+use uuid::Uuid;
+
+use super::arguments::{self, Pool};
+use super::leases::{self, Lease};
+use super::{Running, file};
+use crate::host::{Namespace, files};
+use crate::process::{Daemon, Invocation, Process, Program, Respawn};
+use crate::scope::Scope;
+use crate::{Error, Settings};
+
+/// Carries a digest of `dnsmasq_config_file` in dnsmasq's own environment. Container deployments
+/// copy that file anew at each start, so its times alone would call for needless restarts.
+const DIGEST_VARIABLE: &str = "DNSMASQ_CONFIG_DIGEST";
+
+/// All that a dnsmasq is given at its start, and cannot be told later.
+pub(crate) struct Instance {
+    pub(crate) daemon: Daemon,
+    pub(crate) directory: PathBuf,
+    network: NetworkId,
+    pool: Pool,
+    settings: Arc<Settings>,
+}
+
+impl Instance {
+    /// `beside_another` is the device of a server that is not the first in its namespace.
+    pub(super) fn new(
+        scope: &Scope<'_>,
+        settings: &Arc<Settings>,
+        beside_another: Option<&str>,
+    ) -> Self {
+        let network = scope.network.id;
+        let key = scope.slot.key(network);
+        let directory = settings.dhcp_confs.join(&key);
+        let log_file = settings.dnsmasq.base_log_dir.as_ref().and_then(|base| {
+            let folder = base.join(network.to_string());
+            let made = files::make_directory(&folder);
+            made.inspect_err(|error| warn!("dnsmasq will keep no log: {error}")).ok()?;
+            Some(folder.join("dhcp_dns_log"))
+        });
+        let mut args = arguments::render(scope, &settings.dnsmasq, &directory, log_file.as_deref());
+        args.extend(beside_another.into_iter().flat_map(arguments::beside_another));
+
+        let pid_file = directory.join(file::PID);
+        Self {
+            daemon: Daemon { program: Program::Dnsmasq, args, pid_file, key },
+            directory,
+            network,
+            pool: Pool::new(scope, &settings.dnsmasq),
+            settings: settings.clone(),
+        }
+    }
+
+    pub(super) fn kill_scripts(&self) -> Option<&Path> {
+        self.settings.kill_scripts_path.as_deref()
+    }
+
+    pub(super) fn read(&self, name: &str) -> Result<String, Error> {
+        files::read(&self.directory.join(name)).map(Option::unwrap_or_default)
+    }
+
+    fn config_digest(&self) -> Option<String> {
+        let content = std::fs::read(self.settings.dnsmasq.config_file.as_ref()?).ok()?;
+        Some(Uuid::new_v5(&Uuid::nil(), &content).to_string())
+    }
+
+    /// Why a running dnsmasq is not this instance, if it is not.
+    pub(super) fn mismatch(&self, running: &Running) -> Option<&'static str> {
+        let process = running.process();
+        let mut args =
+            if process.is_ours { running.daemon.daemon.args.clone() } else { process.arguments() };
+        // A wrapper that gives it a container of its own keeps it in the foreground.
+        args.retain(|arg| !matches!(arg.as_str(), "-k" | "--keep-in-foreground"));
+        if args != self.daemon.args {
+            return Some("its arguments differ");
+        }
+        (!self.directory.join(file::LEASES).exists()).then_some("its lease file is gone")
+    }
+
+    pub(super) fn config_changed_since(&self, process: &Process) -> bool {
+        let Some(path) = &self.settings.dnsmasq.config_file else { return false };
+        match process.variable(DIGEST_VARIABLE) {
+            Some(digest) => Some(digest) != self.config_digest(),
+            None => files::changed_at(path) > process.started_at(),
+        }
+    }
+
+    /// Asks dnsmasq whether it would accept the arguments and the configuration file.
+    pub(super) async fn rehearse(&self, namespace: &Namespace) -> Result<(), Error> {
+        let args = ["--test"].into_iter().chain(self.daemon.args.iter().map(String::as_str));
+        Invocation::new(Program::Dnsmasq.name(), args).run(Some(namespace)).await
+    }
+
+    /// Starts dnsmasq on the files as they are, less the leases that have `ended`.
+    pub(super) async fn start(
+        &self,
+        namespace: &Namespace,
+        ended: &[Lease],
+    ) -> Result<Process, Error> {
+        // On a full disk, this is the room for the pid file.
+        files::remove(&self.directory.join(file::UNREAD))?;
+        let seed =
+            leases::seed(&self.read(file::LEASES)?, &self.read(file::HOST)?, &self.pool, ended);
+        if let Err(error) = files::replace(&self.directory.join(file::LEASES), &seed) {
+            warn!("starting dnsmasq with the leases that it had: {error}");
+        }
+        let digest = self.config_digest().map(|digest| (DIGEST_VARIABLE, digest));
+        let process = self.daemon.start(namespace, digest).await?;
+        if !process.settle().await {
+            return Err(Error::process(self.name(), "died while reading its files"));
+        }
+        Ok(process)
+    }
+}
+
+impl Respawn for Instance {
+    fn name(&self) -> &'static str {
+        self.daemon.program.name()
+    }
+
+    async fn respawn(&self) -> Result<Process, Error> {
+        let namespace = Namespace::require(self.network)?;
+        self.daemon.evict(self.kill_scripts(), Some(&namespace)).await?;
+        self.start(&namespace, &[]).await
+    }
+}

@@ -1,0 +1,129 @@
+//! dnsmasq's lease file, kept in step with the `host` file.
+//!
+//! dnsmasq refuses to renew a lease that it does not know, and withholds an address for as long
+//! as it believes another client to hold it. It reads the file only when it starts.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use neutron_types::MacAddr;
+
+use super::arguments::Pool;
+use super::hosts::{Entry, entries};
+use super::text::hex_bytes;
+
+/// One line of the lease file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Lease {
+    pub(super) address: IpAddr,
+    /// The hardware address for IPv4, and the IAID for IPv6.
+    pub(super) holder: String,
+    /// Empty if the client sent none.
+    pub(super) client_id: Vec<u8>,
+}
+
+impl Lease {
+    fn parse(line: &str) -> Option<Self> {
+        let [_expiry, holder, address, _name, client_id] = Vec::from_iter(line.split(' '))[..]
+        else {
+            return None;
+        };
+        let client_id = hex_bytes(client_id).unwrap_or_default();
+        Some(Self { address: address.parse().ok()?, holder: holder.into(), client_id })
+    }
+
+    pub(super) fn mac(&self) -> Option<MacAddr> {
+        self.holder.parse().ok()
+    }
+}
+
+/// dnsmasq rewrites the file in place, so its last line may be cut short.
+fn whole_lines(leases: &str) -> impl Iterator<Item = &str> {
+    leases.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'))
+}
+
+pub(super) fn server_duid(leases: &str) -> Option<Vec<u8>> {
+    whole_lines(leases).find_map(|line| hex_bytes(line.strip_prefix("duid ")?))
+}
+
+fn by_address(host: &str) -> HashMap<IpAddr, Entry<'_>> {
+    entries(host).map(|entry| (entry.address, entry)).collect()
+}
+
+/// The leases that must end when the `host` file changes from `previous` to `host`.
+pub(super) fn stale(leases: &str, previous: &str, host: &str) -> Vec<Lease> {
+    let (before, now) = (by_address(previous), by_address(host));
+    let is_valid = |lease: &Lease| {
+        now.get(&lease.address).is_some_and(|entry| {
+            if lease.address.is_ipv4() {
+                lease.mac() == Some(entry.mac) || entry.has_client_id(&lease.client_id)
+            } else {
+                // An IPv6 lease does not record the MAC, so only a change of owner shows.
+                before.get(&lease.address).is_some_and(|old| old.mac == entry.mac)
+            }
+        })
+    };
+    whole_lines(leases).filter_map(Lease::parse).filter(|lease| !is_valid(lease)).collect()
+}
+
+/// The lease file to start with: every IPv4 address is leased to its port for ever, until the
+/// guest renews. IPv6 leases cannot be made up, so those that are not `ended` are carried over.
+pub(super) fn seed(leases: &str, host: &str, pool: &Pool, ended: &[Lease]) -> String {
+    let duid = whole_lines(leases).find(|line| line.starts_with("duid "));
+    let granted: HashMap<IpAddr, &str> = whole_lines(leases)
+        .filter_map(|line| {
+            Some((Lease::parse(line).filter(|it| !ended.contains(it))?.address, line))
+        })
+        .collect();
+    let lines = entries(host)
+        .filter(|entry| pool.ranges.iter().any(|range| range.contains(&entry.address)))
+        .filter_map(|entry| match entry.address {
+            IpAddr::V4(address) => Some(format!("0 {} {address} * *", entry.mac)),
+            IpAddr::V6(_) => granted.get(&entry.address).map(|&line| line.to_owned()),
+        })
+        // dnsmasq does not start with more.
+        .take(pool.capacity as usize);
+    duid.map(str::to_owned).into_iter().chain(lines).map(|line| line + "\n").collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOST: &str = "fa:16:3e:00:00:01,a,10.0.0.1\n\
+        fa:16:3e:00:00:01,tag:dhcpv6,a,[fd00::1],[fd00::2],set:port-a\n\
+        fa:16:3e:00:00:02,id:ab,b,10.0.0.2\n\
+        fa:16:3e:00:00:03,relayed,10.9.0.3\n";
+    const LEASES: &str = "9 fa:16:3e:00:00:01 10.0.0.1 a 01:02\n\
+        9 20- 10.0.0.2 b 61:62\n\
+        9 fa:16:3e:00:00:09 10.0.0.9 gone *\n\
+        duid 00:01\n\
+        9 7 fd00::2 a 00:03\n\
+        9 8 fd00::9 gone 00:04\n\
+        9 fa:16:3e:00:00:08 10.0.0.8 cut 0";
+
+    fn stale_addresses(host: &str) -> Vec<String> {
+        stale(LEASES, HOST, host).iter().map(|lease| lease.address.to_string()).collect()
+    }
+
+    #[test]
+    fn a_lease_ends_with_its_port_or_its_owner() {
+        assert_eq!(stale_addresses(HOST), ["10.0.0.9", "fd00::9"]);
+        let reused = HOST.replace(":01,", ":11,");
+        assert_eq!(stale_addresses(&reused), ["10.0.0.1", "10.0.0.9", "fd00::2", "fd00::9"]);
+    }
+
+    #[test]
+    fn the_seed_holds_what_is_served_here_and_no_more_than_fits() {
+        let ranges = vec!["10.0.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()];
+        let mut pool = Pool { ranges, capacity: 9 };
+        let (first, second) =
+            ("0 fa:16:3e:00:00:01 10.0.0.1 * *\n", "0 fa:16:3e:00:00:02 10.0.0.2 * *\n");
+        let ipv6 = "9 7 fd00::2 a 00:03";
+        assert_eq!(seed(LEASES, HOST, &pool, &[]), format!("duid 00:01\n{first}{ipv6}\n{second}"));
+        let ended = [Lease::parse(ipv6).unwrap()];
+        assert_eq!(seed(LEASES, HOST, &pool, &ended), format!("duid 00:01\n{first}{second}"));
+        pool.capacity = 1;
+        assert_eq!(seed("", HOST, &pool, &[]), first);
+    }
+}

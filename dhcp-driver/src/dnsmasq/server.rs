@@ -1,0 +1,203 @@
+//! Makes one dnsmasq serve what is wanted: by doing nothing, by a reload, or by a restart.
+
+use std::sync::Arc;
+
+use rustix::process::Signal;
+use tracing::{debug, info, warn};
+
+use super::leases::{self, Lease};
+use super::{Instance, Tables, file, release, same_table};
+use crate::host::files::{self, Staged};
+use crate::host::{Device, Namespace};
+use crate::process::{Process, Supervised};
+use crate::scope::{Omission, Scope, Slot};
+use crate::site::{Care, Pass};
+use crate::{Error, Outcome, Settings};
+
+/// dnsmasq's socket buffer holds this many RELEASE messages with room to spare.
+const RELEASES_AT_ONCE: usize = 32;
+
+pub(crate) type Running = Supervised<Instance>;
+
+/// What one dnsmasq should be.
+pub(crate) struct Server {
+    pub(crate) slot: Slot,
+    pub(crate) instance: Arc<Instance>,
+    device: Device,
+    tables: Tables,
+    /// The `host` file as it was before this pass.
+    previous: String,
+}
+
+impl Server {
+    pub(crate) fn plan(
+        scope: &Scope<'_>,
+        device: &Device,
+        is_first: bool,
+        settings: &Arc<Settings>,
+        omissions: &mut Vec<Omission>,
+    ) -> Result<Self, Error> {
+        let instance = Instance::new(scope, settings, (!is_first).then_some(device.name.as_str()));
+        let previous = instance.read(file::HOST)?;
+        let tables = Tables::render(scope, settings, &previous, omissions);
+        Ok(Self {
+            slot: scope.slot,
+            instance: instance.into(),
+            device: device.clone(),
+            tables,
+            previous,
+        })
+    }
+
+    /// Takes over the dnsmasq that the pid file names, unless a live one is known already.
+    pub(crate) fn adopt(&self, running: &mut Option<Running>, pass: &Pass) -> Result<(), Error> {
+        if !running.as_ref().is_some_and(|it| it.process().is_alive())
+            && let Some(process) = self.instance.daemon.find()?
+        {
+            debug!("found dnsmasq {}", process.pid);
+            *running = Some(pass.supervisor.watch(self.instance.clone(), process));
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn converge(
+        &self,
+        running: &mut Option<Running>,
+        pass: &Pass,
+    ) -> Result<Outcome, Error> {
+        let (instance, namespace) = (&self.instance, &pass.namespace);
+        let staged = self.stage()?;
+        let ended = leases::stale(&instance.read(file::LEASES)?, &self.previous, &self.tables.host);
+        let Some(live) = running.as_ref().filter(|it| it.process().is_alive()) else {
+            staged.into_iter().try_for_each(Staged::commit)?;
+            return self.start(running, pass, &ended).await.map(|()| Outcome::Started);
+        };
+
+        let process = live.process();
+
+        // A restart that cannot succeed must not take the old server down, nor hold up new ports.
+        let mut reason = self.reason_to_restart(live, pass);
+        let rehearsal = if reason.is_some() { instance.rehearse(namespace).await } else { Ok(()) };
+        let unread = instance.directory.join(file::UNREAD);
+        let mut outcome = Outcome::Unchanged;
+        if reason.is_none() || rehearsal.is_err() {
+            // An IPv6 lease can be seen to be stale only while the old `host` file is there.
+            let released = self.release(&ended, &process, namespace).await?;
+            let reload = !staged.is_empty() || unread.exists();
+            staged.into_iter().try_for_each(Staged::commit)?;
+            reason = if !released {
+                Some("it keeps a lease that has ended")
+            } else if reload {
+                outcome = Outcome::Reloaded;
+                self.reload(&process, namespace).await?
+            } else {
+                None
+            };
+            rehearsal?;
+        } else {
+            files::replace(&unread, "\n")?;
+            staged.into_iter().try_for_each(Staged::commit)?;
+        }
+
+        let Some(reason) = reason else {
+            if pass.care != Care::Trust {
+                instance.daemon.repair_pid_file(&process)?;
+            }
+            return Ok(outcome);
+        };
+        info!("restarting dnsmasq {}: {reason}", process.pid);
+        process
+            .end(&[Signal::TERM, Signal::KILL], instance.kill_scripts(), Some(namespace))
+            .await?;
+        self.start(running, pass, &ended).await.map(|()| Outcome::Restarted)
+    }
+
+    /// Stages the tables that differ, led by the mark that dnsmasq has yet to read them.
+    fn stage(&self) -> Result<Vec<Staged>, Error> {
+        let directory = &self.instance.directory;
+        let mut staged = Vec::new();
+        for (path, text) in self.tables.files(directory) {
+            if !files::read(&path)?.is_some_and(|old| same_table(&old, text)) {
+                staged.push(Staged::new(&path, text)?);
+            }
+        }
+        if !staged.is_empty() {
+            staged.insert(0, Staged::new(&directory.join(file::UNREAD), "\n")?);
+        }
+        Ok(staged)
+    }
+
+    fn reason_to_restart(&self, running: &Running, pass: &Pass) -> Option<&'static str> {
+        let process = running.process();
+        if pass.care == Care::Restart {
+            Some("that was asked for")
+        } else if process.namespace != pass.namespace.id() {
+            Some("it is in another namespace")
+        } else if pass.care == Care::Inspect && self.instance.config_changed_since(&process) {
+            Some("its configuration file has changed")
+        } else {
+            self.instance.mismatch(running)
+        }
+    }
+
+    /// Has dnsmasq read the tables. Returns a reason to restart it if that did not work.
+    async fn reload(
+        &self,
+        process: &Process,
+        namespace: &Namespace,
+    ) -> Result<Option<&'static str>, Error> {
+        process.signal(Signal::HUP, self.instance.kill_scripts(), Some(namespace)).await?;
+        if !process.settle().await {
+            // Version 2.90 does this once it has served a port that has extra options.
+            return Ok(Some("it did not survive a reload"));
+        }
+        files::remove(&self.instance.directory.join(file::UNREAD))?;
+
+        // A departing guest may have renewed since we looked.
+        let host = &self.tables.host;
+        let ended = leases::stale(&self.instance.read(file::LEASES)?, host, host);
+        let released = self.release(&ended, process, namespace).await?;
+        Ok((!released).then_some("it keeps a lease that has ended"))
+    }
+
+    /// Whether dnsmasq let go of these leases.
+    async fn release(
+        &self,
+        ended: &[Lease],
+        process: &Process,
+        namespace: &Namespace,
+    ) -> Result<bool, Error> {
+        if ended.is_empty() {
+            return Ok(true);
+        }
+        let duid = leases::server_duid(&self.instance.read(file::LEASES)?).unwrap_or_default();
+        for batch in ended.chunks(RELEASES_AT_ONCE) {
+            let (device, batch, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
+            if let Err(error) = namespace.enter(move || release::send(&device, &batch, &duid)).await
+            {
+                warn!("{error}");
+                return Ok(false);
+            }
+            process.settle().await;
+        }
+        let held = leases::stale(&self.instance.read(file::LEASES)?, "", "");
+        Ok(!held.iter().any(|lease| ended.contains(lease)))
+    }
+
+    /// If this fails, a dnsmasq that was under watch stays so, and is tried again from there.
+    async fn start(
+        &self,
+        running: &mut Option<Running>,
+        pass: &Pass,
+        ended: &[Lease],
+    ) -> Result<(), Error> {
+        let (instance, namespace) = (&self.instance, &pass.namespace);
+        if running.is_some() || !pass.namespace_is_new {
+            instance.daemon.evict(instance.kill_scripts(), Some(namespace)).await?;
+        }
+        let process = instance.start(namespace, ended).await?;
+        debug!("started dnsmasq {}", process.pid);
+        *running = Some(pass.supervisor.watch(instance.clone(), process));
+        Ok(())
+    }
+}

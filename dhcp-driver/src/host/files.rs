@@ -1,0 +1,105 @@
+//! Files that a reader sees whole or not at all.
+//!
+//! Nothing is synced to disk: after a reboot every file is made again from the server's data.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::Error;
+
+/// New content that is on the disk, but not yet under its name. Dropping it discards it.
+///
+/// Staging is what a full disk can refuse, so callers stage all they need before they act.
+pub(crate) struct Staged {
+    temporary: PathBuf,
+    path: PathBuf,
+}
+
+impl Staged {
+    pub(crate) fn new(path: &Path, content: &str) -> Result<Self, Error> {
+        // The name is fixed, so what a killed agent left is overwritten and cannot pile up.
+        let name = path.file_name().unwrap_or_default().display();
+        let temporary = path.with_file_name(format!(".{name}.new"));
+        let staged = Self { temporary, path: path.into() };
+        remove(&staged.temporary)?;
+        let write = || {
+            let mut file = File::create_new(&staged.temporary)?;
+            // dnsmasq reads as `nobody`, whatever our umask.
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            file.write_all(content.as_bytes())
+        };
+        write().map_err(|cause| Error::file("write", path, cause))?;
+        Ok(staged)
+    }
+
+    pub(crate) fn commit(self) -> Result<(), Error> {
+        fs::rename(&self.temporary, &self.path).map_err(|it| Error::file("replace", &self.path, it))
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.temporary);
+    }
+}
+
+pub(crate) fn replace(path: &Path, content: &str) -> Result<(), Error> {
+    Staged::new(path, content)?.commit()
+}
+
+fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+/// The file's text, or `None` if there is no such file.
+pub(crate) fn read(path: &Path) -> Result<Option<String>, Error> {
+    let bytes = optional(fs::read(path)).map_err(|cause| Error::file("read", path, cause))?;
+    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+/// When the file's content or identity last changed. Unlike `mtime`, this cannot be set back.
+pub(crate) fn changed_at(path: &Path) -> Option<SystemTime> {
+    use std::os::unix::fs::MetadataExt;
+    let status = fs::metadata(path).ok()?;
+    let (seconds, nanos) = (status.ctime().try_into().ok()?, status.ctime_nsec().try_into().ok()?);
+    Some(SystemTime::UNIX_EPOCH + std::time::Duration::new(seconds, nanos))
+}
+
+/// The names in a directory, or none if there is no such directory.
+pub(crate) fn list(path: &Path) -> Result<Vec<String>, Error> {
+    let names = || -> io::Result<_> {
+        let entries = optional(fs::read_dir(path))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    };
+    names().map_err(|cause| Error::file("list", path, cause))
+}
+
+pub(crate) fn remove(path: &Path) -> Result<(), Error> {
+    optional(fs::remove_file(path)).map(drop).map_err(|cause| Error::file("remove", path, cause))
+}
+
+pub(crate) fn remove_directory(path: &Path) -> Result<(), Error> {
+    optional(fs::remove_dir_all(path)).map(drop).map_err(|cause| Error::file("remove", path, cause))
+}
+
+/// Makes a directory and its parents, readable by all.
+pub(crate) fn make_directory(path: &Path) -> Result<(), Error> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_directory)?;
+    match fs::create_dir(path) {
+        Err(_) if path.is_dir() => Ok(()),
+        made => made
+            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
+            .map_err(|cause| Error::file("create", path, cause)),
+    }
+}

@@ -1,0 +1,91 @@
+//! What a network's namespace should hold.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use neutron_types::{MacAddr, PortId};
+
+use crate::scope::Scope;
+use crate::{Ipv6Mode, Network, Settings, Subnet, metadata};
+
+/// The devices of a namespace, one for each server and in the same order.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub(crate) devices: Vec<Device>,
+    pub(super) mtu: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Device {
+    pub(crate) name: String,
+    pub(crate) mac: MacAddr,
+    pub(crate) addresses: Vec<IpNet>,
+    pub(super) port: PortId,
+    /// The namespace's default routers that lie on this link.
+    pub(super) gateways: Vec<IpAddr>,
+}
+
+const INTERNAL_PREFIX: &str = "tap";
+const VETH_PREFIX: &str = "ns-";
+
+fn device_name(port: PortId, settings: &Settings) -> String {
+    format!("{}{}", if settings.use_veth { VETH_PREFIX } else { INTERNAL_PREFIX }, port.prefix(11))
+}
+
+/// The name on the switch of a device in the namespace: its own, or its veth peer's.
+pub(super) fn switch_name(device: &str) -> String {
+    device.strip_prefix(VETH_PREFIX).map_or(device.into(), |id| format!("{INTERNAL_PREFIX}{id}"))
+}
+
+impl Device {
+    pub(super) fn is_veth(&self) -> bool {
+        self.name.starts_with(VETH_PREFIX)
+    }
+}
+
+impl Layout {
+    pub(crate) fn new(scopes: &[Scope<'_>], settings: &Settings, host_has_ipv6: bool) -> Self {
+        let mut unrouted = vec![false, true];
+        let devices = scopes.iter().map(|scope| {
+            let port = scope.own_port;
+            let mut addresses = Vec::from_iter(scope.served().flat_map(|subnet| {
+                let prefix = subnet.cidr.prefix_len();
+                port.addresses_in(subnet.id).filter_map(move |ip| IpNet::new(ip, prefix).ok())
+            }));
+            if settings.metadata.force || settings.metadata.isolated {
+                addresses.push(IpAddr::V4(metadata::ADDRESS_V4).into());
+                if host_has_ipv6 && scope.local.iter().any(|subnet| subnet.is_ipv6()) {
+                    addresses.push(IpAddr::V6(metadata::ADDRESS_V6).into());
+                }
+            }
+
+            let mut gateways = Vec::new();
+            unrouted.retain(|&ipv6| {
+                let found =
+                    scope.served().filter_map(usable_gateway).find(|it| it.is_ipv6() == ipv6);
+                gateways.extend(found);
+                found.is_none()
+            });
+            let name = device_name(port.id, settings);
+            Device { name, mac: port.mac_address, addresses, port: port.id, gateways }
+        });
+        let mtu = scopes.first().map_or(0, |scope| scope.network.mtu);
+        Self { devices: devices.collect(), mtu }
+    }
+
+    /// The devices that somebody else may have put in the namespace, such as an operator's probe.
+    pub(crate) fn guests(network: &Network, settings: &Settings) -> Vec<String> {
+        let ports = network.ports.iter().filter(|port| !port.is_dhcp());
+        let here = ports.filter(|port| port.host.is_empty() || port.host == settings.host);
+        here.map(|port| device_name(port.id, settings)).collect()
+    }
+}
+
+fn usable_gateway(subnet: &Subnet) -> Option<IpAddr> {
+    let prefix = subnet.cidr.prefix_len();
+    let derives_addresses = [subnet.ipv6_address_mode, subnet.ipv6_ra_mode]
+        .iter()
+        .any(|mode| matches!(mode, Some(Ipv6Mode::Slaac | Ipv6Mode::Stateless)));
+    let odd_prefix = !(1..=126).contains(&prefix) || (derives_addresses && prefix != 64);
+    subnet.gateway_ip.filter(|_| !(subnet.prefix_delegation || (subnet.is_ipv6() && odd_prefix)))
+}

@@ -1,0 +1,76 @@
+//! The switch's side of a device.
+
+use neutron_types::{LocalVlan, MacAddr};
+use ovs_lib::ovsdb::{Batch, Client, PortSpec, Replica, Vlan};
+
+use super::layout::{Device, switch_name};
+use crate::Error;
+
+/// The integration bridge.
+pub(crate) struct Switch {
+    client: Client,
+    bridge: String,
+}
+
+fn failure(
+    action: &'static str,
+    device: &str,
+    cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+) -> Error {
+    Error::Switch { action, device: device.into(), cause: cause.into() }
+}
+
+impl Switch {
+    pub(crate) fn new(client: Client, bridge: String) -> Self {
+        Self { client, bridge }
+    }
+
+    async fn replica(&self, name: &str) -> Result<Replica, Error> {
+        self.client.connected().await.map_err(|cause| failure("look up", name, cause))
+    }
+
+    /// Whether the bridge has a port that stands for this device. Its VLAN is the L2 agent's affair.
+    pub(super) async fn has(&self, device: &Device) -> Result<bool, Error> {
+        let name = switch_name(&device.name);
+        let replica = self.replica(&name).await?;
+        let bridge = replica.port_named(&name).and_then(|port| replica.bridge_of(port.id));
+        let described = replica.interface_named(&name).is_some_and(|row| {
+            let id = |key| row.external_ids.get(key).unwrap_or_default();
+            (&*row.kind == "internal") != device.is_veth()
+                && id("iface-id").parse() == Ok(device.port)
+                && id("attached-mac").parse::<MacAddr>() == Ok(device.mac)
+        });
+        Ok(described && bridge.is_some_and(|bridge| *bridge.name == *self.bridge))
+    }
+
+    /// Adds the port on the dead VLAN, where it stays until the L2 agent knows its network.
+    /// On return an internal port's device exists.
+    pub(super) async fn add(&self, device: &Device) -> Result<(), Error> {
+        let name = switch_name(&device.name);
+        let bridge = self.replica(&name).await?.bridge_named(&self.bridge).map(|bridge| bridge.id);
+        let missing = || failure("add", &name, format!("there is no bridge {}", self.bridge));
+        let port =
+            if device.is_veth() { PortSpec::system(&name) } else { PortSpec::internal(&name) };
+        let port = port.vif(device.port, device.mac).vlan(Vlan::trunk_only(LocalVlan::DEAD_TAG));
+
+        let mut batch = Batch::new();
+        batch.add_port(bridge.ok_or_else(missing)?, port);
+        self.client.apply(batch).await.map_err(|cause| failure("add", &name, cause))?;
+        let replica = self.client.replica();
+        match replica.interface_named(&name).and_then(|row| row.error.as_deref()) {
+            Some(error) => Err(failure("add", &name, error)),
+            None => Ok(()),
+        }
+    }
+
+    /// Removes the device's port, if it has one, and waits until the switch has let go of it.
+    pub(super) async fn remove(&self, device: &str) -> Result<(), Error> {
+        let name = switch_name(device);
+        let Some(port) = self.replica(&name).await?.port_named(&name).map(|port| port.id) else {
+            return Ok(());
+        };
+        let mut batch = Batch::new();
+        batch.delete_port(port);
+        self.client.apply(batch).await.map(drop).map_err(|cause| failure("remove", &name, cause))
+    }
+}

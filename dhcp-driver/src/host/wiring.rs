@@ -1,0 +1,184 @@
+//! Makes a namespace match its [`Layout`].
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+use ipnet::IpNet;
+use tracing::{info, warn};
+
+use super::layout::switch_name;
+use super::netlink::{Link, Netlink, Route};
+use super::{Device, Layout, Namespace, Switch, aside, checksum};
+use crate::Error;
+
+/// The devices that the kernel puts in every namespace.
+const BUILT_IN: [&str; 10] = [
+    "lo", "gre0", "gretap0", "erspan0", "tunl0", "sit0", "ip6tnl0", "ip6gre0", "ip_vti0",
+    "ip6_vti0",
+];
+
+const SYSCTLS: [(&str, &str); 4] = [
+    // Removing a subnet's address must not take the others along.
+    ("ipv4/conf/all/promote_secondaries", "1"),
+    ("ipv4/ip_nonlocal_bind", "1"),
+    // Lets haproxy bind its link-local address without waiting for duplicate detection.
+    ("ipv6/ip_nonlocal_bind", "1"),
+    // Guests must not be able to set our addresses and routes.
+    ("ipv6/conf/default/accept_ra", "0"),
+];
+
+/// The devices that were found in a namespace.
+pub(crate) struct Survey(Vec<Link>);
+
+impl Survey {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|link| link.name.as_str()).filter(|name| !BUILT_IN.contains(name))
+    }
+}
+
+pub(crate) struct Wiring<'a> {
+    pub(crate) switch: &'a Switch,
+    /// `None` only for unplugging from a namespace that is gone.
+    pub(crate) namespace: Option<&'a Namespace>,
+}
+
+impl Wiring<'_> {
+    async fn inside<T: Default + Send + 'static>(
+        &self,
+        work: impl FnOnce(&Netlink) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        match self.namespace {
+            Some(namespace) => namespace.enter(|| work(&Netlink::open()?)).await,
+            None => Ok(T::default()),
+        }
+    }
+
+    pub(crate) async fn survey(&self) -> Result<Survey, Error> {
+        self.inside(Netlink::links).await.map(Survey)
+    }
+
+    /// Whether the device is in the namespace and joined to the bridge.
+    pub(crate) async fn is_plugged(&self, device: &Device, survey: &Survey) -> Result<bool, Error> {
+        let inside = survey.0.iter().any(|it| it.name == device.name && it.mac == Some(device.mac));
+        // A userspace switch that restarts makes a new internal device and abandons the old one.
+        let outside = nix::net::if_::if_nametoindex(switch_name(&device.name).as_str()).is_ok();
+        Ok(self.switch.has(device).await? && inside && outside == device.is_veth())
+    }
+
+    /// Removes whatever goes by this name: on the switch, in the namespace, or on the way there.
+    pub(crate) async fn unplug(&self, name: &str) -> Result<(), Error> {
+        self.switch.remove(name).await?;
+        let (inner, outer) = (name.to_owned(), switch_name(name));
+        self.inside(move |netlink| netlink.delete_link(&inner)).await?;
+        if outer.starts_with("tap") && nix::net::if_::if_nametoindex(outer.as_str()).is_ok() {
+            aside(move || Netlink::open()?.delete_link(&outer)).await?;
+        }
+        Ok(())
+    }
+
+    /// Plugs the device anew. It arrives last, so its presence proves the steps before.
+    pub(crate) async fn plug(&self, device: &Device, namespace: &Namespace) -> Result<(), Error> {
+        info!(device = device.name, "plugging");
+        self.unplug(&device.name).await?;
+        self.inside(|_| set_sysctls()).await?;
+        if device.is_veth() {
+            let (inner, outer) = (device.name.clone(), switch_name(&device.name));
+            aside(move || {
+                Netlink::open()?.add_veth(&outer, &inner)?;
+                set_sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")
+            })
+            .await?;
+        }
+        let (added, filled) =
+            tokio::join!(self.switch.add(device), checksum::fill_in_replies(namespace));
+        added.and(filled)?;
+        let (name, mac, namespace) = (device.name.clone(), device.mac, namespace.clone());
+        aside(move || Netlink::open()?.move_link(&name, mac, namespace.fd())).await
+    }
+
+    /// Gives plugged devices their state, addresses and routes, changing only what differs.
+    pub(crate) async fn configure(&self, layout: &Layout, userspace: bool) -> Result<(), Error> {
+        let mtu = layout.mtu;
+        for device in layout.devices.iter().filter(|device| device.is_veth()) {
+            let outer = switch_name(&device.name);
+            aside(move || {
+                let netlink = Netlink::open()?;
+                netlink.raise(&netlink.require_link(&outer)?, mtu)
+            })
+            .await?;
+        }
+
+        let devices = layout.devices.clone();
+        self.inside(move |netlink| {
+            set_sysctls()?;
+            netlink.raise(&netlink.require_link("lo")?, 0)?;
+            for device in &devices {
+                let link = netlink.require_link(&device.name)?;
+                if device.is_veth() && userspace {
+                    checksum::stop_offloading(&device.name)?;
+                }
+                netlink.raise(&link, mtu)?;
+                set_addresses(netlink, link.index, device)?;
+                // The routes only serve DNS forwarding, and a tenant can name any gateway.
+                if let Err(error) = set_routes(netlink, link.index, device) {
+                    warn!("{error}");
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn set_sysctls() -> Result<(), Error> {
+    SYSCTLS.iter().try_for_each(|(name, value)| set_sysctl(name, value))
+}
+
+fn set_sysctl(name: &str, value: &str) -> Result<(), Error> {
+    let path = Path::new("/proc/sys/net").join(name);
+    match super::files::read(&path)? {
+        Some(old) if old.trim() != value => {
+            fs::write(&path, value).map_err(|cause| Error::file("set", &path, cause))
+        }
+        // A kernel without IPv6 has none of its settings.
+        _ => Ok(()),
+    }
+}
+
+/// A duplicate is deleted and added again, which tests whether its rival is still there.
+fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Error> {
+    let mut missing = device.addresses.clone();
+    for found in netlink.addresses()?.into_iter().filter(|address| address.link == link) {
+        if found.sound && missing.contains(&found.cidr) {
+            missing.retain(|cidr| *cidr != found.cidr);
+        } else if found.cidr.addr() != device.mac.link_local() {
+            netlink.delete_address(link, found.cidr)?;
+        }
+    }
+    missing.into_iter().try_for_each(|cidr| netlink.add_address(link, cidr))
+}
+
+/// Sets the default routes, and a host route to each gateway that lies outside our subnets.
+fn set_routes(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Error> {
+    let mut wanted = Vec::new();
+    for &gateway in &device.gateways {
+        if !device.addresses.iter().any(|cidr| cidr.contains(&gateway)) {
+            wanted.push(Route { link, destination: gateway.into(), gateway: None });
+        }
+        let destination = IpNet::new_assert(gateway, 0).trunc();
+        wanted.push(Route { link, destination, gateway: Some(gateway) });
+    }
+
+    let found = netlink.routes()?;
+    let old_gateways: Vec<IpAddr> = found.iter().filter_map(|route| route.gateway).collect();
+    let is_ours = |route: &Route| {
+        let to_gateway = old_gateways.iter().any(|&ip| route.destination == ip.into());
+        route.link == link && (route.destination.prefix_len() == 0 || to_gateway)
+    };
+    for route in found.iter().filter(|route| is_ours(route) && !wanted.contains(route)) {
+        netlink.delete_route(*route)?;
+    }
+    wanted.retain(|route| !found.contains(route));
+    wanted.into_iter().try_for_each(|route| netlink.add_route(route))
+}

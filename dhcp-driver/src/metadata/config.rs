@@ -1,0 +1,191 @@
+//! haproxy's configuration, and whether somebody else's says the same.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use super::{ADDRESS_V4, ADDRESS_V6, Account, Identity, Proxy};
+use crate::{IpVersion, MetadataSettings, RateLimit};
+
+/// Drops every header that the metadata agent would take for one of the proxy's. Its HTTP
+/// library makes no difference between `-` and `_`.
+const SCRUB: &str = "http-request del-header ^x[-_](neutron[-_]|forwarded[-_]for) -m reg";
+
+pub(super) fn render(
+    proxy: &Proxy,
+    settings: &MetadataSettings,
+    account: &Account,
+    pid_file: &Path,
+) -> String {
+    let id = proxy.identity;
+    let timeouts = settings.timeouts;
+    let (claimed, denied) = match id {
+        Identity::Network(_) => ("Network", "Router"),
+        Identity::Router(_) => ("Router", "Network"),
+    };
+    let mut text = String::new();
+    let mut section = |title: &str, directives: &[String]| {
+        text = directives.iter().fold(format!("{text}{title}\n"), |all, it| all + "  " + it + "\n");
+    };
+
+    section(
+        "global",
+        &[
+            "daemon".into(),
+            format!("pidfile {}", pid_file.display()),
+            format!("user {}", account.user),
+            format!("group {}", account.group),
+            "nbthread 2".into(),
+            "maxconn 1024".into(),
+            format!("log-tag haproxy-metadata-proxy-{id}"),
+            format!("log /dev/log local0 {}", if settings.debug { "debug" } else { "info" }),
+        ],
+    );
+
+    let mut guests = vec!["mode http".into(), format!("bind {ADDRESS_V4}:80")];
+    guests.extend(
+        proxy.ipv6_devices.iter().map(|it| format!("bind [{ADDRESS_V6}]:80 interface {it}")),
+    );
+    guests.extend([
+        format!("timeout client {}s", timeouts.client),
+        format!("timeout http-request {}s", timeouts.http_request),
+        format!("timeout http-keep-alive {}s", timeouts.http_keep_alive),
+    ]);
+    guests.extend(["log global", "option httplog", "option dontlognull"].map(String::from));
+    if let Some(limit) = settings.rate_limit {
+        let RateLimit { base_window, base_limit, burst_window, burst_limit, .. } = limit;
+        let key = if limit.ip_version == IpVersion::V4 { "ip" } else { "ipv6" };
+        let expire = base_window.max(burst_window);
+        let windows = [("base", base_window, base_limit), ("burst", burst_window, burst_limit)];
+        for (counter, (table, seconds, _)) in windows.iter().enumerate() {
+            let store = format!("store http_req_rate({seconds}s)");
+            let definition = format!("stick-table type {key} size 10k expire {expire}s {store}");
+            section(&format!("backend {table}"), &[definition]);
+            guests.push(format!("http-request track-sc{counter} src table {table}"));
+        }
+        guests.extend(windows.map(|(table, _, most)| {
+            format!(
+                "http-request deny deny_status 429 if {{ src_http_req_rate({table}) gt {most} }}"
+            )
+        }));
+    }
+    guests.extend([
+        SCRUB.into(),
+        format!("http-request del-header X-Neutron-{denied}-ID"),
+        format!("http-request set-header X-Neutron-{claimed}-ID {id}"),
+        "option forwardfor".into(),
+        "default_backend agent".into(),
+    ]);
+    section("frontend guests", &guests);
+
+    section(
+        "backend agent",
+        &[
+            "mode http".into(),
+            format!("server agent {}", settings.socket.display()),
+            "option http-server-close".into(),
+            "retries 3".into(),
+            format!("timeout connect {}s", timeouts.connect),
+            format!("timeout server {}s", timeouts.server),
+        ],
+    );
+    text
+}
+
+/// Whether two configurations, each of one proxy, make haproxy do the same.
+///
+/// A proxy without [`SCRUB`] counts as the same. It passes such headers on beside its own, and
+/// the metadata agent refuses a request that has both.
+pub(super) fn same_meaning(one: &str, other: &str) -> bool {
+    one == other || Meaning::of(one) == Meaning::of(other)
+}
+
+/// A configuration without its layout, its comments and the names that it made up.
+#[derive(Default, PartialEq)]
+struct Meaning {
+    directives: BTreeSet<String>,
+    /// The request rules, whose order matters.
+    rules: Vec<String>,
+}
+
+impl Meaning {
+    fn of(text: &str) -> Self {
+        let mut section = "";
+        let mut tables = HashMap::new();
+        let mut lines = Vec::new();
+        for line in text.lines() {
+            let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
+            let words = Vec::from_iter(words);
+            match words[..] {
+                [] | ["global" | "defaults"] | ["default_backend", _] => {}
+                ["listen" | "frontend" | "backend", name] => section = name,
+                ["stick-table", ..] => drop(tables.insert(section, words.join(" "))),
+                ["server", _, ref rest @ ..] => lines.push([&["server"], rest].concat()),
+                _ if words.join(" ") == SCRUB => {}
+                _ => lines.push(words),
+            }
+        }
+
+        let mut meaning = Self::default();
+        for words in lines {
+            if words[0] == "http-request" {
+                // A table is known by what it counts.
+                let parts = words.iter().flat_map(|word| word.split(['(', ')']));
+                let parts = parts.map(|part| tables.get(part).map_or(part, String::as_str));
+                meaning.rules.push(Vec::from_iter(parts).join(" "));
+            } else {
+                meaning.directives.insert(words.join(" "));
+            }
+        }
+        meaning
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use neutron_types::NetworkId;
+
+    use super::*;
+    use crate::Settings;
+
+    fn config(change: impl FnOnce(&mut MetadataSettings, &mut Proxy)) -> String {
+        let mut settings = Settings::new("host", "/state").metadata;
+        settings.rate_limit = Some(RateLimit { burst_window: 2, ..RateLimit::new(IpVersion::V4) });
+        let identity = Identity::Network(NetworkId::from_u128(1));
+        let mut proxy = Proxy { identity, ipv6_devices: Vec::new() };
+        change(&mut settings, &mut proxy);
+        let account = Account { user: "u".into(), group: "g".into() };
+        render(&proxy, &settings, &account, Path::new("/pid"))
+    }
+
+    #[test]
+    fn layout_and_made_up_names_mean_nothing() {
+        let ours = config(|_, _| ());
+        let theirs = (ours.replace("frontend guests", "# one section\n\nlisten other"))
+            .replace("default_backend agent\nbackend agent", "")
+            .replace("server agent", "server \t other")
+            .replace("burst", "short")
+            .replace(SCRUB, "")
+            .replace("  retries 3\n", "")
+            .replace("backend base", "defaults\n retries 3 # as ever\nbackend base");
+        assert!(same_meaning(&ours, &theirs), "{theirs}");
+    }
+
+    #[test]
+    fn every_difference_in_behaviour_counts() {
+        let ours = config(|_, _| ());
+        for other in [
+            config(|settings, _| settings.socket = "/other".into()),
+            config(|settings, _| settings.timeouts.server = 1),
+            config(|settings, _| settings.rate_limit = None),
+            config(|settings, _| settings.rate_limit.as_mut().unwrap().burst_window = 3),
+            config(|settings, _| settings.rate_limit.as_mut().unwrap().base_limit = 3),
+            config(|_, proxy| proxy.identity = Identity::Network(NetworkId::from_u128(2))),
+            config(|_, proxy| proxy.ipv6_devices.push("tap0".into())),
+            ours.replace("http-request del-header X-Neutron-Router-ID", ""),
+            ours.clone() + "http-request set-header X-Neutron-Router-ID 1",
+            String::new(),
+        ] {
+            assert!(!same_meaning(&ours, &other), "{other}");
+        }
+    }
+}

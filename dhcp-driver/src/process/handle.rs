@@ -1,0 +1,214 @@
+//! A running process, held by a pidfd so that it cannot be mistaken for a later one with its pid.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::io::Errno;
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, timeout};
+
+use super::{Invocation, Program};
+use crate::Error;
+use crate::host::{Namespace, NamespaceId, aside, files};
+
+/// How long a process has to obey SIGTERM, and then SIGKILL.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long to wait for a process to run out of work. Under a flood it never does.
+const BUSY_LIMIT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Process {
+    pub(crate) pid: i32,
+    pub(crate) namespace: NamespaceId,
+    /// Whether we started it.
+    pub(crate) is_ours: bool,
+    program: Program,
+    pidfd: AsyncFd<OwnedFd>,
+}
+
+/// The arguments of `pid`, if it runs `program`. A zombie has none.
+fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
+    let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+    let line = String::from_utf8_lossy(&line);
+    let mut words = line.split('\0').filter(|word| !word.is_empty());
+    let runs_it = Path::new(words.next()?).file_name()? == program.name();
+    runs_it.then(|| words.map(str::to_owned).collect())
+}
+
+#[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor of this kind")]
+fn register(pidfd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
+}
+
+impl Process {
+    /// Takes hold of `pid` if it is `program` and its arguments are `wanted`.
+    fn open(
+        pid: i32,
+        program: Program,
+        wanted: impl Fn(&[String]) -> bool,
+    ) -> Result<Option<Self>, Error> {
+        let failed = |cause: io::Error| Error::kernel("inspect process", pid, cause);
+        let pidfd = match Pid::from_raw(pid.max(0)).map(|it| pidfd_open(it, PidfdFlags::empty())) {
+            Some(Ok(pidfd)) => pidfd,
+            // The last two are for the id of a thread.
+            None | Some(Err(Errno::SRCH | Errno::INVAL | Errno::NOENT)) => return Ok(None),
+            Some(Err(cause)) => return Err(failed(cause.into())),
+        };
+        if !arguments(pid, program).is_some_and(|args| wanted(&args)) {
+            return Ok(None);
+        }
+        let namespace = match NamespaceId::of(format!("/proc/{pid}/ns/net")) {
+            Ok(namespace) => namespace,
+            Err(_) if arguments(pid, program).is_none() => return Ok(None),
+            Err(cause) => return Err(failed(cause)),
+        };
+        let pidfd = register(pidfd).map_err(failed)?;
+        // If it still lives, the pid was its own throughout, and what we read was about it.
+        Ok(Some(Self { pid, namespace, is_ours: false, program, pidfd }).filter(Self::is_alive))
+    }
+
+    /// The process that a pid file names, if it is `program` at work on `own_file`.
+    pub(crate) fn from_pid_file(
+        pid_file: &Path,
+        program: Program,
+        own_file: &Path,
+    ) -> Result<Option<Self>, Error> {
+        let Some(pid) = files::read(pid_file)?.and_then(|text| text.trim().parse().ok()) else {
+            return Ok(None);
+        };
+        Self::open(pid, program, |args| program.is_for(args, own_file))
+    }
+
+    /// Every process of `program` whose arguments are `wanted`. This reads all of `/proc`.
+    pub(crate) async fn search(
+        program: Program,
+        within: Option<NamespaceId>,
+        wanted: impl Fn(&[String]) -> bool + Send + 'static,
+    ) -> Result<Vec<Self>, Error> {
+        aside(move || {
+            let pids = files::list(Path::new("/proc"))?;
+            (pids.iter().filter_map(|name| name.parse().ok()))
+                .filter(|&pid| arguments(pid, program).is_some_and(|args| wanted(&args)))
+                .filter_map(|pid| Self::open(pid, program, &wanted).transpose())
+                .filter(|found| {
+                    !found.as_ref().is_ok_and(|it| within.is_some_and(|id| id != it.namespace))
+                })
+                .collect()
+        })
+        .await
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        let mut exit = [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
+        poll(&mut exit, PollTimeout::ZERO) != Ok(1)
+    }
+
+    pub(super) async fn exited(&self) {
+        let _ = self.pidfd.readable().await;
+    }
+
+    fn detail(&self, name: &str) -> String {
+        let bytes = fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Its arguments, without empty ones.
+    pub(crate) fn arguments(&self) -> Vec<String> {
+        arguments(self.pid, self.program).unwrap_or_default()
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        let environment = self.detail("environ");
+        environment
+            .split('\0')
+            .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+    }
+
+    /// When it started, rounded up to the kernel's 10 ms.
+    pub(crate) fn started_at(&self) -> Option<SystemTime> {
+        let status = self.detail("stat");
+        let ticks: u64 = status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
+        let uptime: f64 =
+            fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+        let boot = SystemTime::now() - Duration::try_from_secs_f64(uptime).ok()?;
+        Some(boot + Duration::from_millis(10 * (ticks + 1)))
+    }
+
+    /// Waits until it has dealt with every signal and packet sent so far, and says whether it
+    /// came through.
+    ///
+    /// dnsmasq acknowledges neither. But either wakes it before the sending call returns, so
+    /// when it is next seen waiting for work, it has done with them.
+    pub(crate) async fn settle(&self) -> bool {
+        let start = Instant::now();
+        loop {
+            let status = self.detail("status");
+            let is = |line: &str| status.contains(line);
+            let doomed = is("\nCoreDumping:\t1");
+            let waiting = is("\nState:\tS") && !self.detail("wchan").contains("nanosleep");
+            if !self.is_alive() || (waiting && !doomed) {
+                return self.is_alive();
+            }
+            if start.elapsed() > BUSY_LIMIT {
+                return !(doomed || is("\nState:\tT"));
+            }
+            let _ = timeout(start.elapsed() / 2 + Duration::from_micros(500), self.exited()).await;
+        }
+    }
+
+    /// Sends a signal, through the operator's kill script if there is one. A process that has
+    /// ended gets none, and that is no error.
+    pub(crate) async fn signal(
+        &self,
+        signal: Signal,
+        kill_scripts: Option<&Path>,
+        namespace: Option<&Namespace>,
+    ) -> Result<(), Error> {
+        let name = self.program.name();
+        let script =
+            kill_scripts.map(|it| it.join(format!("{name}-kill"))).filter(|it| it.is_file());
+        let sent = match script {
+            _ if !self.is_alive() => Ok(()),
+            Some(script) => {
+                let signal =
+                    if signal == Signal::HUP { "HUP".into() } else { signal.as_raw().to_string() };
+                Invocation::new(script, [signal, self.pid.to_string()]).run(namespace).await
+            }
+            None => pidfd_send_signal(&self.pidfd, signal)
+                .map_err(|cause| Error::kernel("signal", format!("{name} {}", self.pid), cause)),
+        };
+        if self.is_alive() { sent } else { Ok(()) }
+    }
+
+    /// Sends each signal in turn until the process has ended.
+    pub(crate) async fn end(
+        &self,
+        signals: &[Signal],
+        kill_scripts: Option<&Path>,
+        namespace: Option<&Namespace>,
+    ) -> Result<(), Error> {
+        for &signal in signals {
+            self.signal(signal, kill_scripts, namespace).await?;
+            if timeout(GRACE, self.exited()).await.is_ok() {
+                return Ok(());
+            }
+        }
+        Err(Error::process(self.program.name(), format!("{} does not stop", self.pid)))
+    }
+}
+
+impl Drop for Process {
+    /// Where we are a container's first process, daemons become our children and need reaping.
+    fn drop(&mut self) {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+    }
+}

@@ -1,0 +1,117 @@
+//! One run of a program, to its end.
+
+use std::env;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::thread::{CapabilitySet, configure_capability_in_ambient_set};
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use crate::Error;
+use crate::host::{Namespace, aside};
+
+/// Long enough for a wrapper to start a container.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Searched after `PATH`, which for an unprivileged user tends to lack them.
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command with an empty environment, since ours may hold the broker's password.
+#[must_use]
+pub(crate) struct Invocation {
+    program: PathBuf,
+    args: Vec<String>,
+    env: Vec<(&'static str, String)>,
+    input: String,
+    withheld: CapabilitySet,
+}
+
+impl Invocation {
+    pub(crate) fn new(
+        program: impl Into<PathBuf>,
+        args: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let (program, args) = (program.into(), args.into_iter().map(Into::into).collect());
+        let (env, input) = Default::default();
+        Self { program, args, env, input, withheld: CapabilitySet::empty() }
+    }
+
+    pub(crate) fn input(self, input: String) -> Self {
+        Self { input, ..self }
+    }
+
+    pub(super) fn env(mut self, name: &'static str, value: String) -> Self {
+        self.env.push((name, value));
+        self
+    }
+
+    /// Passes on none of our ambient capabilities but these.
+    pub(super) fn inheriting(self, capabilities: CapabilitySet) -> Self {
+        Self { withheld: CapabilitySet::all() - capabilities, ..self }
+    }
+
+    /// Runs it, and fails with what it printed unless it succeeds.
+    pub(crate) async fn run(self, namespace: Option<&Namespace>) -> Result<(), Error> {
+        let program = self.program.display().to_string();
+        let failed = |problem: String| Error::process(&program, problem);
+        let spawn = move || {
+            let failed = |cause| format!("cannot be run: {cause}");
+            self.spawn().map_err(|cause| Error::process(self.program.display(), failed(cause)))
+        };
+        let (mut child, errors) = match namespace {
+            Some(namespace) => namespace.enter(spawn).await?,
+            None => aside(spawn).await?,
+        };
+
+        let Ok(status) = timeout(DEADLINE, child.wait()).await else {
+            let _ = child.kill().await;
+            return Err(failed(format!("did not finish in {DEADLINE:?}")));
+        };
+        let status = status.map_err(|cause| failed(format!("cannot be waited for: {cause}")))?;
+        if status.success() {
+            return Ok(());
+        }
+        let mut said = [0; 1024];
+        let length = errors.read_at(&mut said, 0).unwrap_or(0);
+        let said = String::from_utf8_lossy(&said[..length]);
+        Err(failed(format!("ended with {status}: {}", said.trim().replace('\n', "; "))))
+    }
+
+    /// Must have a thread to itself, whose capabilities it lowers.
+    fn spawn(&self) -> io::Result<(Child, File)> {
+        for capability in self.withheld.iter() {
+            // This fails only for a capability that the kernel does not know.
+            let _ = configure_capability_in_ambient_set(capability, false);
+        }
+        // Unlike pipes, these neither fill up nor break when we exit.
+        let memory = |name: &str| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
+        let (input, errors) = (memory("input")?, memory("errors")?);
+        input.write_all_at(self.input.as_bytes(), 0)?;
+
+        let path = match env::var("PATH") {
+            Ok(path) if !path.is_empty() => format!("{path}:{SYSTEM_PATH}"),
+            _ => SYSTEM_PATH.into(),
+        };
+        let found =
+            env::split_paths(&path).map(|dir| dir.join(&self.program)).find(|it| it.is_file());
+        let child = Command::new(found.ok_or(io::ErrorKind::NotFound)?)
+            .arg0(&self.program)
+            .args(&self.args)
+            .env_clear()
+            .env("PATH", path)
+            .envs(self.env.iter().cloned())
+            .current_dir(Path::new("/"))
+            .process_group(0)
+            .stdin(input)
+            .stdout(Stdio::null())
+            .stderr(errors.try_clone()?)
+            .spawn()?;
+        Ok((child, errors))
+    }
+}

@@ -1,0 +1,11 @@
+//! Running programs: one-off commands, and daemons that outlive us.
+
+mod daemon;
+mod handle;
+mod invocation;
+mod supervised;
+
+pub(crate) use daemon::{Daemon, Program};
+pub(crate) use handle::Process;
+pub(crate) use invocation::Invocation;
+pub(crate) use supervised::{Respawn, Supervised, Supervisor};

@@ -1,0 +1,99 @@
+//! Bringing back a daemon that dies.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep};
+use tracing::{Instrument, error, info, warn};
+
+use super::Process;
+use crate::Error;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A daemon that lived this long has recovered from its earlier deaths.
+const HEALTHY_LIFE: Duration = Duration::from_secs(10);
+
+/// A daemon that can be started again from what is on disk.
+pub(crate) trait Respawn: Send + Sync + 'static {
+    fn name(&self) -> &'static str;
+
+    fn respawn(&self) -> impl Future<Output = Result<Process, Error>> + Send;
+}
+
+/// Watches the daemons of one network. `T` is the state whose lock is that network's turn.
+pub(crate) struct Supervisor<T> {
+    /// Dangling if daemons are not to be brought back.
+    pub(crate) turn: Weak<tokio::sync::Mutex<T>>,
+}
+
+/// A daemon under watch. Dropping this ends the watch and leaves the daemon running.
+pub(crate) struct Supervised<D> {
+    pub(crate) daemon: Arc<D>,
+    process: Arc<Mutex<Arc<Process>>>,
+    watch: AbortHandle,
+}
+
+impl<T: Send + 'static> Supervisor<T> {
+    pub(crate) fn watch<D: Respawn>(&self, daemon: Arc<D>, process: Process) -> Supervised<D> {
+        let process = Arc::new(Mutex::new(Arc::new(process)));
+        let watch = keep_alive(daemon.clone(), Arc::downgrade(&process), self.turn.clone());
+        Supervised { daemon, process, watch: tokio::spawn(watch.in_current_span()).abort_handle() }
+    }
+}
+
+impl<D> Supervised<D> {
+    /// The latest process, which may have died. It changes only between the network's turns.
+    pub(crate) fn process(&self) -> Arc<Process> {
+        current(&self.process)
+    }
+}
+
+impl<D> Drop for Supervised<D> {
+    fn drop(&mut self) {
+        self.watch.abort();
+    }
+}
+
+fn current(cell: &Mutex<Arc<Process>>) -> Arc<Process> {
+    cell.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+fn longer(pause: Duration) -> Duration {
+    (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+}
+
+/// Returns `None` once there is nothing left to watch.
+async fn keep_alive<D: Respawn, T>(
+    daemon: Arc<D>,
+    cell: Weak<Mutex<Arc<Process>>>,
+    turn: Weak<tokio::sync::Mutex<T>>,
+) -> Option<()> {
+    let name = daemon.name();
+    let mut pause = Duration::ZERO;
+    loop {
+        let (process, since) = (current(&*cell.upgrade()?), Instant::now());
+        process.exited().await;
+        if since.elapsed() > HEALTHY_LIFE {
+            pause = Duration::ZERO;
+        }
+        sleep(pause).await;
+        pause = longer(pause);
+
+        // An operation that stopped or replaced the daemon has dropped the cell by now.
+        let Some(turn) = turn.upgrade() else {
+            info!("{name} {} has ended", process.pid);
+            return None;
+        };
+        let _turn = turn.lock().await;
+        let cell = cell.upgrade()?;
+        match daemon.respawn().await {
+            Ok(new) => {
+                warn!("{name} {} died, and is back as {}", process.pid, new.pid);
+                *cell.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
+            }
+            Err(error) => error!("{name} {} died; next try in {pause:?}: {error}", process.pid),
+        }
+    }
+}

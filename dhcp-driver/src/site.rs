@@ -1,0 +1,307 @@
+//! All that this host has for one network, and the order in which it is put right.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use neutron_types::NetworkId;
+use rustix::process::Signal;
+use tracing::{info, warn};
+
+use crate::dnsmasq::{self, Server, file};
+use crate::host::files::{self, Staged};
+use crate::host::{Device, Layout, Namespace, NamespaceId, Survey, Switch, Wiring};
+use crate::metadata::{self, Proxies, Proxy};
+use crate::process::{Daemon, Process, Program, Supervisor};
+use crate::scope::{Omission, Scope, Slot};
+use crate::{Error, Network, Outcome, Settings};
+
+/// What all networks share.
+pub(crate) struct Host {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) switch: Switch,
+    pub(crate) proxies: Proxies,
+    pub(crate) has_ipv6: bool,
+}
+
+impl Host {
+    /// The slots in which some network may have a directory.
+    pub(crate) fn slots(&self) -> Result<Vec<Slot>, Error> {
+        let names = files::list(&self.settings.dhcp_confs)?;
+        Ok(names
+            .iter()
+            .filter_map(|name| Slot::from_directory(name))
+            .chain([Slot::Whole])
+            .collect())
+    }
+
+    fn slots_on_disk(&self, network: NetworkId) -> Result<Vec<Slot>, Error> {
+        let mut slots = self.slots()?;
+        slots.retain(|slot| self.settings.dhcp_confs.join(slot.key(network)).exists());
+        Ok(slots)
+    }
+}
+
+/// How far a pass goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Care {
+    /// The namespace is taken to be as the last pass left it.
+    Trust,
+    /// Everything is looked at.
+    Inspect,
+    /// Everything is looked at, and dnsmasq is replaced in any case.
+    Restart,
+}
+
+/// The circumstances of one pass over one network.
+pub(crate) struct Pass {
+    pub(crate) network: NetworkId,
+    pub(crate) care: Care,
+    pub(crate) namespace: Namespace,
+    /// If so, no unknown process can be in it.
+    pub(crate) namespace_is_new: bool,
+    pub(crate) supervisor: Supervisor<Site>,
+}
+
+/// What a network should have.
+pub(crate) struct Plan {
+    network: NetworkId,
+    layout: Layout,
+    /// Other devices that may stay in the namespace.
+    guests: Vec<String>,
+    servers: Vec<Server>,
+    proxy: Option<Proxy>,
+}
+
+/// The namespace as the last pass left it.
+struct Wired {
+    namespace: NamespaceId,
+    layout: Layout,
+    guests: Vec<String>,
+}
+
+/// What we hold of one network between passes. All of it can be found again on the host.
+#[derive(Default)]
+pub(crate) struct Site {
+    wired: Option<Wired>,
+    servers: BTreeMap<Slot, Option<dnsmasq::Running>>,
+    proxy: Option<metadata::Running>,
+    /// Already logged.
+    omissions: Vec<Omission>,
+}
+
+impl Site {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.wired.is_none() && self.servers.is_empty() && self.proxy.is_none()
+    }
+
+    pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<Plan, Error> {
+        let settings = &host.settings;
+        let scopes = Scope::all(network)?;
+        let layout = Layout::new(&scopes, settings, host.has_ipv6);
+        let mut omissions = Vec::new();
+        let proxy = Proxy::wanted(&scopes, &layout, &settings.metadata, &mut omissions);
+        let servers = (scopes.iter().zip(&layout.devices).enumerate())
+            .map(|(nth, (scope, device))| {
+                Server::plan(scope, device, nth == 0, settings, &mut omissions)
+            })
+            .collect::<Result<_, _>>()?;
+
+        for omission in omissions.iter().filter(|it| !self.omissions.contains(it)) {
+            warn!("{omission}");
+        }
+        self.omissions = omissions;
+        let guests = Layout::guests(network, settings);
+        Ok(Plan { network: network.id, layout, guests, servers, proxy })
+    }
+
+    /// Whether the plan asks nothing new of the namespace.
+    pub(crate) fn is_wired_for(&self, plan: &Plan) -> Result<bool, Error> {
+        let namespace = Namespace::open(plan.network)?.map(|it| it.id());
+        Ok(self.wired.as_ref().is_some_and(|wired| {
+            Some(wired.namespace) == namespace
+                && wired.layout == plan.layout
+                && wired.guests.iter().all(|name| plan.guests.contains(name))
+                && self.servers.keys().eq(plan.servers.iter().map(|server| &server.slot))
+                && plan
+                    .servers
+                    .iter()
+                    .all(|it| it.instance.directory.join(file::INTERFACE).exists())
+        }))
+    }
+
+    pub(crate) async fn converge(
+        &mut self,
+        host: &Host,
+        plan: Plan,
+        care: Care,
+        supervisor: Supervisor<Self>,
+    ) -> Result<Outcome, Error> {
+        let network = plan.network;
+        // A directory comes first and goes last, so that whatever is half made gets listed.
+        for server in &plan.servers {
+            files::make_directory(&server.instance.directory)?;
+        }
+        let (namespace, namespace_is_new) = match Namespace::open(network)? {
+            Some(namespace) => (namespace, false),
+            None => (Namespace::create(network).await?, true),
+        };
+        let pass = Pass { network, care, namespace, namespace_is_new, supervisor };
+
+        for server in &plan.servers {
+            server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
+        }
+        let mut outcome = Outcome::Unchanged;
+        if care != Care::Trust {
+            self.wired = None;
+            outcome = self.wire(host, &plan, &pass).await?;
+        }
+
+        // The first server comes last: it takes port 53, which another may have to give up.
+        let mut failure = Ok(());
+        for server in plan.servers.iter().rev() {
+            match server.converge(self.servers.entry(server.slot).or_default(), &pass).await {
+                Ok(done) => outcome = outcome.max(done),
+                Err(error) => failure = Err(error),
+            }
+        }
+        let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, &pass).await;
+        failure.and(proxied).map(|()| outcome)
+    }
+
+    /// Puts the namespace right, and says if that took a running server down.
+    async fn wire(&mut self, host: &Host, plan: &Plan, pass: &Pass) -> Result<Outcome, Error> {
+        let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
+        let mut slots = host.slots_on_disk(plan.network)?;
+        slots.extend(self.servers.keys());
+        for slot in slots.into_iter().filter(|slot| plan.servers.iter().all(|it| it.slot != *slot))
+        {
+            self.remove_server(host, plan.network, slot, &wiring).await?;
+            files::remove_directory(&host.settings.dhcp_confs.join(slot.key(plan.network)))?;
+        }
+
+        let survey = wiring.survey().await?;
+        let mut guests = Vec::new();
+        for name in
+            survey.names().filter(|name| plan.layout.devices.iter().all(|it| it.name != *name))
+        {
+            if plan.guests.iter().any(|guest| guest == name) {
+                guests.push(name.to_owned());
+            } else {
+                info!(device = name, "removing a stale device");
+                wiring.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
+            }
+        }
+
+        let mut outcome = Outcome::Unchanged;
+        for (server, device) in plan.servers.iter().zip(&plan.layout.devices) {
+            outcome = outcome.max(self.plug(host, server, device, &survey, pass).await?);
+        }
+        wiring.configure(&plan.layout, host.settings.userspace_datapath).await?;
+        let layout = plan.layout.clone();
+        self.wired = Some(Wired { namespace: pass.namespace.id(), layout, guests });
+        Ok(outcome)
+    }
+
+    async fn plug(
+        &mut self,
+        host: &Host,
+        server: &Server,
+        device: &Device,
+        survey: &Survey,
+        pass: &Pass,
+    ) -> Result<Outcome, Error> {
+        let namespace = &pass.namespace;
+        let wiring = Wiring { switch: &host.switch, namespace: Some(namespace) };
+        // The record is written before the device is made, and kept until the device is gone.
+        let record = server.instance.directory.join(file::INTERFACE);
+        let recorded = files::read(&record)?;
+        if recorded.as_ref() != Some(&device.name) {
+            let staged = Staged::new(&record, &device.name)?;
+            if let Some(old) = recorded.filter(|old| is_device_name(old)) {
+                wiring.unplug(&old).await?;
+            }
+            staged.commit()?;
+        }
+        if wiring.is_plugged(device, survey).await? {
+            return Ok(Outcome::Unchanged);
+        }
+
+        // The daemons' sockets are bound to the old device, so they go before it does.
+        let running = self.servers.entry(server.slot).or_default();
+        let process = running.as_ref().map(|it| it.process()).filter(|it| it.is_alive());
+        if let Some(process) = &process {
+            info!("stopping dnsmasq {}: its device must be plugged again", process.pid);
+            let kill_scripts = host.settings.kill_scripts_path.as_deref();
+            process.end(&[Signal::TERM, Signal::KILL], kill_scripts, Some(namespace)).await?;
+        }
+        *running = None;
+        let search = !pass.namespace_is_new;
+        host.proxies.stop(pass.network, &mut self.proxy, Some(namespace), search).await?;
+        wiring.plug(device, namespace).await?;
+        Ok(if process.is_some() { Outcome::Restarted } else { Outcome::Unchanged })
+    }
+
+    /// Stops a server and unplugs its device.
+    async fn remove_server(
+        &mut self,
+        host: &Host,
+        network: NetworkId,
+        slot: Slot,
+        wiring: &Wiring<'_>,
+    ) -> Result<(), Error> {
+        let key = slot.key(network);
+        let directory = host.settings.dhcp_confs.join(&key);
+        let pid_file = directory.join(file::PID);
+        let kill_scripts = host.settings.kill_scripts_path.as_deref();
+
+        let known = self.servers.remove(&slot).flatten().map(|running| running.process());
+        let found = Process::from_pid_file(&pid_file, Program::Dnsmasq, &pid_file)?.map(Arc::new);
+        for process in known.into_iter().chain(found) {
+            process.end(&[Signal::TERM, Signal::KILL], kill_scripts, wiring.namespace).await?;
+        }
+        let daemon = Daemon { program: Program::Dnsmasq, args: Vec::new(), pid_file, key };
+        daemon.evict(kill_scripts, wiring.namespace).await?;
+        match recorded_device(&directory)? {
+            Some(device) => wiring.unplug(&device).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Removes everything, and returns the slots that had a server.
+    pub(crate) async fn remove(
+        &mut self,
+        host: &Host,
+        network: NetworkId,
+    ) -> Result<Vec<Slot>, Error> {
+        self.wired = None;
+        let namespace = Namespace::open(network)?;
+        let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
+        host.proxies.stop(network, &mut self.proxy, namespace.as_ref(), true).await?;
+
+        let mut slots = host.slots_on_disk(network)?;
+        slots.extend(self.servers.keys().chain([&Slot::Whole]));
+        slots.sort();
+        slots.dedup();
+        for &slot in &slots {
+            self.remove_server(host, network, slot, &wiring).await?;
+        }
+        for name in wiring.survey().await?.names() {
+            wiring.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
+        }
+        Namespace::delete(network)?;
+        for slot in &slots {
+            files::remove_directory(&host.settings.dhcp_confs.join(slot.key(network)))?;
+        }
+        Ok(slots)
+    }
+}
+
+fn recorded_device(directory: &Path) -> Result<Option<String>, Error> {
+    Ok(files::read(&directory.join(file::INTERFACE))?.filter(|name| is_device_name(name)))
+}
+
+/// A damaged record must not lead to some other port of the switch.
+fn is_device_name(text: &str) -> bool {
+    text.len() == 14 && (text.starts_with("tap") || text.starts_with("ns-"))
+}
