@@ -1,0 +1,60 @@
+//! A client for the switch's configuration database (RFC 7047).
+//!
+//! A [`Client`] keeps a [`Replica`] of the database current. Read from the replica, gather
+//! changes in a [`Batch`], and commit them as one transaction:
+//!
+//! ```no_run
+//! use ovs_lib::ovsdb::{Batch, Client, PortSpec, Vlan};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::new("unix:/run/openvswitch/db.sock".parse()?);
+//! let replica = client.connected().await?;
+//!
+//! let mut batch = Batch::new();
+//! let bridge = match replica.bridge_named("br0") {
+//!     Some(bridge) => bridge.id,
+//!     None => batch.create_bridge("br0"),
+//! };
+//! batch.ensure_port(&replica, bridge, PortSpec::internal("mgmt0").vlan(Vlan::access(10)));
+//! client.apply(batch).await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`Transaction`] is the layer beneath, for any other table or column.
+
+mod batch;
+mod client;
+mod column;
+mod endpoint;
+mod error;
+mod framer;
+mod port_spec;
+mod replica;
+mod rows;
+mod session;
+mod string_map;
+#[cfg(feature = "tls")]
+mod tls;
+mod transaction;
+mod value;
+mod vif;
+
+pub(crate) use batch::same_type;
+pub use batch::{Batch, Committed, Edit, Ticket};
+pub use client::{Client, Options};
+pub use endpoint::Endpoint;
+pub use error::Error;
+pub use port_spec::{PortSpec, Tunnel};
+pub use replica::Replica;
+pub use rows::{
+    BridgeRow, ControllerRow, FailMode, InterfaceRow, PortRow, QosRow, QueueRow, RootRow, RowId,
+    Table, Vlan, VlanMode,
+};
+pub use string_map::StringMap;
+#[cfg(feature = "tls")]
+pub use tls::Tls;
+pub use transaction::{Condition, Mutation, Results, Step, Transaction};
+pub use uuid::Uuid;
+pub use value::{Atom, Datum, Row};
+pub use vif::Vif;

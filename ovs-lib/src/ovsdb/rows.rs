@@ -1,0 +1,352 @@
+//! The replicated part of the `Open_vSwitch` schema. See ovs-vswitchd.conf.db(5).
+//!
+//! Statistics and link state are left out: they change all the time, and would keep an idle
+//! program awake.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::marker::PhantomData;
+
+use uuid::Uuid;
+
+use super::column::{Column, FromAtom};
+use super::{Atom, Datum, Row, StringMap};
+use crate::flow::OfPort;
+
+/// The id of a row of type `T`. A row that is deleted and made again has a new one.
+pub struct RowId<T>(Uuid, PhantomData<fn() -> T>);
+
+impl<T> RowId<T> {
+    /// The row's UUID.
+    pub const fn uuid(self) -> Uuid {
+        self.0
+    }
+}
+
+impl<T> From<Uuid> for RowId<T> {
+    fn from(id: Uuid) -> Self {
+        Self(id, PhantomData)
+    }
+}
+
+impl<T> From<RowId<T>> for Uuid {
+    fn from(id: RowId<T>) -> Self {
+        id.0
+    }
+}
+
+impl<T> From<RowId<T>> for Atom {
+    fn from(id: RowId<T>) -> Self {
+        Self::Uuid(id.0)
+    }
+}
+
+// Deriving these would ask the same of `T`.
+impl<T> Clone for RowId<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for RowId<T> {}
+
+impl<T> PartialEq for RowId<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Eq for RowId<T> {}
+
+impl<T> PartialOrd for RowId<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> Ord for RowId<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.cmp(&other.0)
+    }
+}
+
+impl<T> Hash for RowId<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
+
+impl<T> fmt::Debug for RowId<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+/// The type of a table's rows.
+pub trait Table {
+    /// The table's name in the schema.
+    const NAME: &'static str;
+}
+
+/// A row that a monitor can keep current.
+pub(super) trait Replicated: Table + Clone {
+    const COLUMNS: &'static [&'static str];
+
+    fn blank(id: Uuid) -> Self;
+
+    /// Returns `None` if the difference is of the wrong type.
+    fn apply(&mut self, column: &str, difference: Datum) -> Option<()>;
+}
+
+macro_rules! column_name {
+    (kind) => {
+        "type"
+    };
+    ($field:ident) => {
+        stringify!($field)
+    };
+}
+
+macro_rules! tables {
+    ($(
+        $(#[$doc:meta])*
+        $row:ident = $name:literal { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct $row {
+            /// The row's id.
+            pub id: RowId<Self>,
+            $($(#[$field_doc])* pub $field: $type,)*
+            /// Settings that have no column of their own.
+            pub other_config: StringMap,
+            /// Notes by other programs, which the switch ignores.
+            pub external_ids: StringMap,
+        }
+
+        impl Table for $row {
+            const NAME: &'static str = $name;
+        }
+
+        impl Replicated for $row {
+            const COLUMNS: &'static [&'static str] =
+                &[$(column_name!($field),)* "other_config", "external_ids"];
+
+            fn blank(id: Uuid) -> Self {
+                Self {
+                    id: id.into(),
+                    $($field: Default::default(),)*
+                    other_config: StringMap::default(),
+                    external_ids: StringMap::default(),
+                }
+            }
+
+            fn apply(&mut self, column: &str, difference: Datum) -> Option<()> {
+                match column {
+                    $(column_name!($field) => self.$field.apply(difference),)*
+                    "other_config" => self.other_config.apply(difference),
+                    "external_ids" => self.external_ids.apply(difference),
+                    _ => Some(()),
+                }
+            }
+        }
+    )*};
+}
+
+tables! {
+    /// The one row that describes the whole switch.
+    RootRow = "Open_vSwitch" {
+        /// The release, such as `3.1.0`. The switch's start-up script writes it.
+        ovs_version: Option<String>,
+        /// The last `next_cfg` that `ovs-vswitchd` has applied.
+        cur_cfg: i64,
+        /// Raised by a client that wants to know when its change has been applied.
+        next_cfg: i64,
+        /// The interface types that the switch supports.
+        iface_types: BTreeSet<String>,
+        /// The datapath types that the switch supports.
+        datapath_types: BTreeSet<String>,
+    }
+
+    /// A bridge. [`Replica::ports_of`](super::Replica::ports_of) gives its ports.
+    BridgeRow = "Bridge" {
+        /// Its name, which is unique.
+        name: String,
+        /// Its OpenFlow controllers.
+        controller: BTreeSet<RowId<ControllerRow>>,
+        /// What it does without a controller. Unset means standalone.
+        fail_mode: Option<FailMode>,
+        /// `system` or `netdev`. Empty means `system`.
+        datapath_type: String,
+        /// Its OpenFlow datapath id, as 16 hex digits, once the switch has set it up.
+        datapath_id: Option<String>,
+        /// The OpenFlow versions allowed, such as `OpenFlow13`. Empty means the switch's default.
+        protocols: BTreeSet<String>,
+        /// Whether it snoops on IGMP and MLD.
+        mcast_snooping_enable: bool,
+    }
+
+    /// A port. [`Replica::interfaces_of`](super::Replica::interfaces_of) gives its interfaces.
+    PortRow = "Port" {
+        /// Its name, which is unique.
+        name: String,
+        /// Its access or native VLAN.
+        tag: Option<u16>,
+        /// The VLANs that it trunks. Empty means all.
+        trunks: BTreeSet<u16>,
+        /// How it treats VLANs. Unset means access with a tag, and trunk without.
+        vlan_mode: Option<VlanMode>,
+        /// Its quality of service.
+        qos: Option<RowId<QosRow>>,
+    }
+
+    /// A network device, or a patch or tunnel end, within a port.
+    InterfaceRow = "Interface" {
+        /// Its name, which is unique.
+        name: String,
+        /// The `type` column: `internal`, `patch`, `vxlan` and so on. Empty means `system`.
+        kind: String,
+        /// Settings that depend on the type.
+        options: StringMap,
+        /// Its OpenFlow port. `None` until the switch has opened it, and if that failed.
+        ofport: Option<OfPort>,
+        /// Why the switch could not open it.
+        error: Option<String>,
+        /// The Ethernet address asked for.
+        mac: Option<String>,
+        /// The MTU asked for.
+        mtu_request: Option<i64>,
+        /// The most that it may send into the switch, in kbit/s. 0 means no limit.
+        ingress_policing_rate: i64,
+        /// The burst allowed above that rate, in kbit.
+        ingress_policing_burst: i64,
+        /// The same limit in thousands of packets a second.
+        ingress_policing_kpkts_rate: i64,
+        /// The burst allowed above that rate, in thousands of packets.
+        ingress_policing_kpkts_burst: i64,
+    }
+
+    /// An OpenFlow controller of a bridge.
+    ControllerRow = "Controller" {
+        /// Where the switch connects or listens, such as `tcp:127.0.0.1:6633`.
+        target: String,
+        /// Milliseconds of silence after which the switch sends an echo.
+        inactivity_probe: Option<i64>,
+        /// `in-band` or `out-of-band`.
+        connection_mode: Option<String>,
+    }
+
+    /// A quality-of-service configuration.
+    QosRow = "QoS" {
+        /// The `type` column, such as `linux-htb`.
+        kind: String,
+        /// Its queues, by number.
+        queues: BTreeMap<u32, RowId<QueueRow>>,
+    }
+
+    /// An output queue.
+    QueueRow = "Queue" {
+        /// The DSCP mark for its packets.
+        dscp: Option<u16>,
+    }
+}
+
+/// What a bridge does while it has no controller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailMode {
+    /// Becomes a learning switch.
+    Standalone,
+    /// Keeps its flows, and adds none.
+    Secure,
+}
+
+impl FailMode {
+    pub(super) const fn as_str(self) -> &'static str {
+        match self {
+            Self::Standalone => "standalone",
+            Self::Secure => "secure",
+        }
+    }
+}
+
+impl FromAtom for FailMode {
+    fn from_atom(atom: Atom) -> Option<Self> {
+        let name = String::from_atom(atom)?;
+        [Self::Standalone, Self::Secure].into_iter().find(|mode| mode.as_str() == name)
+    }
+}
+
+/// How a port treats VLANs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum VlanMode {
+    /// Carries one VLAN, untagged.
+    Access,
+    /// Carries the VLANs in `trunks`, tagged.
+    Trunk,
+    /// Another mode, such as `native-untagged` or `dot1q-tunnel`.
+    Other(Box<str>),
+}
+
+impl VlanMode {
+    fn as_str(&self) -> &str {
+        match self {
+            Self::Access => "access",
+            Self::Trunk => "trunk",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+impl FromAtom for VlanMode {
+    fn from_atom(atom: Atom) -> Option<Self> {
+        let name = String::from_atom(atom)?;
+        let known = [Self::Access, Self::Trunk].into_iter().find(|mode| mode.as_str() == name);
+        Some(known.unwrap_or_else(|| Self::Other(name.into())))
+    }
+}
+
+/// The three columns that decide a port's VLANs. They are written together, because a tag means
+/// nothing on a port whose mode is still `trunk`.
+///
+/// The default has none of them set, which makes a port a trunk for every VLAN.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Vlan {
+    /// The `tag` column.
+    pub tag: Option<u16>,
+    /// The `vlan_mode` column.
+    pub mode: Option<VlanMode>,
+    /// The `trunks` column.
+    pub trunks: BTreeSet<u16>,
+}
+
+impl Vlan {
+    /// An access port: this tag, with the mode and the trunks cleared.
+    pub fn access(tag: u16) -> Self {
+        Self { tag: Some(tag), ..Self::default() }
+    }
+
+    /// A trunk for this VLAN alone, which also has it as its tag. Untagged frames are dropped.
+    pub fn trunk_only(tag: u16) -> Self {
+        Self { tag: Some(tag), mode: Some(VlanMode::Trunk), trunks: [tag].into() }
+    }
+
+    pub(super) fn to_row(&self) -> Row {
+        Row::new()
+            .with("tag", Datum::set(self.tag))
+            .with("vlan_mode", Datum::set(self.mode.as_ref().map(VlanMode::as_str)))
+            .with("trunks", Datum::set(self.trunks.iter().copied()))
+    }
+}
+
+impl PortRow {
+    /// Its tag, VLAN mode and trunks.
+    pub fn vlan(&self) -> Vlan {
+        Vlan { tag: self.tag, mode: self.vlan_mode.clone(), trunks: self.trunks.clone() }
+    }
+}
