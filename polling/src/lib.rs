@@ -1,1 +1,10 @@
-//! Polling managers and port diffing for Open vSwitch agents.
+#![doc = include_str!("../README.md")]
+
+mod diff;
+mod manager;
+mod scan;
+
+pub use diff::{Change, PortDiff, PortTracker};
+pub use manager::{AlwaysPoll, MonitorPolling, PollingManager, Reason};
+pub use ovs_lib::ovsdb::Vif;
+pub use scan::Scan;
