@@ -248,7 +248,11 @@ impl Controller {
             .set("ml2", "type_drivers", "local,flat,vlan,vxlan,gre,geneve")
             .set("ml2", "tenant_network_types", "vxlan")
             .set("ml2", "mechanism_drivers", "openvswitch,l2population")
-            .set("ml2", "extension_drivers", "port_security,qos,dns")
+            .set(
+                "ml2",
+                "extension_drivers",
+                "port_security,qos,dns,port_hints,port_hint_ovs_tx_steering",
+            )
             .set("ml2_type_flat", "flat_networks", "*")
             .set("ml2_type_vlan", "network_vlan_ranges", vlans.join(","))
             .set("ml2_type_vxlan", "vni_ranges", "1:1000")
