@@ -1,0 +1,367 @@
+//! One host's share of the server's objects, kept current by pushes and pulls.
+//!
+//! [`ResourceCache`] does no I/O and has no timer. Its owner feeds it pushes, runs the pulls
+//! that it asks for, and reads what changed; `examples/watch_host.rs` is the whole loop.
+//!
+//! It keeps the ports that are watched or that concern its host, and whatever their wiring and
+//! filtering need. Every other push is dropped, but for its revision: the last 7,168 objects
+//! pushed, at least, are remembered so that an older push which comes late is known for one.
+
+mod clock;
+mod groups;
+mod interest;
+mod members;
+mod pulls;
+mod table;
+#[cfg(test)]
+mod tests;
+mod tracker;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem::take;
+
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+
+use self::clock::{Clock, DELETED};
+pub use self::members::Member;
+use self::members::Members;
+pub use self::pulls::{PullRequest, Pulled};
+use self::table::{Replaced, Revised, Table};
+use crate::resources::{
+    AddressGroup, Network, Port, Push, QosPolicy, Resource, ResourceId, ResourceType, Rule,
+    SecurityGroup, Segment,
+};
+
+/// What the cache knows of an object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lookup<T> {
+    /// Nothing: it is not wanted, or the server has not answered yet.
+    Unknown,
+    /// The server does not have it.
+    Absent,
+    /// The newest state that has been heard.
+    Found(T),
+}
+
+impl<T> Lookup<T> {
+    /// The object, if it was found.
+    pub fn found(self) -> Option<T> {
+        match self {
+            Self::Found(value) => Some(value),
+            Self::Unknown | Self::Absent => None,
+        }
+    }
+}
+
+/// The keys whose lookups have changed, which includes becoming known and ceasing to be wanted.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Changes {
+    /// Ports that changed, or whose [completeness](ResourceCache::is_complete) did.
+    pub ports: BTreeSet<PortId>,
+    /// Networks.
+    pub networks: BTreeSet<NetworkId>,
+    /// Groups whose rules or statefulness changed.
+    pub security_groups: BTreeSet<SecurityGroupId>,
+    /// Address groups.
+    pub address_groups: BTreeSet<AddressGroupId>,
+    /// QoS policies.
+    pub qos_policies: BTreeSet<QosPolicyId>,
+    /// Ports that joined or left a remote group, or changed their addresses in it.
+    pub members: BTreeSet<(SecurityGroupId, PortId)>,
+}
+
+impl Changes {
+    /// Whether nothing changed.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The objects that one host needs. See the [module](self).
+#[derive(Debug)]
+pub struct ResourceCache {
+    host: String,
+    wants_groups: bool,
+    wants_qos: bool,
+    clock: Clock,
+    watched: HashSet<PortId>,
+    /// The ports that concern this host.
+    local: HashSet<PortId>,
+    ports: Table<Port>,
+    networks: Table<Network>,
+    groups: Table<SecurityGroup>,
+    /// Rules pushed while a pull of their group was outstanding. Its answer may lack them.
+    early_rules: HashMap<SecurityGroupId, Vec<Rule>>,
+    members: Members,
+    address_groups: Table<AddressGroup>,
+    qos_policies: Table<QosPolicy>,
+    /// The ports that were found but not complete when changes were last taken.
+    incomplete: BTreeSet<PortId>,
+    review_due: bool,
+}
+
+impl ResourceCache {
+    /// An empty cache for a host, which follows security groups but not QoS policies.
+    pub fn new(host: impl Into<String>) -> Self {
+        Self {
+            host: host.into(),
+            wants_groups: true,
+            wants_qos: false,
+            clock: Clock::default(),
+            watched: HashSet::new(),
+            local: HashSet::new(),
+            ports: Table::new(200),
+            networks: Table::new(200),
+            groups: Table::new(50),
+            early_rules: HashMap::new(),
+            members: Members::new(8),
+            address_groups: Table::new(50),
+            qos_policies: Table::new(50),
+            incomplete: BTreeSet::new(),
+            review_due: false,
+        }
+    }
+
+    /// An empty cache like this one that leaves security groups alone.
+    pub fn without_security_groups(self) -> Self {
+        Self { wants_groups: false, wants_qos: self.wants_qos, ..Self::new(self.host) }
+    }
+
+    /// An empty cache like this one that also follows the QoS policies of ports and networks.
+    pub fn with_qos(self) -> Self {
+        Self { wants_groups: self.wants_groups, wants_qos: true, ..Self::new(self.host) }
+    }
+
+    /// The types whose pushes it needs.
+    pub fn resource_types(&self) -> Vec<ResourceType> {
+        use ResourceType as Type;
+        let groups = [Type::SecurityGroup, Type::SecurityGroupRule, Type::AddressGroup];
+        let groups = groups.into_iter().filter(|_| self.wants_groups);
+        let qos = self.wants_qos.then_some(Type::QosPolicy);
+        [Type::Port, Type::Network].into_iter().chain(groups).chain(qos).collect()
+    }
+
+    /// Wants a port, wherever it is bound. If it was pushed beforehand, it is there at once.
+    pub fn watch_port(&mut self, id: PortId) {
+        if self.watched.insert(id) {
+            self.ports.tracker.hold(id, self.clock.tick());
+        }
+    }
+
+    /// Ends that. The port is still kept for as long as it concerns this host.
+    pub fn unwatch_port(&mut self, id: PortId) {
+        if self.watched.remove(&id) {
+            self.release_port(id);
+        }
+    }
+
+    /// Has everything pulled again, as it must be when pushes may have been missed. Lookups
+    /// give the old data until the answers come. Requests under way no longer count.
+    pub fn invalidate(&mut self) {
+        let now = self.clock.tick();
+        self.early_rules.clear();
+        self.ports.tracker.invalidate(now);
+        self.networks.tracker.invalidate(now);
+        self.groups.tracker.invalidate(now);
+        self.members.tracker.invalidate(now);
+        self.address_groups.tracker.invalidate(now);
+        self.qos_policies.tracker.invalidate(now);
+    }
+
+    /// Takes a push.
+    pub fn apply_push(&mut self, push: Push) {
+        self.clock.tick();
+        match push {
+            Push::Updated(resource) => self.updated(resource),
+            Push::Deleted(id) => self.deleted(id),
+            Push::Unreadable(id) => self.unreadable(id),
+        }
+    }
+
+    fn updated(&mut self, resource: Resource) {
+        let clock = &mut self.clock;
+        match resource {
+            Resource::Port(port) => {
+                if clock.admit(port.id.as_u128(), port.revision) {
+                    self.port_pushed(*port);
+                }
+            }
+            Resource::Network(network) => {
+                let replaced = pushed(&mut self.networks, clock, network.id, Some(network));
+                self.network_replaced(replaced);
+            }
+            Resource::SecurityGroup(group) => {
+                if clock.admit(group.id.as_u128(), group.revision) {
+                    self.group_pushed(group);
+                }
+            }
+            Resource::Rule(rule) => self.rules_pushed(rule.group, vec![rule]),
+            Resource::AddressGroup(group) => {
+                pushed(&mut self.address_groups, clock, group.id, Some(group));
+            }
+            Resource::QosPolicy(policy) => {
+                pushed(&mut self.qos_policies, clock, policy.id, Some(policy));
+            }
+            Resource::Trunk(_) | Resource::SubPort(_) => {}
+        }
+    }
+
+    fn port_pushed(&mut self, port: Port) {
+        let now = self.clock.now();
+        self.members.observe(&port, now);
+        if !self.ports.tracker.wants(port.id) {
+            self.set_local(port.id, port.concerns(&self.host));
+            self.ports.tracker.excuse(port.id);
+        }
+        let replaced = self.ports.push(port.id, Some(port), now);
+        self.port_replaced(replaced);
+    }
+
+    fn deleted(&mut self, id: ResourceId) {
+        let clock = &mut self.clock;
+        match id {
+            ResourceId::Port(id) => {
+                let replaced = pushed(&mut self.ports, clock, id, None);
+                self.members.forget(id);
+                self.port_replaced(replaced);
+            }
+            ResourceId::Network(id) => {
+                let replaced = pushed(&mut self.networks, clock, id, None);
+                self.network_replaced(replaced);
+            }
+            ResourceId::SecurityGroup(id) => {
+                clock.admit(id.as_u128(), DELETED);
+                self.group_deleted(id);
+            }
+            ResourceId::Rule(id) => {
+                clock.admit(id.as_u128(), DELETED);
+                self.rule_deleted(id);
+            }
+            ResourceId::AddressGroup(id) => _ = pushed(&mut self.address_groups, clock, id, None),
+            ResourceId::QosPolicy(id) => _ = pushed(&mut self.qos_policies, clock, id, None),
+            ResourceId::Trunk(_) | ResourceId::SubPort(..) => {}
+        }
+    }
+
+    /// What is held may be out of date, so it is pulled again. A member or a rule that cannot
+    /// be read allows nothing.
+    fn unreadable(&mut self, id: ResourceId) {
+        let now = self.clock.now();
+        match id {
+            ResourceId::Port(id) => {
+                self.members.forget(id);
+                self.ports.tracker.doubt(id, now);
+            }
+            ResourceId::Network(id) => self.networks.tracker.doubt(id, now),
+            ResourceId::SecurityGroup(id) => self.groups.tracker.doubt(id, now),
+            ResourceId::AddressGroup(id) => self.address_groups.tracker.doubt(id, now),
+            ResourceId::QosPolicy(id) => self.qos_policies.tracker.doubt(id, now),
+            ResourceId::Rule(_) | ResourceId::Trunk(_) | ResourceId::SubPort(..) => {}
+        }
+    }
+
+    /// What has changed since the last time.
+    pub fn take_changes(&mut self) -> Changes {
+        let reshaped = !(self.ports.dirty.is_empty()
+            && self.networks.dirty.is_empty()
+            && self.groups.dirty.is_empty()
+            && self.address_groups.dirty.is_empty());
+        if take(&mut self.review_due) || reshaped {
+            self.review_completeness();
+        }
+        Changes {
+            ports: take(&mut self.ports.dirty),
+            networks: take(&mut self.networks.dirty),
+            security_groups: take(&mut self.groups.dirty),
+            address_groups: take(&mut self.address_groups.dirty),
+            qos_policies: take(&mut self.qos_policies.dirty),
+            members: take(&mut self.members.dirty),
+        }
+    }
+
+    /// Whether the server has answered, at least once, for a port, its network, its groups and
+    /// all that their rules name. A port that is absent is complete.
+    ///
+    /// [`Self::invalidate`] leaves this true. A new group or rule makes it false again until
+    /// what that names has been pulled.
+    pub fn is_complete(&self, port: PortId) -> bool {
+        self.is_complete_given(port, |group| self.is_group_complete(group))
+    }
+
+    /// Whether no pull is due or under way.
+    pub fn is_settled(&self) -> bool {
+        self.ports.tracker.is_settled()
+            && self.networks.tracker.is_settled()
+            && self.groups.tracker.is_settled()
+            && self.members.tracker.is_settled()
+            && self.address_groups.tracker.is_settled()
+            && self.qos_policies.tracker.is_settled()
+    }
+
+    /// A port that is watched or concerns this host.
+    pub fn port(&self, id: PortId) -> Lookup<&Port> {
+        self.ports.lookup(id)
+    }
+
+    /// All such ports, in no order.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.ports.values()
+    }
+
+    /// The network of such a port.
+    pub fn network(&self, id: NetworkId) -> Lookup<&Network> {
+        self.networks.lookup(id)
+    }
+
+    /// The segment to wire a port to on this host. A changed segmentation id is pushed with the
+    /// network and not with its ports, so the network's copy is preferred.
+    pub fn segment(&self, port: PortId) -> Option<&Segment> {
+        let port = self.ports.get(port)?;
+        let bound = port.segment(&self.host)?;
+        let mut current = self.networks.get(port.network_id).into_iter().flat_map(|n| &n.segments);
+        Some(current.find(|segment| segment.id == bound.id).unwrap_or(bound))
+    }
+
+    /// A group of such a port, with its rules.
+    pub fn security_group(&self, id: SecurityGroupId) -> Lookup<&SecurityGroup> {
+        self.groups.lookup(id)
+    }
+
+    /// The members heard of so far, by id, of a group that such a rule names.
+    pub fn members(&self, group: SecurityGroupId) -> impl Iterator<Item = (PortId, &Member)> {
+        self.members.of(group)
+    }
+
+    /// Whether such a group's members have been pulled and are being followed.
+    /// [`Self::invalidate`] leaves this true.
+    pub fn has_members(&self, group: SecurityGroupId) -> bool {
+        self.members.tracker.knows(group)
+    }
+
+    /// One of a group's members.
+    pub fn member(&self, group: SecurityGroupId, port: PortId) -> Option<&Member> {
+        self.members.get(group, port)
+    }
+
+    /// An address group that such a rule names.
+    pub fn address_group(&self, id: AddressGroupId) -> Lookup<&AddressGroup> {
+        self.address_groups.lookup(id)
+    }
+
+    /// The QoS policy of such a port or network.
+    pub fn qos_policy(&self, id: QosPolicyId) -> Lookup<&QosPolicy> {
+        self.qos_policies.lookup(id)
+    }
+}
+
+/// Offers a push to a table, unless a newer one has been heard. `None` is a deletion.
+fn pushed<V: Revised>(
+    table: &mut Table<V>,
+    clock: &mut Clock,
+    id: V::Id,
+    value: Option<V>,
+) -> Option<Replaced<V>> {
+    let admitted = clock.admit(V::bits(id), value.as_ref().map_or(DELETED, V::revision));
+    admitted.then(|| table.push(id, value, clock.now()))?
+}

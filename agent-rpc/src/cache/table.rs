@@ -1,0 +1,172 @@
+//! The wanted objects of one type, and the choice between a push and a pull of the same one.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::Hash;
+
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+
+use super::Lookup;
+use super::clock::{Clock, DELETED, Moment};
+use super::tracker::Tracker;
+use crate::resources::{AddressGroup, Network, Port, QosPolicy, SecurityGroup};
+
+/// An object with an id and a revision.
+pub(super) trait Revised: PartialEq {
+    type Id: Copy + Ord + Hash + std::fmt::Debug;
+
+    fn id(&self) -> Self::Id;
+    fn bits(id: Self::Id) -> u128;
+    fn revision(&self) -> u64;
+    fn set_revision(&mut self, revision: u64);
+}
+
+macro_rules! revised {
+    ($($type:ty: $id:ty),*) => {$(
+        impl Revised for $type {
+            type Id = $id;
+
+            fn id(&self) -> $id {
+                self.id
+            }
+
+            fn bits(id: $id) -> u128 {
+                id.as_u128()
+            }
+
+            fn revision(&self) -> u64 {
+                self.revision
+            }
+
+            fn set_revision(&mut self, revision: u64) {
+                self.revision = revision;
+            }
+        }
+    )*};
+}
+
+revised!(Port: PortId, Network: NetworkId, SecurityGroup: SecurityGroupId,
+    AddressGroup: AddressGroupId, QosPolicy: QosPolicyId);
+
+#[derive(Debug)]
+struct Slot<V> {
+    /// `None` is known to be absent.
+    value: Option<V>,
+    pushed: Moment,
+}
+
+/// A change of the value that a table holds for an id.
+pub(super) struct Replaced<V: Revised> {
+    pub(super) id: V::Id,
+    pub(super) old: Option<V>,
+}
+
+#[derive(Debug)]
+pub(super) struct Table<V: Revised> {
+    pub(super) tracker: Tracker<V::Id>,
+    pub(super) dirty: BTreeSet<V::Id>,
+    slots: HashMap<V::Id, Slot<V>>,
+}
+
+impl<V: Revised> Table<V> {
+    pub(super) fn new(batch_size: usize) -> Self {
+        Self { tracker: Tracker::new(batch_size), dirty: BTreeSet::new(), slots: HashMap::new() }
+    }
+
+    pub(super) fn lookup(&self, id: V::Id) -> Lookup<&V> {
+        match self.slots.get(&id) {
+            None => Lookup::Unknown,
+            Some(slot) => slot.value.as_ref().map_or(Lookup::Absent, Lookup::Found),
+        }
+    }
+
+    pub(super) fn get(&self, id: V::Id) -> Option<&V> {
+        self.lookup(id).found()
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = &V> {
+        self.slots.values().filter_map(|slot| slot.value.as_ref())
+    }
+
+    /// Takes away a reason to want an object. If it was the last, returns what was held.
+    pub(super) fn release(&mut self, id: V::Id) -> Option<V> {
+        let slot = self.tracker.release(id).then(|| self.slots.remove(&id))??;
+        self.dirty.insert(id);
+        slot.value
+    }
+
+    /// Takes a push that the clock has admitted. `None` is a deletion.
+    pub(super) fn push(&mut self, id: V::Id, value: Option<V>, now: Moment) -> Option<Replaced<V>> {
+        let revision = value.as_ref().map_or(DELETED, V::revision);
+        let held = self.get(id);
+        if !self.tracker.wants(id) || held.is_some_and(|held| held.revision() > revision) {
+            return None;
+        }
+        // Not every change raises the revision. Of two such pushes, only the server knows
+        // which is the later.
+        let tied = held.is_some_and(|held| held.revision() == revision);
+        self.tracker.pushed(id);
+        let replaced = self.store(id, value);
+        self.slots.entry(id).and_modify(|slot| slot.pushed = now);
+        if tied && replaced.is_some() {
+            self.tracker.doubt(id, now);
+        }
+        replaced
+    }
+
+    /// Ends a request that was answered, and pairs each id that the answer counts for with what
+    /// it says of it.
+    pub(super) fn match_answer(
+        &mut self,
+        ids: &[V::Id],
+        values: Vec<V>,
+        asked: Moment,
+        clock: &Clock,
+    ) -> Vec<(V::Id, Option<V>)> {
+        let mut values: HashMap<V::Id, V> = values.into_iter().map(|v| (v.id(), v)).collect();
+        let counted = self.tracker.answered(ids, asked, clock.now());
+        let pair = |id| {
+            let value = values.remove(&id).filter(|_| !clock.is_deleted(V::bits(id)));
+            if value.as_ref().is_some_and(|v| clock.shows_lag(V::bits(id), v.revision(), asked)) {
+                self.tracker.retry(id, clock.now());
+            }
+            (id, value)
+        };
+        counted.into_iter().map(pair).collect()
+    }
+
+    /// Takes what a pull says of one id, unless something newer is held.
+    pub(super) fn pull(
+        &mut self,
+        id: V::Id,
+        value: Option<V>,
+        asked: Moment,
+    ) -> Option<Replaced<V>> {
+        // A push that came while the pull was under way wins a tie: if the pull is in fact the
+        // newer, its own push is still to come.
+        let overtaken = self.slots.get(&id).is_some_and(|slot| slot.pushed > asked);
+        let outdated = match (self.get(id), &value) {
+            (Some(held), Some(pulled)) if held.revision() != pulled.revision() => {
+                held.revision() > pulled.revision()
+            }
+            _ => overtaken,
+        };
+        if outdated { None } else { self.store(id, value) }
+    }
+
+    /// Holds a value for a wanted id. A new revision alone is not a change.
+    pub(super) fn store(&mut self, id: V::Id, value: Option<V>) -> Option<Replaced<V>> {
+        if !self.tracker.wants(id) {
+            return None;
+        }
+        let first = !self.slots.contains_key(&id);
+        let slot = self.slots.entry(id).or_insert(Slot { value: None, pushed: Moment::default() });
+        let mut old = std::mem::replace(&mut slot.value, value);
+        if let (Some(old), Some(new)) = (&mut old, &slot.value) {
+            old.set_revision(new.revision());
+        }
+        (first || old != slot.value).then(|| {
+            self.dirty.insert(id);
+            Replaced { id, old }
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! Pulling versioned objects.
+
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+use serde_json::{Value, json};
+use tracing::warn;
+
+use super::{PluginClient, target};
+use crate::cache::{PullRequest, Pulled};
+use crate::resources::{Primitive, Resource, ResourceType, ResourceVersions};
+use crate::{Error, Listing};
+
+/// Which objects to pull.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Filter {
+    /// These ports.
+    Ports(Vec<PortId>),
+    /// The ports that are in any of these security groups.
+    Members(Vec<SecurityGroupId>),
+    /// These networks.
+    Networks(Vec<NetworkId>),
+    /// These security groups, with their rules.
+    SecurityGroups(Vec<SecurityGroupId>),
+    /// These address groups.
+    AddressGroups(Vec<AddressGroupId>),
+    /// These QoS policies.
+    QosPolicies(Vec<QosPolicyId>),
+}
+
+impl Filter {
+    /// The type to pull, and the field and values to filter by.
+    fn parts(&self) -> (ResourceType, &'static str, Value) {
+        match self {
+            Self::Ports(ids) => (ResourceType::Port, "id", json!(ids)),
+            Self::Members(ids) => (ResourceType::Port, "security_group_ids", json!(ids)),
+            Self::Networks(ids) => (ResourceType::Network, "id", json!(ids)),
+            Self::SecurityGroups(ids) => (ResourceType::SecurityGroup, "id", json!(ids)),
+            Self::AddressGroups(ids) => (ResourceType::AddressGroup, "id", json!(ids)),
+            Self::QosPolicies(ids) => (ResourceType::QosPolicy, "id", json!(ids)),
+        }
+    }
+}
+
+impl PluginClient {
+    /// The server's object versions, which this client learns from everything that it pulls.
+    pub fn versions(&self) -> ResourceVersions {
+        self.versions.clone()
+    }
+
+    /// Learns what versions it can from one of this host's ports, its network and its groups.
+    ///
+    /// Doing so before subscribing saves queues. Nothing else depends on it.
+    pub async fn discover_versions(&self) -> Result<ResourceVersions, Error> {
+        let ports = self.ports_on_host().await?.items;
+        let sample = ports.iter().max_by_key(|port| port.device_owner.starts_with("compute:"));
+        let filter = Filter::Ports(sample.iter().map(|port| port.id).collect());
+        if let Some(Resource::Port(port)) = self.bulk_pull(&filter).await?.items.pop() {
+            let network = Filter::Networks(vec![port.network_id]);
+            let groups = Filter::SecurityGroups(port.security_groups);
+            tokio::try_join!(self.bulk_pull(&network), self.bulk_pull(&groups))?;
+        }
+        Ok(self.versions())
+    }
+
+    /// Fetches objects, at the server's own versions. It changes nothing on the server.
+    pub async fn bulk_pull(&self, filter: &Filter) -> Result<Listing<Resource>, Error> {
+        let (kind, field, values) = filter.parts();
+        let mut listing = Listing::default();
+        // The server would answer an empty list of groups with every port in the cloud.
+        if values == json!([]) {
+            return Ok(listing);
+        }
+        let args =
+            json!({"resource_type": kind, "version": null, "filter_kwargs": {field: values}});
+        let reply = self.transport.call_raw(&target(1), "bulk_pull", &args).await?;
+        let objects: Vec<Primitive<'_>> =
+            reply.parse().map_err(|error| Error::invalid("reply to bulk_pull", error))?;
+        for object in objects {
+            object.teach(&self.versions);
+            match object.read() {
+                Ok(resource) => listing.items.push(resource),
+                Err(malformed) => listing.malformed.push(malformed),
+            }
+        }
+        Ok(listing)
+    }
+
+    /// Carries out a cache's request, after the pause that it asks for, and logs a failure.
+    ///
+    /// An object that cannot be read is logged and left out. The cache then treats it as
+    /// absent, which allows no traffic.
+    pub async fn pull(&self, request: &PullRequest) -> Result<Pulled, Error> {
+        if !request.pause().is_zero() {
+            tokio::time::sleep(request.pause()).await;
+        }
+        let (kind, ..) = request.filter().parts();
+        let listing = self.bulk_pull(request.filter()).await.inspect_err(|error| match error {
+            // These have been logged where they happened.
+            Error::Closed | Error::Unavailable(_) | Error::Broker(_) => {}
+            _ => warn!("Cannot pull {kind} objects, will ask again: {error}"),
+        })?;
+        for malformed in &listing.malformed {
+            warn!("Treated as absent: {kind} {malformed}");
+        }
+        Ok(listing.items)
+    }
+}

@@ -1,0 +1,258 @@
+//! Neutron's versioned objects, as the server pushes them and as `bulk_pull` returns them.
+//!
+//! Only the fields that agents use are kept, and unknown ones are ignored, so objects of any
+//! minor version can be read.
+
+mod network;
+mod port;
+mod qos;
+mod security;
+#[cfg(test)]
+mod tests;
+mod trunk;
+mod versions;
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use neutron_types::{
+    AddressGroupId, NetworkId, PortId, QosPolicyId, RuleId, SecurityGroupId, TrunkId,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+use tracing::warn;
+
+pub use self::network::{Network, Segment};
+pub use self::port::{AddressPair, Binding, BindingLevel, FixedIp, Port, PortStatus};
+pub use self::qos::{QosPolicy, QosRule};
+pub use self::security::{AddressGroup, Direction, EtherType, Rule, SecurityGroup};
+pub use self::trunk::{SubPort, Trunk, TrunkStatus};
+pub use self::versions::ResourceVersions;
+use crate::lenient::or_default;
+use crate::{Error, Malformed};
+
+/// A type of object. It prints as the server's name for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ResourceType {
+    /// [`Port`].
+    Port,
+    /// [`Network`].
+    Network,
+    /// [`SecurityGroup`].
+    SecurityGroup,
+    /// [`Rule`].
+    SecurityGroupRule,
+    /// [`AddressGroup`].
+    AddressGroup,
+    /// [`QosPolicy`].
+    QosPolicy,
+    /// [`Trunk`].
+    Trunk,
+    /// [`SubPort`].
+    SubPort,
+}
+
+impl ResourceType {
+    /// From Neutron 21's version to Neutron 29's. The major version has always been 1.
+    fn supported_minor_versions(self) -> RangeInclusive<u16> {
+        match self {
+            Self::Port => 7..=11,
+            Self::Network => 1..=3,
+            Self::SecurityGroup => 5..=6,
+            Self::SecurityGroupRule => 2..=3,
+            Self::AddressGroup => 2..=2,
+            Self::QosPolicy => 10..=10,
+            Self::Trunk => 1..=1,
+            Self::SubPort => 0..=0,
+        }
+    }
+}
+
+impl fmt::Display for ResourceType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// An object of any type.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resource {
+    /// A port.
+    Port(Box<Port>),
+    /// A network.
+    Network(Network),
+    /// A security group.
+    SecurityGroup(SecurityGroup),
+    /// A security group's rule.
+    Rule(Rule),
+    /// An address group.
+    AddressGroup(AddressGroup),
+    /// A QoS policy.
+    QosPolicy(QosPolicy),
+    /// A trunk.
+    Trunk(Trunk),
+    /// A trunk's subport.
+    SubPort(SubPort),
+}
+
+/// The id of an object of any type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ResourceId {
+    /// A port's.
+    Port(PortId),
+    /// A network's.
+    Network(NetworkId),
+    /// A security group's.
+    SecurityGroup(SecurityGroupId),
+    /// A rule's.
+    Rule(RuleId),
+    /// An address group's.
+    AddressGroup(AddressGroupId),
+    /// A QoS policy's.
+    QosPolicy(QosPolicyId),
+    /// A trunk's.
+    Trunk(TrunkId),
+    /// A subport's: its trunk and its port.
+    SubPort(TrunkId, PortId),
+}
+
+/// News of one object. Pushes can be repeated, and can overtake each other.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Push {
+    /// It was created or changed, and is now like this.
+    Updated(Resource),
+    /// It was deleted.
+    Deleted(ResourceId),
+    /// It was created or changed, but could not be read. This has been logged.
+    Unreadable(ResourceId),
+}
+
+/// An object as it travels, with its fields not yet read.
+#[derive(Deserialize)]
+pub(crate) struct Primitive<'a> {
+    #[serde(rename = "versioned_object.name")]
+    kind: ResourceType,
+    #[serde(rename = "versioned_object.version")]
+    version: &'a str,
+    #[serde(rename = "versioned_object.data", borrow)]
+    data: &'a RawValue,
+}
+
+impl Primitive<'_> {
+    pub(crate) fn read(&self) -> Result<Resource, Malformed> {
+        self.read_fields().map_err(|error| Malformed::new(self.data, &error))
+    }
+
+    fn read_fields(&self) -> serde_json::Result<Resource> {
+        use serde_json::from_str;
+        let data = self.data.get();
+        Ok(match self.kind {
+            ResourceType::Port => {
+                Resource::Port(Box::new(from_str::<port::PortFields>(data)?.into()))
+            }
+            ResourceType::Network => {
+                let mut network: Network = from_str(data)?;
+                network.segments.sort_by_key(|segment| segment.id);
+                Resource::Network(network)
+            }
+            ResourceType::SecurityGroup => {
+                Resource::SecurityGroup(from_str::<security::GroupFields<'_>>(data)?.into())
+            }
+            ResourceType::SecurityGroupRule => {
+                Resource::Rule(from_str::<security::RuleFields>(data)?.into())
+            }
+            ResourceType::AddressGroup => {
+                Resource::AddressGroup(from_str::<security::AddressGroupFields>(data)?.into())
+            }
+            ResourceType::QosPolicy => Resource::QosPolicy(from_str(data)?),
+            ResourceType::Trunk => Resource::Trunk(from_str(data)?),
+            ResourceType::SubPort => Resource::SubPort(from_str(data)?),
+        })
+    }
+
+    fn id(&self) -> serde_json::Result<ResourceId> {
+        fn id<T: DeserializeOwned>(data: &RawValue) -> serde_json::Result<T> {
+            #[derive(Deserialize)]
+            struct Named<T> {
+                id: T,
+            }
+            serde_json::from_str::<Named<T>>(data.get()).map(|named| named.id)
+        }
+        Ok(match self.kind {
+            ResourceType::Port => ResourceId::Port(id(self.data)?),
+            ResourceType::Network => ResourceId::Network(id(self.data)?),
+            ResourceType::SecurityGroup => ResourceId::SecurityGroup(id(self.data)?),
+            ResourceType::SecurityGroupRule => ResourceId::Rule(id(self.data)?),
+            ResourceType::AddressGroup => ResourceId::AddressGroup(id(self.data)?),
+            ResourceType::QosPolicy => ResourceId::QosPolicy(id(self.data)?),
+            ResourceType::Trunk => ResourceId::Trunk(id(self.data)?),
+            ResourceType::SubPort => {
+                let SubPort { trunk_id, port_id, .. } = serde_json::from_str(self.data.get())?;
+                ResourceId::SubPort(trunk_id, port_id)
+            }
+        })
+    }
+
+    /// Fails only if not even the id can be read, so that no tenant's value can cause a gap.
+    pub(crate) fn to_push(&self, deleted: bool) -> Result<Push, Error> {
+        let id = || self.id().map_err(|error| Error::invalid(format!("{} id", self.kind), error));
+        if deleted {
+            return id().map(Push::Deleted);
+        }
+        self.read().map(Push::Updated).or_else(|malformed| {
+            warn!("Pushed {} {malformed}", self.kind);
+            id().map(Push::Unreadable)
+        })
+    }
+
+    /// Notes the version of a pulled object, and for a group that of its rules.
+    pub(crate) fn teach(&self, versions: &ResourceVersions) {
+        #[derive(Deserialize)]
+        struct Rules<'a> {
+            #[serde(borrow)]
+            rules: Vec<Primitive<'a>>,
+        }
+        if let Ok(version) = self.version.parse() {
+            versions.learn(self.kind, version);
+        }
+        if self.kind == ResourceType::SecurityGroup
+            && let Ok(Rules { rules }) = serde_json::from_str(self.data.get())
+            && let Some(rule) = rules.first()
+        {
+            rule.teach(versions);
+        }
+    }
+}
+
+/// An object inside another.
+#[derive(Deserialize)]
+struct Child<T> {
+    #[serde(rename = "versioned_object.data")]
+    data: T,
+}
+
+fn children<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    let children: Vec<Child<T>> = or_default(list)?;
+    Ok(children.into_iter().map(|child| child.data).collect())
+}
+
+fn optional_child<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    child: D,
+) -> Result<Option<T>, D::Error> {
+    Ok(Option::<Child<T>>::deserialize(child)?.map(|child| child.data))
+}
+
+/// The children that can be read. The others are logged.
+fn readable_children<T: DeserializeOwned>(
+    kind: ResourceType,
+    children: Vec<&RawValue>,
+) -> impl Iterator<Item = T> {
+    children.into_iter().filter_map(move |child| {
+        let report = |error: &_| warn!("Ignored: {kind} {}", Malformed::new(child, error));
+        serde_json::from_str(child.get()).inspect_err(report).ok()
+    })
+}

@@ -1,0 +1,53 @@
+//! Networks and their segments.
+
+use neutron_types::{NetworkId, NetworkType, QosPolicyId, SegmentId, SegmentationId};
+use serde::Deserialize;
+
+use super::children;
+use crate::lenient::or_default;
+
+/// A network.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct Network {
+    /// Its id.
+    pub id: NetworkId,
+    /// A number that grows as it changes.
+    #[serde(rename = "revision_number", default, deserialize_with = "or_default")]
+    pub revision: u64,
+    /// Its MTU.
+    pub mtu: Option<u32>,
+    /// Its segments, sorted by id.
+    #[serde(default, deserialize_with = "children")]
+    pub segments: Vec<Segment>,
+    /// The QoS policy of those of its ports that have none of their own.
+    pub qos_policy_id: Option<QosPolicyId>,
+}
+
+impl Network {
+    /// A network with no segments.
+    pub fn new(id: NetworkId) -> Self {
+        Self { id, revision: 0, mtu: None, segments: Vec::new(), qos_policy_id: None }
+    }
+}
+
+/// One way in which a network is carried between hosts.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct Segment {
+    /// Its id.
+    pub id: SegmentId,
+    /// Its type.
+    pub network_type: NetworkType,
+    /// For a flat or VLAN segment, the physical network.
+    pub physical_network: Option<String>,
+    /// Its VLAN, VNI or GRE key.
+    pub segmentation_id: Option<SegmentationId>,
+}
+
+impl Segment {
+    /// A segment with neither a physical network nor a segmentation id.
+    pub fn new(id: SegmentId, network_type: NetworkType) -> Self {
+        Self { id, network_type, physical_network: None, segmentation_id: None }
+    }
+}

@@ -1,0 +1,89 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+fn id(n: u128) -> String {
+    PortId::from_u128(n).to_string()
+}
+
+fn object(name: &str, data: Value) -> Value {
+    json!({"versioned_object.name": name, "versioned_object.version": "1.0", "versioned_object.data": data})
+}
+
+fn push(name: &str, data: Value) -> Push {
+    let text = object(name, data).to_string();
+    serde_json::from_str::<Primitive<'_>>(&text).unwrap().to_push(false).unwrap()
+}
+
+fn port(extra: Value) -> Port {
+    let mut data = json!({"id": id(1), "network_id": id(2), "mac_address": "FA-16-3E-00-00-01",
+        "admin_state_up": true, "device_owner": "compute:nova", "security": null, "from_the_future": 1});
+    data.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    let Push::Updated(Resource::Port(port)) = push("Port", data) else { panic!("unreadable") };
+    *port
+}
+
+#[test]
+fn an_odd_address_pair_is_left_out_alone() {
+    let pair =
+        |ip| object("AllowedAddressPair", json!({"mac_address": "fa163e000002", "ip_address": ip}));
+    let port =
+        port(json!({"allowed_address_pairs": [pair("10/8"), pair("10.0.0.9"), pair("::/0")]}));
+    let prefixes: Vec<_> = port.address_pairs.iter().map(|pair| pair.prefix.to_string()).collect();
+    assert_eq!(prefixes, ["10.0.0.9/32", "::/0"]);
+    assert_eq!(port.ignored, ["pair fa163e000002 10/8"]);
+    assert!(port.port_security, "null means enabled");
+}
+
+#[test]
+fn a_migrating_port_has_each_hosts_own_segment() {
+    let binding = |host, status, profile| {
+        object("PortBinding", json!({"host": host, "status": status, "profile": profile}))
+    };
+    let level = |host, level, vlan| {
+        let segment = json!({"id": id(vlan), "network_type": "vlan", "segmentation_id": vlan});
+        let data =
+            json!({"host": host, "level": level, "segment": object("NetworkSegment", segment)});
+        object("PortBindingLevel", data)
+    };
+    let port = port(json!({
+        "bindings": [binding("b", "INACTIVE", "not json"), binding("a", "ACTIVE", r#"{"migrating_to": "c"}"#)],
+        "binding_levels": [level("a", 1, 11), level("b", 0, 20), level("a", 0, 10)],
+        "hints": object("PortHints", json!({"hints": r#"{"openvswitch": {"other_config": {"k": "v"}}}"#})),
+    }));
+    let vlan = |host| port.segment(host).unwrap().segmentation_id.unwrap().0;
+    assert_eq!([vlan("a"), vlan("b"), vlan("c")], [11, 20, 11]);
+    assert_eq!(["a", "b", "c", "d"].map(|host| port.concerns(host)), [true, true, true, false]);
+    assert_eq!(port.migration_target(), Some("c"));
+    assert_eq!(port.other_config["k"], "v");
+}
+
+#[test]
+fn an_odd_rule_stays_text_or_goes_but_never_widens() {
+    let rule = |n, key: &str, value: Value| {
+        let data = json!({"id": id(n), "security_group_id": id(1), "direction": "ingress",
+            "ethertype": "IPv4", key: value});
+        object("SecurityGroupRule", data)
+    };
+    let rules = [
+        rule(2, "protocol", json!("carrier-pigeon")),
+        rule(3, "remote_ip_prefix", json!("10.0.0.0/99")),
+        rule(4, "remote_group_id", json!("nonsense")),
+        rule(5, "port_range_min", json!(70000)),
+    ];
+    let Push::Updated(Resource::SecurityGroup(group)) =
+        push("SecurityGroup", json!({"id": id(1), "stateful": false, "rules": rules}))
+    else {
+        panic!("unreadable")
+    };
+    let [protocol, prefix] = &group.rules[..] else { panic!("{group:?}") };
+    assert_eq!(protocol.protocol.as_deref(), Some("carrier-pigeon"));
+    assert_eq!(prefix.remote_prefix.as_deref(), Some("10.0.0.0/99"));
+    assert!(!group.stateful);
+}
+
+#[test]
+fn an_unreadable_object_is_named() {
+    let unreadable = Push::Unreadable(ResourceId::Port(PortId::from_u128(1)));
+    assert_eq!(push("Port", json!({"id": id(1), "mac_address": 7})), unreadable);
+}

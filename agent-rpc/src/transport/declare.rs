@@ -1,0 +1,116 @@
+//! Declaring exchanges and queues, and explaining a refusal.
+
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions};
+use lapin::types::{FieldTable, ShortString};
+use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
+use tracing::debug;
+
+use super::topology::{Exchange, Queue};
+use crate::Error;
+
+/// A name as AMQP carries it: 255 bytes at most.
+pub(super) fn short(name: &str) -> Result<ShortString, Error> {
+    ShortString::try_new(name).map_err(|_| Error::invalid("name over 255 bytes long", name))
+}
+
+/// A channel for declarations. Each refusal closes it, so it reopens as needed.
+pub(super) struct Declarer<'a> {
+    connection: &'a Connection,
+    channel: Option<Channel>,
+}
+
+impl<'a> Declarer<'a> {
+    pub(super) fn new(connection: &'a Connection) -> Self {
+        Self { connection, channel: None }
+    }
+
+    pub(super) async fn channel(&mut self) -> Result<&Channel, Error> {
+        let channel = match self.channel.take().filter(|channel| channel.status().connected()) {
+            Some(channel) => channel,
+            None => self.connection.create_channel().await.map_err(Error::broker)?,
+        };
+        Ok(self.channel.insert(channel))
+    }
+
+    /// Declares an exchange, and says whether it is durable. Like oslo.messaging, this accepts
+    /// a transient one where the settings ask for a durable one.
+    pub(super) async fn exchange(&mut self, exchange: &Exchange) -> Result<bool, Error> {
+        let kind = if exchange.fanout { ExchangeKind::Fanout } else { ExchangeKind::Topic };
+        let Exchange { mut durable, auto_delete, .. } = *exchange;
+        loop {
+            let options = ExchangeDeclareOptions { durable, auto_delete, ..Default::default() };
+            let (name, channel) = (short(&exchange.name)?, self.channel().await?);
+            let declared =
+                channel.exchange_declare(name, kind.clone(), options, FieldTable::default());
+            let Err(error) = declared.await else { return Ok(durable) };
+            match differing_property(&error) {
+                Some("durable") if durable => durable = false,
+                property => {
+                    let options = property.map(|property| exchange.options_for(property));
+                    return Err(refusal("exchange", &exchange.name, options, &error));
+                }
+            }
+        }
+    }
+
+    /// Declares a queue, with the same tolerance.
+    pub(super) async fn queue(&mut self, queue: &Queue) -> Result<(), Error> {
+        let Queue { mut durable, auto_delete, .. } = *queue;
+        loop {
+            let options = QueueDeclareOptions { durable, auto_delete, ..Default::default() };
+            let (name, channel) = (short(&queue.name)?, self.channel().await?);
+            let declared = channel.queue_declare(name, options, queue.arguments.clone());
+            let Err(error) = declared.await else { return Ok(()) };
+            match differing_property(&error) {
+                Some("durable") if durable && !queue.must_be_durable() => durable = false,
+                property => {
+                    let options = property.map(|property| queue.options_for(property));
+                    return Err(refusal("queue", &queue.name, options, &error));
+                }
+            }
+        }
+    }
+
+    /// Declares a queue and has an exchange feed it.
+    pub(super) async fn bound_queue(
+        &mut self,
+        exchange: &Exchange,
+        queue: &mut Queue,
+        key: &str,
+    ) -> Result<(), Error> {
+        // oslo.messaging makes the queue transient too, and may come to use it after us.
+        queue.durable &= self.exchange(exchange).await? || queue.must_be_durable();
+        self.queue(queue).await?;
+        let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
+        let channel = self.channel().await?;
+        let bound =
+            channel.queue_bind(queue, exchange, key, Default::default(), Default::default());
+        bound.await.map_err(Error::broker)
+    }
+
+    /// Deletes a queue if it can. One that stays expires by itself.
+    pub(super) async fn delete(&mut self, name: &str) -> bool {
+        let deleted = async {
+            let (name, channel) = (short(name)?, self.channel().await?);
+            channel.queue_delete(name, QueueDeleteOptions::default()).await.map_err(Error::broker)
+        };
+        deleted.await.inspect_err(|error| debug!("Cannot delete queue {name}: {error}")).is_ok()
+    }
+}
+
+/// The property that RabbitMQ names in `inequivalent arg 'durable' for queue ...`.
+fn differing_property(error: &lapin::Error) -> Option<&str> {
+    let ErrorKind::ProtocolError(error) = error.kind() else { return None };
+    let (_, rest) = error.get_message().as_str().split_once("inequivalent arg '")?;
+    rest.split('\'').next()
+}
+
+fn refusal(kind: &str, name: &str, options: Option<&'static str>, error: &lapin::Error) -> Error {
+    let object = format!("{kind} {name}");
+    match (options, error.kind()) {
+        (Some(options), ErrorKind::ProtocolError(error)) => {
+            Error::Mismatch { object, options, detail: error.get_message().to_string() }
+        }
+        _ => Error::Broker(format!("cannot declare {object}: {error}")),
+    }
+}

@@ -1,0 +1,221 @@
+//! oslo.messaging's message format: a JSON object, as a string, inside a JSON object.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::value::RawValue;
+use uuid::Uuid;
+
+use super::Target;
+use crate::{Error, RemoteError, Version};
+
+/// 32 random hex digits, the form of message ids and of random queue names.
+pub(super) fn random_id() -> String {
+    Uuid::new_v4().simple().to_string()
+}
+
+/// Where the answer to a call goes.
+#[derive(Debug, Clone, Serialize)]
+pub(super) struct ReplyTo {
+    #[serde(rename = "_msg_id")]
+    pub(super) call_id: String,
+    #[serde(rename = "_reply_q")]
+    pub(super) queue: String,
+}
+
+/// One value of a message, left as text until its type is known. It owns the whole message
+/// so that a large value is never copied.
+pub(crate) struct Json {
+    message: String,
+    range: Option<Range<usize>>,
+}
+
+impl Json {
+    pub(crate) fn parse<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
+        serde_json::from_str(self.range.clone().map_or("null", |range| &self.message[range]))
+    }
+}
+
+/// Where `value`, which was parsed out of `message`, lies in it.
+fn range_in(message: &str, value: Option<&RawValue>) -> Option<Range<usize>> {
+    let text = value?.get();
+    let start = text.as_ptr().addr() - message.as_ptr().addr();
+    Some(start..start + text.len())
+}
+
+fn seal(message: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let message = serde_json::to_string(message).map_err(|e| Error::invalid("message", e))?;
+    Ok(json!({"oslo.version": "2.0", "oslo.message": message}).to_string().into_bytes())
+}
+
+fn open(body: Vec<u8>) -> Result<String, Error> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        #[serde(rename = "oslo.message")]
+        message: Option<String>,
+    }
+    match serde_json::from_slice::<Envelope>(&body).map_err(unreadable)?.message {
+        Some(message) => Ok(message),
+        None => String::from_utf8(body).map_err(|_| Error::invalid("message", "not UTF-8")),
+    }
+}
+
+/// serde's own text can quote the message, whose context may hold a user's token.
+fn unreadable(error: serde_json::Error) -> Error {
+    Error::invalid("message", format!("{:?} error at byte {}", error.classify(), error.column()))
+}
+
+/// Writes a call, or without `reply_to` a cast, in a fresh administrator's context.
+pub(super) fn encode_request(
+    target: &Target,
+    method: &str,
+    args: &impl Serialize,
+    reply_to: Option<&ReplyTo>,
+) -> Result<Vec<u8>, Error> {
+    #[derive(Serialize)]
+    struct Message<'a, A> {
+        method: &'a str,
+        args: &'a A,
+        version: Version,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<&'a str>,
+        #[serde(flatten)]
+        reply_to: Option<&'a ReplyTo>,
+        _unique_id: String,
+        _context_is_admin: bool,
+        _context_roles: [&'a str; 3],
+        _context_request_id: String,
+        _context_timestamp: String,
+    }
+    seal(&Message {
+        method,
+        args,
+        version: target.version,
+        namespace: target.namespace.as_deref(),
+        reply_to,
+        _unique_id: random_id(),
+        _context_is_admin: true,
+        _context_roles: ["admin", "member", "reader"],
+        _context_request_id: format!("req-{}", Uuid::new_v4()),
+        _context_timestamp: jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M:%S.%6f").to_string(),
+    })
+}
+
+/// A cast or call as it arrived. The sender's context is not kept.
+pub(super) struct RequestMessage {
+    pub(super) method: String,
+    pub(super) version: Version,
+    pub(super) namespace: Option<String>,
+    pub(super) unique_id: Option<String>,
+    pub(super) reply_to: Option<ReplyTo>,
+    pub(super) args: Json,
+}
+
+pub(super) fn decode_request(body: Vec<u8>) -> Result<RequestMessage, Error> {
+    #[derive(Deserialize)]
+    struct Fields<'a> {
+        method: String,
+        version: Option<String>,
+        namespace: Option<String>,
+        #[serde(borrow)]
+        args: Option<&'a RawValue>,
+        _unique_id: Option<String>,
+        _msg_id: Option<String>,
+        _reply_q: Option<String>,
+    }
+    let message = open(body)?;
+    let Fields { method, version, namespace, args, _unique_id, _msg_id, _reply_q } =
+        serde_json::from_str(&message).map_err(unreadable)?;
+    let range = range_in(&message, args);
+    Ok(RequestMessage {
+        method,
+        version: version.map(|text| text.parse()).transpose()?.unwrap_or_default(),
+        namespace,
+        unique_id: _unique_id,
+        reply_to: _msg_id.zip(_reply_q).map(|(call_id, queue)| ReplyTo { call_id, queue }),
+        args: Json { message, range },
+    })
+}
+
+pub(super) fn encode_reply(
+    call_id: &str,
+    outcome: Result<&impl Serialize, &RemoteError>,
+) -> Result<Vec<u8>, Error> {
+    #[derive(Serialize)]
+    struct Message<'a, T> {
+        _msg_id: &'a str,
+        _unique_id: String,
+        result: Option<&'a T>,
+        failure: Option<String>,
+        ending: bool,
+    }
+    let failure = outcome.err().map(|RemoteError { class, module, message }| {
+        json!({"class": class, "module": module, "message": message, "tb": [], "args": [message],
+            "kwargs": {}})
+        .to_string()
+    });
+    let result = outcome.ok();
+    seal(&Message { _msg_id: call_id, _unique_id: random_id(), result, failure, ending: true })
+}
+
+/// The answer to a call.
+pub(super) struct ReplyMessage {
+    pub(super) call_id: String,
+    pub(super) outcome: Result<Json, Error>,
+}
+
+/// Reads a reply. A keep-alive, which only says that the call is still running, gives `None`.
+pub(super) fn decode_reply(body: Vec<u8>) -> Result<Option<ReplyMessage>, Error> {
+    #[derive(Deserialize)]
+    struct Fields<'a> {
+        _msg_id: String,
+        #[serde(borrow)]
+        result: Option<&'a RawValue>,
+        failure: Option<String>,
+        #[serde(default)]
+        ending: bool,
+    }
+    let message = open(body)?;
+    let Fields { _msg_id: call_id, result, failure, ending } =
+        serde_json::from_str(&message).map_err(unreadable)?;
+    let range = range_in(&message, result);
+    let outcome = match failure {
+        Some(failure) => Err(serde_json::from_str(&failure).map_or_else(unreadable, Error::Remote)),
+        None if ending => Ok(Json { message, range }),
+        None => return Ok(None),
+    };
+    Ok(Some(ReplyMessage { call_id, outcome }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_without_an_envelope_is_read_as_it_is() {
+        let request = decode_request(br#"{"method": "m", "args": {"a": [1]}}"#.into()).unwrap();
+        assert_eq!((request.method.as_str(), request.version), ("m", Version::new(1, 0)));
+        assert_eq!(request.args.parse::<serde_json::Value>().unwrap(), json!({"a": [1]}));
+        assert!(request.reply_to.is_none());
+    }
+
+    #[test]
+    fn a_keep_alive_is_not_an_answer() {
+        let reply = |ending| {
+            let message =
+                json!({"_msg_id": "1", "result": null, "failure": null, "ending": ending});
+            decode_reply(seal(&message).unwrap()).unwrap()
+        };
+        assert!(reply(false).is_none());
+        assert_eq!(reply(true).unwrap().outcome.unwrap().parse::<Option<u8>>().unwrap(), None);
+    }
+
+    #[test]
+    fn an_unreadable_message_is_not_quoted() {
+        for body in [r#""gAAAA-token""#, r#"{"oslo.message": "\"gAAAA-token\""}"#] {
+            let error = decode_request(body.into()).err().unwrap();
+            assert!(!format!("{error} {error:?}").contains("token"), "{error}");
+        }
+    }
+}

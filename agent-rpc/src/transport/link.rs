@@ -1,0 +1,213 @@
+//! One live connection: publishing on it, and the calls that wait for replies on it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
+use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer, ErrorKind};
+use tokio::sync::{Mutex as AsyncMutex, oneshot};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use super::declare::{Declarer, short};
+use super::dial::Socket;
+use super::envelope::{self, Json, ReplyTo};
+use super::lock;
+use super::topology::{Exchange, Queue};
+use crate::{Error, Settings};
+
+const PERSISTENT: u8 = 2;
+const NOT_FOUND: u16 = 404;
+
+/// A message and where it goes.
+pub(super) struct Outgoing<'a> {
+    /// `None` is the default exchange, which routes by queue name.
+    pub(super) exchange: Option<&'a Exchange>,
+    pub(super) key: &'a str,
+    pub(super) body: &'a [u8],
+    /// Set for a call: how long its caller will wait.
+    pub(super) expiry: Option<Duration>,
+}
+
+#[derive(Default)]
+struct Publisher {
+    channel: Option<Channel>,
+    declared: HashSet<String>,
+}
+
+type Answer = oneshot::Sender<Result<Json, Error>>;
+
+pub(super) struct Link {
+    pub(super) connection: Connection,
+    socket: Socket,
+    reply_queue: String,
+    calls: Mutex<HashMap<String, Answer>>,
+    direct: AsyncMutex<Publisher>,
+    /// A fanout exchange vanishes with its last queue, and publishing to it then closes the
+    /// channel. Calls must not share that fate.
+    fanout: AsyncMutex<Publisher>,
+    cause: Mutex<Error>,
+    down: CancellationToken,
+}
+
+impl Link {
+    /// Makes a connection ready for calls. The consumer yields their replies.
+    pub(super) async fn open(
+        settings: &Settings,
+        (connection, socket): (Connection, Socket),
+        reply_queue: &Queue,
+    ) -> Result<(Self, Consumer), Error> {
+        let mut declarer = Declarer::new(&connection);
+        declarer.queue(reply_queue).await?;
+        // There are only as many replies as we make calls, so they need no flow control.
+        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let arguments = reply_queue.consumer_arguments(&settings.rabbit);
+        let (name, channel) = (short(&reply_queue.name)?, declarer.channel().await?);
+        let replies = channel.basic_consume(name, "".into(), options, arguments).await;
+        let replies = replies.map_err(Error::broker)?;
+        let link = Self {
+            connection,
+            socket,
+            reply_queue: reply_queue.name.clone(),
+            calls: Mutex::default(),
+            direct: AsyncMutex::default(),
+            fanout: AsyncMutex::default(),
+            cause: Mutex::new(Error::Closed),
+            down: CancellationToken::new(),
+        };
+        Ok((link, replies))
+    }
+
+    /// Ends the connection, and with it everything that runs under [`Self::while_up`].
+    pub(super) fn fail(&self, cause: Error) {
+        *lock(&self.cause) = cause;
+        self.down.cancel();
+        self.socket.shut_down();
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        !self.down.is_cancelled() && self.connection.status().connected()
+    }
+
+    pub(super) async fn while_up<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let finished = self.down.run_until_cancelled(work).await;
+        finished.unwrap_or_else(|| Err(lock(&self.cause).clone()))
+    }
+
+    /// Sends a message and waits until the broker has taken it.
+    pub(super) async fn publish(&self, message: Outgoing<'_>) -> Result<(), Error> {
+        let mut properties = BasicProperties::default()
+            .with_content_type("application/json".into())
+            .with_content_encoding("utf-8".into())
+            .with_delivery_mode(PERSISTENT);
+        if let Some(expiry) = message.expiry {
+            let millis = u32::try_from(expiry.as_millis()).unwrap_or(u32::MAX);
+            properties = properties.with_expiration(millis.to_string().into());
+        }
+        let options = BasicPublishOptions { mandatory: message.expiry.is_some(), immediate: false };
+        let exchange = short(message.exchange.map_or("", |exchange| &exchange.name))?;
+        let key = short(message.key)?;
+
+        let mut may_retry = true;
+        loop {
+            let channel = self.channel_for(message.exchange).await?;
+            let (exchange, key, properties) = (exchange.clone(), key.clone(), properties.clone());
+            let confirmed = async {
+                channel.basic_publish(exchange, key, options, message.body, properties).await?.await
+            };
+            match confirmed.await {
+                Ok(Confirmation::Ack(None)) => return Ok(()),
+                // With several messages in flight, the one returned may be another call's.
+                Ok(Confirmation::Ack(Some(returned))) => {
+                    let error = Error::NoServer(returned.delivery.routing_key.to_string());
+                    self.fail_call_named_in(&returned.delivery.data, &error);
+                    return Ok(());
+                }
+                Ok(_) => return Err(Error::broker("it refused the message")),
+                // The exchange was deleted. A new channel declares it again.
+                Err(error) if may_retry && is_not_found(&error) => may_retry = false,
+                Err(error) => return Err(Error::broker(error)),
+            }
+        }
+    }
+
+    /// An open channel with confirms on, for an exchange that has been declared.
+    async fn channel_for(&self, exchange: Option<&Exchange>) -> Result<Channel, Error> {
+        let fanout = exchange.is_some_and(|exchange| exchange.fanout);
+        let mut publisher = if fanout { &self.fanout } else { &self.direct }.lock().await;
+        let channel = match publisher.channel.clone().filter(|open| open.status().connected()) {
+            Some(channel) => channel,
+            None => {
+                let channel = self.connection.create_channel().await.map_err(Error::broker)?;
+                channel.confirm_select(Default::default()).await.map_err(Error::broker)?;
+                *publisher = Publisher { channel: Some(channel.clone()), ..Default::default() };
+                channel
+            }
+        };
+        if let Some(exchange) = exchange
+            && !publisher.declared.contains(&exchange.name)
+        {
+            Declarer::new(&self.connection).exchange(exchange).await?;
+            publisher.declared.insert(exchange.name.clone());
+        }
+        Ok(channel)
+    }
+
+    /// Starts to wait for the reply to a call that is about to be sent.
+    pub(super) fn expect_reply(&self) -> PendingCall<'_> {
+        let reply_to = ReplyTo { call_id: envelope::random_id(), queue: self.reply_queue.clone() };
+        let (sender, answer) = oneshot::channel();
+        lock(&self.calls).insert(reply_to.call_id.clone(), sender);
+        PendingCall { link: self, reply_to, answer }
+    }
+
+    /// Hands a reply to the call that waits for it.
+    pub(super) fn deliver_reply(&self, body: Vec<u8>, limit: usize) {
+        if body.len() > limit {
+            return self.fail_call_named_in(&body, &Error::TooLarge { size: body.len(), limit });
+        }
+        match envelope::decode_reply(body) {
+            Ok(Some(reply)) => match lock(&self.calls).remove(&reply.call_id) {
+                Some(answer) => drop(answer.send(reply.outcome)),
+                None => debug!("Dropped a reply that no call waits for"),
+            },
+            Ok(None) => {}
+            Err(error) => warn!("Dropped a reply: {error}"),
+        }
+    }
+
+    /// Fails the call whose id occurs in a message, without parsing the message.
+    fn fail_call_named_in(&self, body: &[u8], error: &Error) {
+        let text = String::from_utf8_lossy(body);
+        for (_, answer) in lock(&self.calls).extract_if(|id, _| text.contains(id.as_str())) {
+            drop(answer.send(Err(error.clone())));
+        }
+    }
+}
+
+fn is_not_found(error: &lapin::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ProtocolError(error) if error.get_id() == NOT_FOUND)
+}
+
+/// A call that waits for its reply. Dropping it gives up.
+pub(super) struct PendingCall<'a> {
+    link: &'a Link,
+    pub(super) reply_to: ReplyTo,
+    answer: oneshot::Receiver<Result<Json, Error>>,
+}
+
+impl PendingCall<'_> {
+    pub(super) async fn answer(&mut self) -> Result<Json, Error> {
+        (&mut self.answer).await.unwrap_or(Err(Error::Closed))
+    }
+}
+
+impl Drop for PendingCall<'_> {
+    fn drop(&mut self) {
+        lock(&self.link.calls).remove(&self.reply_to.call_id);
+    }
+}

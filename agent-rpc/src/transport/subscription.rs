@@ -1,0 +1,276 @@
+//! Listening to topics, and telling the listener whenever it may have missed something.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, error, warn};
+
+use super::declare::{Declarer, short};
+use super::inbox::Inbox;
+use super::link::Link;
+use super::topology::{Exchange, Queue, QueueKind};
+use super::{Endpoint, Request, Shared, Source, Transport, envelope, lock};
+use crate::Error;
+use crate::error::excerpt;
+use crate::retry::{LogThrottle, pause_after};
+
+/// Events that wait for the subscriber. Beyond these, messages wait on the broker.
+const BACKLOG: usize = 64;
+/// A sender that loses its connection sends its last message again.
+const REMEMBERED_IDS: usize = 16;
+const DECLARE_TIMEOUT: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// What a [`Subscription`] yields.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event<T> {
+    /// Nothing sent from now on will be missed, but anything sent before may have been. This
+    /// comes first, and again after every gap: it is the time to ask the server for its state.
+    Established,
+    /// Messages are being missed, for a reason that has been logged. The subscription mends
+    /// itself, and then yields `Established`.
+    Interrupted(Error),
+    /// A message.
+    Message(T),
+}
+
+/// A stream of messages that survives reconnects. Dropping it unsubscribes.
+#[derive(Debug)]
+pub struct Subscription<T> {
+    events: mpsc::Receiver<Event<T>>,
+    _keeps_connected: Transport,
+}
+
+impl<T> Subscription<T> {
+    /// Waits for the next event, or `None` once the transport is closed. It is cancel safe.
+    pub async fn next(&mut self) -> Option<Event<T>> {
+        self.events.recv().await
+    }
+
+    /// The next event, if one is waiting.
+    pub fn try_next(&mut self) -> Option<Event<T>> {
+        self.events.try_recv().ok()
+    }
+}
+
+/// Turns a request into what the subscriber receives.
+pub(crate) trait Incoming: Sized + Send + 'static {
+    fn accept(request: Request) -> impl Future<Output = Result<Self, Error>> + Send;
+}
+
+impl Incoming for Request {
+    async fn accept(request: Request) -> Result<Self, Error> {
+        Ok(request)
+    }
+}
+
+impl Transport {
+    /// Serves an endpoint's methods from some sources, in the order that requests arrive.
+    pub fn subscribe(
+        &self,
+        sources: impl IntoIterator<Item = Source>,
+        endpoint: Endpoint,
+    ) -> Subscription<Request> {
+        self.subscribe_as(watch::channel(sources.into_iter().collect()).1, endpoint)
+    }
+
+    /// A source that joins the list is subscribed to at once. One that leaves it is dropped
+    /// only at the next gap, so as not to cause one.
+    pub(crate) fn subscribe_as<T: Incoming>(
+        &self,
+        sources: watch::Receiver<Vec<Source>>,
+        endpoint: Endpoint,
+    ) -> Subscription<T> {
+        let (sender, events) = mpsc::channel(BACKLOG);
+        let listener = Listener {
+            shared: self.shared.clone(),
+            sources,
+            endpoint,
+            events: sender,
+            ordinals: HashMap::new(),
+            random_queues: Vec::new(),
+            recent_ids: VecDeque::new(),
+            throttle: LogThrottle::default(),
+            _running: self.shared.subscriptions.subscribe(),
+        };
+        tokio::spawn(listener.run());
+        Subscription { events, _keeps_connected: self.clone() }
+    }
+}
+
+/// The task behind a subscription.
+struct Listener<T> {
+    shared: Arc<Shared>,
+    sources: watch::Receiver<Vec<Source>>,
+    endpoint: Endpoint,
+    events: mpsc::Sender<Event<T>>,
+    /// For each fanout, which of the transport's subscriptions to it this is.
+    ordinals: HashMap<String, u32>,
+    random_queues: Vec<String>,
+    recent_ids: VecDeque<String>,
+    throttle: LogThrottle,
+    _running: watch::Receiver<()>,
+}
+
+impl<T: Incoming> Listener<T> {
+    async fn run(mut self) {
+        let (shared, events) = (self.shared.clone(), self.events.clone());
+        tokio::select! {
+            () = shared.closing.cancelled() => return,
+            () = self.stay_subscribed() => return,
+            () = events.closed() => {}
+        }
+        let link = lock(&shared.link).clone();
+        if let Some(link) = link {
+            let mut declarer = Declarer::new(&link.connection);
+            let deleting = shared.delete_queues(&mut declarer, self.random_queues);
+            shared.closing.run_until_cancelled(timeout(DECLARE_TIMEOUT, deleting)).await;
+        }
+    }
+
+    async fn stay_subscribed(&mut self) {
+        let mut failures = 0;
+        while let Ok(link) = self.shared.link().await {
+            let since = Instant::now();
+            let Err(error) = link.while_up(self.listen(&link)).await else { continue };
+            // The supervisor reports a lost connection, and paces the way back.
+            let own_fault = link.is_up();
+            if own_fault && self.throttle.admits(&error) {
+                error!("Not receiving messages, will keep trying: {error}");
+            }
+            self.emit(Event::Interrupted(error)).await;
+            if own_fault {
+                failures = if since.elapsed() > LONGEST_PAUSE { 1 } else { failures + 1 };
+                sleep(pause_after(failures, LONGEST_PAUSE)).await;
+            }
+        }
+    }
+
+    /// Subscribes and passes messages on, until that fails or there is a new source.
+    async fn listen(&mut self, link: &Link) -> Result<(), Error> {
+        let current = self.sources.borrow().clone();
+        let inbox = timeout(DECLARE_TIMEOUT, self.open(link, &current)).await;
+        let mut inbox = inbox.map_err(|_| Error::broker("it does not declare our queues"))??;
+        self.emit(Event::Established).await;
+
+        let mut sources = self.sources.clone();
+        let extended = async {
+            let is_extended = |now: &Vec<Source>| now.iter().any(|new| !current.contains(new));
+            sources.wait_for(is_extended).await.is_ok()
+        };
+        tokio::select! {
+            Err(error) = self.forward(&mut inbox) => Err(error),
+            true = extended => Ok(()),
+        }
+    }
+
+    async fn open(&mut self, link: &Link, sources: &[Source]) -> Result<Inbox, Error> {
+        let shared = self.shared.clone();
+        let mut declarer = Declarer::new(&link.connection);
+        let outdated = self.random_queues.clone();
+        let mut queues = Vec::new();
+        let mut declared = Ok(());
+        for source in sources {
+            match self.declare(&mut declarer, source).await {
+                Ok(queue) => queues.push((source.clone(), queue)),
+                Err(error) => {
+                    declared = Err(error);
+                    break;
+                }
+            }
+        }
+        // Only now, since a fanout exchange goes with its last queue, to its publishers' cost.
+        shared.delete_queues(&mut declarer, outdated).await;
+        self.random_queues.retain(|name| lock(&shared.random_queues).contains(name));
+        declared?;
+        Inbox::open(&link.connection, &shared.settings.rabbit, &queues).await
+    }
+
+    async fn declare(
+        &mut self,
+        declarer: &mut Declarer<'_>,
+        source: &Source,
+    ) -> Result<Queue, Error> {
+        let settings = &self.shared.settings;
+        let options = &settings.rabbit;
+        let by_key =
+            |key: String| (Exchange::control(settings), Queue::topic(options, key.clone()), key);
+        let (exchange, mut queue, key) = match source {
+            Source::Shared(topic) => by_key(topic.clone()),
+            Source::Host { topic, host } => by_key(format!("{topic}.{host}")),
+            Source::Fanout(topic) => {
+                let ordinal = self.ordinals.entry(topic.clone());
+                let nth = *ordinal.or_insert_with(|| self.shared.next_ordinal(topic));
+                (
+                    Exchange::fanout(options, topic),
+                    Queue::fanout(options, topic, nth),
+                    topic.clone(),
+                )
+            }
+        };
+        let name = short(&queue.name)?;
+        if queue.kind == QueueKind::Random {
+            self.random_queues.push(queue.name.clone());
+            lock(&self.shared.random_queues).insert(queue.name.clone());
+        }
+        declarer.bound_queue(&exchange, &mut queue, &key).await?;
+        if queue.kind == QueueKind::Managed {
+            // The subscriber is about to pull the present state. A backlog would replay the past.
+            let channel = declarer.channel().await?;
+            channel.queue_purge(name, Default::default()).await.map_err(Error::broker)?;
+        }
+        Ok(queue)
+    }
+
+    async fn forward(&mut self, inbox: &mut Inbox) -> Result<Infallible, Error> {
+        loop {
+            let (source, body) = inbox.next().await?;
+            match self.accept(source, body).await {
+                Ok(Some(message)) => self.emit(Event::Message(message)).await,
+                Ok(None) => {}
+                Err(error) => {
+                    if self.throttle.admits(&error) {
+                        warn!("Dropped a message: {error}");
+                    }
+                    self.emit(Event::Interrupted(error)).await;
+                    self.emit(Event::Established).await;
+                }
+            }
+        }
+    }
+
+    async fn accept(&mut self, source: Arc<Source>, body: Vec<u8>) -> Result<Option<T>, Error> {
+        let limit = self.shared.settings.max_request_size;
+        if body.len() > limit {
+            return Err(Error::TooLarge { size: body.len(), limit });
+        }
+        let envelope::RequestMessage { method, version, namespace, unique_id, reply_to, args } =
+            envelope::decode_request(body)?;
+        if let Some(id) = unique_id {
+            if self.recent_ids.contains(&id) {
+                return Ok(None);
+            }
+            self.recent_ids.truncate(REMEMBERED_IDS - 1);
+            self.recent_ids.push_front(id);
+        }
+        let refusal = self.endpoint.refusal(namespace.as_deref(), version, &method);
+        let request = Request { method, args, source, reply_to, shared: self.shared.clone() };
+        let Some(refusal) = refusal else { return T::accept(request).await.map(Some) };
+        if !request.is_call() && self.throttle.admits(&refusal) {
+            warn!("Ignored a cast: {}", excerpt(&refusal.message));
+        }
+        if let Err(error) = request.fail(&refusal).await {
+            debug!("Cannot refuse a call: {error}");
+        }
+        Ok(None)
+    }
+
+    async fn emit(&self, event: Event<T>) {
+        // If the subscriber is gone, `run` is about to notice.
+        let _ = self.events.send(event).await;
+    }
+}

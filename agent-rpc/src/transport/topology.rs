@@ -1,0 +1,175 @@
+//! The names and shapes of oslo.messaging's exchanges and queues.
+//!
+//! The broker refuses to declare an object that exists in another shape, so whatever another
+//! process also declares must be described here exactly as it is there.
+
+use lapin::types::{AMQPValue, FieldTable};
+
+use super::envelope::random_id;
+use crate::{RabbitOptions, Settings};
+
+#[derive(Debug, Clone)]
+pub(super) struct Exchange {
+    pub(super) name: String,
+    pub(super) fanout: bool,
+    pub(super) durable: bool,
+    pub(super) auto_delete: bool,
+}
+
+impl Exchange {
+    /// The exchange that routes calls and casts by topic.
+    pub(super) fn control(settings: &Settings) -> Self {
+        let options = &settings.rabbit;
+        Self {
+            name: settings.control_exchange.clone(),
+            fanout: false,
+            durable: options.amqp_durable_queues || options.rabbit_quorum_queue,
+            auto_delete: options.amqp_auto_delete,
+        }
+    }
+
+    pub(super) fn fanout(options: &RabbitOptions, topic: &str) -> Self {
+        let durable = options.rabbit_transient_quorum_queue;
+        Self { name: format!("{topic}_fanout"), fanout: true, durable, auto_delete: true }
+    }
+
+    /// The options that decide a property of this exchange.
+    pub(super) fn options_for(&self, property: &str) -> &'static str {
+        match (self.fanout, property) {
+            (true, _) => "rabbit_transient_quorum_queue",
+            (false, "durable") => "amqp_durable_queues and rabbit_quorum_queue",
+            (false, "auto_delete") => "amqp_auto_delete",
+            (false, _) => "control_exchange",
+        }
+    }
+}
+
+/// Who else knows a queue's name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum QueueKind {
+    /// A topic's shared queue or a host's queue. It outlives us.
+    Topic,
+    /// A fanout's stream, which the whole cloud reads.
+    Stream,
+    /// Ours, under a name that the next process will use again.
+    Managed,
+    /// Ours alone. These are the only queues that we ever delete.
+    Random,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Queue {
+    pub(super) name: String,
+    pub(super) kind: QueueKind,
+    pub(super) durable: bool,
+    pub(super) auto_delete: bool,
+    pub(super) arguments: FieldTable,
+}
+
+impl Queue {
+    /// The queue `topic` or `topic.host`.
+    pub(super) fn topic(options: &RabbitOptions, name: String) -> Self {
+        Self {
+            name,
+            kind: QueueKind::Topic,
+            durable: options.amqp_durable_queues || options.rabbit_quorum_queue,
+            auto_delete: options.amqp_auto_delete,
+            arguments: replication(options, options.rabbit_quorum_queue),
+        }
+    }
+
+    pub(super) fn reply(options: &RabbitOptions) -> Self {
+        Self::private(options, "reply", 1)
+    }
+
+    /// The queue from which a process's `nth` subscription to a topic reads its fanout.
+    pub(super) fn fanout(options: &RabbitOptions, topic: &str, nth: u32) -> Self {
+        let name = format!("{topic}_fanout");
+        if !options.rabbit_stream_fanout {
+            return Self::private(options, &name, nth);
+        }
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), text("stream"));
+        if let ttl @ 1.. = options.rabbit_transient_queues_ttl {
+            arguments.insert("x-max-age".into(), text(&format!("{ttl}s")));
+        }
+        Self { name, kind: QueueKind::Stream, durable: true, auto_delete: false, arguments }
+    }
+
+    /// A random name is new on every connection: the broker may still believe in the last
+    /// one, and would deal half of the messages to its consumer.
+    fn private(options: &RabbitOptions, prefix: &str, nth: u32) -> Self {
+        let (name, kind) = match (&options.hostname, &options.processname) {
+            (Some(host), Some(process)) if options.use_queue_manager => {
+                (format!("{prefix}_{host}:{process}:{nth}"), QueueKind::Managed)
+            }
+            _ => (format!("{prefix}_{}", random_id()), QueueKind::Random),
+        };
+        let durable = options.rabbit_transient_quorum_queue;
+        let mut arguments = replication(options, durable);
+        let ttl = u64::from(options.rabbit_transient_queues_ttl);
+        insert_limit(&mut arguments, "x-expires", ttl * 1000);
+        Self { name, kind, durable, auto_delete: false, arguments }
+    }
+
+    /// Quorum queues and streams cannot be transient.
+    pub(super) fn must_be_durable(&self) -> bool {
+        self.arguments.contains_key("x-queue-type")
+    }
+
+    pub(super) fn consumer_arguments(&self, options: &RabbitOptions) -> FieldTable {
+        let mut arguments = FieldTable::default();
+        if self.kind == QueueKind::Stream {
+            // Subscribers pull what is older, so a replay could only set them back.
+            arguments.insert("x-stream-offset".into(), text("next"));
+        } else if options.enable_cancel_on_failover {
+            arguments.insert("x-cancel-on-ha-failover".into(), AMQPValue::Boolean(true));
+        }
+        arguments
+    }
+
+    /// The options that decide a property of this queue.
+    pub(super) fn options_for(&self, property: &str) -> &'static str {
+        match (self.kind, property) {
+            (_, "x-expires" | "x-max-age") => "rabbit_transient_queues_ttl",
+            (_, "x-delivery-limit") => "rabbit_quorum_delivery_limit",
+            (_, "x-max-in-memory-length") => "rabbit_quorum_max_memory_length",
+            (_, "x-max-in-memory-bytes") => "rabbit_quorum_max_memory_bytes",
+            (_, "x-ha-policy") => "rabbit_ha_queues",
+            (QueueKind::Topic, "auto_delete") => "amqp_auto_delete",
+            (QueueKind::Topic, "durable") => "amqp_durable_queues and rabbit_quorum_queue",
+            (QueueKind::Topic, _) => "rabbit_quorum_queue",
+            (QueueKind::Stream, _) => "rabbit_stream_fanout",
+            (QueueKind::Managed | QueueKind::Random, _) => "rabbit_transient_quorum_queue",
+        }
+    }
+}
+
+fn replication(options: &RabbitOptions, quorum: bool) -> FieldTable {
+    let mut arguments = FieldTable::default();
+    if options.rabbit_ha_queues {
+        arguments.insert("x-ha-policy".into(), text("all"));
+    }
+    if quorum {
+        arguments.insert("x-queue-type".into(), text("quorum"));
+        for (name, limit) in [
+            ("x-delivery-limit", options.rabbit_quorum_delivery_limit.into()),
+            ("x-max-in-memory-length", options.rabbit_quorum_max_memory_length.into()),
+            ("x-max-in-memory-bytes", options.rabbit_quorum_max_memory_bytes),
+        ] {
+            insert_limit(&mut arguments, name, limit);
+        }
+    }
+    arguments
+}
+
+/// A limit of zero is left out.
+fn insert_limit(arguments: &mut FieldTable, name: &str, limit: u64) {
+    if limit > 0 {
+        arguments.insert(name.into(), AMQPValue::LongLongInt(limit.try_into().unwrap_or(i64::MAX)));
+    }
+}
+
+fn text(value: &str) -> AMQPValue {
+    AMQPValue::LongString(value.into())
+}
