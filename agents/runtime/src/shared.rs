@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::broker::{BrokerOptions, RabbitGroup};
 use crate::logging::LogOptions;
-use crate::{BrokerOptions, Options, Program, Unsupported};
+use crate::{Options, OvsdbOptions, Program, Unsupported};
 
 crate::options! {
     /// Who the agent is, and how it reports to the server.
@@ -26,28 +27,6 @@ crate::options! {
     }
 }
 
-crate::options! {
-    /// How to reach Open vSwitch.
-    pub struct OvsdbOptions {
-        ovs {
-            /// The bridge that ports are plugged into.
-            integration_bridge: String = "br-int",
-            /// `system` for the kernel's datapath, or `netdev` for the userspace one.
-            datapath_type: String = "system",
-            /// The switch's database, as `tcp:ADDRESS:PORT`, `unix:PATH` or `ssl:ADDRESS:PORT`.
-            ovsdb_connection: String = "tcp:127.0.0.1:6640",
-            /// The time allowed for a transaction.
-            ovsdb_timeout: Duration = 10,
-            /// Our private key, for an `ssl:` connection.
-            ssl_key_file: Option<PathBuf>,
-            /// Our certificate, for an `ssl:` connection.
-            ssl_cert_file: Option<PathBuf>,
-            /// The CA that signed the database's certificate, for an `ssl:` connection.
-            ssl_ca_cert_file: Option<PathBuf>,
-        }
-    }
-}
-
 pub(crate) const SHARED: Program = Program {
     name: "neutron",
     options: &[
@@ -55,6 +34,7 @@ pub(crate) const SHARED: Program = Program {
         LogOptions::DECLARED,
         OvsdbOptions::DECLARED,
         BrokerOptions::DECLARED,
+        RabbitGroup::DECLARED,
     ],
     unsupported: &[
         Unsupported::refused_if(

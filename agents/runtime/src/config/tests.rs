@@ -57,7 +57,7 @@ fn sample(text: &str) -> Sample {
 
 /// The error that a file gives, from its line number on.
 fn error(text: &str) -> String {
-    let read = |config: Config| config.read::<Sample>().and(config.read::<crate::BrokerOptions>());
+    let read = |config: Config| config.read::<Sample>().and(crate::broker_settings(&config));
     let error = load(&[text]).and_then(read).unwrap_err().to_string();
     error.split_once("/0:").unwrap().1.to_owned()
 }
