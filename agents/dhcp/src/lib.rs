@@ -1,1 +1,13 @@
-//! The Neutron DHCP agent, as a library.
+#![doc = include_str!("../README.md")]
+
+mod agent;
+mod neutron;
+mod rpc;
+mod serve;
+mod settings;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use serve::{Error, serve};
+pub use settings::{PROGRAM, Settings};

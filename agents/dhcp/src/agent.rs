@@ -1,0 +1,150 @@
+//! The main loop: it feeds [`State`] and runs the jobs that come out.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agent_runtime::Daemon;
+use dhcp_driver::DhcpDriver;
+use futures_util::{FutureExt, Stream, StreamExt};
+use neutron_types::NetworkId;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+use tracing::info;
+
+use crate::neutron::{Event, Load, Neutron, ServerError};
+use crate::state::{Job, JobResult, State, Step, StepResult};
+
+/// Waiting events are taken in together, so that they merge, but no more than this at a time.
+const EVENTS_PER_TURN: usize = 1024;
+/// A sync's backlog starts in small helpings, so that an event can get ahead of the rest.
+const JOBS_PER_TURN: usize = 8;
+/// How long a stop waits for work on the host, such as a dnsmasq that is being replaced.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(crate) struct Backends {
+    pub(crate) neutron: Arc<dyn Neutron>,
+    pub(crate) driver: Arc<dyn DhcpDriver>,
+}
+
+/// Runs until the daemon is told to stop, which removes nothing. Keeps `load` current.
+pub(crate) async fn run(
+    mut state: State,
+    backends: Backends,
+    events: impl Stream<Item = Event>,
+    load: watch::Sender<Load>,
+    daemon: &Daemon,
+) {
+    let mut events = std::pin::pin!(events.fuse());
+    let (mut on_host, mut on_server) = (JoinSet::new(), JoinSet::new());
+    let mut watchdog = daemon.watchdog();
+    let mut progress = Progress::default();
+
+    loop {
+        let now = Instant::now();
+        let waiting = std::iter::from_fn(|| events.next().now_or_never().flatten());
+        for event in waiting.take(EVENTS_PER_TURN) {
+            state.handle(event, now);
+        }
+        while let Some(result) = on_host.try_join_next().or_else(|| on_server.try_join_next()) {
+            result.into_iter().for_each(|result| state.finished(result, now));
+        }
+        for job in std::iter::from_fn(|| state.next_job(now)).take(JOBS_PER_TURN) {
+            let local = matches!(&job, Job::Step(_, step) if step.is_on_host());
+            if local { &mut on_host } else { &mut on_server }.spawn(backends.clone().perform(job));
+        }
+        load.send_if_modified(|load| std::mem::replace(load, state.load()) != *load);
+        progress.note(&state, daemon);
+        tokio::task::yield_now().await;
+
+        let wake = state.wakes_at(now);
+        tokio::select! {
+            biased;
+            () = daemon.shutdown().cancelled() => break,
+            () = watchdog.feed() => {}
+            Some(event) = events.next() => state.handle(event, Instant::now()),
+            Some(Ok(result)) = on_host.join_next() => state.finished(result, Instant::now()),
+            Some(Ok(result)) = on_server.join_next() => state.finished(result, Instant::now()),
+            () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
+        }
+    }
+    drop(on_server);
+    // Whatever is cut short is repaired by the next start.
+    let _ = timeout(STOP_GRACE, on_host.join_all()).await;
+}
+
+/// Says when a sync has been worked through.
+#[derive(Default)]
+struct Progress {
+    syncing: bool,
+}
+
+impl Progress {
+    fn note(&mut self, state: &State, daemon: &Daemon) {
+        if !self.syncing && state.is_syncing() {
+            self.syncing = true;
+            daemon.status("synchronizing with the server");
+        } else if self.syncing && !state.is_syncing() && state.is_idle() {
+            self.syncing = false;
+            let (networks, failing) = (state.load().networks, state.failing_networks());
+            info!("in sync: {networks} networks on this host, {failing} failing");
+            daemon.status("in sync with the server");
+        }
+    }
+}
+
+impl Backends {
+    /// A panic, which the panic hook has logged, fails only its own job.
+    async fn perform(self, job: Job) -> JobResult {
+        let panicked = || ServerError::Other("the attempt panicked".to_owned());
+        match job {
+            Job::Sync => {
+                let listing = contained(self.neutron.networks()).await;
+                JobResult::Synced(listing.unwrap_or_else(|| Err(panicked())))
+            }
+            Job::Report(batch) => {
+                let result = contained(self.neutron.ports_ready(&batch.ports)).await;
+                JobResult::Reported(batch, result.unwrap_or_else(|| Err(panicked())))
+            }
+            Job::Step(network, step) => {
+                let step = self.step(network, step);
+                let result = contained(step).await.unwrap_or(StepResult::Panicked);
+                JobResult::Stepped(network, Box::new(result))
+            }
+        }
+    }
+
+    async fn step(&self, id: NetworkId, step: Step) -> StepResult {
+        let Self { neutron, driver } = self;
+        match step {
+            Step::Fetch(started) => StepResult::Fetched(started, neutron.network(id).await),
+            Step::ChangePort(change) => {
+                let result = async {
+                    if change.replace {
+                        neutron.release_port(id, &change.device_id).await?;
+                    }
+                    neutron.write_port(id, &change.request).await
+                };
+                let result = result.await;
+                StepResult::PortChanged(change, result)
+            }
+            Step::Serve { network, inspect: true } => {
+                StepResult::Served(driver.enable(&network).await)
+            }
+            Step::Serve { network, inspect: false } => {
+                StepResult::Served(driver.reload_allocations(&network).await)
+            }
+            Step::Disable => StepResult::Disabled(driver.disable(id).await),
+            Step::Release(device_id) => {
+                let result = neutron.release_port(id, &device_id).await;
+                StepResult::Released(device_id, result)
+            }
+        }
+    }
+}
+
+async fn contained<T>(work: impl Future<Output = T>) -> Option<T> {
+    AssertUnwindSafe(work).catch_unwind().await.ok()
+}

@@ -1,0 +1,128 @@
+//! Putting the agent together.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use agent_rpc::{
+    AgentState, DhcpClient, Heartbeat, HeartbeatEvent, SettingsError, Transport, dhcp,
+};
+use agent_runtime::{Capability, CapabilityError, Daemon};
+use dhcp_driver::{DhcpDriver, Dnsmasq};
+use futures_util::stream;
+use ovs_lib::ovsdb;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use crate::agent::{self, Backends};
+use crate::neutron::{Event, Load};
+use crate::settings::DNSMASQ_DRIVER;
+use crate::state::{Identity, State};
+use crate::{PROGRAM, Settings, rpc};
+
+/// For namespaces and devices, for dnsmasq's own sockets, and for watching and signalling
+/// children that have changed user.
+const CAPABILITIES: [Capability; 7] = [
+    Capability::NET_ADMIN,
+    Capability::NET_RAW,
+    Capability::NET_BIND_SERVICE,
+    Capability::SYS_ADMIN,
+    Capability::SYS_PTRACE,
+    Capability::KILL,
+    Capability::DAC_OVERRIDE,
+];
+
+/// Each dnsmasq and haproxy is watched through a descriptor.
+const OPEN_FILES: u64 = 65_536;
+/// How long a stop waits for the broker to delete our queues.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
+
+/// Why the agent could not start. Once it has, every failure is retried.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The process is not allowed to do its work.
+    #[error(transparent)]
+    Capabilities(#[from] CapabilityError),
+    /// The broker's settings are unusable.
+    #[error(transparent)]
+    Broker(#[from] SettingsError),
+    /// The driver's settings are unusable, or its state directory cannot be read.
+    #[error(transparent)]
+    Driver(#[from] dhcp_driver::Error),
+}
+
+/// Runs the agent until `daemon` is told to stop. What it has set up stays in service.
+pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
+    let Settings { common, availability_zone, pacing, broker, ovsdb: switch, driver } = settings;
+    Capability::require(&CAPABILITIES)?;
+    raise_open_files();
+
+    let lease_duration = driver.dnsmasq.lease_duration.map_or(-1, i64::from);
+    let configurations = |Load { networks, subnets, ports }| {
+        json!({
+            "dhcp_driver": DNSMASQ_DRIVER,
+            "dhcp_lease_duration": lease_duration,
+            "log_agent_heartbeats": common.log_agent_heartbeats,
+            "networks": networks,
+            "subnets": subnets,
+            "ports": ports,
+        })
+    };
+
+    let host = common.host.as_str();
+    let driver = Dnsmasq::new(driver, ovsdb::Client::with_options(switch.0, switch.1))?;
+    let existing = driver.existing_networks().await?;
+    info!("found {} networks in the state directory", existing.len());
+    let state = State::new(Identity::new(host), pacing, existing);
+
+    let transport = Transport::connect(broker)?;
+    let messages = dhcp::subscribe(&transport, host);
+    let mut report = AgentState::new(PROGRAM.name, "DHCP agent", dhcp::TOPIC, host);
+    report.availability_zone = Some(availability_zone);
+    report.configurations = configurations(state.load());
+    let heartbeat = Heartbeat::start(&transport, report, common.report_interval, None);
+
+    let (load, loads) = watch::channel(state.load());
+    let events = stream::unfold((messages, heartbeat, loads), async |mut sources| {
+        let (messages, heartbeat, loads) = &mut sources;
+        loop {
+            let event = tokio::select! {
+                message = messages.next() => rpc::event(message?),
+                beat = heartbeat.next() => Some(match beat {
+                    HeartbeatEvent::Registered => Event::Registered,
+                    _ => Event::Resync,
+                }),
+                Ok(()) = loads.changed() => {
+                    heartbeat.set_configurations(configurations(*loads.borrow_and_update()));
+                    None
+                }
+            };
+            if let Some(event) = event {
+                return Some((event, sources));
+            }
+        }
+    });
+
+    let backends = Backends {
+        neutron: Arc::new(rpc::Server::new(DhcpClient::new(&transport, host))),
+        driver: Arc::new(driver),
+    };
+    daemon.ready();
+    agent::run(state, backends, events, load, &daemon).await;
+    if tokio::time::timeout(CLOSE_DEADLINE, transport.close()).await.is_err() {
+        warn!("the broker did not answer; this agent's queues are left to expire");
+    }
+    Ok(())
+}
+
+fn raise_open_files() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES));
+    if current.is_some_and(|current| current < wanted)
+        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
+    {
+        warn!("cannot raise the limit on open files: {error}");
+    }
+}

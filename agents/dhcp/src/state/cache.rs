@@ -1,0 +1,194 @@
+//! One network's data, merged from fetches and events that arrive in any order.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::mem;
+use std::net::IpAddr;
+
+use dhcp_driver::{Network, Port, Server};
+use neutron_types::{PortId, SubnetId};
+
+use super::ready::Lane;
+use crate::neutron::{Layout, PortRecord, Snapshot};
+
+/// A point in the order in which the agent learns things.
+///
+/// A fetch is stamped when it starts and an event when it arrives. So a fetch knows all that
+/// events with lower stamps said, and may or may not know what later ones say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(super) fn advance(&mut self) -> Self {
+        self.0 += 1;
+        *self
+    }
+}
+
+/// Recently deleted ports, which no late event or fetch may bring back.
+#[derive(Default)]
+pub(super) struct Tombstones {
+    newer: HashSet<PortId>,
+    older: HashSet<PortId>,
+}
+
+impl Tombstones {
+    /// At least this many deletions are remembered, and at most twice as many.
+    const GENERATION: usize = 14_000;
+
+    pub(super) fn insert(&mut self, port: PortId) {
+        if self.newer.len() >= Self::GENERATION {
+            self.older = mem::take(&mut self.newer);
+        }
+        self.newer.insert(port);
+    }
+
+    pub(super) fn contains(&self, port: PortId) -> bool {
+        self.newer.contains(&port) || self.older.contains(&port)
+    }
+}
+
+struct CachedPort {
+    record: PortRecord,
+    /// When we learned this version.
+    seen: Stamp,
+    /// The lane of the ready report that is still to be queued.
+    owed: Option<Lane>,
+    /// Whether the last view serves this version in full.
+    in_view: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    /// `None` until the first fetch.
+    layout: Option<Layout>,
+    /// When the newest merged fetch started.
+    as_of: Stamp,
+    ports: BTreeMap<PortId, Box<CachedPort>>,
+}
+
+impl Cache {
+    pub(super) fn layout(&self) -> Option<&Layout> {
+        self.layout.as_ref()
+    }
+
+    pub(super) fn port(&self, id: PortId) -> Option<&Port> {
+        self.ports.get(&id).map(|cached| &cached.record.port)
+    }
+
+    pub(super) fn ports(&self) -> impl ExactSizeIterator<Item = &Port> + Clone {
+        self.ports.values().map(|cached| &cached.record.port)
+    }
+
+    pub(super) fn is_outdated(&self, record: &PortRecord) -> bool {
+        self.ports.get(&record.port.id).is_some_and(|old| old.record.revision > record.revision)
+    }
+
+    /// Takes in a port from an event or a reply. Even an outdated or repeated one is owed a
+    /// prompt report, since its sender waits for one.
+    pub(super) fn put(&mut self, record: PortRecord, seen: Stamp) {
+        let owed = Lane::of(&record, true);
+        let outdated = self.is_outdated(&record);
+        match self.ports.get_mut(&record.port.id) {
+            Some(newer) if outdated => newer.owed = Lane::of(&newer.record, true),
+            _ => {
+                let cached = CachedPort { record, seen, owed, in_view: false };
+                self.ports.insert(cached.record.port.id, Box::new(cached));
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, port: PortId) {
+        self.ports.remove(&port);
+    }
+
+    pub(super) fn remove_device(&mut self, device_id: &str) {
+        self.ports.retain(|_, cached| cached.record.port.device_id != device_id);
+    }
+
+    /// Takes in a fetch that began at `started`, keeping what has been learned since.
+    pub(super) fn merge(&mut self, snapshot: Snapshot, started: Stamp, deleted: &Tombstones) {
+        if started < self.as_of {
+            return;
+        }
+        self.as_of = started;
+        self.layout = Some(snapshot.layout);
+
+        let mut before = mem::take(&mut self.ports);
+        for record in snapshot.ports.into_iter().filter(|r| !deleted.contains(r.port.id)) {
+            let id = record.port.id;
+            let cached = match before.remove(&id) {
+                Some(old) if old.seen > started && old.record.revision >= record.revision => old,
+                Some(mut same) if same.record == record => {
+                    same.seen = started;
+                    same
+                }
+                old => {
+                    let lanes = [old.and_then(|old| old.owed), Lane::of(&record, false)];
+                    let owed = lanes.into_iter().flatten().min();
+                    Box::new(CachedPort { record, seen: started, owed, in_view: false })
+                }
+            };
+            self.ports.insert(id, cached);
+        }
+        self.ports.extend(before.into_iter().filter(|(_, old)| old.seen > started));
+    }
+
+    /// Whether events show that something was missed: a port in an unknown subnet, or two
+    /// ports with one address. Only events count, so a fetch always settles it.
+    pub(super) fn has_gaps(&self) -> bool {
+        let Some(Layout { network, .. }) = &self.layout else { return false };
+        let known: HashSet<SubnetId> =
+            network.subnets.iter().chain(&network.non_local_subnets).map(|s| s.id).collect();
+        let owners = self.owners();
+        self.ports.values().any(|cached| {
+            let Port { id, fixed_ips, .. } = &cached.record.port;
+            fixed_ips.iter().any(|ip| {
+                let (seen, owner) = owners[&ip.ip_address];
+                seen > self.as_of && (owner != *id || !known.contains(&ip.subnet_id))
+            })
+        })
+    }
+
+    /// Each address belongs to the port that we last saw with it.
+    fn owners(&self) -> HashMap<IpAddr, (Stamp, PortId)> {
+        let mut owners = HashMap::with_capacity(self.ports.len());
+        for (&id, cached) in &self.ports {
+            for ip in &cached.record.port.fixed_ips {
+                let owner = owners.entry(ip.ip_address).or_insert((cached.seen, id));
+                *owner = (cached.seen, id).max(*owner);
+            }
+        }
+        owners
+    }
+
+    /// The network for the driver, with DHCP on for the `covered` subnets only. Notes which
+    /// ports it serves in full, for [`take_reports`](Self::take_reports).
+    pub(super) fn view(&mut self, servers: Vec<Server>, covered: &[SubnetId]) -> Option<Network> {
+        let mut network = self.layout.as_ref()?.network.clone();
+        // A port in a subnet that some other host must serve is that host's to report.
+        let all = network.subnets.iter().chain(&network.non_local_subnets);
+        let satisfied: HashSet<SubnetId> =
+            all.filter(|s| !s.enable_dhcp || covered.contains(&s.id)).map(|s| s.id).collect();
+        for subnet in &mut network.subnets {
+            subnet.enable_dhcp &= covered.contains(&subnet.id);
+        }
+
+        let owners = self.owners();
+        network.servers = servers;
+        network.ports.reserve_exact(self.ports.len());
+        for cached in self.ports.values_mut() {
+            let mut port = cached.record.port.clone();
+            port.fixed_ips.retain(|ip| owners[&ip.ip_address].1 == port.id);
+            let served = port.fixed_ips.iter().filter(|ip| satisfied.contains(&ip.subnet_id));
+            cached.in_view = served.count() == cached.record.port.fixed_ips.len();
+            network.ports.push(port);
+        }
+        Some(network)
+    }
+
+    /// The reports that can go now that the last view is being served.
+    pub(super) fn take_reports(&mut self) -> Vec<(PortId, Lane)> {
+        let served = self.ports.iter_mut().filter(|(_, cached)| cached.in_view);
+        served.filter_map(|(&id, cached)| Some((id, cached.owed.take()?))).collect()
+    }
+}

@@ -1,0 +1,192 @@
+//! Which DHCP ports this host should have on a network, and how to get them.
+
+use dhcp_driver::{Ipv6Mode, Port, Segment, Subnet};
+use neutron_types::{NetworkId, SegmentationId, SubnetId};
+use uuid::Uuid;
+
+use super::cache::Cache;
+use crate::neutron::{Layout, PortRequest, WantedAddress};
+
+/// The device id of a DHCP port that waits for an agent.
+const RESERVED: &str = "reserved_dhcp_port";
+const OWNER: &str = "network:dhcp";
+
+/// Makes this host's device ids. The server computes the same ones.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Identity(Uuid);
+
+impl Identity {
+    pub(crate) fn new(host: &str) -> Self {
+        let short = host.split('.').next().unwrap_or(host);
+        Self(Uuid::new_v5(&Uuid::NAMESPACE_DNS, short.as_bytes()))
+    }
+
+    pub(crate) fn device_id(self, network: NetworkId, segment: Option<SegmentationId>) -> String {
+        match segment {
+            None | Some(SegmentationId(0)) => format!("dhcp{}-{network}", self.0),
+            Some(segment) => format!("dhcp{}-{network}-{segment}", self.0),
+        }
+    }
+
+    /// The device ids of this host's DHCP ports among `cache`.
+    pub(super) fn owned(self, network: NetworkId, cache: &Cache) -> impl Iterator<Item = String> {
+        let stem = self.device_id(network, None);
+        let ours =
+            move |port: &&Port| port.device_owner == OWNER && port.device_id.starts_with(&stem);
+        cache.ports().filter(ours).map(|port| port.device_id.clone())
+    }
+}
+
+/// A DHCP server that this host should run, and so a port that it should have.
+#[derive(Debug)]
+pub(super) struct Post {
+    pub(super) device_id: String,
+    pub(super) segment: Option<Segment>,
+    /// The server updates only the port with the plain device id, not a segment's.
+    updatable: bool,
+    subnets: Vec<Subnet>,
+}
+
+/// One step towards a post's port.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct PortChange {
+    pub(crate) device_id: String,
+    /// Whether the present port must be deleted first.
+    pub(crate) replace: bool,
+    pub(crate) request: PortRequest,
+}
+
+impl PortChange {
+    pub(super) fn is_claim(&self) -> bool {
+        matches!(self.request, PortRequest::Claim { .. })
+    }
+
+    pub(super) fn verb(&self) -> &'static str {
+        match self.request {
+            PortRequest::Create { .. } if self.replace => "replaced",
+            PortRequest::Create { .. } => "created",
+            PortRequest::Claim { .. } => "claimed",
+            PortRequest::Readdress { .. } => "updated",
+        }
+    }
+}
+
+/// One post for the network, or one for each local segment, if it has a subnet with DHCP.
+pub(super) fn posts(layout: &Layout, identity: Identity) -> Vec<Post> {
+    let network = &layout.network;
+    let mut posts: Vec<Post> = Vec::new();
+    for subnet in network.subnets.iter().filter(|s| s.enable_dhcp && layout.admin_state_up) {
+        let segment = layout.segments.iter().find(|s| Some(s.id) == subnet.segment_id).copied();
+        let device_id = identity.device_id(network.id, segment.and_then(|s| s.segmentation_id));
+        match posts.iter_mut().find(|post| post.device_id == device_id) {
+            Some(post) if post.segment == segment => post.subnets.push(subnet.clone()),
+            // Two segments with one segmentation id would share a port and a directory.
+            Some(_) => {}
+            None => {
+                let updatable = device_id == identity.device_id(network.id, None);
+                posts.push(Post { device_id, segment, updatable, subnets: vec![subnet.clone()] });
+            }
+        }
+    }
+    posts
+}
+
+impl Post {
+    /// The post's port. A creation that timed out can leave two, and then the choice must
+    /// not waver.
+    pub(super) fn port<'a>(&self, cache: &'a Cache) -> Option<&'a Port> {
+        let ours = cache.ports().filter(|port| port.device_id == self.device_id);
+        ours.min_by_key(|port| (port.device_owner != OWNER, port.id))
+    }
+
+    /// The post's subnets in which `port` has an address.
+    pub(super) fn covered(&self, port: &Port) -> impl Iterator<Item = SubnetId> {
+        let ids = self.subnets.iter().map(|subnet| subnet.id);
+        ids.filter(|&id| port.fixed_ips.iter().any(|ip| ip.subnet_id == id))
+    }
+
+    /// The next step, if the port is not right yet. `tried` has the steps taken since the
+    /// last fetch: a reserved port that was refused has gone to another agent.
+    pub(super) fn next_change(
+        &self,
+        cache: &Cache,
+        project_id: &str,
+        tried: &[PortChange],
+    ) -> Option<PortChange> {
+        let device_id = || self.device_id.clone();
+        let change = |replace, request| PortChange { device_id: device_id(), replace, request };
+        let create = |old| PortRequest::Create {
+            device_id: device_id(),
+            project_id: project_id.to_owned(),
+            addresses: self.addresses(old),
+        };
+
+        let Some(port) = self.port(cache) else {
+            let mut reserved: Vec<&Port> = cache.ports().filter(|p| self.can_claim(p)).collect();
+            reserved.sort_by_key(|port| port.device_owner != OWNER);
+            let claim = |port: &Port| PortRequest::Claim { port: port.id, device_id: device_id() };
+            let mut claims = reserved.into_iter().map(|port| change(false, claim(port)));
+            let claim = claims.find(|claim| !tried.contains(claim));
+            return Some(claim.unwrap_or_else(|| change(false, create(None))));
+        };
+
+        let lacking = self.covered(port).count() < self.subnets.len();
+        if !self.updatable {
+            return lacking.then(|| change(true, create(Some(port))));
+        }
+        let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
+        let addresses = self.addresses(Some(port));
+        let readdress = change(false, PortRequest::Readdress { port: port.id, addresses });
+        // An address that the server will not take away does no harm.
+        (lacking || surplus && !tried.contains(&readdress)).then_some(readdress)
+    }
+
+    fn has_subnet(&self, id: SubnetId) -> bool {
+        self.subnets.iter().any(|subnet| subnet.id == id)
+    }
+
+    /// On a routed network, a port with addresses belongs to their segment.
+    fn can_claim(&self, port: &Port) -> bool {
+        let fits = self.segment.is_none()
+            || port.fixed_ips.is_empty()
+            || port.fixed_ips.iter().any(|ip| self.has_subnet(ip.subnet_id));
+        port.device_id == RESERVED && fits
+    }
+
+    /// Keeps the addresses that `old` has, since guests know them as their DNS server.
+    fn addresses(&self, old: Option<&Port>) -> Vec<WantedAddress> {
+        let mut wanted = Vec::new();
+        for subnet in &self.subnets {
+            // A new port cannot choose an address that derives from its MAC.
+            let derived = [subnet.ipv6_address_mode, subnet.ipv6_ra_mode]
+                .iter()
+                .any(|mode| matches!(mode, Some(Ipv6Mode::Slaac | Ipv6Mode::Stateless)));
+            let old = old.filter(|_| self.updatable || !derived);
+            let held = old.into_iter().flat_map(|port| &port.fixed_ips);
+            let before = wanted.len();
+            wanted.extend(
+                held.filter(|ip| ip.subnet_id == subnet.id)
+                    .map(|ip| (subnet.id, Some(ip.ip_address))),
+            );
+            if wanted.len() == before {
+                wanted.push((subnet.id, None));
+            }
+        }
+        wanted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn device_ids_are_the_ones_that_the_server_computes() {
+        let network = NetworkId::from_u128(1);
+        let plain = format!("dhcp8461c769-9756-5dd2-a662-868702182d0e-{network}");
+        let id = |segment| Identity::new("node1.example.org").device_id(network, segment);
+        assert_eq!(id(None), plain);
+        assert_eq!(id(Some(SegmentationId(0))), plain);
+        assert_eq!(id(Some(SegmentationId(7))), format!("{plain}-7"));
+    }
+}

@@ -1,0 +1,165 @@
+//! Finding, claiming, updating, creating and releasing the agent's own ports.
+
+use super::fakes::{Bench, RESERVED, device_id, pass};
+use crate::neutron::Event;
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_finds_its_port_and_writes_nothing() {
+    let (mut bench, _) = Bench::serving().await;
+    bench.stop().await;
+    bench.start();
+    pass(100.0).await;
+    let calls: Vec<_> = bench.world().calls.iter().map(|(name, ..)| *name).collect();
+    assert_eq!(calls, ["sync", "enable"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reserved_port_that_another_agent_wins_is_passed_over() {
+    let mut bench = Bench::default();
+    let network = bench.world().add_network();
+    let [mut first, second] =
+        [2, 3].map(|host| bench.world().add_dhcp_port(network, host, RESERVED));
+    bench.world().delays.insert("sync", 1.0);
+    bench.start();
+    pass(0.5).await;
+    first.port.device_id = "dhcp-of-another-host".into();
+    bench.world().store(network, first);
+    pass(1.0).await;
+
+    let mut world = bench.world();
+    assert_eq!(world.served[&network].servers[0].port, second.port.id);
+    assert_eq!(world.dhcp_ports(network).len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_creation_that_timed_out_is_not_repeated() {
+    let mut bench = Bench::default();
+    let network = bench.world().add_network();
+    bench.world().replies_lost = true;
+    bench.start();
+    pass(6.0).await;
+    assert!(bench.world().served.contains_key(&network));
+    assert_eq!(bench.world().dhcp_ports(network).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_subnet_holds_up_only_its_own_ports() {
+    let (bench, network) = Bench::serving().await;
+    let before = bench.world().dhcp_ports(network)[0].fixed_ips[0];
+    let outside = bench.world().add_port(network, 5);
+    let full = bench.world().add_subnet(network);
+    bench.world().exhausted.insert(full);
+    bench.send(Event::NetworkChanged(network));
+    let inside = bench.boot(network, 5);
+    pass(1.0).await;
+    let outside = bench.announce(network, &outside);
+    pass(1.0).await;
+    assert!(bench.world().reported.contains(&outside) && !bench.world().reported.contains(&inside));
+
+    bench.world().exhausted.clear();
+    pass(5.0).await;
+    let mut world = bench.world();
+    assert!(world.reported.contains(&inside));
+    let addresses = world.dhcp_ports(network).remove(0).fixed_ips;
+    assert_eq!((addresses.len(), addresses[0]), (2, before));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_port_is_replaced_unless_its_network_is_going_too() {
+    for network_goes in [false, true] {
+        let (bench, network) = Bench::serving().await;
+        let (old, _) = bench.world().network(network).ports.pop_first().unwrap();
+        bench.send(Event::PortDeleted(network, old));
+        bench.send(Event::SubnetDeleted(network));
+        pass(2.0).await;
+        if network_goes {
+            bench.world().networks.remove(&network);
+            bench.send(Event::NetworkRemoved(network));
+        }
+        pass(4.0).await;
+        let world = bench.world();
+        assert_eq!(world.count("write"), usize::from(!network_goes));
+        let server = world.served.get(&network).map(|served| served.servers[0].port);
+        assert_eq!(server.is_some_and(|new| new != old), !network_goes);
+        assert_eq!(world.count("sync"), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_the_server_strips_is_restored_unless_its_subnet_is_going() {
+    for subnet_goes in [false, true] {
+        let (bench, network) = Bench::serving().await;
+        bench.world().add_subnet(network);
+        bench.send(Event::NetworkChanged(network));
+        pass(1.0).await;
+
+        let mut ours = bench.world().network(network).ports.values().next().unwrap().clone();
+        ours.port.fixed_ips.pop();
+        let ours = bench.world().store(network, ours);
+        bench.announce(network, &ours);
+        pass(2.0).await;
+        assert_eq!(bench.world().count("write"), 1);
+        if subnet_goes {
+            bench.world().subnets(network).pop();
+            bench.send(Event::SubnetDeleted(network));
+        }
+        pass(4.0).await;
+        let mut world = bench.world();
+        let subnets = world.subnets(network).len();
+        assert_eq!(world.dhcp_ports(network)[0].fixed_ips.len(), subnets);
+        assert_eq!(world.served[&network].subnets.len(), subnets);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_local_segment_has_its_own_port_for_as_long_as_it_is_local() {
+    let mut bench = Bench::default();
+    let network = bench.world().add_network();
+    bench.world().add_segment(network, None);
+    bench.world().add_subnet(network);
+    bench.world().add_segment(network, Some(7));
+    let reserved = bench.world().add_dhcp_port(network, 2, RESERVED);
+    bench.start();
+    pass(1.0).await;
+    let ports = bench.world().dhcp_ports(network);
+    let devices: Vec<_> = ports.iter().map(|port| port.device_id.clone()).collect();
+    assert_eq!(devices, [device_id(network, Some(7)), device_id(network, None)]);
+    assert_eq!(ports[0].id, reserved.port.id);
+    assert_eq!(bench.world().served[&network].servers.len(), 2);
+
+    // The server cannot update a segment's port, so it is made again with the same address.
+    let segment = bench.world().subnets(network)[1].segment_id;
+    bench.world().add_subnet(network);
+    bench.world().subnets(network)[2].segment_id = segment;
+    bench.send(Event::NetworkChanged(network));
+    pass(1.0).await;
+    let addresses = bench.world().dhcp_ports(network).remove(1).fixed_ips;
+    assert_eq!((addresses.len(), addresses[0]), (2, reserved.port.fixed_ips[0]));
+
+    let far = bench.world().add_port(network, 9);
+    let gone = bench.world().subnets(network).split_off(1);
+    bench.world().network(network).layout.network.non_local_subnets = gone;
+    bench.send(Event::NetworkChanged(network));
+    bench.announce(network, &far);
+    pass(10.0).await;
+    let mut world = bench.world();
+    assert_eq!(world.dhcp_ports(network), [ports[1].clone()]);
+    assert_eq!(world.served[&network].servers.len(), 1);
+    assert_eq!(world.reported, [], "that port is for the agent on its own segment to report");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_port_is_released_only_after_teardown_and_until_it_works() {
+    let (bench, network) = Bench::serving().await;
+    bench.world().failing.extend([("disable", None), ("release", None)]);
+    bench.send(Event::NetworkRemoved(network));
+    pass(20.0).await;
+    assert_eq!(bench.world().count("release"), 0);
+    for cured in ["disable", "release"] {
+        assert_eq!(bench.world().dhcp_ports(network).len(), 1);
+        bench.world().failing.remove(&(cured, None));
+        pass(61.0).await;
+        assert!(bench.world().served.is_empty());
+    }
+    assert!(bench.world().dhcp_ports(network).is_empty());
+}

@@ -1,0 +1,119 @@
+//! Which networks are this host's.
+
+use super::fakes::{Bench, RESERVED, pass};
+use crate::neutron::Event;
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_removed_until_a_registered_agent_gets_a_list() {
+    let (mut bench, network) = Bench::serving().await;
+    bench.stop().await;
+    bench.world().network(network).scheduled = false;
+    bench.world().failing.insert(("sync", None));
+
+    bench.start_unconnected();
+    bench.send(Event::Connected);
+    pass(100.0).await;
+    assert_eq!(bench.world().calls.len(), 0);
+
+    bench.send(Event::Registered);
+    pass(100.0).await;
+    assert_eq!(bench.world().count("sync"), 5, "at 0, 5, 15, 35 and 75 s");
+    assert!(bench.world().served.contains_key(&network));
+
+    bench.world().failing.clear();
+    pass(60.0).await;
+    assert!(bench.world().served.is_empty());
+    assert!(bench.world().dhcp_ports(network).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gap_in_events_is_made_up_for() {
+    for event in [Event::Connected, Event::Resync] {
+        let (bench, old) = Bench::serving().await;
+        let new = bench.world().add_network();
+        bench.world().networks.remove(&old);
+        bench.send(event);
+        pass(1.0).await;
+        assert_eq!(bench.world().served.keys().collect::<Vec<_>>(), [&new]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_network_that_cannot_be_read_is_kept_and_retried_alone() {
+    let (bench, network) = Bench::serving().await;
+    let other = bench.world().add_network();
+    bench.world().unreadable.insert(network);
+    bench.send(Event::Resync);
+    pass(20.0).await;
+    let world = bench.world();
+    assert_eq!(world.served.keys().collect::<Vec<_>>(), [&network, &other]);
+    assert_eq!([world.count("sync"), world.count("fetch")], [1, 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn replayed_events_neither_tear_down_nor_take_up_a_network() {
+    let (mut bench, kept) = Bench::serving().await;
+    bench.stop().await;
+    let moved = bench.world().add_network();
+    bench.world().network(moved).scheduled = false;
+    bench.world().delays.insert("sync", 3.0);
+
+    bench.start();
+    pass(0.5).await;
+    bench.send(Event::NetworkRemoved(kept));
+    bench.send(Event::NetworkChanged(moved));
+    pass(30.0).await;
+    let world = bench.world();
+    assert_eq!(world.served.keys().collect::<Vec<_>>(), [&kept]);
+    assert_eq!([world.count("disable"), world.count("write"), world.count("sync")], [0, 0, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_is_older_than_an_event_does_not_overrule_it() {
+    for resync in [Event::Resync, Event::Connected] {
+        let (bench, removed) = Bench::serving().await;
+        bench.world().delays.insert("sync", 3.0);
+        bench.send(resync);
+        pass(1.0).await;
+        bench.world().network(removed).scheduled = false;
+        bench.send(Event::NetworkRemoved(removed));
+        let added = bench.world().add_network();
+        bench.send(Event::NetworkChanged(added));
+        pass(30.0).await;
+        assert_eq!(bench.world().served.keys().collect::<Vec<_>>(), [&added]);
+        assert_eq!(bench.world().count("disable"), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_network_that_was_moved_without_notice_gets_no_second_port() {
+    for new_owner in [RESERVED, "dhcp-of-another-host"] {
+        let (bench, network) = Bench::serving().await;
+        {
+            let mut world = bench.world();
+            let mut port = world.network(network).ports.values().next().unwrap().clone();
+            port.port.device_id = new_owner.into();
+            world.store(network, port);
+            world.network(network).scheduled = false;
+        }
+        bench.send(Event::NetworkChanged(network));
+        pass(30.0).await;
+        let mut world = bench.world();
+        assert!(world.served.is_empty());
+        let owners: Vec<_> = world.dhcp_ports(network).into_iter().map(|p| p.device_id).collect();
+        assert_eq!(owners, [new_owner]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_port_event_for_an_unknown_network_is_checked_against_the_list() {
+    for scheduled in [true, false] {
+        let (bench, _) = Bench::serving().await;
+        let network = bench.world().add_network();
+        bench.world().network(network).scheduled = scheduled;
+        bench.boot(network, 5);
+        pass(30.0).await;
+        assert_eq!(bench.world().served.contains_key(&network), scheduled);
+        assert_eq!(bench.world().count("write"), usize::from(scheduled));
+    }
+}
