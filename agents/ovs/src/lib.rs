@@ -1,1 +1,26 @@
 //! The Neutron Open vSwitch agent, as a library.
+//!
+//! A daemon is this crate's [`PROGRAM`], [`Settings`] and [`run`], put together by
+//! [`agent_runtime::run`]:
+//!
+//! ```no_run
+//! use neutron_ovs_agent::{PROGRAM, Settings};
+//!
+//! let args = agent_runtime::Args::default().config_file("/etc/neutron/neutron.conf");
+//! let exit_code = agent_runtime::run(&PROGRAM, &args, Settings::read, neutron_ovs_agent::run);
+//! ```
+
+mod agent;
+mod backoff;
+pub mod cleanup;
+mod config;
+mod error;
+mod host;
+pub mod hybrid;
+mod pass;
+mod server;
+mod switch;
+
+pub use agent::run;
+pub use config::{PROGRAM, Settings};
+pub use error::Error;

@@ -1,0 +1,167 @@
+//! The main loop: takes in all that is waiting, and then runs one pass.
+
+use std::time::{Duration, Instant};
+
+use agent_pipeline::firewall::Driver;
+use agent_rpc::Transport;
+use agent_runtime::{Capability, Causes, Daemon};
+use ovs_polling::{AlwaysPoll, MonitorPolling, PollingManager};
+use tokio::time::MissedTickBehavior;
+use tracing::warn;
+
+use crate::Error;
+use crate::backoff::Backoff;
+use crate::config::{LinkKind, Settings};
+use crate::pass::{Progress, Reconciler};
+use crate::server::Server;
+use crate::switch::Switch;
+
+/// iptables cannot be monitored, and reading it takes several subprocesses.
+const IPTABLES_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Runs the agent until `daemon` is told to stop. Stopping removes nothing from the host.
+///
+/// It fails only at the start, if the host or the switch cannot do what the settings ask. A broker,
+/// server or switch that is away is waited for.
+pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
+    Capability::require(needed_capabilities(&settings))?;
+    let transport = Transport::connect(settings.broker.clone())?;
+    // A pass that is cut short leaves nothing half done: each of its steps is atomic, and safe alone.
+    let overdue = async {
+        daemon.shutdown().cancelled().await;
+        tokio::time::sleep(settings.quit_timeout / 2).await;
+    };
+    let outcome = tokio::select! {
+        outcome = serve(&settings, &daemon, transport.clone()) => outcome,
+        () = overdue => Ok(()),
+    };
+    let _ = tokio::time::timeout(settings.quit_timeout / 3, transport.close()).await;
+    outcome
+}
+
+fn needed_capabilities(settings: &Settings) -> &'static [Capability] {
+    if settings.firewall.driver == Driver::Hybrid && settings.firewall.enable_security_group {
+        &[Capability::NET_ADMIN, Capability::NET_RAW]
+    } else if settings.layout.links().any(|(_, link)| link.kind != LinkKind::Patch) {
+        &[Capability::NET_ADMIN]
+    } else {
+        &[]
+    }
+}
+
+async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Result<(), Error> {
+    let Some(switch) =
+        daemon.shutdown().run_until_cancelled(Switch::connect(settings)).await.transpose()?
+    else {
+        return Ok(());
+    };
+    let polling: Box<dyn PollingManager> = match settings.minimize_polling {
+        true => Box::new(MonitorPolling::new(
+            switch.database.clone(),
+            settings.polling_interval,
+            settings.respawn_interval,
+        )),
+        false => Box::new(AlwaysPoll::new(settings.polling_interval)),
+    };
+    let reconciler = Reconciler::new(settings, switch);
+    let server = Server::new(transport, settings, &reconciler.host);
+    let agent = Agent {
+        reconciler,
+        server,
+        polling,
+        is_due: true,
+        retry: Backoff::default(),
+        failure: None,
+    };
+    agent.run(daemon).await;
+    Ok(())
+}
+
+struct Agent {
+    reconciler: Reconciler,
+    server: Server,
+    polling: Box<dyn PollingManager>,
+    /// Whether something has happened that calls for a pass.
+    is_due: bool,
+    retry: Backoff,
+    /// Why the last pass failed, so that a lasting failure is logged once.
+    failure: Option<String>,
+}
+
+impl Agent {
+    async fn run(mut self, daemon: &Daemon) {
+        let mut watchdog = daemon.watchdog();
+        let mut iptables_check = tokio::time::interval(IPTABLES_CHECK_INTERVAL);
+        iptables_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut is_ready = false;
+        loop {
+            let now = Instant::now();
+            let host = &mut self.reconciler.host;
+            self.is_due |= host.absorb(now) || self.retry.has_failed() && self.retry.is_ready(now);
+            self.server.start_calls(host);
+            if std::mem::take(&mut self.is_due) {
+                self.pass().await;
+                self.server.start_calls(&mut self.reconciler.host);
+            }
+            if self.reconciler.host.is_synced() && !std::mem::replace(&mut is_ready, true) {
+                daemon.ready();
+            }
+
+            let now = Instant::now();
+            let Reconciler { switch, host, .. } = &mut self.reconciler;
+            let has_answered = self.server.has_answered();
+            let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
+            let deadline = [self.is_due.then_some(now), retry, host.next_deadline(now)]
+                .into_iter()
+                .flatten()
+                .min();
+            // The switch comes before the server, so that a flood of pushes holds up no plug.
+            tokio::select! {
+                biased;
+                () = daemon.shutdown().cancelled() => return,
+                () = watchdog.feed() => {}
+                _ = self.polling.wait() => self.is_due = true,
+                () = switch.changed() => self.is_due = true,
+                _ = iptables_check.tick() => self.reconciler.recheck_iptables().await,
+                () = self.server.listen(host) => {}
+                () = sleep_until(deadline) => {}
+            }
+            self.server.drain(&mut self.reconciler.host);
+            self.is_due |= self.server.has_answered() != has_answered;
+        }
+    }
+
+    async fn pass(&mut self) {
+        self.report_state();
+        match self.reconciler.pass(self.server.has_answered()).await {
+            Ok(progress) => {
+                self.is_due = progress == Progress::More;
+                self.polling.polling_completed();
+                self.retry.reset();
+                self.failure = None;
+            }
+            Err(error) => {
+                let cause = Causes(&error).to_string();
+                if self.failure.as_ref() != Some(&cause) {
+                    warn!("a pass failed, and will be repeated: {cause}");
+                }
+                self.retry.failed(Instant::now());
+                self.failure = Some(cause);
+            }
+        }
+        self.report_state();
+    }
+
+    fn report_state(&mut self) {
+        let Reconciler { switch, host, .. } = &self.reconciler;
+        self.server.report_state(switch.is_up(), &switch.database.replica(), host.port_count());
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) if deadline <= Instant::now() => {}
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,227 @@
+//! The agent's settings, checked against each other.
+
+mod layout;
+mod options;
+mod placement;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use agent_pipeline::firewall::{self, Driver};
+use agent_runtime::{CommonOptions, Config, ConfigError};
+use ovs_lib::openflow;
+use ovs_lib::ovsdb::{self, Endpoint};
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::layout::{BridgeId, Layout, Link, LinkKind, Overlay, PerBridge, Role};
+use self::options::AgentOptions;
+pub use self::options::PROGRAM;
+
+/// Each firewall driver's alias, and the class paths that deployments name it by.
+const DRIVERS: [(Driver, &[&str]); 3] = [
+    (Driver::Noop, &["noop", "neutron.agent.firewall.NoopFirewallDriver"]),
+    (
+        Driver::Hybrid,
+        &[
+            "iptables_hybrid",
+            "neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver",
+        ],
+    ),
+    (
+        Driver::OpenFlow,
+        &[
+            "openvswitch",
+            "neutron.agent.linux.openvswitch_firewall.OVSFirewallDriver",
+            "neutron.agent.linux.openvswitch_firewall.firewall.OVSFirewallDriver",
+        ],
+    ),
+];
+
+/// Everything that the agent is told by its files, flags and environment.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub(crate) host: String,
+    pub(crate) broker: agent_rpc::Settings,
+    pub(crate) report_interval: Duration,
+    pub(crate) report_size: usize,
+    /// The part of the state report that never changes.
+    pub(crate) configurations: Map<String, Value>,
+
+    pub(crate) ovsdb: (Endpoint, ovsdb::Options),
+    pub(crate) openflow: openflow::Options,
+    /// Where the bridges' management sockets are.
+    pub(crate) run_dir: PathBuf,
+    pub(crate) layout: Layout,
+    pub(crate) firewall: firewall::Settings,
+    pub(crate) drop_flows_on_start: bool,
+
+    pub(crate) minimize_polling: bool,
+    pub(crate) polling_interval: Duration,
+    pub(crate) respawn_interval: Duration,
+    pub(crate) quit_timeout: Duration,
+}
+
+impl Settings {
+    /// Reads the settings from a configuration that was loaded for [`PROGRAM`].
+    pub fn read(config: &Config) -> Result<Self, ConfigError> {
+        let (common, options): (CommonOptions, AgentOptions) = (config.read()?, config.read()?);
+        if let Some(name) = options.extensions.first() {
+            let problem = format!("there is no extension {name:?}; this agent has none");
+            return Err(config.error("agent", "extensions", problem));
+        }
+        let layout = Layout::read(config, &options)?;
+        let firewall = read_firewall(config, &options)?;
+        let ovsdb = agent_runtime::ovsdb_settings(config)?;
+
+        let mut configurations =
+            placement::report(config, common.host.as_str(), &options.bridge_mappings)?;
+        let fields = [
+            ("bridge_mappings", json!(options.bridge_mappings)),
+            ("integration_bridge", json!(layout.integration_bridge())),
+            ("datapath_type", json!(layout.datapath_type)),
+            ("vhostuser_socket_dir", json!(options.vhostuser_socket_dir)),
+            ("tunnel_types", json!(options.tunnel_types)),
+            ("tunneling_ip", json!(options.local_ip)),
+            ("l2_population", json!(options.l2_population)),
+            ("arp_responder_enabled", json!(options.arp_responder && options.l2_population)),
+            ("enable_distributed_routing", json!(false)),
+            ("in_distributed_mode", json!(false)),
+            ("extensions", json!(options.extensions)),
+            ("ovs_hybrid_plug", json!(firewall.driver == Driver::Hybrid)),
+            ("baremetal_smartnic", json!(false)),
+            ("log_agent_heartbeats", json!(common.log_agent_heartbeats)),
+        ];
+        configurations.extend(fields.map(|(name, value)| (name.into(), value)));
+
+        Ok(Self {
+            host: common.host.to_string(),
+            broker: agent_runtime::broker_settings(config)?,
+            report_interval: common.report_interval,
+            report_size: options.rpc_resources_processing_step.get(),
+            configurations,
+            run_dir: run_dir(&ovsdb.0),
+            ovsdb,
+            openflow: openflow::Options::default()
+                .timeout(options.of_request_timeout.clamp(MIN_SILENCE, MAX_SILENCE))
+                .probe_interval(options.of_inactivity_probe.max(MIN_SILENCE)),
+            layout,
+            firewall,
+            drop_flows_on_start: options.drop_flows_on_start,
+            minimize_polling: options.minimize_polling,
+            polling_interval: options.polling_interval,
+            respawn_interval: options.ovsdb_monitor_respawn_interval,
+            quit_timeout: options.quitting_rpc_timeout,
+        })
+    }
+}
+
+/// Bounds on how long a switch may say nothing before it counts as down. Unlike upstream's
+/// timeout, ours starts again with every sign of progress, so it need not cover a whole request.
+const MIN_SILENCE: Duration = Duration::from_secs(1);
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+
+/// The switch keeps all its sockets in one directory.
+fn run_dir(database: &Endpoint) -> PathBuf {
+    let beside_database = match database {
+        Endpoint::Unix(socket) => socket.parent(),
+        _ => None,
+    };
+    let default = || beside_database.unwrap_or(Path::new("/var/run/openvswitch")).to_owned();
+    std::env::var_os("OVS_RUNDIR").map_or_else(default, PathBuf::from)
+}
+
+fn read_firewall(
+    config: &Config,
+    options: &AgentOptions,
+) -> Result<firewall::Settings, ConfigError> {
+    let name = options.firewall_driver.as_deref().unwrap_or("noop");
+    let Some(&(driver, _)) =
+        DRIVERS.iter().find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
+    else {
+        let problem =
+            format!("there is no driver {name:?}; use openvswitch, iptables_hybrid or noop");
+        return Err(config.error("securitygroup", "firewall_driver", problem));
+    };
+    let ethertype = |text: &String| {
+        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+        u16::from_str_radix(digits, 16).map_err(|_| {
+            config.error(
+                "securitygroup",
+                "permitted_ethertypes",
+                format!("{text:?} is not 0x0000 to 0xffff"),
+            )
+        })
+    };
+    let mut settings = firewall::Settings::new(driver);
+    settings.enable_security_group = options.enable_security_group;
+    settings.enable_ipset = options.enable_ipset;
+    settings.permitted_ethertypes =
+        options.permitted_ethertypes.iter().map(ethertype).collect::<Result<BTreeSet<_>, _>>()?;
+    settings.explicitly_egress_direct = options.explicitly_egress_direct;
+    Ok(settings)
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use agent_runtime::Args;
+
+    use super::*;
+
+    pub(crate) fn settings(text: &str) -> Result<Settings, ConfigError> {
+        let directory = tempfile::tempdir().unwrap();
+        let base = "[DEFAULT]\nhost = here\n[ovs]\nresource_provider_default_hypervisor = here\n";
+        std::fs::write(directory.path().join("0-base.conf"), base).unwrap();
+        std::fs::write(directory.path().join("agent.conf"), text).unwrap();
+        let args = Args::default().config_dir(directory.path());
+        Settings::read(&Config::load_with_environment(&PROGRAM, &args, [])?)
+    }
+
+    #[test]
+    fn a_driver_is_known_by_its_alias_or_class_path() {
+        for (name, driver) in [
+            ("", Driver::Noop),
+            ("openvswitch", Driver::OpenFlow),
+            (
+                "neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver",
+                Driver::Hybrid,
+            ),
+        ] {
+            let settings = settings(&format!("[securitygroup]\nfirewall_driver = {name}")).unwrap();
+            assert_eq!(settings.firewall.driver, driver);
+            assert_eq!(settings.configurations["ovs_hybrid_plug"], driver == Driver::Hybrid);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_with_its_line_and_cause() {
+        for (text, option, cause) in [
+            ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver", "\"iptables\""),
+            ("[securitygroup]\npermitted_ethertypes = 0x4008,zz", "permitted_ethertypes", "\"zz\""),
+            ("[agent]\nextensions = sfc", "extensions", "\"sfc\""),
+            ("[agent]\ntunnel_types = stt", "tunnel_types", "vxlan, gre or geneve"),
+            ("[agent]\ndscp = 64\ntunnel_types = gre", "dscp", "0 to 63"),
+            ("[ovs]\nbridge_mappings = a:br-x,b:br-x", "bridge_mappings", "used twice"),
+            ("[ovs]\nbridge_mappings = a:br-int", "bridge_mappings", "used twice"),
+            (
+                "[ovs]\nresource_provider_bandwidths = br-x:1:1",
+                "bandwidths",
+                "not in bridge_mappings",
+            ),
+        ] {
+            let error = settings(text).unwrap_err().to_string();
+            assert!(
+                ["agent.conf:2", option, cause].iter().all(|part| error.contains(part)),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn tunnels_need_an_endpoint() {
+        assert!(
+            settings("[agent]\ntunnel_types = gre").unwrap_err().to_string().contains("local_ip")
+        );
+        assert!(settings("[agent]\ntunnel_types = gre\n[ovs]\nlocal_ip = 2001:db8::1").is_ok());
+    }
+}

@@ -1,0 +1,149 @@
+//! What Neutron's record of a port means for this host.
+
+use agent_pipeline::firewall::OverLimit;
+use agent_rpc::cache::{Lookup, ResourceCache};
+use agent_rpc::resources::Port;
+use neutron_types::{LocalVlan, NetworkType, PortId, SegmentationId, TunnelType};
+use vlan_manager::Segment;
+
+use crate::config::{BridgeId, Layout};
+
+/// Why a VIF carries no traffic.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Dead {
+    #[error("its details have yet to come from the server")]
+    Waiting,
+    #[error("Neutron has no such port")]
+    Unknown,
+    #[error("it is not bound")]
+    Unbound,
+    #[error("it is bound to another host")]
+    Elsewhere,
+    #[error("it is administratively down")]
+    AdminDown,
+    #[error("its network is of type {0}, which this host does not carry")]
+    NetworkType(NetworkType),
+    #[error("its physical network {0:?} is not in bridge_mappings")]
+    Unmapped(String),
+    #[error("its segment has no valid segmentation id")]
+    SegmentationId,
+    #[error(transparent)]
+    Vlan(#[from] vlan_manager::Error),
+    #[error(transparent)]
+    Policy(#[from] OverLimit),
+}
+
+impl Dead {
+    /// Whether the server expects the port to work here, so that this is a fault.
+    pub(crate) fn is_failure(&self) -> bool {
+        !matches!(
+            self,
+            Self::Waiting | Self::Unknown | Self::Unbound | Self::Elsewhere | Self::AdminDown
+        )
+    }
+}
+
+/// How a segment leaves this host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    Local,
+    /// Through a physical bridge, with this tag unless the segment is flat.
+    Provider(BridgeId, Option<u16>),
+    Tunnel(BridgeId, TunnelType, SegmentationId),
+}
+
+impl Path {
+    pub(crate) fn of(segment: &Segment, layout: &Layout) -> Result<Self, Dead> {
+        let physical_bridge = || {
+            let network = segment.physical_network.as_deref().unwrap_or_default();
+            layout.physical_bridge(network).ok_or_else(|| Dead::Unmapped(network.into()))
+        };
+        let unsupported = || Dead::NetworkType(segment.network_type.clone());
+        match segment.network_type {
+            NetworkType::Local => Ok(Self::Local),
+            NetworkType::Flat => Ok(Self::Provider(physical_bridge()?, None)),
+            NetworkType::Vlan => {
+                let tag =
+                    segment.segmentation_id.and_then(|id| LocalVlan::new(id.0.try_into().ok()?));
+                Ok(Self::Provider(physical_bridge()?, Some(tag.ok_or(Dead::SegmentationId)?.get())))
+            }
+            NetworkType::Tunnel(kind) => {
+                let overlay =
+                    layout.overlay.as_ref().filter(|overlay| overlay.types.contains(&kind));
+                let key = segment.segmentation_id.ok_or(Dead::SegmentationId)?;
+                Ok(Self::Tunnel(overlay.ok_or_else(unsupported)?.bridge, kind, key))
+            }
+            _ => Err(unsupported()),
+        }
+    }
+
+    pub(crate) fn bridge(self) -> Option<BridgeId> {
+        match self {
+            Self::Local => None,
+            Self::Provider(bridge, _) | Self::Tunnel(bridge, ..) => Some(bridge),
+        }
+    }
+}
+
+/// This host's part in a port's life.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Presence {
+    /// The port is bound here.
+    Bound,
+    /// It is bound here, and its instance is migrating away.
+    Leaving,
+    /// Its instance is migrating here. It is wired early, so that it works the moment it resumes.
+    Arriving,
+    /// It belongs to a distributed or HA router, which has it on several hosts at once.
+    Replicated,
+    /// It is bound elsewhere, but is no instance's, and those follow whoever plugs them.
+    Visiting,
+}
+
+impl Presence {
+    fn of(port: &Port, host: &str) -> Result<Self, Dead> {
+        const REPLICATED: [&str; 3] = [
+            "network:router_interface_distributed",
+            "network:ha_router_replicated_interface",
+            "network:router_centralized_snat",
+        ];
+        let is_bound = is_bound_to(port, host);
+        match port.migration_target() {
+            _ if REPLICATED.contains(&port.device_owner.as_str()) => Ok(Self::Replicated),
+            Some(target) if is_bound && target != host => Ok(Self::Leaving),
+            _ if is_bound => Ok(Self::Bound),
+            _ if !port.is_compute() => Ok(Self::Visiting),
+            // An inactive binding alone is also what a finished migration leaves at its source.
+            _ if port
+                .active_binding()
+                .is_some_and(|active| active.migrating_to.as_deref() == Some(host)) =>
+            {
+                Ok(Self::Arriving)
+            }
+            _ => Err(Dead::Elsewhere),
+        }
+    }
+}
+
+pub(crate) fn is_bound_to(port: &Port, host: &str) -> bool {
+    port.active_binding().is_some_and(|binding| binding.host == host)
+}
+
+/// This host's part in a port, if Neutron wants the port working here.
+pub(crate) fn presence_of(cache: &ResourceCache, id: PortId, host: &str) -> Result<Presence, Dead> {
+    let port = match cache.port(id) {
+        Lookup::Found(port) => port,
+        Lookup::Absent => return Err(Dead::Unknown),
+        Lookup::Unknown => return Err(Dead::Waiting),
+    };
+    cache.segment(id).ok_or(Dead::Unbound)?;
+    let presence = Presence::of(port, host)?;
+    if port.admin_state_up { Ok(presence) } else { Err(Dead::AdminDown) }
+}
+
+/// The segment that a port is bound to, with its present segmentation id.
+pub(crate) fn segment_of(cache: &ResourceCache, id: PortId) -> Option<Segment> {
+    let (port, bound) = (cache.port(id).found()?, cache.segment(id)?);
+    let (kind, physical) = (bound.network_type.clone(), bound.physical_network.clone());
+    Some(Segment::new(port.network_id, kind, physical, bound.segmentation_id))
+}

@@ -1,0 +1,250 @@
+//! Keeps the firewall's policy equal to what the cache holds for the wired ports.
+//!
+//! The cache forgets a group the moment that no port names it, and learns a new one only after a
+//! round trip. The policy must not have that gap, so it takes a port's groups over all at once
+//! and keeps the old ones for as long as any port is still filtered by them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agent_pipeline::Ledger;
+use agent_pipeline::firewall::{
+    self, AddressPair, AntiSpoofing, Driver, FilteredPort, Group, Member, OpenFlowFirewall,
+    OverLimit, Policy, RawRule, Remote,
+};
+use agent_rpc::cache::{Changes, Lookup, ResourceCache};
+use agent_rpc::resources::{self, Direction, EtherType, Rule};
+use neutron_types::{AddressGroupId, PortId, SecurityGroupId};
+use tracing::warn;
+
+#[derive(Debug)]
+pub(super) struct Filter {
+    policy: Policy,
+    compiler: Compiler,
+    /// The groups that each port needs, even one that is dead for needing too much.
+    users: BTreeMap<PortId, BTreeSet<SecurityGroupId>>,
+    groups: BTreeMap<SecurityGroupId, GroupCopy>,
+    memberships: BTreeMap<SecurityGroupId, MembersCopy>,
+    address_groups: BTreeSet<AddressGroupId>,
+    may_have_unused: bool,
+}
+
+#[derive(Debug)]
+enum Compiler {
+    Groups(OpenFlowFirewall),
+    SpoofingOnly(AntiSpoofing),
+}
+
+#[derive(Debug)]
+struct GroupCopy {
+    remotes: BTreeSet<Remote>,
+    is_current: bool,
+}
+
+#[derive(Debug, Default)]
+struct MembersCopy {
+    ports: BTreeSet<PortId>,
+    is_current: bool,
+}
+
+impl Filter {
+    pub(super) fn new(settings: firewall::Settings) -> Self {
+        let compiler = match settings.driver {
+            Driver::OpenFlow if settings.enable_security_group => {
+                Compiler::Groups(OpenFlowFirewall::default())
+            }
+            _ => Compiler::SpoofingOnly(AntiSpoofing::default()),
+        };
+        Self {
+            policy: Policy::new(settings),
+            compiler,
+            users: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            memberships: BTreeMap::new(),
+            address_groups: BTreeSet::new(),
+            may_have_unused: false,
+        }
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Whether the firewall itself decides how accepted packets are delivered.
+    pub(super) fn delivers(&self) -> bool {
+        matches!(self.compiler, Compiler::Groups(_))
+    }
+
+    /// Takes in changed members and addresses. Changed rules wait for [`set_port`](Self::set_port).
+    pub(super) fn absorb(&mut self, cache: &ResourceCache, changes: &Changes) {
+        for id in &changes.security_groups {
+            self.groups.entry(*id).and_modify(|copy| copy.is_current = false);
+        }
+        for &id in changes.address_groups.intersection(&self.address_groups) {
+            copy_addresses(&mut self.policy, cache, id);
+        }
+        for &(group, port) in &changes.members {
+            let Some(copy) = self.memberships.get_mut(&group) else { continue };
+            copy.is_current &= cache.has_members(group);
+            if copy.is_current {
+                copy.update(&mut self.policy, cache, group, port);
+            }
+        }
+    }
+
+    /// Filters a port by its groups as the cache has them now.
+    pub(super) fn set_port(
+        &mut self,
+        cache: &ResourceCache,
+        id: PortId,
+        port: FilteredPort,
+    ) -> Result<(), OverLimit> {
+        let needed = if self.policy.filters(&port) { port.groups.clone() } else { BTreeSet::new() };
+        for &group in &needed {
+            if !self.groups.get(&group).is_some_and(|copy| copy.is_current) {
+                self.copy_group(cache, group);
+            }
+        }
+        let before = self.users.insert(id, needed);
+        self.may_have_unused |= before.is_some_and(|before| before != self.users[&id]);
+        self.admit(id, port)
+    }
+
+    /// Filters a port by the groups that it had, while its new ones are on their way.
+    pub(super) fn set_port_with_old_groups(
+        &mut self,
+        id: PortId,
+        mut port: FilteredPort,
+    ) -> Result<(), OverLimit> {
+        port.groups = self.users.get(&id).cloned().unwrap_or_default();
+        self.admit(id, port)
+    }
+
+    pub(super) fn remove_port(&mut self, id: PortId) {
+        self.may_have_unused |= self.users.remove(&id).is_some();
+        self.policy.set_port(id, None);
+    }
+
+    /// Writes the flows for all that changed, and returns it for a driver outside the switch.
+    pub(super) fn compile(
+        &mut self,
+        cache: &ResourceCache,
+        ledger: &mut Ledger,
+    ) -> firewall::Changes {
+        if std::mem::take(&mut self.may_have_unused) {
+            self.drop_unused();
+        }
+        for (&group, copy) in &mut self.memberships {
+            if !copy.is_current && cache.has_members(group) {
+                let ports = cache.members(group).map(|(port, _)| port).chain(copy.ports.clone());
+                ports.for_each(|port| copy.update(&mut self.policy, cache, group, port));
+                copy.is_current = true;
+            }
+        }
+        let changes = self.policy.take_changes();
+        match &mut self.compiler {
+            Compiler::Groups(compiler) => compiler.update(&self.policy, &changes, ledger),
+            Compiler::SpoofingOnly(compiler) => compiler.update(&self.policy, &changes, ledger),
+        }
+        changes
+    }
+
+    fn admit(&mut self, id: PortId, port: FilteredPort) -> Result<(), OverLimit> {
+        let verdict = self.policy.check(&port);
+        self.policy.set_port(id, verdict.is_ok().then_some(port));
+        verdict
+    }
+
+    fn copy_group(&mut self, cache: &ResourceCache, id: SecurityGroupId) {
+        let found = cache.security_group(id).found();
+        let group = found
+            .map(|group| Group::new(group.stateful, group.rules.iter().map(raw_rule).collect()));
+        for rejected in self.policy.set_group(id, group) {
+            warn!(
+                "rule {} of security group {id} grants nothing: {}",
+                rejected.id, rejected.reason
+            );
+        }
+        let mut remotes = BTreeSet::new();
+        for rule in found.iter().flat_map(|group| &group.rules) {
+            if let Some(remote) = rule.remote_group {
+                remotes.insert(Remote::Group(remote));
+                self.memberships.entry(remote).or_default();
+            }
+            if let Some(remote) = rule.remote_address_group {
+                remotes.insert(Remote::Addresses(remote));
+                if self.address_groups.insert(remote) {
+                    copy_addresses(&mut self.policy, cache, remote);
+                }
+            }
+        }
+        self.may_have_unused |=
+            self.groups.insert(id, GroupCopy { remotes, is_current: true }).is_some();
+    }
+
+    fn drop_unused(&mut self) {
+        let used: BTreeSet<_> = self.users.values().flatten().collect();
+        for (id, _) in self.groups.extract_if(.., |id, _| !used.contains(id)) {
+            self.policy.set_group(id, None);
+        }
+        let named: BTreeSet<_> = self.groups.values().flat_map(|copy| &copy.remotes).collect();
+        for (group, copy) in
+            self.memberships.extract_if(.., |&id, _| !named.contains(&Remote::Group(id)))
+        {
+            copy.ports.into_iter().for_each(|port| self.policy.set_member(group, port, None));
+        }
+        for id in self.address_groups.extract_if(.., |&id| !named.contains(&Remote::Addresses(id)))
+        {
+            self.policy.set_address_group(id, None);
+        }
+    }
+}
+
+impl MembersCopy {
+    fn update(
+        &mut self,
+        policy: &mut Policy,
+        cache: &ResourceCache,
+        group: SecurityGroupId,
+        port: PortId,
+    ) {
+        let member = cache.member(group, port).map(|member| {
+            Member::new(member.addresses.iter().copied(), member.pairs.iter().map(address_pair))
+        });
+        match member {
+            Some(_) => self.ports.insert(port),
+            None => self.ports.remove(&port),
+        };
+        policy.set_member(group, port, member);
+    }
+}
+
+fn copy_addresses(policy: &mut Policy, cache: &ResourceCache, id: AddressGroupId) {
+    match cache.address_group(id) {
+        Lookup::Found(group) => policy.set_address_group(id, Some(group.addresses.clone())),
+        Lookup::Absent => policy.set_address_group(id, None),
+        Lookup::Unknown => {}
+    }
+}
+
+pub(super) fn address_pair(pair: &resources::AddressPair) -> AddressPair {
+    AddressPair::new(pair.mac, pair.prefix)
+}
+
+fn raw_rule(rule: &Rule) -> RawRule<'_> {
+    let direction = match rule.direction {
+        Direction::Ingress => "ingress",
+        Direction::Egress => "egress",
+    };
+    let ethertype = match rule.ethertype {
+        EtherType::Ipv4 => "IPv4",
+        EtherType::Ipv6 => "IPv6",
+    };
+    let mut raw = RawRule::new(rule.id, direction, ethertype);
+    raw.protocol = rule.protocol.as_deref();
+    raw.port_range_min = rule.port_range_min.map(Into::into);
+    raw.port_range_max = rule.port_range_max.map(Into::into);
+    raw.remote_ip_prefix = rule.remote_prefix.as_deref();
+    raw.remote_group = rule.remote_group;
+    raw.remote_address_group = rule.remote_address_group;
+    raw
+}

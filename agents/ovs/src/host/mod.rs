@@ -1,0 +1,245 @@
+//! The host's state, and what follows from it. Pure: no I/O, and time is an argument.
+//!
+//! Two inputs feed it: the server, through the resource cache and the tunnel notifications, and
+//! the switch, through scans of its database. [`Host::plan`] turns them into desired flows,
+//! [`Host::plan_vifs`] into database edits, and [`Host::settle`] into status reports. An input only
+//! marks what it touches, so start-up, resync and repair are all the same few calls.
+
+mod adoption;
+mod binding;
+mod filter;
+mod peers;
+mod port;
+mod requests;
+mod segments;
+mod status;
+#[cfg(test)]
+mod tests;
+mod vifs;
+mod wiring;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use agent_pipeline::Ledger;
+use agent_pipeline::firewall::{self, Driver, Policy};
+use agent_pipeline::tunnel::Learned;
+use agent_rpc::cache::ResourceCache;
+use agent_rpc::notify::Notification;
+use neutron_types::{LocalVlan, PortId};
+use vlan_manager::VlanManager;
+
+use self::filter::Filter;
+use self::peers::Peers;
+use self::port::LocalPort;
+pub(crate) use self::requests::{Answer, Request};
+use self::segments::Segments;
+pub(crate) use self::status::Status;
+use self::status::StatusQueue;
+use self::vifs::Vifs;
+use crate::config::{BridgeId, Layout, PerBridge};
+use crate::switch::{Peer, Topology};
+
+pub(crate) struct Host {
+    name: String,
+    layout: Layout,
+    /// Whether `explicitly_egress_direct` is ours to do, not the firewall's.
+    is_direct: bool,
+    /// Whether the first complete sync has happened. Nothing is deleted before it.
+    is_synced: bool,
+
+    cache: ResourceCache,
+    vifs: Vifs,
+    ports: BTreeMap<PortId, LocalPort>,
+    /// The ports to decide on again.
+    dirty: BTreeSet<PortId>,
+    vlans: VlanManager,
+    peers: Peers,
+
+    filter: Filter,
+    segments: Segments,
+    ledgers: PerBridge<Ledger>,
+    leftovers: Leftovers,
+    status: StatusQueue,
+    reports_in_flight: usize,
+    tally: Tally,
+}
+
+/// What earlier users of the switch may have left in the way of new ones.
+#[derive(Debug, Default)]
+pub(crate) struct Leftovers {
+    /// Newly allocated VLANs. Their conntrack zones are flushed before any port joins them,
+    /// because a crash, or Neutron's agent, frees a VLAN without doing so.
+    pub(crate) zones: BTreeSet<LocalVlan>,
+    /// Whether a learned flow may now point at a segment or a tunnel that has gone.
+    pub(crate) learned_flows: bool,
+}
+
+/// The ports that a pass dealt with.
+#[derive(Debug, Default)]
+pub(crate) struct Tally {
+    pub(crate) added: BTreeSet<String>,
+    pub(crate) updated: BTreeSet<String>,
+    pub(crate) removed: BTreeSet<String>,
+}
+
+impl Host {
+    pub(crate) fn new(name: &str, layout: Layout, firewall: firewall::Settings) -> Self {
+        let mut cache = ResourceCache::new(name);
+        if firewall.driver == Driver::Noop || !firewall.enable_security_group {
+            cache = cache.without_security_groups();
+        }
+        let wants_direct = firewall.explicitly_egress_direct;
+        let filter = Filter::new(firewall);
+        let is_direct = wants_direct && !filter.delivers();
+        let mut ledgers = layout.bridges.map(|_| Ledger::default());
+        segments::write_base(&mut ledgers, &layout, is_direct);
+        Self {
+            name: name.into(),
+            peers: Peers::new(layout.overlay.clone()),
+            layout,
+            is_direct,
+            is_synced: false,
+            cache,
+            vifs: Vifs::default(),
+            ports: BTreeMap::new(),
+            dirty: BTreeSet::new(),
+            vlans: VlanManager::new(),
+            filter,
+            segments: Segments::default(),
+            ledgers,
+            leftovers: Leftovers::default(),
+            status: StatusQueue::default(),
+            reports_in_flight: 0,
+            tally: Tally::default(),
+        }
+    }
+
+    /// Takes in a notification from the server.
+    pub(crate) fn notify(&mut self, notification: Notification) {
+        match notification {
+            Notification::Pushes(pushes) => {
+                pushes.into_iter().for_each(|push| self.cache.apply_push(push))
+            }
+            Notification::TunnelUpdate(tunnel) => self.peers.add_host((tunnel.kind, tunnel.ip)),
+            Notification::TunnelDelete(tunnel) => self.peers.remove_host((tunnel.kind, tunnel.ip)),
+            Notification::FdbAdd(entries) => self.peers.add_entries(&entries),
+            Notification::FdbRemove(entries) => self.peers.remove_entries(&entries),
+            Notification::FdbUpdate(changes) => {
+                changes.iter().for_each(|change| self.peers.change_addresses(change));
+            }
+            _ => {}
+        }
+    }
+
+    /// Asks the server for everything again. What is known stays in use until the answers come.
+    pub(crate) fn resync(&mut self) {
+        self.cache.invalidate();
+        self.peers.invalidate();
+        self.status.retry_now();
+        self.ports.values_mut().for_each(LocalPort::doubt_status);
+        self.dirty.extend(self.ports.keys());
+    }
+
+    /// Digests what the server has said, and what time has done. Returns whether a pass is due.
+    pub(crate) fn absorb(&mut self, now: Instant) -> bool {
+        let changes = self.cache.take_changes();
+        self.filter.absorb(&self.cache, &changes);
+        self.peers.expire(now);
+        let is_shared = !(changes.networks.is_empty() && changes.security_groups.is_empty());
+        for (id, port) in &self.ports {
+            if is_shared
+                || changes.ports.contains(id)
+                || port.patience.is_some_and(|end| end <= now)
+            {
+                self.dirty.insert(*id);
+            }
+        }
+        let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
+        policy_changed || !self.dirty.is_empty() || self.peers.has_changes()
+    }
+
+    /// Brings the desired flows up to date. Returns what changed in the firewall's policy.
+    pub(crate) fn plan(&mut self, topology: &Topology, now: Instant) -> firewall::Changes {
+        self.absorb(now);
+        if self.segments.write_links(&mut self.ledgers, &self.layout, topology, self.is_direct) {
+            self.leftovers.learned_flows = true;
+            self.dirty.extend(self.ports.keys());
+        }
+        for id in std::mem::take(&mut self.dirty) {
+            self.reconsider(id, topology, now);
+        }
+        self.leftovers.learned_flows |= self.segments.write(
+            &mut self.ledgers,
+            &self.layout,
+            topology,
+            &self.vlans,
+            &mut self.peers,
+        );
+        self.peers.planned();
+        self.end_adoption();
+        self.filter.compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
+    }
+
+    /// When something is next due without any input.
+    pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let patience = self.ports.values().filter_map(|port| port.patience);
+        let deadlines =
+            patience.chain(self.peers.next_deadline(now)).chain(self.status.next_retry(now));
+        deadlines.filter(|deadline| *deadline > now).min()
+    }
+
+    /// The peers that need a tunnel port.
+    pub(crate) fn wanted_tunnels(&self) -> BTreeSet<Peer> {
+        let mut peers = self.segments.peers();
+        peers.extend(self.peers.full_mesh());
+        peers
+    }
+
+    /// Whether a flow that the switch learned may stay.
+    pub(crate) fn vouches_for(&self, learned: Learned) -> bool {
+        self.segments.vouches_for(learned)
+    }
+
+    /// VLANs that were reclaimed, and must be purged before they are used again.
+    pub(crate) fn unpurged_vlans(&self) -> Vec<LocalVlan> {
+        self.vlans.unpurged().collect()
+    }
+
+    pub(crate) fn confirm_purged(&mut self, vlan: LocalVlan) {
+        self.vlans.confirm_purged(vlan);
+        let starved =
+            self.ports.iter().filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
+        self.dirty.extend(starved.map(|(id, _)| id));
+    }
+
+    pub(crate) fn is_synced(&self) -> bool {
+        self.is_synced
+    }
+
+    pub(crate) fn cache(&self) -> &ResourceCache {
+        &self.cache
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        self.filter.policy()
+    }
+
+    pub(crate) fn port_count(&self) -> usize {
+        self.ports.len()
+    }
+
+    pub(crate) fn ledgers_mut(&mut self) -> &mut PerBridge<Ledger> {
+        &mut self.ledgers
+    }
+
+    pub(crate) fn leftovers_mut(&mut self) -> &mut Leftovers {
+        &mut self.leftovers
+    }
+
+    pub(crate) fn take_tally(&mut self) -> Tally {
+        let mut tally = std::mem::take(&mut self.tally);
+        tally.updated.retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
+        tally
+    }
+}

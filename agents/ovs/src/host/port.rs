@@ -1,0 +1,128 @@
+//! A Neutron port that is plugged into this host, and what the server has been told of it.
+
+use std::time::Instant;
+
+use agent_rpc::resources::{Port, PortStatus};
+use neutron_types::LocalVlan;
+use ovs_lib::ovsdb::{Vif, VlanMode};
+
+use super::binding::{Dead, Path, Presence};
+use super::status::Status;
+
+#[derive(Debug)]
+pub(super) struct LocalPort {
+    pub(super) vif: Vif,
+    pub(super) is_ancillary: bool,
+    pub(super) state: Result<Live, Dead>,
+    /// Whether its gate is open: the switch has confirmed its tag, and its filter is in place.
+    pub(super) is_open: bool,
+    /// Whether its filter is in place, where that is outside the switch.
+    pub(super) is_protected: bool,
+    /// While its new groups are on their way, how long it may keep the old ones.
+    pub(super) patience: Option<Instant>,
+    /// Whether it was bound here while this VIF was plugged.
+    pub(super) was_bound: bool,
+    /// Whether its binding was activated on another host, so that the VIF must go.
+    pub(super) is_evicted: bool,
+    pub(super) told: Told,
+}
+
+/// A port that should carry traffic.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Live {
+    pub(super) presence: Presence,
+    /// A VIF on an ancillary bridge has none.
+    pub(super) wiring: Option<Wiring>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Wiring {
+    pub(super) vlan: LocalVlan,
+    pub(super) path: Path,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Told {
+    Nothing,
+    /// Nothing by this process, but the port was already wired as it should be.
+    Adopted,
+    Down,
+    /// That it is up. Nothing more was due in this state, at this revision of Neutron's record.
+    Up {
+        live: Live,
+        revision: Option<u64>,
+    },
+}
+
+impl LocalPort {
+    pub(super) fn new(vif: Vif, is_ancillary: bool) -> Self {
+        Self {
+            vif,
+            is_ancillary,
+            state: Err(Dead::Waiting),
+            is_open: false,
+            is_protected: false,
+            patience: None,
+            was_bound: false,
+            is_evicted: false,
+            told: Told::Nothing,
+        }
+    }
+
+    pub(super) fn wiring(&self) -> Option<Wiring> {
+        self.state.as_ref().ok()?.wiring
+    }
+
+    /// Makes the port worth reporting again, unless the server already has it active.
+    pub(super) fn doubt_status(&mut self) {
+        if let Told::Up { revision, .. } = &mut self.told {
+            *revision = None;
+        }
+    }
+
+    /// What to tell the server of a port that works, if anything.
+    ///
+    /// Each report costs the server a good part of a second, so a port that it has active, and
+    /// that has not changed, is not reported again.
+    pub(super) fn report_working(&mut self, live: Live, record: &Port) -> Option<Status> {
+        let is_active = record.status == PortStatus::Active;
+        let is_news = match (self.told, live.presence) {
+            (Told::Nothing | Told::Down, _) => true,
+            (Told::Up { live: before, .. }, _) if before.wiring != live.wiring => true,
+            // Nova would take a report from a migration's source for one from its target.
+            (Told::Up { live: before, .. }, Presence::Leaving) => {
+                before.presence == Presence::Arriving
+            }
+            (Told::Adopted, Presence::Leaving) => false,
+            (Told::Adopted, presence) => !(is_active && presence == Presence::Bound),
+            (Told::Up { live: before, .. }, Presence::Bound)
+                if before.presence == Presence::Leaving =>
+            {
+                !is_active
+            }
+            (Told::Up { live: before, .. }, presence) if before.presence != presence => true,
+            (Told::Up { .. }, Presence::Arriving) => false,
+            // The server resets a status by itself, for one when an L3 agent restarts.
+            (Told::Up { revision, .. }, _) => !is_active && revision < Some(record.revision),
+        };
+        self.told = Told::Up { live, revision: Some(record.revision) };
+        is_news.then_some(Status::Up)
+    }
+
+    /// What to tell the server of a port that it expects to work, but that does not.
+    pub(super) fn report_broken(&mut self, record: &Port) -> Option<Status> {
+        let is_news = match self.told {
+            Told::Down => false,
+            Told::Up { .. } => true,
+            Told::Nothing | Told::Adopted => record.status != PortStatus::Down,
+        };
+        self.told = Told::Down;
+        is_news.then_some(Status::Down)
+    }
+}
+
+/// The local VLAN that a VIF is an access port of.
+pub(super) fn access_vlan(vif: &Vif) -> Option<LocalVlan> {
+    let is_access = matches!(vif.vlan.mode, None | Some(VlanMode::Access));
+    LocalVlan::new(vif.vlan.tag.filter(|_| is_access)?)
+}

@@ -1,0 +1,111 @@
+//! The calls that the host needs made to the server, and their answers.
+//!
+//! None is ever awaited on the wiring path: the loop starts them, and feeds the answers back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Instant;
+
+use agent_rpc::cache::{PullRequest, Pulled};
+use neutron_types::{LocalVlan, PortId, TunnelType};
+
+use super::Host;
+use super::binding::Presence;
+use super::port::{Live, Told};
+use super::status::Report;
+
+/// More would only take the server's time from pulls, but one slow call must not hold up all others.
+const MAX_REPORTS_IN_FLIGHT: usize = 2;
+
+#[derive(Debug)]
+pub(crate) enum Request {
+    Pull(PullRequest),
+    TunnelSync(TunnelType, IpAddr),
+    /// A status report, and the segments whose forwarding entries it asks for.
+    Report(Report, Vec<LocalVlan>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Answer {
+    Pull(PullRequest, Result<Pulled, agent_rpc::Error>),
+    /// Every endpoint, unless the call failed.
+    TunnelSync(TunnelType, Option<Vec<IpAddr>>),
+    Report {
+        report: Report,
+        segments: Vec<LocalVlan>,
+        failed: Vec<PortId>,
+    },
+}
+
+impl Host {
+    /// The read-only calls that are due.
+    pub(crate) fn start_pulls(&mut self) -> impl Iterator<Item = Request> + use<> {
+        self.cache.next_pulls().into_iter().map(Request::Pull)
+    }
+
+    /// The calls that change the server's records and are due, with at most `limit` ports in each.
+    pub(crate) fn start_reports(&mut self, limit: usize, now: Instant) -> Vec<Request> {
+        let syncs = std::iter::from_fn(|| self.peers.start_sync(now));
+        let mut requests: Vec<_> =
+            syncs.map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip)).collect();
+        while self.reports_in_flight < MAX_REPORTS_IN_FLIGHT {
+            let plain = |host: &mut Self| {
+                Some(Request::Report(host.status.start_next(limit, now)?, Vec::new()))
+            };
+            let Some(request) = self.start_refresh(limit, now).or_else(|| plain(self)) else {
+                break;
+            };
+            self.reports_in_flight += 1;
+            requests.push(request);
+        }
+        requests
+    }
+
+    pub(crate) fn answer(&mut self, answer: Answer, now: Instant) {
+        match answer {
+            Answer::Pull(request, result) => self.cache.apply_pull(request, result),
+            Answer::TunnelSync(kind, endpoints) => {
+                // Its ports have been waiting to be reported up.
+                if !self.peers.is_registered(kind) {
+                    self.dirty.extend(self.ports.keys());
+                }
+                self.peers.finish_sync(kind, endpoints, now);
+            }
+            Answer::Report { report, segments, failed } => {
+                self.reports_in_flight -= 1;
+                self.status.finish(&report, &failed, now);
+                for (port, vlan) in report.ports.iter().zip(segments) {
+                    self.peers.dump_requested(vlan, !failed.contains(port), now);
+                }
+            }
+        }
+    }
+
+    /// The server dumps a network's entries for a port that is reported up on it, and only for one
+    /// that it counts as this host's. It builds a dump for each such port, so one is sent.
+    fn start_refresh(&mut self, limit: usize, now: Instant) -> Option<Request> {
+        let wanted: BTreeSet<_> = self.peers.needing_dumps().collect();
+        if wanted.is_empty() {
+            return None;
+        }
+        let mut carriers = BTreeMap::new();
+        for (&id, port) in &self.ports {
+            let Ok(Live { presence, wiring: Some(wiring) }) = port.state else { continue };
+            let preference = match presence {
+                // One that is due to be reported anyway makes the request cost nothing more.
+                Presence::Bound => u8::from(!self.status.is_waiting(id)),
+                Presence::Replicated | Presence::Leaving => 2,
+                Presence::Arriving | Presence::Visiting => continue,
+            };
+            let is_up = port.is_open && matches!(port.told, Told::Up { .. });
+            if is_up && wanted.contains(&wiring.vlan) && self.status.is_free(id, now) {
+                let best = carriers.entry(wiring.vlan).or_insert((preference, id));
+                *best = (preference, id).min(*best);
+            }
+        }
+        let (segments, ports): (Vec<_>, Vec<_>) =
+            carriers.into_iter().take(limit).map(|(vlan, (_, id))| (vlan, id)).unzip();
+        segments.iter().for_each(|&vlan| self.peers.start_dump(vlan));
+        (!ports.is_empty()).then(|| Request::Report(self.status.start_refresh(ports), segments))
+    }
+}

@@ -1,0 +1,180 @@
+//! The segments that this host carries, and the flows that take each to and from its uplink.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agent_pipeline::physical::ProviderSegment;
+use agent_pipeline::tunnel::{Learned, TunnelSegment};
+use agent_pipeline::{Ledger, Owner, direct, integration, physical, tunnel};
+use neutron_types::{LocalVlan, NetworkId};
+use ovs_lib::flow::OfPort;
+use vlan_manager::VlanManager;
+
+use super::binding::Path;
+use super::peers::Peers;
+use crate::config::{BridgeId, Layout, PerBridge, Role};
+use crate::switch::{Ends, Peer, Topology};
+
+#[derive(Debug, Default)]
+pub(super) struct Segments {
+    carried: BTreeMap<LocalVlan, Carried>,
+    /// The topology that the flows of links and tunnel ports were last written for.
+    topology: Option<Topology>,
+}
+
+/// All that a segment's flows were written from.
+#[derive(Debug)]
+struct Carried {
+    network: NetworkId,
+    path: Path,
+    link: Ends,
+    /// Its peers, and their tunnel ports as far as those exist.
+    tunnels: BTreeMap<Peer, Option<OfPort>>,
+}
+
+/// The flows that depend on nothing but the configuration.
+pub(super) fn write_base(ledgers: &mut PerBridge<Ledger>, layout: &Layout, is_direct: bool) {
+    for (id, bridge) in layout.bridges.iter() {
+        let flows = match bridge.role {
+            Role::Integration if is_direct => [integration::base(), direct::base()].concat(),
+            Role::Integration => integration::base(),
+            Role::Tunnel => tunnel::base(has_arp_responder(layout)),
+            Role::Physical(_) => physical::base(),
+        };
+        ledgers[id].set(Owner::Base, flows);
+    }
+}
+
+impl Segments {
+    /// Writes the flows of links and tunnel ports. Returns whether they are others than before.
+    pub(super) fn write_links(
+        &mut self,
+        ledgers: &mut PerBridge<Ledger>,
+        layout: &Layout,
+        topology: &Topology,
+        is_direct: bool,
+    ) -> bool {
+        if self.topology.as_ref() == Some(topology) {
+            return false;
+        }
+        let mut inner: Vec<_> =
+            topology.strays.iter().copied().map(integration::physical_link).collect();
+        for (id, bridge) in layout.bridges.iter() {
+            let ends = topology.links[id];
+            inner.extend(ends.inner.filter(|_| is_direct).map(direct::link));
+            match bridge.role {
+                Role::Integration => {}
+                Role::Tunnel => {
+                    let ports = topology
+                        .tunnels
+                        .iter()
+                        .filter_map(|(&(kind, _), &port)| tunnel::port(port, kind));
+                    ledgers[id].set(
+                        Owner::Links,
+                        ends.outer.into_iter().flat_map(tunnel::link).chain(ports),
+                    );
+                }
+                Role::Physical(_) => {
+                    inner.extend(ends.inner.map(integration::physical_link));
+                    ledgers[id].set(Owner::Links, ends.outer.map(physical::link));
+                }
+            }
+        }
+        ledgers[BridgeId::INTEGRATION].set(Owner::Links, inner);
+        self.topology = Some(topology.clone());
+        true
+    }
+
+    /// Writes the flows of each segment that changed. Returns whether a tunnel segment came or went.
+    pub(super) fn write(
+        &mut self,
+        ledgers: &mut PerBridge<Ledger>,
+        layout: &Layout,
+        topology: &Topology,
+        vlans: &VlanManager,
+        peers: &mut Peers,
+    ) -> bool {
+        let wanted = vlans.iter().filter_map(|mapping| {
+            Some((
+                mapping.vlan,
+                (mapping.segment.network, Path::of(&mapping.segment, layout).ok()?),
+            ))
+        });
+        let wanted: BTreeMap<_, _> = wanted.collect();
+        let mut overlay_changed = false;
+
+        let is_gone =
+            |vlan: &_, old: &mut Carried| wanted.get(vlan) != Some(&(old.network, old.path));
+        for (vlan, old) in self.carried.extract_if(.., is_gone) {
+            for (_, ledger) in ledgers.iter_mut() {
+                ledger.remove(Owner::Segment(vlan));
+                ledger.remove(Owner::Forwarding(vlan));
+            }
+            overlay_changed |= matches!(old.path, Path::Tunnel(..));
+            peers.leave(vlan);
+        }
+
+        for (vlan, (network, path)) in wanted {
+            let link = path.bridge().map(|bridge| topology.links[bridge]).unwrap_or_default();
+            let is_new = !self.carried.contains_key(&vlan);
+            let carried = (self.carried.entry(vlan)).or_insert_with(|| Carried {
+                network,
+                path,
+                link,
+                tunnels: BTreeMap::new(),
+            });
+            match path {
+                Path::Provider(bridge, tag) if is_new || carried.link != link => {
+                    let (segment, owner) = (ProviderSegment::new(vlan, tag), Owner::Segment(vlan));
+                    let inbound = link.inner.map(|end| integration::segment(end, segment));
+                    ledgers[BridgeId::INTEGRATION].set(owner, inbound);
+                    ledgers[bridge]
+                        .set(owner, link.outer.map(|end| physical::segment(end, segment)));
+                    carried.link = link;
+                }
+                Path::Tunnel(bridge, kind, key) => {
+                    let segment = TunnelSegment::new(vlan, kind, key);
+                    if is_new {
+                        ledgers[bridge].set(Owner::Segment(vlan), tunnel::segment(segment));
+                        peers.join(vlan, network, kind, key);
+                        overlay_changed = true;
+                    }
+                    let port_to = |peer: &Peer| topology.tunnels.get(peer).copied();
+                    let is_rerouted =
+                        carried.tunnels.iter().any(|(peer, &port)| port_to(peer) != port);
+                    if (peers.take_changed(vlan) || is_rerouted)
+                        && let Some(fdb) = peers.fdb(vlan)
+                    {
+                        let reachable = peers.reachable(kind, fdb);
+                        carried.tunnels = reachable.map(|peer| (peer, port_to(&peer))).collect();
+                        let tunnel_to = |endpoint| *carried.tunnels.get(&(kind, endpoint))?;
+                        let flows =
+                            tunnel::forwarding(segment, fdb, has_arp_responder(layout), tunnel_to);
+                        ledgers[bridge].set(Owner::Forwarding(vlan), flows);
+                    }
+                }
+                _ => {}
+            }
+        }
+        overlay_changed
+    }
+
+    /// The peers that some segment sends to.
+    pub(super) fn peers(&self) -> BTreeSet<Peer> {
+        self.carried.values().flat_map(|carried| carried.tunnels.keys().copied()).collect()
+    }
+
+    /// Whether a learned flow still sends its VLAN's packets to that VLAN's segment, by a live tunnel.
+    pub(super) fn vouches_for(&self, learned: Learned) -> bool {
+        let peer = self.topology.as_ref().and_then(|topology| topology.peer_at(learned.tunnel));
+        match (self.carried.get(&learned.vlan), peer) {
+            (Some(Carried { path: Path::Tunnel(_, kind, key), .. }), Some((tunnel_kind, _))) => {
+                (*kind, *key) == (tunnel_kind, learned.key)
+            }
+            _ => false,
+        }
+    }
+}
+
+fn has_arp_responder(layout: &Layout) -> bool {
+    layout.overlay.as_ref().is_some_and(|overlay| overlay.arp_responder)
+}

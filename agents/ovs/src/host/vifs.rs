@@ -1,0 +1,206 @@
+//! The VIFs on the switch: which have come and gone, and the columns that each should have.
+
+use std::collections::BTreeSet;
+
+use neutron_types::{LocalVlan, PortId};
+use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif, Vlan};
+use ovs_polling::{PortTracker, Scan};
+use tracing::info;
+use vlan_manager::LocalVlanMapping;
+
+use super::Host;
+use super::port::{LocalPort, Told, access_vlan};
+use crate::config::BridgeId;
+use crate::switch::{ancillary_bridges, bridge_row};
+
+/// The keys of a Port's `other_config` from which either agent restores its local VLANs.
+pub(super) const NETWORK_KEY: &str = "net_uuid";
+pub(super) const SEGMENTATION_KEY: &str = "segmentation_id";
+const STEERING_HINT: &str = "tx-steering";
+
+#[derive(Debug, Default)]
+pub(super) struct Vifs {
+    tracker: PortTracker,
+    integration_bridge: Option<RowId<BridgeRow>>,
+    /// The ports that the cache follows for us. A VIF is among them before its device exists.
+    watched: BTreeSet<PortId>,
+}
+
+impl Vifs {
+    /// Every VIF on the integration bridge.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Vif> {
+        let scan = self.tracker.scan();
+        let vifs = scan.ready.values().chain(scan.not_ready.values()).chain(&scan.duplicates);
+        vifs.filter(|vif| self.is_ours(vif))
+    }
+
+    /// Those that can never be wired: a second VIF for one port, or one whose id is no port's.
+    pub(super) fn strangers(&self) -> impl Iterator<Item = &Vif> {
+        let scan = self.tracker.scan();
+        let misnamed = scan.ready.values().filter(|vif| port_id(vif).is_none());
+        misnamed.chain(&scan.duplicates).filter(|vif| self.is_ours(vif))
+    }
+
+    /// Those whose device the switch could not open, as a rule because it does not exist yet.
+    fn without_device<'a>(&'a self, replica: &'a Replica) -> impl Iterator<Item = &'a Vif> {
+        // One that has neither an OpenFlow port nor an error is about to get one or the other.
+        let has_failed =
+            |vif: &Vif| replica.interface(vif.interface).is_some_and(|row| row.error.is_some());
+        self.tracker
+            .scan()
+            .not_ready
+            .values()
+            .filter(move |vif| self.is_ours(vif) && has_failed(vif))
+    }
+
+    fn is_ours(&self, vif: &Vif) -> bool {
+        Some(vif.bridge) == self.integration_bridge
+    }
+}
+
+impl Host {
+    /// Takes in the switch's VIFs.
+    pub(crate) fn observe(&mut self, replica: &Replica) {
+        let bridges =
+            ancillary_bridges(replica, &self.layout).chain([self.layout.integration_bridge()]);
+        let scan = Scan::of(replica, bridges);
+        self.vifs.integration_bridge =
+            bridge_row(replica, &self.layout, BridgeId::INTEGRATION).map(|row| row.id);
+
+        let present: BTreeSet<_> =
+            scan.ready.values().chain(scan.not_ready.values()).filter_map(port_id).collect();
+        let diff = self.vifs.tracker.begin(scan);
+        // From here on the changes live in the host's state, which a failed pass does not roll back.
+        self.vifs.tracker.complete();
+
+        for id in diff.removed.values().filter_map(port_id) {
+            self.unplugged(id);
+        }
+        for vif in diff.changed() {
+            match port_id(vif) {
+                Some(id) => self.plugged(id, vif),
+                None if diff.added.contains_key(&vif.id) => {
+                    info!("{:?} is dead: its iface-id is not a port's id", vif.name);
+                }
+                None => {}
+            }
+        }
+        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
+        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
+        self.vifs.watched = present;
+
+        self.tally.added.extend(diff.added.into_keys());
+        self.tally.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
+        self.tally.removed.extend(diff.removed.into_keys());
+    }
+
+    fn plugged(&mut self, id: PortId, vif: &Vif) {
+        let fresh = LocalPort::new(vif.clone(), !self.vifs.is_ours(vif));
+        match self.ports.get_mut(&id) {
+            Some(port) if (port.vif.interface, port.vif.bridge) == (vif.interface, vif.bridge) => {
+                port.vif = fresh.vif;
+            }
+            // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
+            Some(port) => {
+                *port = LocalPort { state: port.state.clone(), told: Told::Down, ..fresh };
+                self.status.down(id);
+            }
+            None => {
+                self.ports.insert(id, fresh);
+            }
+        }
+        self.dirty.insert(id);
+    }
+
+    fn unplugged(&mut self, id: PortId) {
+        self.unwire(id, false);
+        self.dirty.remove(&id);
+        if let Some(port) = self.ports.remove(&id) {
+            info!("port {id} ({}) has left the switch", port.vif.name);
+            self.status.down(id);
+        }
+    }
+
+    /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
+    pub(crate) fn park_untagged(&self, batch: &mut Batch) {
+        self.vifs.all().filter(|vif| vif.vlan.tag.is_none()).for_each(|vif| park(batch, vif));
+    }
+
+    /// Adds the edits that put each VIF on its local VLAN, or else on the dead one.
+    pub(crate) fn plan_vifs(&self, batch: &mut Batch, replica: &Replica) {
+        // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
+        self.vifs
+            .strangers()
+            .chain(self.vifs.without_device(replica))
+            .for_each(|vif| park(batch, vif));
+        for (&id, port) in self.ports.iter().filter(|(_, port)| !port.is_ancillary) {
+            match self.vlans.by_port(id) {
+                _ if port.is_evicted => {
+                    info!("removing {}: port {id} is now active on another host", port.vif.name);
+                    batch.delete_port(port.vif.port);
+                }
+                Some(mapping) if port.is_protected => {
+                    tag(batch, &port.vif, mapping);
+                    let hints = self.cache.port(id).found().map(|record| &record.other_config);
+                    steer(
+                        batch,
+                        replica,
+                        &port.vif,
+                        hints.and_then(|hints| hints.get(STEERING_HINT)),
+                    );
+                }
+                _ => park(batch, &port.vif),
+            }
+        }
+    }
+}
+
+fn port_id(vif: &Vif) -> Option<PortId> {
+    // Ids are compared as text elsewhere, so another spelling must not pass for the same port.
+    vif.id.parse().ok().filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
+}
+
+/// As a trunk for the dead VLAN alone, a VIF can neither send nor receive, even with no flow to stop it.
+fn park(batch: &mut Batch, vif: &Vif) {
+    let dead = Vlan::trunk_only(LocalVlan::DEAD_TAG);
+    if vif.vlan != dead {
+        batch.edit(vif.port).vlan(dead);
+    }
+}
+
+fn tag(batch: &mut Batch, vif: &Vif, mapping: &LocalVlanMapping) {
+    if access_vlan(vif) != Some(mapping.vlan) {
+        batch.edit(vif.port).vlan(Vlan::access(mapping.vlan.get()));
+    }
+    let record = record(mapping);
+    if record.iter().any(|(key, value)| vif.other_config.get(key) != value.as_deref()) {
+        let absent = record.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key);
+        let present = record.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        batch.edit(vif.port).remove_other_config(absent).other_config(present);
+    }
+}
+
+/// What a VIF's `other_config` says of its segment.
+pub(super) fn record(mapping: &LocalVlanMapping) -> [(&'static str, Option<String>); 5] {
+    let segment = &mapping.segment;
+    [
+        (NETWORK_KEY, Some(segment.network.to_string())),
+        ("network_type", Some(segment.network_type.to_string())),
+        // Neutron's agent writes Python's word for no value here.
+        ("physical_network", Some(segment.physical_network.as_deref().unwrap_or("None").into())),
+        (SEGMENTATION_KEY, segment.segmentation_id.map(|id| id.to_string())),
+        ("tag", Some(mapping.vlan.to_string())),
+    ]
+}
+
+/// The one port hint that the switch understands. Its value is a user's, so only known ones pass.
+fn steer(batch: &mut Batch, replica: &Replica, vif: &Vif, hint: Option<&String>) {
+    let wanted = hint.map(String::as_str).filter(|mode| ["hash", "thread"].contains(mode));
+    if replica
+        .interface(vif.interface)
+        .is_some_and(|row| row.other_config.get(STEERING_HINT) != wanted)
+    {
+        let edit = batch.edit(vif.interface).remove_other_config([STEERING_HINT]);
+        edit.other_config(wanted.map(|mode| (STEERING_HINT, mode)));
+    }
+}

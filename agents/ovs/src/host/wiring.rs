@@ -1,0 +1,219 @@
+//! Decides each port's fate, opens its gate, and reports it.
+
+use std::time::{Duration, Instant};
+
+use agent_pipeline::firewall::FilteredPort;
+use agent_pipeline::{Owner, direct, integration};
+use agent_rpc::resources::Port;
+use neutron_types::PortId;
+use ovs_lib::flow::Flow;
+use tracing::{debug, info, warn};
+use vlan_manager::Segment;
+
+use super::Host;
+use super::binding::{Dead, Path, Presence, is_bound_to, presence_of, segment_of};
+use super::filter::address_pair;
+use super::port::{Live, Told, Wiring, access_vlan};
+use super::status::Status;
+use crate::config::BridgeId;
+use crate::hybrid::Protection;
+use crate::switch::Topology;
+
+/// How long a wired port keeps its old groups while a new one is fetched. After that it is filtered
+/// by what is known, so that a server that does not answer cannot put off a revocation for good.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Host {
+    pub(super) fn reconsider(&mut self, id: PortId, topology: &Topology, now: Instant) {
+        let state = self.decide(id, topology, now);
+        if !state.as_ref().is_ok_and(|live| live.wiring.is_some()) {
+            self.unwire(id, state.as_ref().is_err_and(|dead| matches!(dead, Dead::Policy(_))));
+        }
+        let Some(port) = self.ports.get_mut(&id) else { return };
+        if let Some(record) = self.cache.port(id).found() {
+            let is_inactive_here =
+                record.bindings.iter().any(|binding| binding.host == self.name && !binding.active);
+            port.is_evicted = port.was_bound && is_inactive_here && state == Err(Dead::Elsewhere);
+            port.was_bound |= is_bound_to(record, &self.name);
+        }
+        if port.state == state {
+            return;
+        }
+        let name = &port.vif.name;
+        match &state {
+            Ok(Live { wiring: Some(wiring), .. }) => {
+                info!("port {id} ({name}) is on local VLAN {}", wiring.vlan)
+            }
+            Ok(_) => info!("port {id} ({name}) is on an ancillary bridge"),
+            Err(Dead::Waiting) => debug!("port {id} ({name}) waits for its details"),
+            Err(dead) if dead.is_failure() => warn!("port {id} ({name}) stays dead: {dead}"),
+            Err(dead) => info!("port {id} ({name}) is dead: {dead}"),
+        }
+        if port.wiring().map(|old| old.vlan)
+            != state.as_ref().ok().and_then(|new| Some(new.wiring?.vlan))
+        {
+            port.is_open = false;
+        }
+        port.state = state;
+        self.tally.updated.insert(port.vif.id.clone());
+    }
+
+    /// Gives up all that a port holds. One that is past a limit keeps its groups, to be checked again.
+    pub(super) fn unwire(&mut self, id: PortId, keep_groups: bool) {
+        self.vlans.detach(id);
+        self.ledgers[BridgeId::INTEGRATION].remove(Owner::Direct(id));
+        if !keep_groups {
+            self.filter.remove_port(id);
+        }
+        self.ports.entry(id).and_modify(|port| port.patience = None);
+    }
+
+    fn decide(&mut self, id: PortId, topology: &Topology, now: Instant) -> Result<Live, Dead> {
+        let local = self.ports.get(&id).ok_or(Dead::Unknown)?;
+        let presence = presence_of(&self.cache, id, &self.name)?;
+        if local.is_ancillary {
+            return Ok(Live { presence, wiring: None });
+        }
+        let segment = segment_of(&self.cache, id).ok_or(Dead::Unbound)?;
+        let path = Path::of(&segment, &self.layout)?;
+        let is_complete = self.cache.is_complete(id);
+        if !is_complete && local.wiring().is_none() {
+            return Err(Dead::Waiting);
+        }
+
+        self.follow_segmentation_id(id, &segment);
+        let attached = self.vlans.attach(id, &segment)?;
+        self.leftovers.zones.extend(attached.is_new.then_some(attached.vlan));
+
+        let (Some(local), Some(record)) = (self.ports.get_mut(&id), self.cache.port(id).found())
+        else {
+            return Err(Dead::Unknown);
+        };
+        let ofport = local.vif.ofport.ok_or(Dead::Waiting)?;
+        let mut filtered =
+            FilteredPort::new(ofport, attached.vlan, local.vif.mac.unwrap_or(record.mac));
+        filtered.uplink = path.bridge().and_then(|bridge| topology.links[bridge].inner);
+        describe(&mut filtered, record, presence);
+        if self.is_direct {
+            self.ledgers[BridgeId::INTEGRATION].set(Owner::Direct(id), direct_flows(&filtered));
+        }
+
+        let deadline = local.patience.unwrap_or(now + PATIENCE);
+        local.patience = (!is_complete && now < deadline).then_some(deadline);
+        match local.patience {
+            Some(_) => self.filter.set_port_with_old_groups(id, filtered)?,
+            None => self.filter.set_port(&self.cache, id, filtered)?,
+        }
+        Ok(Live { presence, wiring: Some(Wiring { vlan: attached.vlan, path }) })
+    }
+
+    /// When all of a segment's ports get another segmentation id, they keep their local VLAN, and
+    /// with it their connections.
+    fn follow_segmentation_id(&mut self, id: PortId, wanted: &Segment) {
+        let Some(mapping) = self.vlans.by_port(id) else { return };
+        let mut renumbered = mapping.segment.clone();
+        renumbered.segmentation_id = wanted.segmentation_id;
+        let all_move = || {
+            mapping
+                .vif_ports
+                .iter()
+                .all(|&port| segment_of(&self.cache, port).as_ref() == Some(wanted))
+        };
+        if mapping.segment != *wanted && renumbered == *wanted && all_move() {
+            // If the new id already has a VLAN, the ports move to that one instead.
+            let _ =
+                self.vlans.change_segmentation_id(mapping.segment.key(), wanted.segmentation_id);
+        }
+    }
+
+    /// Shuts out every VIF but those whose tag is right and whose filter is in place.
+    ///
+    /// Call it only when the switch has applied all that its database says.
+    pub(crate) fn gate<'a>(&mut self, protection: impl Fn(PortId) -> Protection<'a>) {
+        let mut shut: Vec<_> = self.vifs.strangers().filter_map(|vif| vif.ofport).collect();
+        for (&id, port) in self.ports.iter_mut().filter(|(_, port)| !port.is_ancillary) {
+            let vlan = port.wiring().map(|wiring| wiring.vlan);
+            let is_tagged = vlan.is_some() && access_vlan(&port.vif) == vlan;
+            if port.is_open && !is_tagged {
+                warn!("repaired the VLAN of port {id} ({}), which was altered", port.vif.name);
+            }
+            port.is_protected = protection(id).is_safe();
+            port.is_open = is_tagged && port.is_protected;
+            shut.extend(port.vif.ofport.filter(|_| !port.is_open));
+        }
+        self.ledgers[BridgeId::INTEGRATION]
+            .set(Owner::Gate, shut.into_iter().map(integration::gate));
+    }
+
+    /// Queues the status reports that are now true.
+    ///
+    /// Call it when the integration bridge has confirmed its flows. `is_usable` says whether
+    /// another bridge has too, and has its link and its tunnels.
+    pub(crate) fn settle<'a>(
+        &mut self,
+        protection: impl Fn(PortId) -> Protection<'a>,
+        is_usable: impl Fn(BridgeId) -> bool,
+    ) {
+        for (&id, port) in &mut self.ports {
+            let can_forward = |wiring: Wiring| {
+                let is_registered = match wiring.path {
+                    Path::Tunnel(_, kind, _) => self.peers.is_registered(kind),
+                    _ => true,
+                };
+                is_registered && wiring.path.bridge().is_none_or(&is_usable)
+            };
+            let is_working = |wiring| {
+                port.is_open && protection(id) == Protection::Current && can_forward(wiring)
+            };
+            let is_broken = match &port.state {
+                Ok(_) => matches!(protection(id), Protection::Refused(_)),
+                Err(dead) => dead.is_failure() || *dead == Dead::AdminDown,
+            };
+            let report = match (self.cache.port(id).found(), port.state.as_ref()) {
+                (Some(record), _) if is_broken => port.report_broken(record),
+                (Some(record), Ok(&live)) if live.wiring.is_none_or(is_working) => {
+                    port.report_working(live, record)
+                }
+                (Some(_), Ok(_)) => None,
+                _ => {
+                    self.status.withdraw(id);
+                    port.told = Told::Nothing;
+                    None
+                }
+            };
+            match report {
+                Some(Status::Down) => self.status.down(id),
+                Some(_) => {
+                    self.status.up(id);
+                    port.wiring().inspect(|wiring| self.peers.port_came_up(wiring.vlan));
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+fn describe(filtered: &mut FilteredPort, record: &Port, presence: Presence) {
+    const MOVES_WITH_ITS_ROUTER: [&str; 3] = [
+        "network:ha_router_replicated_interface",
+        "network:router_gateway",
+        "network:router_centralized_snat",
+    ];
+    filtered.fixed_ips = record.fixed_ips.iter().map(|fixed| fixed.ip).collect();
+    filtered.address_pairs = record.address_pairs.iter().map(address_pair).collect();
+    filtered.groups = record.security_groups.iter().copied().collect();
+    filtered.port_security = record.port_security;
+    filtered.trusted = record.device_owner.starts_with("network:");
+    filtered.replicated = matches!(presence, Presence::Arriving | Presence::Leaving)
+        || MOVES_WITH_ITS_ROUTER.contains(&record.device_owner.as_str());
+}
+
+fn direct_flows(port: &FilteredPort) -> Vec<Flow> {
+    let pairs = port.address_pairs.iter().map(|pair| pair.mac()).filter(|&mac| mac != port.mac);
+    let shared = pairs.chain(port.replicated.then_some(port.mac));
+    let mut flows: Vec<_> = shared.map(|mac| direct::shared_address(mac, port.vlan)).collect();
+    if !port.replicated {
+        flows.extend(direct::port(port.ofport, port.mac, port.vlan, port.uplink));
+    }
+    flows
+}

@@ -1,0 +1,307 @@
+//! One pass: makes the switch and iptables equal to what the host's state calls for.
+//!
+//! The order within a round is what keeps a port from ever being unfiltered: iptables, then flows
+//! with the port's gate shut, then its tag. The next round finds the tag confirmed, opens the gate,
+//! and only then has the port reported up.
+
+use std::time::Instant;
+
+use agent_pipeline::firewall::{self, Driver};
+use agent_pipeline::physical;
+use agent_pipeline::tables::COOKIE;
+use agent_runtime::Causes;
+use neutron_types::{LocalVlan, PortId};
+use ovs_lib::openflow;
+use ovs_lib::ovsdb::{Batch, Replica};
+use tracing::{info, warn};
+
+use crate::Error;
+use crate::config::{BridgeId, Layout, PerBridge, Role, Settings};
+use crate::host::Host;
+use crate::hybrid::{self, Hybrid, Protection};
+use crate::switch::{Fabric, Switch, Topology, bridge_row};
+
+/// A cold start takes the most: add the links, join them and tag, then open the gates. Ports that
+/// keep coming wait for the next pass, so that notifications are heard meanwhile.
+const MAX_ROUNDS: usize = 4;
+
+pub(crate) struct Reconciler {
+    layout: Layout,
+    pub(crate) switch: Switch,
+    pub(crate) host: Host,
+    fabric: Fabric,
+    hybrid: Option<Hybrid>,
+    /// Whether iptables has been written, or cleared of another driver's rules, since the start.
+    is_iptables_adopted: bool,
+    must_wipe: PerBridge<bool>,
+    /// Whether this pass has changed anything.
+    did_work: bool,
+    passes: u64,
+}
+
+/// Whether a pass left the switch as it should be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// It did, or it waits for something that will wake the loop.
+    Done,
+    More,
+}
+
+impl Reconciler {
+    pub(crate) fn new(settings: &Settings, switch: Switch) -> Self {
+        let (layout, firewall) = (settings.layout.clone(), settings.firewall.clone());
+        Self {
+            hybrid: (firewall.driver == Driver::Hybrid && firewall.enable_security_group)
+                .then(Hybrid::new),
+            is_iptables_adopted: false,
+            must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
+            host: Host::new(&settings.host, layout.clone(), firewall),
+            layout,
+            switch,
+            fabric: Fabric::default(),
+            did_work: false,
+            passes: 0,
+        }
+    }
+
+    /// Runs rounds until one changes nothing in the database. `has_heard` says whether the server
+    /// has answered this process at all.
+    pub(crate) async fn pass(&mut self, has_heard: bool) -> Result<Progress, Error> {
+        let start = Instant::now();
+        let mut outcome = Ok(Progress::More);
+        for _ in 0..MAX_ROUNDS {
+            outcome = self.round(has_heard).await;
+            if !matches!(outcome, Ok(Progress::More)) {
+                break;
+            }
+        }
+        if self.host.is_synced() {
+            let tally = self.host.take_tally();
+            let [added, updated, removed] =
+                [tally.added, tally.updated, tally.removed].map(|ids| ids.len());
+            if std::mem::take(&mut self.did_work) || added + updated + removed > 0 {
+                self.passes += 1;
+                let (number, ms) = (self.passes, start.elapsed().as_millis());
+                info!(
+                    "pass {number}: added {added}, updated {updated}, removed {removed} in {ms} ms"
+                );
+            }
+        }
+        outcome
+    }
+
+    /// Puts right what others have done to iptables, which has no monitor.
+    pub(crate) async fn recheck_iptables(&mut self) {
+        let Some(hybrid) = self.hybrid.as_mut().filter(|_| self.is_iptables_adopted) else {
+            return;
+        };
+        match hybrid.recheck(self.host.policy()).await {
+            Ok(true) => warn!("repaired iptables rules or ipsets that were deleted or altered"),
+            Ok(false) => {}
+            Err(error) => warn!("cannot check iptables: {}", Causes(&error)),
+        }
+    }
+
+    async fn round(&mut self, has_heard: bool) -> Result<Progress, Error> {
+        let replica = self.switch.survey().await?;
+        if self.switch.writers[BridgeId::INTEGRATION].connection().is_err() {
+            return Ok(Progress::Done);
+        }
+        let topology = Topology::of(&replica, &self.layout);
+        self.host.observe(&replica);
+        if !self.host.is_synced() && !self.first_sync(&replica, &topology, has_heard).await? {
+            return Ok(Progress::Done);
+        }
+
+        let changes = self.host.plan(&topology, Instant::now());
+        let iptables = self.write_iptables(&changes).await;
+        if self.hybrid.is_some() && !self.is_iptables_adopted {
+            // No port counts as protected yet, so going on would shut out those that are.
+            return iptables.map(|()| Progress::More);
+        }
+        self.host.gate(protection(self.hybrid.as_ref()));
+        let other_bridges = self.write_flows().await?;
+        self.clear_leftovers().await?;
+
+        let veths = self.switch.tend_veths(&replica, &topology).await;
+        let mut batch = Batch::new();
+        if veths.is_ok() {
+            let is_guarded = |bridge| self.switch.is_guarded(bridge);
+            self.fabric.plan(
+                &mut batch,
+                &replica,
+                &self.layout,
+                &topology,
+                &self.host.wanted_tunnels(),
+                is_guarded,
+            );
+        }
+        let is_built = veths.is_ok() && batch.is_empty();
+        let is_usable =
+            |bridge| is_built && self.switch.is_guarded(bridge) && topology.links[bridge].is_joined;
+        self.host.settle(protection(self.hybrid.as_ref()), is_usable);
+        self.host.plan_vifs(&mut batch, &replica);
+
+        if !batch.is_empty() {
+            self.did_work = true;
+            self.switch.apply(batch).await?;
+            return Ok(Progress::More);
+        }
+        let progress = self.tidy().await?;
+        iptables.and(other_bridges).and(veths).map(|()| progress)
+    }
+
+    /// Adopts the switch if the server has said enough. Until then, only does what cannot disturb
+    /// traffic.
+    async fn first_sync(
+        &mut self,
+        replica: &Replica,
+        topology: &Topology,
+        has_heard: bool,
+    ) -> Result<bool, Error> {
+        let mut can_read_tunnels = true;
+        for (id, bridge) in self.layout.bridges.iter() {
+            let writer = &self.switch.writers[id];
+            if writer.connection().is_err() {
+                can_read_tunnels &= bridge.role != Role::Tunnel;
+                continue;
+            }
+            if self.must_wipe[id] {
+                writer.wipe().await.map_err(self.failed(id))?;
+                self.must_wipe[id] = false;
+            }
+            // The way to the server may lead through this very bridge.
+            if matches!(bridge.role, Role::Physical(_)) {
+                let flows = physical::base()
+                    .into_iter()
+                    .chain(topology.links[id].outer.map(physical::link));
+                writer
+                    .seed(flows.map(|flow| flow.with_cookie(COOKIE)).collect())
+                    .await
+                    .map_err(self.failed(id))?;
+            }
+        }
+        if !(has_heard && can_read_tunnels && self.host.can_sync()) {
+            let mut batch = Batch::new();
+            self.host.park_untagged(&mut batch);
+            if !batch.is_empty() {
+                self.switch.apply(batch).await?;
+            }
+            return Ok(false);
+        }
+        let tunnel_flows = match self.tunnel_bridge() {
+            Some(id) => self.switch.writers[id].dump().await.map_err(self.failed(id))?,
+            None => Vec::new(),
+        };
+        self.host.adopt(replica, topology, &tunnel_flows);
+        info!("the first sync is complete, with {} ports", self.host.port_count());
+        Ok(true)
+    }
+
+    async fn write_iptables(&mut self, changes: &firewall::Changes) -> Result<(), Error> {
+        let Some(hybrid) = &mut self.hybrid else { return Ok(()) };
+        self.did_work |= !changes.is_empty();
+        hybrid
+            .apply(self.host.policy(), changes)
+            .await
+            .map_err(|error| Error::Iptables(error.into()))?;
+        self.is_iptables_adopted = true;
+        Ok(())
+    }
+
+    /// Writes every bridge that can be reached. The outer error is the integration bridge's, without
+    /// which nothing can go on. The inner is another's, which holds up only that bridge's ports.
+    async fn write_flows(&mut self) -> Result<Result<(), Error>, Error> {
+        let mut others = Ok(());
+        // Backwards, so that a gate opens only after the way beyond it has.
+        for (id, ledger) in self.host.ledgers_mut().iter_mut().rev() {
+            match self.switch.writers[id].write(ledger).await {
+                Ok(count) => self.did_work |= count > 0,
+                Err(source) => {
+                    let (bridge, is_away) =
+                        (self.layout.bridges[id].name.clone(), source.is_disconnect());
+                    match id {
+                        BridgeId::INTEGRATION => return Err(Error::Flows { bridge, source }),
+                        // Its channel has said so, and wakes the loop when it is back.
+                        _ if is_away => {}
+                        _ => others = Err(Error::Flows { bridge, source }),
+                    }
+                }
+            }
+        }
+        Ok(others)
+    }
+
+    /// Keeps a VLAN's new segment from inheriting anything, before any port is tagged with it.
+    async fn clear_leftovers(&mut self) -> Result<(), Error> {
+        while let Some(&vlan) = self.host.leftovers_mut().zones.first() {
+            self.flush_zone(vlan).await?;
+            self.host.leftovers_mut().zones.remove(&vlan);
+        }
+        if let Some(id) = self.tunnel_bridge().filter(|&id| self.switch.writers[id].is_in_step())
+            && self.host.leftovers_mut().learned_flows
+        {
+            let is_valid = |learned| self.host.vouches_for(learned);
+            self.switch.writers[id].prune_learned(is_valid).await.map_err(self.failed(id))?;
+            self.host.leftovers_mut().learned_flows = false;
+        }
+        Ok(())
+    }
+
+    /// Removes what no port uses any more. Every tag is right by now, so none still leads to it.
+    async fn tidy(&mut self) -> Result<Progress, Error> {
+        if self
+            .layout
+            .bridges
+            .iter()
+            .all(|(id, _)| self.switch.writers[id].is_in_step() || self.is_missing(id))
+        {
+            for vlan in self.host.unpurged_vlans() {
+                self.flush_zone(vlan).await?;
+                self.host.confirm_purged(vlan);
+            }
+        }
+        if let Some(hybrid) = &mut self.hybrid {
+            hybrid
+                .sweep(self.host.policy())
+                .await
+                .map_err(|error| Error::Iptables(error.into()))?;
+        } else if !std::mem::replace(&mut self.is_iptables_adopted, true) {
+            match hybrid::remove_leftovers().await {
+                Ok(true) => info!("removed the rules that the iptables_hybrid driver left"),
+                Ok(false) => {}
+                Err(error) => {
+                    warn!("cannot look for rules of the iptables_hybrid driver: {}", Causes(&error))
+                }
+            }
+        }
+        Ok(if self.host.absorb(Instant::now()) { Progress::More } else { Progress::Done })
+    }
+
+    async fn flush_zone(&self, vlan: LocalVlan) -> Result<(), Error> {
+        let flush = async {
+            self.switch.writers[BridgeId::INTEGRATION]
+                .connection()?
+                .flush_conntrack_zone(vlan.get())
+                .await
+        };
+        flush.await.map_err(self.failed(BridgeId::INTEGRATION))
+    }
+
+    fn is_missing(&self, bridge: BridgeId) -> bool {
+        bridge_row(&self.switch.database.replica(), &self.layout, bridge).is_none()
+    }
+
+    fn tunnel_bridge(&self) -> Option<BridgeId> {
+        self.layout.overlay.as_ref().map(|overlay| overlay.bridge)
+    }
+
+    fn failed(&self, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Error {
+        move |source| Error::Flows { bridge: self.layout.bridges[bridge].name.clone(), source }
+    }
+}
+
+/// Any other firewall is in the same bundle as the gate, and so is in place whenever that opens.
+fn protection<'a>(hybrid: Option<&'a Hybrid>) -> impl Fn(PortId) -> Protection<'a> {
+    move |port| hybrid.map_or(Protection::Current, |hybrid| hybrid.protection(port))
+}

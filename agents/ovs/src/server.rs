@@ -1,0 +1,214 @@
+//! The agent's dealings with the Neutron server. Every call runs beside the main loop.
+
+use std::time::{Duration, Instant};
+
+use agent_rpc::notify::{self, Interest, Notification};
+use agent_rpc::{
+    AgentState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription, Transport,
+};
+use ovs_lib::ovsdb::Replica;
+use serde_json::{Map, Value, json};
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use crate::config::{PROGRAM, Settings};
+use crate::host::{Answer, Host, Request, Status};
+
+/// The most notifications taken in before the switch gets a look again.
+const MAX_DRAIN: usize = 256;
+
+pub(crate) struct Server {
+    transport: Transport,
+    plugin: PluginClient,
+    host: String,
+    report_size: usize,
+    report_interval: Duration,
+    configurations: Map<String, Value>,
+    /// It starts once the switch has been seen to work.
+    heartbeat: Option<Heartbeat>,
+    subscription: Subscription<Notification>,
+    /// Whether pushes are arriving. A pull before that could be outdated without our hearing.
+    is_subscribed: bool,
+    has_answered: bool,
+    calls: JoinSet<Option<Answer>>,
+}
+
+impl Server {
+    pub(crate) fn new(transport: Transport, settings: &Settings, host: &Host) -> Self {
+        let plugin =
+            PluginClient::new(&transport, &settings.host, format!("ovs-agent-{}", settings.host));
+        let mut interest = Interest::new(&settings.host)
+            .resources(plugin.versions(), host.cache().resource_types())
+            .tunnels();
+        if settings.layout.overlay.as_ref().is_some_and(|overlay| overlay.l2_population) {
+            interest = interest.l2population();
+        }
+        let mut calls = JoinSet::new();
+        let discoverer = plugin.clone();
+        calls.spawn(async move {
+            // Versions are also learned from every later pull, so a failure here costs little.
+            let _ = discoverer.discover_versions().await;
+            None
+        });
+        Self {
+            subscription: notify::subscribe(&transport, interest),
+            transport,
+            plugin,
+            host: settings.host.clone(),
+            report_size: settings.report_size,
+            report_interval: settings.report_interval,
+            configurations: settings.configurations.clone(),
+            heartbeat: None,
+            is_subscribed: false,
+            has_answered: false,
+            calls,
+        }
+    }
+
+    /// Whether the server has given this process any answer.
+    pub(crate) fn has_answered(&self) -> bool {
+        self.has_answered
+    }
+
+    /// Waits for news and gives it to the host, with all else that is waiting. It is cancel safe.
+    pub(crate) async fn listen(&mut self, host: &mut Host) {
+        let heartbeat = async {
+            match &mut self.heartbeat {
+                Some(heartbeat) => heartbeat.next().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            Some(event) = self.subscription.next() => self.notified(event, host),
+            Some(joined) = self.calls.join_next() => self.answered(joined, host),
+            event = heartbeat => {
+                self.has_answered = true;
+                if event == HeartbeatEvent::Revived {
+                    info!("the server had given this agent up for dead, so it resyncs");
+                    host.resync();
+                }
+            }
+        }
+        self.drain(host);
+    }
+
+    /// Gives the host the news that is waiting.
+    pub(crate) fn drain(&mut self, host: &mut Host) {
+        for _ in 0..MAX_DRAIN {
+            let Some(event) = self.subscription.try_next() else { break };
+            self.notified(event, host);
+        }
+        while let Some(joined) = self.calls.try_join_next() {
+            self.answered(joined, host);
+        }
+    }
+
+    /// Starts the calls that the host needs.
+    pub(crate) fn start_calls(&mut self, host: &mut Host) {
+        if !self.is_subscribed {
+            return;
+        }
+        let mut requests: Vec<_> = host.start_pulls().collect();
+        // The server announces a port at the endpoint that the agent's record has.
+        if self.heartbeat.as_ref().is_some_and(Heartbeat::is_registered) {
+            requests.extend(host.start_reports(self.report_size, Instant::now()));
+        }
+        for request in requests {
+            let plugin = self.plugin.clone();
+            self.calls.spawn(async move { Some(call(&plugin, request).await) });
+        }
+    }
+
+    /// Keeps the heartbeat true. It stops while the switch is down, so that no port is bound here.
+    pub(crate) fn report_state(&mut self, is_switch_up: bool, replica: &Replica, devices: usize) {
+        let mut configurations = self.configurations.clone();
+        let capabilities = replica.root().map(
+            |root| json!({"datapath_types": root.datapath_types, "iface_types": root.iface_types}),
+        );
+        configurations.insert("ovs_capabilities".into(), json!(capabilities));
+        configurations.insert("devices".into(), devices.into());
+        if let Some(heartbeat) = &self.heartbeat {
+            heartbeat.set_configurations(configurations.into());
+            heartbeat.set_paused(!is_switch_up);
+        } else if is_switch_up {
+            let mut state = AgentState::new(PROGRAM.name, "Open vSwitch agent", "N/A", &self.host);
+            state.configurations = configurations.into();
+            let versions = Some(self.plugin.versions());
+            self.heartbeat =
+                Some(Heartbeat::start(&self.transport, state, self.report_interval, versions));
+        }
+    }
+
+    fn notified(&mut self, event: Event<Notification>, host: &mut Host) {
+        match event {
+            Event::Message(notification) => host.notify(notification),
+            Event::Established => {
+                self.is_subscribed = true;
+                host.resync();
+            }
+            _ => self.is_subscribed = false,
+        }
+    }
+
+    fn answered(
+        &mut self,
+        joined: Result<Option<Answer>, tokio::task::JoinError>,
+        host: &mut Host,
+    ) {
+        // No call is ever cancelled, so one that did not finish has panicked.
+        let answer = joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+        if let Some(answer) = answer {
+            self.has_answered |= matches!(answer, Answer::Pull(_, Ok(_)));
+            host.answer(answer, Instant::now());
+        }
+    }
+}
+
+async fn call(plugin: &PluginClient, request: Request) -> Answer {
+    match request {
+        Request::Pull(request) => {
+            let result = plugin.pull(&request).await;
+            if let Err(error) = &result {
+                warn!("cannot fetch from the server, and will try again: {error}");
+            }
+            Answer::Pull(request, result)
+        }
+        Request::TunnelSync(kind, local_ip) => {
+            let reply = plugin.tunnel_sync(local_ip, kind).await;
+            let reply = reply.inspect_err(|error| {
+                warn!("cannot register the {kind} endpoint, and will try again: {error}")
+            });
+            Answer::TunnelSync(
+                kind,
+                reply.ok().map(|all| all.iter().map(|peer| peer.ip_address).collect()),
+            )
+        }
+        Request::Report(report, segments) => {
+            let (ports, none) = (report.ports.as_slice(), [].as_slice());
+            let (up, down) =
+                if report.status == Status::Down { (none, ports) } else { (ports, none) };
+            let failed = match plugin
+                .update_device_list(up, down, report.status == Status::UpAndRefresh)
+                .await
+            {
+                Ok(reply) => {
+                    let failed = [reply.failed_up, reply.failed_down].concat();
+                    for port in &failed {
+                        warn!(
+                            "the server could not set the status of port {port}; it will be sent again"
+                        );
+                    }
+                    failed
+                }
+                Err(error) => {
+                    warn!(
+                        "cannot report the status of {} ports, and will try again: {error}",
+                        ports.len()
+                    );
+                    ports.to_vec()
+                }
+            };
+            Answer::Report { report, segments, failed }
+        }
+    }
+}

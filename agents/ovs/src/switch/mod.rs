@@ -1,0 +1,168 @@
+//! The agent's hold on Open vSwitch: its database, and a connection to each managed bridge.
+
+mod channel;
+mod fabric;
+mod flows;
+mod support;
+mod topology;
+pub(crate) mod veth;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ovs_lib::ovsdb::{self, Batch, Replica};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+use self::channel::{Channel, ChannelState};
+pub(crate) use self::fabric::Fabric;
+pub(crate) use self::flows::FlowWriter;
+pub(crate) use self::topology::{
+    Ends, Peer, Topology, ancillary_bridges, bridge_row, tunnel_ports,
+};
+use crate::Error;
+use crate::config::{BridgeId, Layout, LinkKind, PerBridge, Settings};
+
+const RETRY: Duration = Duration::from_millis(250);
+
+pub(crate) struct Switch {
+    layout: Layout,
+    pub(crate) database: ovsdb::Client,
+    pub(crate) writers: PerBridge<FlowWriter>,
+    /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
+    /// and OpenFlow ports there cannot be trusted.
+    is_unsettled: bool,
+    /// The veth links that are known to be up.
+    veth_is_up: PerBridge<bool>,
+    wake: Arc<Notify>,
+    _tasks: JoinSet<()>,
+}
+
+impl Switch {
+    /// Waits for the switch for as long as it takes, and refuses one that cannot do the job.
+    pub(crate) async fn connect(settings: &Settings) -> Result<Self, Error> {
+        let layout = settings.layout.clone();
+        let (endpoint, options) = settings.ovsdb.clone();
+        let database = ovsdb::Client::with_options(endpoint, options);
+        let listener = patiently("the controller port; is another agent running?", async || {
+            settings.openflow.bind(layout.controller).await
+        })
+        .await;
+        patiently("Open vSwitch", async || {
+            database.connected().await?;
+            database.apply(Batch::new()).await
+        })
+        .await;
+        support::check(&database.replica(), &layout, &support::host_addresses()?)?;
+
+        let mut tasks = JoinSet::new();
+        let (accepted_sender, accepted) = watch::channel(HashMap::new());
+        tasks.spawn(channel::accept_controllers(listener, accepted_sender));
+        let wake = Arc::new(Notify::new());
+        let writers = layout.bridges.map(|bridge| {
+            let (state, receiver) = watch::channel(ChannelState::default());
+            let channel = Channel {
+                bridge: bridge.name.clone(),
+                scope: bridge.role.scope(),
+                socket: settings.run_dir.join(format!("{}.mgmt", bridge.name)),
+                options: settings.openflow,
+                database: database.clone(),
+                accepted: accepted.clone(),
+                state,
+                wake: Arc::clone(&wake),
+            };
+            tasks.spawn(channel.run());
+            FlowWriter::new(&bridge.name, bridge.role.scope(), receiver)
+        });
+        let veth_is_up = layout.bridges.map(|_| false);
+        Ok(Self { layout, database, writers, is_unsettled: false, veth_is_up, wake, _tasks: tasks })
+    }
+
+    /// Waits until a bridge connects, disconnects or has its flows changed. It is cancel safe.
+    pub(crate) async fn changed(&self) {
+        self.wake.notified().await;
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.database.replica().is_connected() && self.writers[BridgeId::INTEGRATION].is_connected()
+    }
+
+    /// Sets the bridges up if they need it, and returns a view of the database that the switch has
+    /// applied. While the database is away, that is the last one known.
+    pub(crate) async fn survey(&mut self) -> Result<Replica, ovsdb::Error> {
+        let replica = self.database.replica();
+        let setup = fabric::configure_bridges(&replica, &self.layout);
+        if !setup.is_empty() {
+            info!("setting up the bridges");
+            // The switch may drop a bridge's flows as it applies this.
+            self.writers.iter_mut().for_each(|(_, writer)| writer.doubt());
+            self.apply(setup).await?;
+        }
+        // A switch that restarted may have given its ports other numbers.
+        for (_, writer) in self.writers.iter_mut() {
+            self.is_unsettled |= writer.refresh();
+        }
+        if self.is_unsettled {
+            self.apply(Batch::new()).await?;
+        }
+        Ok(self.database.replica())
+    }
+
+    /// Commits edits, and waits until the switch has applied them.
+    pub(crate) async fn apply(&mut self, batch: Batch) -> Result<(), ovsdb::Error> {
+        if !self.database.replica().is_connected() {
+            return Err(ovsdb::Error::Disconnected);
+        }
+        self.is_unsettled = true;
+        self.database.apply(batch).await?;
+        self.is_unsettled = false;
+        Ok(())
+    }
+
+    /// Whether a bridge and the integration bridge both have the flows for their link.
+    pub(crate) fn is_guarded(&self, bridge: BridgeId) -> bool {
+        [BridgeId::INTEGRATION, bridge].into_iter().all(|id| self.writers[id].is_in_step())
+    }
+
+    /// Makes the veth pairs that are missing. A pair is down until both its ends are guarded.
+    pub(crate) async fn tend_veths(
+        &mut self,
+        replica: &Replica,
+        topology: &Topology,
+    ) -> Result<(), Error> {
+        for (bridge, link) in self.layout.links() {
+            let LinkKind::Veth { mtu } = link.kind else { continue };
+            let up = topology.links[bridge].is_whole;
+            let is_due = match up {
+                true => !self.veth_is_up[bridge] && self.is_guarded(bridge),
+                false => bridge_row(replica, &self.layout, bridge).is_some(),
+            };
+            if is_due {
+                let failed = |source| Error::Veth { name: link.inner.clone(), source };
+                veth::ensure(link, mtu, up).await.map_err(failed)?;
+                self.veth_is_up[bridge] = up;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tries until it works, and says once what it waits for.
+async fn patiently<T, E: std::fmt::Display>(
+    what: &str,
+    attempt: impl AsyncFn() -> Result<T, E>,
+) -> T {
+    let mut has_warned = false;
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                warn!("waiting for {what} ({error})")
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}

@@ -1,0 +1,49 @@
+//! The integration bridge: VIFs are access ports, and each segment is one local VLAN.
+
+use neutron_types::LocalVlan;
+use ovs_lib::flow::{Action, Flow, OfPort};
+
+use crate::common::{any, drop, from, goto, normal};
+use crate::physical::ProviderSegment;
+use crate::tables::int;
+
+/// Above all that could carry a VIF's packets, such as its anti-spoofing flows.
+const GATE_PRIORITY: u16 = u16::MAX - 1;
+
+/// The path of a packet that no feature claims, down to ordinary switching.
+pub fn base() -> Vec<Flow> {
+    vec![
+        drop(int::CLASSIFY, u16::MAX, any().vlan(LocalVlan::DEAD_TAG)),
+        goto(int::CLASSIFY, 0, any(), int::PACKET_RATE),
+        drop(int::CANARY, 0, any()),
+        drop(int::ARP_SPOOF, 0, any()),
+        goto(int::LOCAL_EGRESS, 0, any(), int::PACKET_RATE),
+        goto(int::LOCAL_IP, 0, any(), int::PACKET_RATE),
+        goto(int::PACKET_RATE, 0, any(), int::BANDWIDTH),
+        goto(int::BANDWIDTH, 0, any(), int::DISPATCH),
+        normal(int::DISPATCH, 1, any()),
+        normal(int::DIRECT_UPLINK, 3, any()),
+    ]
+}
+
+/// Drops all that a VIF sends. It stands until the switch has confirmed the VIF's local VLAN, so
+/// a VIF never sends with a filter and a tag that do not belong together.
+pub fn gate(vif: OfPort) -> Flow {
+    drop(int::CLASSIFY, GATE_PRIORITY, from(vif))
+}
+
+/// Drops what comes from a physical bridge, unless a [`segment`] claims it. This keeps provider
+/// VLANs from being taken for local ones, and one uplink from reaching another.
+pub fn physical_link(link: OfPort) -> Flow {
+    drop(int::CLASSIFY, 2, from(link))
+}
+
+/// Moves what comes from a physical bridge on `segment` to its local VLAN.
+pub fn segment(link: OfPort, segment: ProviderSegment) -> Flow {
+    let (matches, mut actions) = match segment.provider_vlan {
+        Some(tag) => (from(link).vlan(tag), vec![]),
+        None => (from(link).untagged(), vec![Action::push_vlan()]),
+    };
+    actions.extend([Action::set_vlan(segment.vlan.get()), Action::GotoTable(int::PACKET_RATE)]);
+    Flow::new(int::CLASSIFY, 3, matches, actions)
+}

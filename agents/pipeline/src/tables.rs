@@ -1,0 +1,126 @@
+//! The OpenFlow tables and registers, declared once.
+//!
+//! The numbers are those of Neutron's own agent, so that either agent can replace the other
+//! under traffic and an operator's knowledge of the tables carries over.
+
+use ovs_lib::flow::{Cookie, Field, TableId};
+
+/// Marks every flow of ours. It never changes, so a restart has nothing to rewrite.
+pub const COOKIE: Cookie = Cookie(0x6e65_7574_726f_6e01);
+
+/// The OpenFlow port of the VIF whose filter a packet is in.
+pub const REG_PORT: Field = Field::reg(5);
+/// The packet's local VLAN, which is also its conntrack zone.
+pub const REG_VLAN: Field = Field::reg(6);
+
+macro_rules! tables {
+    ($($(#[$doc:meta])* $name:ident = $number:literal,)*) => {
+        $($(#[$doc])* pub const $name: super::TableId = super::TableId($number);)*
+
+        /// The tables that the agent owns on this bridge. It leaves all others alone.
+        pub const OWNED: &[super::TableId] = &[$($name),*];
+    };
+}
+
+/// The integration bridge, where VIFs are plugged.
+pub mod int {
+    tables! {
+        /// Sorts packets by the port that they came in on.
+        CLASSIFY = 0,
+        /// Gives a routed packet from a tunnel its gateway's source address.
+        DVR_FROM_TUNNEL = 1,
+        /// Gives a routed packet from a physical network its gateway's source address.
+        DVR_FROM_PHYSICAL = 2,
+        /// Hands an ARP reply from a tunnel to the distributed router that asked.
+        DVR_ARP_FROM_TUNNEL = 3,
+        /// Hands an ARP reply from a physical network to the distributed router that asked.
+        DVR_ARP_FROM_PHYSICAL = 4,
+        /// Holds one flow, whose absence tells Neutron's agent that the switch restarted.
+        CANARY = 23,
+        /// Checks the addresses claimed in ARP and neighbour advertisements.
+        ARP_SPOOF = 24,
+        /// Checks source MAC addresses.
+        MAC_SPOOF = 25,
+        /// Where a VIF's packets go once their source has been checked.
+        LOCAL_EGRESS = 30,
+        /// Neutron's local IP extension.
+        LOCAL_IP = 31,
+        /// Packet rate meters.
+        PACKET_RATE = 58,
+        /// Bandwidth meters.
+        BANDWIDTH = 59,
+        /// Enters a port's filter, or else switches the packet.
+        DISPATCH = 60,
+        /// Delivers to a local MAC address without flooding.
+        DIRECT_LOCAL = 61,
+        /// Delivers to a network's uplink without flooding.
+        DIRECT_UPLINK = 62,
+        /// Checks the source of what a VIF sends.
+        EGRESS_BASE = 71,
+        /// Egress security group rules.
+        EGRESS_RULES = 72,
+        /// Sends accepted egress on, through the ingress filter of a local destination.
+        EGRESS_ACCEPTED = 73,
+        /// Neutron's DHCPv4 responder extension.
+        DHCP_V4 = 77,
+        /// Neutron's DHCPv6 responder extension.
+        DHCP_V6 = 78,
+        /// What a VIF may always receive.
+        INGRESS_BASE = 81,
+        /// Ingress security group rules.
+        INGRESS_RULES = 82,
+        /// Sees accepted egress.
+        EGRESS_HOOK = 91,
+        /// Sees accepted ingress.
+        INGRESS_HOOK = 92,
+        /// Sees what the filters drop.
+        DROP_HOOK = 93,
+        /// Switches accepted egress.
+        EGRESS_OUTPUT = 94,
+    }
+}
+
+/// The tunnel bridge.
+pub mod tun {
+    tables! {
+        /// Sorts packets by the port that they came in on.
+        CLASSIFY = 0,
+        /// Hides a distributed router's address behind the host's.
+        DVR_OUT = 1,
+        /// Sorts what the integration bridge sends, by destination.
+        FROM_LOCAL = 2,
+        /// Maps a GRE key to a local VLAN.
+        FROM_GRE = 3,
+        /// Maps a VXLAN VNI to a local VLAN.
+        FROM_VXLAN = 4,
+        /// Maps a Geneve VNI to a local VLAN.
+        FROM_GENEVE = 6,
+        /// Keeps other hosts' router addresses from being learned.
+        DVR_IN = 9,
+        /// Learns where a source address lives.
+        LEARN = 10,
+        /// Sends to the one host that has the destination.
+        UNICAST = 20,
+        /// Answers ARP for remote ports.
+        ARP_RESPONDER = 21,
+        /// Sends to every host on the network.
+        FLOOD = 22,
+    }
+
+    /// The priority of the flows that the switch learns into [`UNICAST`]. They are not ours.
+    pub const LEARNED_PRIORITY: u16 = 1;
+}
+
+/// A physical bridge.
+pub mod phys {
+    tables! {
+        /// Sorts packets by the port that they came in on, and translates local VLANs.
+        CLASSIFY = 0,
+        /// Hides a distributed router's address behind the host's.
+        DVR_OUT = 1,
+        /// Translates local VLANs, where routing is distributed.
+        DVR_TRANSLATE = 2,
+        /// Keeps other hosts' router addresses from being learned.
+        DVR_IN = 3,
+    }
+}

@@ -1,0 +1,292 @@
+//! The tunnel bridge: it carries local VLANs to other hosts, each under its segment's key.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use neutron_types::{LocalVlan, MacAddr, SegmentationId, TunnelType};
+use ovs_lib::flow::{
+    Action, Field, Flow, FlowFilter, Learn, Match, OfPort, Subfield, TableId, eth_type, ip_proto,
+};
+
+use crate::common::{any, drop, from, goto};
+use crate::fdb::Fdb;
+use crate::tables::{COOKIE, tun};
+
+const VLAN_ID: Subfield = Subfield::new(Field::VLAN_TCI, 0, 12);
+const LEARNED_SECONDS: u16 = 300;
+const ARP_REPLY: u16 = 2;
+const ROUTER_ADVERT: u8 = 134;
+const NEIGHBOUR_ADVERT: u8 = 136;
+
+/// A VXLAN, GRE or Geneve segment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TunnelSegment {
+    vlan: LocalVlan,
+    kind: TunnelType,
+    key: SegmentationId,
+}
+
+impl TunnelSegment {
+    /// A segment with this local VLAN, and this key in tunnels of this kind.
+    pub fn new(vlan: LocalVlan, kind: TunnelType, key: SegmentationId) -> Self {
+        Self { vlan, kind, key }
+    }
+
+    fn local(self) -> Match {
+        any().vlan(self.vlan.get())
+    }
+
+    fn send(self, tunnels: impl IntoIterator<Item = OfPort>) -> impl Iterator<Item = Action> {
+        let encapsulate = [Action::PopVlan, Action::set_tunnel(self.key.0)];
+        encapsulate.into_iter().chain(tunnels.into_iter().map(Action::output))
+    }
+}
+
+/// What happens to a packet that no segment claims.
+pub fn base(arp_responder: bool) -> Vec<Flow> {
+    let group_bit = |value| any().masked(Field::ETH_DST, value, MacAddr::GROUP_BIT);
+    let dead_ends = [tun::CLASSIFY, tun::FROM_GRE, tun::FROM_VXLAN, tun::FROM_GENEVE, tun::FLOOD];
+    let mut flows = vec![
+        goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::ZERO), tun::UNICAST),
+        goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::GROUP_BIT), tun::FLOOD),
+        goto(tun::UNICAST, 0, any(), tun::FLOOD),
+    ];
+    flows.extend(dead_ends.map(|table| drop(table, 0, any())));
+    if arp_responder {
+        let broadcast_arp = any().eth_dst(MacAddr::BROADCAST).eth_type(eth_type::ARP);
+        flows.push(goto(tun::FROM_LOCAL, 1, broadcast_arp, tun::ARP_RESPONDER));
+        flows.push(goto(tun::ARP_RESPONDER, 0, any(), tun::FLOOD));
+    }
+    flows
+}
+
+/// The way in from, and out to, the integration bridge.
+///
+/// Sources are learned even under l2population, which never announces an address pair's MAC or a
+/// port that has no IP address.
+pub fn link(link: OfPort) -> Vec<Flow> {
+    let learn = Learn::new(tun::UNICAST, tun::LEARNED_PRIORITY)
+        .cookie(COOKIE)
+        .hard_timeout(LEARNED_SECONDS)
+        .match_field(VLAN_ID, VLAN_ID)
+        .match_field(Field::ETH_DST, Field::ETH_SRC)
+        .load_value(Field::VLAN_TCI, 0u16)
+        .load_field(Field::TUN_ID, Field::TUN_ID)
+        .output(Field::IN_PORT);
+    let deliver = |priority, matches| {
+        Flow::new(tun::LEARN, priority, matches, [learn.clone().into(), Action::output(link)])
+    };
+    let icmpv6 = |kind: u8| {
+        any().eth_type(eth_type::IPV6).ip_proto(ip_proto::ICMPV6).with(Field::ICMPV6_TYPE, kind)
+    };
+    vec![
+        goto(tun::CLASSIFY, 1, from(link), tun::FROM_LOCAL),
+        deliver(1, any()),
+        // The datapath's cache hides most packets from the learn action for a while. A flow of
+        // their own makes announcements of a moved address miss that cache, and count at once.
+        deliver(2, any().eth_type(eth_type::ARP).with(Field::ARP_THA, MacAddr::BROADCAST)),
+        deliver(2, icmpv6(ROUTER_ADVERT)),
+        deliver(2, icmpv6(NEIGHBOUR_ADVERT)),
+    ]
+}
+
+/// Accepts packets from a tunnel port.
+pub fn port(tunnel: OfPort, kind: TunnelType) -> Option<Flow> {
+    Some(goto(tun::CLASSIFY, 1, from(tunnel), key_table(kind)?))
+}
+
+/// Moves what arrives with a segment's key to its local VLAN.
+pub fn segment(segment: TunnelSegment) -> Option<Flow> {
+    let actions =
+        [Action::push_vlan(), Action::set_vlan(segment.vlan.get()), Action::GotoTable(tun::LEARN)];
+    Some(Flow::new(key_table(segment.kind)?, 1, any().with(Field::TUN_ID, segment.key.0), actions))
+}
+
+/// Sends a segment's packets where `fdb` says. An endpoint for which `tunnel_to` has no port, such
+/// as this host's own, is left out.
+pub fn forwarding(
+    segment: TunnelSegment,
+    fdb: &Fdb,
+    arp_responder: bool,
+    tunnel_to: impl Fn(IpAddr) -> Option<OfPort>,
+) -> Vec<Flow> {
+    let mut flows = Vec::new();
+    let peers: Vec<_> = fdb.flood_endpoints().filter_map(&tunnel_to).collect();
+    if !peers.is_empty() {
+        flows.push(Flow::new(tun::FLOOD, 1, segment.local(), segment.send(peers)));
+    }
+    for (&mac, &endpoint) in &fdb.endpoints {
+        flows.extend(tunnel_to(endpoint).map(|tunnel| {
+            Flow::new(tun::UNICAST, 2, segment.local().eth_dst(mac), segment.send([tunnel]))
+        }));
+    }
+    if arp_responder {
+        let is_remote = |mac| fdb.endpoints.get(mac).copied().and_then(&tunnel_to).is_some();
+        let remote = fdb.arp.iter().filter(|(_, mac)| is_remote(mac));
+        flows.extend(remote.map(|(&address, &mac)| answer_arp(segment, address, mac)));
+    }
+    flows
+}
+
+/// Turns a request for `address` into its reply, and sends that back the way it came.
+fn answer_arp(segment: TunnelSegment, address: Ipv4Addr, mac: MacAddr) -> Flow {
+    let request = segment.local().eth_type(eth_type::ARP).with(Field::ARP_TPA, address);
+    let actions = [
+        Action::set(Field::ARP_OP, ARP_REPLY),
+        Action::copy(Field::ARP_SHA, Field::ARP_THA),
+        Action::copy(Field::ARP_SPA, Field::ARP_TPA),
+        Action::set(Field::ARP_SHA, mac),
+        Action::set(Field::ARP_SPA, address),
+        Action::copy(Field::ETH_SRC, Field::ETH_DST),
+        Action::set(Field::ETH_SRC, mac),
+        Action::output(OfPort::IN_PORT),
+    ];
+    Flow::new(tun::ARP_RESPONDER, 1, request, actions)
+}
+
+/// Reads a segment's forwarding database back from flows that either agent installed.
+///
+/// The server has no call that returns it, so after a restart this is all there is to forward by.
+/// `flows` are those that match the segment's local VLAN.
+pub fn recover<'a>(
+    flows: impl IntoIterator<Item = &'a Flow>,
+    endpoint_of: impl Fn(OfPort) -> Option<IpAddr>,
+) -> Fdb {
+    let mut fdb = Fdb::default();
+    for flow in flows {
+        let mut endpoints = outputs(flow).filter_map(&endpoint_of);
+        let matched = |field| flow.key.matches.get(field);
+        match flow.key.table {
+            tun::FLOOD => fdb.flood.extend(endpoints),
+            tun::UNICAST if flow.key.priority != tun::LEARNED_PRIORITY => {
+                fdb.endpoints.extend(matched(Field::ETH_DST).map(mac_from).zip(endpoints.next()));
+            }
+            tun::ARP_RESPONDER => {
+                let address = matched(Field::ARP_TPA).and_then(|bits| u32::try_from(bits).ok());
+                let mac = written(flow, Field::ARP_SHA).map(mac_from);
+                fdb.arp.extend(address.map(Ipv4Addr::from).zip(mac));
+            }
+            _ => {}
+        }
+    }
+    fdb
+}
+
+/// What a flow that the switch learned stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Learned {
+    /// The local VLAN that it applies to.
+    pub vlan: LocalVlan,
+    /// The tunnel key that it sends with.
+    pub key: SegmentationId,
+    /// The tunnel port that it sends to.
+    pub tunnel: OfPort,
+}
+
+impl Learned {
+    /// Reads a flow, if it is one that the switch learned.
+    pub fn from_flow(flow: &Flow) -> Option<Self> {
+        if (flow.key.table, flow.key.priority) != (tun::UNICAST, tun::LEARNED_PRIORITY) {
+            return None;
+        }
+        let (tci, _) = flow.key.matches.get_masked(Field::VLAN_TCI)?;
+        Some(Self {
+            vlan: LocalVlan::new(u16::try_from(tci & 0xfff).ok()?)?,
+            key: SegmentationId(written(flow, Field::TUN_ID)?.try_into().ok()?),
+            tunnel: outputs(flow).next()?,
+        })
+    }
+
+    /// Selects all that may have been learned.
+    pub fn candidates() -> FlowFilter {
+        FlowFilter::all().table(tun::UNICAST)
+    }
+}
+
+fn key_table(kind: TunnelType) -> Option<TableId> {
+    match kind {
+        TunnelType::Gre => Some(tun::FROM_GRE),
+        TunnelType::Vxlan => Some(tun::FROM_VXLAN),
+        TunnelType::Geneve => Some(tun::FROM_GENEVE),
+        _ => None,
+    }
+}
+
+fn outputs(flow: &Flow) -> impl Iterator<Item = OfPort> {
+    flow.actions.iter().filter_map(|action| match action {
+        Action::Output(port) => Some(*port),
+        _ => None,
+    })
+}
+
+fn written(flow: &Flow, field: Field) -> Option<u128> {
+    flow.actions.iter().find_map(|action| match action {
+        Action::SetField(set) if set.field() == field => Some(set.value()),
+        _ => None,
+    })
+}
+
+fn mac_from(bits: u128) -> MacAddr {
+    let [.., a, b, c, d, e, f] = bits.to_be_bytes();
+    MacAddr::new([a, b, c, d, e, f])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fdb::Entry;
+
+    fn segment() -> TunnelSegment {
+        TunnelSegment::new(LocalVlan::MIN, TunnelType::Vxlan, SegmentationId(70))
+    }
+
+    fn host(n: u8) -> IpAddr {
+        [192, 0, 2, n].into()
+    }
+
+    /// Host 1 is this one. Each other's tunnel port has its number.
+    fn tunnel_to(endpoint: IpAddr) -> Option<OfPort> {
+        (2..9).find(|&n| host(n) == endpoint).map(|n| OfPort::new(n.into()))
+    }
+
+    fn fdb(hosts: &[u8]) -> Fdb {
+        let mut fdb = Fdb::default();
+        for &n in hosts {
+            fdb.add(host(n), Entry::Flood);
+            fdb.add(
+                host(n),
+                Entry::Port(MacAddr::new([0xfa, 0, 0, 0, 0, n]), [10, 0, 0, n].into()),
+            );
+        }
+        fdb
+    }
+
+    #[test]
+    fn only_remote_ports_are_forwarded_to() {
+        let expected = [
+            "table=22,priority=1,dl_vlan=1,actions=pop_vlan,set_tunnel:70,output:2",
+            "table=20,priority=2,dl_vlan=1,dl_dst=fa:00:00:00:00:02,actions=pop_vlan,set_tunnel:70,output:2",
+        ];
+        let flows = forwarding(segment(), &fdb(&[1, 2]), false, tunnel_to);
+        assert_eq!(flows, expected.map(|text| text.parse::<Flow>().unwrap()));
+    }
+
+    #[test]
+    fn the_database_is_recovered_from_its_flows() {
+        let flows = forwarding(segment(), &fdb(&[1, 2, 3]), true, tunnel_to);
+        let endpoint_of = |port: OfPort| Some(host(port.get().try_into().unwrap()));
+        assert_eq!(recover(&flows, endpoint_of), fdb(&[2, 3]));
+    }
+
+    #[test]
+    fn a_learned_flow_is_read_but_not_recovered() {
+        let flow: Flow = "table=20,priority=1,vlan_tci=0x0001/0x0fff,dl_dst=fa:00:00:00:00:02,\
+            actions=load:0->NXM_OF_VLAN_TCI[],load:0x46->NXM_NX_TUN_ID[],output:2"
+            .parse()
+            .unwrap();
+        let expected =
+            Learned { vlan: LocalVlan::MIN, key: SegmentationId(70), tunnel: OfPort::new(2) };
+        assert_eq!(Learned::from_flow(&flow), Some(expected));
+        assert_eq!(recover([&flow], |_| Some(host(2))), Fdb::default());
+    }
+}

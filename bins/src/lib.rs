@@ -1,1 +1,0 @@
-//! Neutron's Open vSwitch and DHCP agents.
