@@ -31,10 +31,14 @@ impl<T> Outcome for Option<T> {
     }
 }
 
-/// Repeats `probe` until it succeeds, and panics naming `what` after [`PATIENCE`].
+/// Repeats `probe` until it succeeds, and panics naming `what` after [`PATIENCE`], or after
+/// `$NEUTRON_LAB_PATIENCE` seconds.
 #[track_caller]
 pub fn eventually<O: Outcome>(what: &str, probe: impl FnMut() -> O) -> O::Value {
-    within(PATIENCE, what, probe)
+    let limit = std::env::var("NEUTRON_LAB_PATIENCE").map_or(PATIENCE, |seconds| {
+        Duration::from_secs(seconds.parse().expect("NEUTRON_LAB_PATIENCE in whole seconds"))
+    });
+    within(limit, what, probe)
 }
 
 /// Repeats `probe` until it succeeds, and panics naming `what` after `limit`.

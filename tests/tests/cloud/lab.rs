@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use neutron_lab::wire::arp_request;
 use neutron_lab::{Guest, Node, Signal, Switch, eventually, inside_node};
 
 fn guest(switch: &Switch, number: u8) -> Guest {
@@ -18,9 +17,8 @@ fn probes_tell_an_open_path_from_a_closed_one() {
     let switch = Switch::boot();
     switch.add_bridge("br0");
     let (a, b) = (guest(&switch, 1), guest(&switch, 2));
-    let frame = || arp_request((a.mac(), a.ip()), b.ip());
     eventually("a ping", || a.pings(b.ip()));
-    assert!(a.reaches(&b) && a.probe(&b).ipv6().udp() && a.frame_reaches(&b, &frame()));
+    assert!(a.reaches(&b) && a.probe(&b).ipv6().udp() && a.floods_to(&b));
     assert!(a.probe(&b).source("10.0.0.99".parse().unwrap()).udp());
     assert!(a.probe(&b).ipv6().source("fd00::99".parse().unwrap()).udp());
     let connection = a.probe(&b).tcp().expect("a connection");
@@ -29,10 +27,13 @@ fn probes_tell_an_open_path_from_a_closed_one() {
     whole.wait_flowing();
     assert_eq!(whole.finish().lost, 0);
 
+    let watch = switch.watch_flows();
+    assert_eq!(watch.changes(), [""; 0]);
     switch.ofctl("del-flows br0");
+    assert_eq!(watch.changes().len(), 1);
     broken.wait_cut();
     assert!(broken.finish().lost >= 100);
-    assert!(!a.reaches(&b) && !a.frame_reaches(&b, &frame()) && !connection.is_alive());
+    assert!(!a.reaches(&b) && !a.floods_to(&b) && !connection.is_alive());
 
     switch.restart_ovsdb(Signal::SIGKILL);
     switch.restart_vswitchd(Signal::SIGKILL);

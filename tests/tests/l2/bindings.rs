@@ -1,0 +1,112 @@
+//! Ports that move between hosts, and networks whose segments multiply or change.
+
+use neutron_lab::wire::tagged;
+use neutron_lab::{Cloud, Direction, Guest, Ini, Vm, eventually, id};
+use serde_json::json;
+
+use crate::{CIDR, firewall};
+
+with_each_firewall!(a_migrating_port_is_wired_before_it_is_activated);
+/// Launchpad bug 1901707.
+fn a_migrating_port_is_wired_before_it_is_activated(driver: &str) {
+    let cloud = Cloud::attach();
+    let [from] = cloud.ovs_hosts(&firewall(driver));
+    let to = cloud.host();
+    let proxy = to.start_proxied(&firewall(driver));
+    let network = cloud.network("vxlan", CIDR);
+    let [source, left_behind] = [(); 2].map(|()| from.vm(&network, json!({})));
+    cloud.boot([&source, &left_behind]);
+    let port = source.id();
+    let bindings = format!("ports/{port}/bindings");
+
+    cloud.request("POST", &bindings, Some(json!({"binding": {"host": to.name()}})));
+    cloud.update("port", port, json!({"binding:profile": {"migrating_to": to.name()}}));
+    let target = Vm::new(&to, source.port().clone());
+    target.configure_addresses();
+    let stream = left_behind.probe(&source).port(7001).stream();
+    target.plug_isolated();
+    // This report is what tells Nova to go ahead.
+    eventually("the target to be reported up", || {
+        let calls = proxy.requests(Direction::Out, "update_device_list");
+        calls.iter().any(|call| call["devices_up"] == json!([port]))
+    });
+    let tag = to.tag(target.ovs_port()).filter(|tag| *tag != 4095).expect("a local VLAN");
+    let vni = &network.body["provider:segmentation_id"];
+    assert_eq!(to.flows("br-tun", &format!("table=4,tun_id={vni}")).len(), 1);
+    assert_eq!(stream.finish().lost, 0, "the source was disturbed");
+
+    let waiting = to.boot_vm(&network, json!({}));
+    assert_eq!(to.tag(waiting.ovs_port()), Some(tag));
+    eventually("the target to work before activation", || {
+        target.reaches(&waiting) && waiting.reaches(&target)
+    });
+
+    cloud.request("PUT", &format!("{bindings}/{}/activate", to.name()), None);
+    eventually("the source to leave br-int", || from.ofport(source.ovs_port()).is_none());
+    cloud.request("DELETE", &format!("{bindings}/{}", from.name()), None);
+    cloud.update("port", port, json!({"binding:host_id": to.name(), "binding:profile": {}}));
+    cloud.wait_status(port, "ACTIVE");
+    eventually("traffic to follow", || {
+        left_behind.reaches(&target) && target.reaches(&left_behind)
+    });
+}
+
+fn hears_vlan(vm: &Vm, outsider: &Guest, vlan: u16) -> bool {
+    outsider.frame_reaches(vm, &tagged(&outsider.broadcast(), vlan))
+}
+
+#[test]
+fn segments_of_one_network_stay_apart_on_one_host() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    let segment = |vlan: u16| {
+        json!({
+            "provider:network_type": "vlan", "provider:physical_network": cloud.physnet(1),
+            "provider:segmentation_id": vlan,
+        })
+    };
+    let body = cloud.create("network", json!({"segments": [segment(101), segment(102)]}));
+    let subnets = [101, 102].map(|vlan| {
+        let segments =
+            cloud.get(&format!("segments?network_id={}&segmentation_id={vlan}", id(&body)));
+        let fields = json!({"segment_id": id(&segments[0])});
+        id(&cloud.subnet(id(&body), &format!("10.0.{vlan}.0/24"), fields)).to_owned()
+    });
+    let [a, b] = subnets.map(|subnet_id| {
+        let fields = json!({"fixed_ips": [{"subnet_id": subnet_id}]});
+        let network = neutron_lab::Network { id: id(&body).into(), subnet_id, body: body.clone() };
+        host.boot_vm(&network, fields)
+    });
+    let outsider = cloud.outsider(1);
+
+    assert!(hears_vlan(&a, &outsider, 101) && hears_vlan(&b, &outsider, 102));
+    assert!(!hears_vlan(&a, &outsider, 102) && !hears_vlan(&b, &outsider, 101) && !a.floods_to(&b));
+    a.unplug();
+    cloud.wait_status(a.id(), "DOWN");
+    assert!(hears_vlan(&b, &outsider, 102));
+}
+
+#[test]
+fn a_segmentation_id_changes_under_running_guests() {
+    let cloud = Cloud::attach();
+    let [one, two] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let network =
+        cloud.network_with("vlan", CIDR, json!({"provider:segmentation_id": 101}), json!({}));
+    let [a, near, far] = [&one, &one, &two].map(|host| host.vm(&network, json!({})));
+    cloud.boot([&a, &near, &far]);
+    let outsider = cloud.outsider(1);
+    assert!(hears_vlan(&a, &outsider, 101));
+    eventually("local traffic", || a.reaches(&near));
+    let (tag, stream) = (one.tag(a.ovs_port()), a.probe(&near).port(7001).stream());
+
+    cloud.update("network", &network.id, json!({"provider:segmentation_id": 102}));
+    eventually("the new VLAN", || {
+        hears_vlan(&a, &outsider, 102) && hears_vlan(&far, &outsider, 102)
+    });
+    assert!(!hears_vlan(&a, &outsider, 101));
+    eventually("traffic across hosts", || a.reaches(&far) && far.reaches(&a));
+    assert_eq!((one.tag(a.ovs_port()), stream.finish().lost), (tag, 0));
+    // Whichever agent starts next takes the segment from here.
+    let recorded = format!("get Port {} other_config:segmentation_id", a.ovs_port());
+    eventually("the port's record", || one.vsctl(&recorded) == "\"102\"");
+}

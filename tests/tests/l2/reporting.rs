@@ -1,0 +1,104 @@
+//! Heartbeats and status reports when things go wrong.
+
+use std::time::Duration;
+
+use neutron_lab::{
+    Agent, Cloud, Direction, Ini, Proxy, Signal, Switch, eventually, poll, throughout,
+};
+use serde_json::{Value, json};
+
+use crate::{CIDR, misreport_switch};
+
+/// The `devices_up` of each report that has any.
+fn reports(proxy: &Proxy) -> Vec<Vec<Value>> {
+    let calls = proxy.requests(Direction::Out, "update_device_list");
+    let devices = calls.iter().filter_map(|call| call["devices_up"].as_array().cloned());
+    devices.filter(|devices| !devices.is_empty()).collect()
+}
+
+#[test]
+fn a_failed_device_is_retried_alone_and_ever_more_slowly() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let proxy = host.start_proxied(&Ini::new());
+    let network = cloud.network("local", CIDR);
+    let [sound, failing] = [(); 2].map(|()| host.vm(&network, json!({})));
+    cloud.boot([&sound]);
+
+    let listed = format!(r#"[\"{}\"]"#, failing.id());
+    proxy.tamper(
+        Direction::In,
+        &format!(r#"\"devices_up\": {listed}, \"failed_devices_up\": []"#),
+        &format!(r#"\"devices_up\": [], \"failed_devices_up\": {listed}"#),
+    );
+    cloud.boot([&failing]);
+    proxy.forget();
+    eventually("retries", || reports(&proxy).len() >= 2);
+    eventually("a pause of 2 s between retries", || {
+        let before = reports(&proxy).len();
+        poll(Duration::from_secs(2), || reports(&proxy).len() > before).is_none()
+    });
+    assert!(reports(&proxy).iter().all(|devices| devices == &[failing.id()]));
+    assert_eq!(proxy.requests(Direction::Out, "bulk_pull"), [(); 0].map(|()| Value::Null));
+    assert!(failing.reaches(&sound));
+}
+
+/// Launchpad bugs 1813704, 1813706 and 1813707.
+#[test]
+fn reports_are_bounded_and_only_those_that_failed_are_repeated() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let proxy = host.start_proxied(&Ini::new().set("DEFAULT", "rpc_resources_processing_step", 2));
+    let network = cloud.network("local", CIDR);
+    let first = host.boot_vm(&network, json!({}));
+    let crowd = [(); 5].map(|()| host.vm(&network, json!({})));
+
+    proxy.tamper(Direction::Out, "update_device_list", "update_device_lost");
+    proxy.forget();
+    host.vsctl(&crowd.each_ref().map(|vm| vm.plug_commands("br-int")).join(" "));
+    eventually("reports to fail", || reports(&proxy).len() >= 3);
+    eventually("wiring to go on regardless", || crowd.iter().all(|vm| vm.reaches(&first)));
+    assert_eq!(cloud.status(crowd[0].id()), "DOWN");
+
+    proxy.restore();
+    for vm in &crowd {
+        cloud.wait_status(vm.id(), "ACTIVE");
+    }
+    assert_eq!(reports(&proxy).iter().map(Vec::len).max(), Some(2));
+    assert!(!proxy.transcript(Direction::Out).contains(first.id()), "a settled port was revisited");
+}
+
+/// Launchpad bug 1910946.
+#[test]
+fn heartbeats_stop_while_the_switch_is_down() {
+    let host = Cloud::attach().host();
+    let proxy = host.start_proxied(&Ini::new().set("agent", "report_interval", 0.5));
+    let beats = || proxy.requests(Direction::Out, "report_state").len();
+    let beating = || {
+        let before = beats();
+        poll(Duration::from_millis(1500), || beats() > before).is_some()
+    };
+    for daemon in [Switch::VSWITCHD, Switch::OVSDB] {
+        eventually("heartbeats", beating);
+        host.stop(daemon, Signal::SIGKILL);
+        eventually(&format!("silence without {daemon}"), || !beating());
+        throughout(Duration::from_secs(1), "silence", || !beating());
+        host.start_again(daemon);
+    }
+    eventually("heartbeats again", beating);
+}
+
+#[test]
+fn the_report_lets_the_server_bind_vhost_user_ports() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    // Only a DPDK build has this type of interface.
+    let (_proxy, options) =
+        misreport_switch(&host, r#""ip6erspan","ip6gre""#, r#""dpdkvhostuser"     "#);
+    host.start_agent(Agent::Ovs, &options.set("ovs", "vhostuser_socket_dir", "/run/vhost"));
+    host.wait_registered(Agent::Ovs);
+    let port = host.port(&cloud.network("local", CIDR), json!({}));
+    assert_eq!(port["binding:vif_type"], "vhostuser");
+    let socket = format!("/run/vhost/vhu{}", &neutron_lab::id(&port)[..11]);
+    assert_eq!(port["binding:vif_details"]["vhostuser_socket"], socket);
+}

@@ -1,0 +1,145 @@
+//! Restarting or replacing the agent, and restarting the switch, under traffic.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use neutron_lab::{Agent, Direction, Ini, Signal, eventually, throughout};
+use serde_json::json;
+
+use crate::scene::{Scene, provoke_upstream_sweep, spare_vm};
+use crate::{AGENT, STALE_FLOW, has_stale_flow};
+
+with_each_firewall!(an_agent_restart_changes_nothing);
+/// Launchpad bug 1383674.
+fn an_agent_restart_changes_nothing(driver: &str) {
+    let scene = Scene::new(driver);
+    let (tags, _) = (scene.tags(), scene.settled_flows());
+    let (traffic, watch) = (scene.traffic(), scene.host.watch_flows());
+    let restart = |signal| {
+        scene.host.stop(AGENT, signal);
+        scene.proxy.forget();
+        scene.host.start_again(AGENT);
+    };
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        restart(signal);
+        scene.wait_synced();
+    }
+    // These land at every stage of starting up.
+    for (round, milliseconds) in [0, 5, 10, 20, 40, 80, 160, 320, 640].into_iter().enumerate() {
+        sleep(Duration::from_millis(milliseconds));
+        restart(if round % 2 == 0 { Signal::SIGKILL } else { Signal::SIGTERM });
+    }
+    scene.wait_synced();
+
+    traffic.assert_undisturbed();
+    assert_eq!(watch.changes(), [""; 0]);
+    assert_eq!(scene.tags(), tags);
+}
+
+with_each_firewall!(a_restart_catches_up_and_only_then_sweeps);
+fn a_restart_catches_up_and_only_then_sweeps(driver: &str) {
+    let scene = Scene::new(driver);
+    let host = &scene.host;
+    let [arriving, leaving] = [(); 2].map(|()| host.vm(&scene.network, json!({})));
+    scene.cloud.boot([&leaving]);
+
+    // The agent dies while it wires one port, and misses the loss of another.
+    arriving.plug_isolated();
+    host.stop(AGENT, Signal::SIGKILL);
+    scene.cloud.delete("port", leaving.id());
+    let bridges = ["br-int", "br-tun", "br-phys1"];
+    for bridge in bridges {
+        host.ofctl(&format!("add-flow {bridge} {STALE_FLOW}"));
+    }
+    let traffic = scene.traffic();
+    scene.proxy.tamper(Direction::Out, "bulk_pull", "bulk_pool");
+    scene.proxy.forget();
+    host.start_again(AGENT);
+    eventually("a pull to fail", || scene.proxy.requests(Direction::Out, "bulk_pull").len() > 1);
+    throughout(Duration::from_secs(2), "old flows to stay", || {
+        bridges.iter().all(|bridge| has_stale_flow(host, bridge))
+    });
+
+    scene.proxy.restore();
+    eventually("stale flows to go", || !bridges.iter().any(|bridge| has_stale_flow(host, bridge)));
+    scene.cloud.wait_status(arriving.id(), "ACTIVE");
+    eventually("the new port to work", || arriving.reaches(&scene.far));
+    eventually("the deleted port to die", || !leaving.floods_to(&scene.vm));
+    traffic.assert_undisturbed();
+}
+
+with_each_firewall!(upstreams_agent_can_be_replaced_and_brought_back);
+fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
+    /// Upstream's start drops traffic even after itself. This is half a second of it.
+    const UPSTREAM_LOSS: u64 = 100;
+    let scene = Scene::build(driver, Agent::UpstreamOvs, &Ini::new());
+    let (host, spare, tags) = (&scene.host, spare_vm(&scene.host), scene.tags());
+    let cookies = || {
+        let flows = host.flows("br-int", "");
+        let cookie = |flow: &String| flow.split(',').next().unwrap().to_owned();
+        flows.iter().map(cookie).collect::<std::collections::BTreeSet<_>>()
+    };
+
+    let (traffic, theirs) = (scene.traffic(), cookies());
+    host.stop(AGENT, Signal::SIGKILL);
+    scene.proxy.forget();
+    host.start_agent(Agent::Ovs, &scene.options);
+    scene.wait_synced();
+    eventually("upstream's flows to be replaced", || cookies().is_disjoint(&theirs));
+    traffic.assert_undisturbed();
+    assert_eq!(scene.tags(), tags);
+
+    let (traffic, ours) = (scene.traffic(), cookies());
+    host.replace_agent(Signal::SIGTERM, Agent::UpstreamOvs, &scene.options);
+    provoke_upstream_sweep(host, &spare);
+    scene.wait_forwarding();
+    traffic.assert_lost_at_most(UPSTREAM_LOSS);
+    assert_eq!(scene.tags(), tags);
+    assert!(cookies().is_disjoint(&ours), "upstream could not sweep all of our flows");
+}
+
+with_each_firewall!(switch_restarts_are_repaired_without_the_server);
+/// Launchpad bugs 1804842, 2004041, 1805808 and 2131666.
+fn switch_restarts_are_repaired_without_the_server(driver: &str) {
+    let direct = Ini::new().set("agent", "explicitly_egress_direct", true);
+    let scene = Scene::build(driver, Agent::Ovs, &direct);
+    let (host, flows, tags) = (&scene.host, scene.settled_flows(), scene.tags());
+    scene.proxy.cut();
+
+    let traffic = scene.traffic();
+    host.restart_ovsdb(Signal::SIGKILL);
+    // Only an agent that watches the new database server can mend this.
+    let name = scene.intruder.ovs_port();
+    host.vsctl(&format!("set Port {name} tag=999"));
+    eventually("a tag to be mended", || scene.tags() == tags);
+    traffic.assert_undisturbed();
+
+    let intrusion = scene.intrusion();
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        host.restart_vswitchd(signal);
+        scene.wait_flows(&flows);
+        scene.wait_forwarding();
+    }
+    assert_eq!(intrusion.finish().received, 0);
+    assert_eq!(scene.tags(), tags);
+}
+
+/// Launchpad bug 1607787.
+#[test]
+fn a_frozen_agent_costs_no_flow() {
+    let scene = Scene::build("noop", Agent::Ovs, &Ini::new().set("ovs", "of_inactivity_probe", 1));
+    let host = &scene.host;
+    for bridge in ["br-int", "br-tun", "br-phys1", "br-phys2"] {
+        assert_eq!(host.vsctl(&format!("get-fail-mode {bridge}")), "secure", "{bridge}");
+    }
+    scene.settled_flows();
+    let (traffic, watch) = (scene.traffic(), host.watch_flows());
+    host.signal(AGENT, Signal::SIGSTOP);
+    host.wait_log(neutron_lab::Switch::VSWITCHD, "no response to inactivity probe");
+    // A bridge that is not secure fails open after three probe intervals.
+    throughout(Duration::from_secs(4), "no flow change", || watch.changes().is_empty());
+    host.signal(AGENT, Signal::SIGCONT);
+    scene.settled_flows();
+    traffic.assert_undisturbed();
+    assert_eq!(watch.changes(), [""; 0]);
+}
