@@ -12,10 +12,11 @@ use neutron_types::{
     AddressGroupId, MacAddr, NetworkId, NetworkType, PortId, QosPolicyId, SecurityGroupId,
     SegmentationId,
 };
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::{DeviceDown, PluginClient};
+use super::PluginClient;
 use crate::lenient::{or_default, parse_prefix, prefix, readable, yes};
 use crate::resources::{AddressPair, Direction, EtherType};
 use crate::{Error, api};
@@ -208,11 +209,13 @@ impl PluginClient {
         self.call_as_agent(9, "update_device_up", json!({"device": device})).await
     }
 
-    /// Reports one port as gone, and says whether it exists. If it is bound to this host it
-    /// goes `DOWN`. l2population withdraws its addresses either way.
-    pub async fn update_device_down(&self, device: PortId) -> Result<bool, Error> {
-        let args = json!({"device": device});
-        Ok(self.call_as_agent::<DeviceDown>(9, "update_device_down", args).await?.exists)
+    /// Reports one port as gone. If it is bound to this host it goes `DOWN`. l2population
+    /// withdraws its addresses either way.
+    pub async fn update_device_down(&self, device: PortId) -> Result<(), Error> {
+        // The reply's `exists` is true even of a port that does not.
+        self.call_as_agent::<IgnoredAny>(9, "update_device_down", json!({"device": device}))
+            .await
+            .map(drop)
     }
 
     /// Some ports' groups, rules and remote members. It changes nothing, but the server reads

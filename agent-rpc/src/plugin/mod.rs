@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 pub use self::pull::Filter;
-use crate::lenient::{or_default, readable};
+use crate::lenient::readable;
 use crate::resources::ResourceVersions;
 use crate::{Error, Listing, Target, Transport, api};
 
@@ -53,8 +53,6 @@ pub struct DeviceListReply {
 #[derive(Deserialize)]
 struct DeviceDown {
     device: PortId,
-    #[serde(default, deserialize_with = "or_default")]
-    exists: bool,
 }
 
 fn devices<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<PortId>, D::Error> {

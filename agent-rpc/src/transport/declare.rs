@@ -78,14 +78,19 @@ impl<'a> Declarer<'a> {
         queue: &mut Queue,
         key: &str,
     ) -> Result<(), Error> {
-        // oslo.messaging makes the queue transient too, and may come to use it after us.
-        queue.durable &= self.exchange(exchange).await? || queue.must_be_durable();
-        self.queue(queue).await?;
-        let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
-        let channel = self.channel().await?;
-        let bound =
-            channel.queue_bind(queue, exchange, key, Default::default(), Default::default());
-        bound.await.map_err(Error::broker)
+        let mut may_retry = true;
+        loop {
+            // oslo.messaging makes the queue transient too, and may come to use it after us.
+            queue.durable &= self.exchange(exchange).await? || queue.must_be_durable();
+            self.queue(queue).await?;
+            let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
+            let (options, arguments) = Default::default();
+            match self.channel().await?.queue_bind(queue, exchange, key, options, arguments).await {
+                // The exchange went with another process's queue in the meantime.
+                Err(error) if may_retry && is_not_found(&error) => may_retry = false,
+                bound => return bound.map_err(Error::broker),
+            }
+        }
     }
 
     /// Deletes a queue if it can. One that stays expires by itself.
@@ -96,6 +101,11 @@ impl<'a> Declarer<'a> {
         };
         deleted.await.inspect_err(|error| debug!("Cannot delete queue {name}: {error}")).is_ok()
     }
+}
+
+pub(super) fn is_not_found(error: &lapin::Error) -> bool {
+    const NOT_FOUND: u16 = 404;
+    matches!(error.kind(), ErrorKind::ProtocolError(error) if error.get_id() == NOT_FOUND)
 }
 
 /// The property that RabbitMQ names in `inequivalent arg 'durable' for queue ...`.

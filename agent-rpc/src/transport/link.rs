@@ -5,12 +5,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
-use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer, ErrorKind};
+use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer};
 use tokio::sync::{Mutex as AsyncMutex, oneshot};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use super::declare::{Declarer, short};
+use super::declare::{Declarer, is_not_found, short};
 use super::dial::Socket;
 use super::envelope::{self, Json, ReplyTo};
 use super::lock;
@@ -18,7 +18,6 @@ use super::topology::{Exchange, Queue};
 use crate::{Error, Settings};
 
 const PERSISTENT: u8 = 2;
-const NOT_FOUND: u16 = 404;
 
 /// A message and where it goes.
 pub(super) struct Outgoing<'a> {
@@ -187,10 +186,6 @@ impl Link {
             drop(answer.send(Err(error.clone())));
         }
     }
-}
-
-fn is_not_found(error: &lapin::Error) -> bool {
-    matches!(error.kind(), ErrorKind::ProtocolError(error) if error.get_id() == NOT_FOUND)
 }
 
 /// A call that waits for its reply. Dropping it gives up.

@@ -20,8 +20,9 @@ use crate::retry::{LogThrottle, pause_after};
 
 /// Events that wait for the subscriber. Beyond these, messages wait on the broker.
 const BACKLOG: usize = 64;
-/// A sender that loses its connection sends its last message again.
-const REMEMBERED_IDS: usize = 16;
+/// After a lost connection a sender repeats its last message, and the broker repeats those
+/// that we had not yet acknowledged, which are at most half of the largest prefetch.
+const REMEMBERED_IDS: usize = 128;
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 

@@ -1,1 +1,10 @@
-//! Lab tests.
+//! `agent-rpc` against RabbitMQ, oslo.messaging and Neutron.
+
+mod agent;
+mod broker;
+mod cache;
+mod dhcp;
+mod plugin;
+mod shapes;
+mod support;
+mod transport;

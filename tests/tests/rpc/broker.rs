@@ -1,0 +1,114 @@
+//! What takes a broker of one's own: TLS, a resource alarm, and a restart.
+
+use agent_rpc::{ConnectionState, Error, Event, Target, Transport};
+use neutron_lab::{Node, Signal};
+use serde_json::json;
+
+use crate::support::*;
+
+const BROKER: &str = "rabbitmq";
+
+/// Makes two authorities, and from the first a certificate for `localhost` and one for `guest`.
+const CERTIFICATES: &str = r#"
+new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 \
+    -keyout $1.key -out $1.pem -subj /CN=$1 "${@:2}" 2>/dev/null; }
+new ca
+new other-ca
+for name in localhost guest; do
+    new $name -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:$name
+done
+"#;
+
+fn rabbitmq(node: &Node, program: &str) -> String {
+    let dir = node.dir().display();
+    format!(
+        "env HOME={dir} RABBITMQ_NODENAME=own@localhost RABBITMQ_CONFIG_FILE={dir}/own.conf \
+         RABBITMQ_ENABLED_PLUGINS_FILE={dir}/plugins RABBITMQ_MNESIA_BASE=/run/own \
+         RABBITMQ_LOG_BASE={dir} RABBITMQ_LOGS=- RABBITMQ_CONF_ENV_FILE=/nonexistent \
+         ERL_FLAGS='+S 1:1 +sbwt none' /usr/lib/rabbitmq/bin/{program}"
+    )
+}
+
+#[test]
+fn tls_a_blocked_broker_and_a_restart() {
+    let node = Node::new("broker");
+    let dir = node.dir().display().to_string();
+    node.sh(&format!("cd {dir}\n{CERTIFICATES}"));
+    node.write("plugins", "[rabbitmq_auth_mechanism_ssl].");
+    node.write(
+        "own.conf",
+        format!(
+            "listeners.ssl.default = 5671\nssl_options.cacertfile = {dir}/ca.pem\n\
+             ssl_options.certfile = {dir}/localhost.pem\nssl_options.keyfile = {dir}/localhost.key\n\
+             ssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n\
+             ssl_cert_login_from = common_name\n\
+             auth_mechanisms.1 = AMQPLAIN\nauth_mechanisms.2 = EXTERNAL\n"
+        ),
+    );
+    node.start(BROKER, &rabbitmq(&node, "rabbitmq-server"));
+    run_in(node.netns(), async || {
+        // It starts before the broker does.
+        let transport = connect("rabbit://guest:guest@127.0.0.1/?rabbit_interval_max=1");
+        let (mut server, target) = server(&transport).await;
+        tls(&dir).await;
+
+        let watermark = |limit| {
+            node.sh(&rabbitmq(&node, &format!("rabbitmqctl set_vm_memory_high_watermark {limit}")))
+        };
+        let (hurried, args) = (target.clone().timeout(BRIEF), json!({}));
+        let nowhere = Target::new(unique()).timeout(BRIEF);
+        let stopping = connect("rabbit://guest:guest@127.0.0.1/");
+        reach(&stopping, ConnectionState::Connected).await;
+        watermark("0");
+        for transport in [&transport, &stopping] {
+            // The broker blocks a connection when it next publishes.
+            soon("a block", async {
+                while transport.cast(&nowhere, "echo", &args).await.is_ok() {}
+            })
+            .await;
+            reach(transport, ConnectionState::Blocked).await;
+        }
+        let outcome = transport.call::<()>(&hurried, "echo", &args).await;
+        assert!(
+            matches!(&outcome, Err(Error::Unavailable(why)) if why.contains("memory")),
+            "{outcome:?}"
+        );
+        soon("a stop while blocked", stopping.close()).await;
+        watermark("0.9");
+        round_trip(&transport, &mut server, &target).await;
+
+        node.signal_group(BROKER, Signal::SIGKILL);
+        node.wait_exit(BROKER);
+        node.start_again(BROKER);
+        assert!(matches!(next(&mut server).await, Event::Interrupted(_)));
+        while !matches!(next(&mut server).await, Event::Established) {}
+        round_trip(&transport, &mut server, &target).await;
+    });
+}
+
+async fn tls(dir: &str) {
+    let client = format!("ssl_cert_file={dir}/guest.pem&ssl_key_file={dir}/guest.key");
+    let url = |host: &str, ca: &str, more: &str| {
+        format!("rabbit://{host}:5671/?ssl=1&ssl_ca_file={dir}/{ca}.pem&{more}")
+    };
+    let any_name = format!("{client}&ssl_enforce_hostname_verification=0");
+    for url in [
+        url("guest:guest@localhost", "ca", &client),
+        url("no:one@localhost", "ca", &format!("{client}&rabbit_login_method=EXTERNAL")),
+        url("guest:guest@127.0.0.1", "ca", &any_name),
+    ] {
+        let transport = connect(&url);
+        let (mut server, target) = server(&transport).await;
+        round_trip(&transport, &mut server, &target).await;
+    }
+    for (url, why) in [
+        (url("guest:guest@127.0.0.1", "ca", &client), "not valid for name"),
+        (url("guest:guest@localhost", "other-ca", &client), "UnknownIssuer"),
+        (url("guest:guest@127.0.0.1", "other-ca", &any_name), "UnknownIssuer"),
+        (url("guest:guest@localhost", "ca", ""), "cannot connect"),
+    ] {
+        failure_naming(&connect(&url), why).await;
+    }
+    let missing = Transport::connect(settings(&url("localhost", "missing", &client)));
+    assert_eq!(missing.unwrap_err().option, "ssl_ca_file");
+}

@@ -1,0 +1,199 @@
+//! The resource cache, fed by a real server.
+
+use std::time::Duration;
+
+use agent_rpc::cache::Lookup;
+use agent_rpc::notify::{self, Interest, Notification};
+use agent_rpc::plugin::Filter;
+use agent_rpc::resources::{Direction, QosRule, ResourceType};
+use agent_rpc::{
+    AgentState, Event, Heartbeat, PluginClient, ResourceCache, Subscription, Transport,
+};
+use neutron_lab::{Direction as Way, id};
+use neutron_types::{PortId, SecurityGroupId};
+use serde_json::{Value, json};
+
+use crate::agent::Agent;
+use crate::support::*;
+
+/// A cache and what feeds it.
+struct Follower {
+    cache: ResourceCache,
+    plugin: PluginClient,
+    events: Subscription<Notification>,
+}
+
+impl Follower {
+    async fn start(transport: &Transport, host: &str) -> Self {
+        let (cache, plugin) =
+            (ResourceCache::new(host).with_qos(), PluginClient::new(transport, host, "test"));
+        let versions = plugin.discover_versions().await.unwrap();
+        let interest = Interest::new(host).resources(versions, cache.resource_types());
+        Self { cache, plugin, events: established(notify::subscribe(transport, interest)).await }
+    }
+
+    async fn until(&mut self, what: &str, holds: impl Fn(&ResourceCache) -> bool) {
+        let following = async {
+            loop {
+                while !self.cache.is_settled() {
+                    for request in self.cache.next_pulls() {
+                        let pulled = self.plugin.pull(&request).await;
+                        self.cache.apply_pull(request, pulled);
+                    }
+                }
+                if holds(&self.cache) {
+                    return;
+                }
+                match self.events.next().await.unwrap() {
+                    Event::Established => self.cache.invalidate(),
+                    Event::Message(Notification::Pushes(pushes)) => {
+                        pushes.into_iter().for_each(|push| self.cache.apply_push(push));
+                    }
+                    _ => {}
+                }
+            }
+        };
+        soon(what, following).await;
+    }
+}
+
+#[test]
+fn pushes_and_pulls_keep_a_hosts_policy_current_across_a_gap() {
+    in_cloud(async |cloud| {
+        let (agent, proxy) = (Agent::register(cloud).await, cloud.broker_proxy());
+        let mut follower = Follower::start(&connect(&proxy.transport_url()), &agent.host).await;
+        let network = cloud.network("vlan", "10.0.0.0/24");
+        let [own, remote] = [false, true]
+            .map(|stateful| cloud.create("security_group", json!({"stateful": stateful})));
+        let (own_id, remote_id): (SecurityGroupId, SecurityGroupId) =
+            (typed(own.clone()), typed(remote.clone()));
+        let allow = |mut rule: Value| {
+            (rule["security_group_id"], rule["direction"]) = (json!(id(&own)), json!("ingress"));
+            cloud.create("security_group_rule", rule)
+        };
+        let join = || {
+            cloud
+                .create("port", json!({"network_id": network.id, "security_groups": [id(&remote)]}))
+        };
+        let members =
+            |cache: &ResourceCache| cache.members(remote_id).map(|(id, _)| id).collect::<Vec<_>>();
+        allow(json!({"remote_group_id": id(&remote)}));
+        let first = join();
+
+        let pairs = json!([{"ip_address": "10.8.0.0/16", "mac_address": "FA-16-3E-00-00-09"}]);
+        let port = agent
+            .port(&network, json!({"security_groups": [id(&own)], "allowed_address_pairs": pairs}));
+        let port_id: PortId = typed(port.clone());
+        follower.until("the port, unasked", |cache| cache.segment(port_id).is_some()).await;
+        let cache = &follower.cache;
+        assert!(cache.is_complete(port_id));
+        let pair = cache.port(port_id).found().unwrap().address_pairs[0];
+        assert_eq!(format!("{} {}", pair.mac, pair.prefix), "fa:16:3e:00:00:09 10.8.0.0/16");
+        let group = cache.security_group(own_id).found().unwrap();
+        assert_eq!((group.stateful, group.rules.len()), (false, 3));
+        assert_eq!(members(cache), [typed::<PortId>(first.clone())]);
+
+        let addresses = cloud.create(
+            "address_group",
+            json!({"name": "a", "addresses": ["10.1.0.0/16", "10.2.0.0/16"]}),
+        );
+        let addresses_id = typed(addresses.clone());
+        let count = |cache: &ResourceCache| {
+            cache.address_group(addresses_id).found().map(|group| group.addresses.len())
+        };
+        let rule = allow(json!({"remote_address_group_id": id(&addresses), "protocol": "tcp"}));
+        follower.until("the address group", |cache| count(cache) == Some(2)).await;
+        let path = format!("address-groups/{}/remove_addresses", id(&addresses));
+        cloud.request("PUT", &path, Some(json!({"addresses": ["10.1.0.0/16"]})));
+        follower.until("an address to go", |cache| count(cache) == Some(1)).await;
+        cloud.delete("security_group_rule", id(&rule));
+        follower.until("the rule to go", |cache| count(cache).is_none()).await;
+
+        let policy = cloud.create("policy", json!({"name": "p"}));
+        let rules = |cache: &ResourceCache| {
+            cache.qos_policy(typed(policy.clone())).found().map(|found| found.rules.clone())
+        };
+        cloud.update("network", &network.id, json!({"qos_policy_id": id(&policy)}));
+        follower.until("the policy", |cache| rules(cache).is_some()).await;
+        let limit = json!({"bandwidth_limit_rule": {"max_kbps": 900, "max_burst_kbps": 90, "direction": "ingress"}});
+        cloud.request(
+            "POST",
+            &format!("qos/policies/{}/bandwidth_limit_rules", id(&policy)),
+            Some(limit),
+        );
+        let limit = QosRule::BandwidthLimit {
+            direction: Direction::Ingress,
+            max_kbps: 900,
+            max_burst_kbps: 90,
+        };
+        follower.until("its rule", |cache| rules(cache) == Some(vec![limit.clone()])).await;
+        cloud.update("network", &network.id, json!({"provider:segmentation_id": 999}));
+        let vlan =
+            |cache: &ResourceCache| cache.segment(port_id).unwrap().segmentation_id.unwrap().0;
+        follower.until("the new VLAN", |cache| vlan(cache) == 999).await;
+
+        proxy.cut();
+        cloud.delete("port", id(&first));
+        let second: PortId = typed(join());
+        proxy.restore();
+        follower.until("what the gap hid", |cache| members(cache) == [second]).await;
+
+        cloud.delete("port", &second.to_string());
+        follower.until("the member to go", |cache| members(cache).is_empty()).await;
+        cloud.delete("security_group", id(&remote));
+        follower
+            .until("its rule to go with the group", |cache| !cache.has_members(remote_id))
+            .await;
+        follower.cache.watch_port(port_id);
+        cloud.delete("port", id(&port));
+        follower.until("the port to go", |cache| cache.port(port_id) == Lookup::Absent).await;
+        assert_eq!(
+            follower.plugin.bulk_pull(&Filter::Members(Vec::new())).await.unwrap().items,
+            []
+        );
+    });
+}
+
+#[test]
+fn only_versions_that_the_server_has_shown_are_reported() {
+    in_cloud(async |cloud| {
+        let (agent, proxy) = (Agent::register(cloud).await, cloud.broker_proxy());
+        assert!(agent.plugin.discover_versions().await.unwrap().known().is_empty());
+        agent.port(&cloud.network("vxlan", "10.0.0.0/24"), json!({}));
+        let transport = connect(&proxy.transport_url());
+        let versions = Follower::start(&transport, &agent.host).await.plugin.versions();
+        let known = versions.known();
+        use ResourceType::*;
+        assert!(known.keys().eq(&[Port, Network, SecurityGroup, SecurityGroupRule]), "{known:?}");
+        let subscribed = proxy.transcript(Way::Out);
+        let topics = subscribed.matches("neutron-vo-Port-").count();
+        assert!(
+            topics > 0
+                && topics
+                    == subscribed.matches(&format!("neutron-vo-Port-{}", known[&Port])).count()
+        );
+
+        let state = AgentState::new("test", "Open vSwitch agent", "N/A", &agent.host);
+        soon(
+            "a report",
+            Heartbeat::start(&transport, state, Duration::ZERO, Some(versions)).next(),
+        )
+        .await;
+        let stored = cloud
+            .sql(&format!("select resource_versions from agents where host = '{}'", agent.host));
+        assert_eq!(serde_json::from_str::<Value>(&stored).unwrap(), json!(known));
+    });
+}
+
+#[test]
+fn a_version_that_was_not_expected_is_subscribed_to_once_it_is_seen() {
+    in_cloud(async |cloud| {
+        let (host, proxy) = (cloud.host_name(), cloud.broker_proxy());
+        let mut follower = Follower::start(&connect(&proxy.transport_url()), &host).await;
+        let group = cloud.create("address_group", json!({"name": "a"}));
+        proxy.tamper(Way::In, r#"version\": \"1.2\""#, r#"version\": \"1.9\""#);
+        follower.plugin.bulk_pull(&Filter::AddressGroups(vec![typed(group)])).await.unwrap();
+        while next(&mut follower.events).await != Event::Established {}
+        assert!(proxy.transcript(Way::Out).contains("neutron-vo-AddressGroup-1.9_fanout"));
+    });
+}
