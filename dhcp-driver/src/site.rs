@@ -157,16 +157,29 @@ impl Site {
             outcome = self.wire(host, &plan, &pass).await?;
         }
 
-        // The first server comes last: it takes port 53, which another may have to give up.
-        let mut failure = Ok(());
-        for server in plan.servers.iter().rev() {
-            match server.converge(self.servers.entry(server.slot).or_default(), &pass).await {
-                Ok(done) => outcome = outcome.max(done),
-                Err(error) => failure = Err(error),
-            }
+        let mut served = self.serve(&plan.servers, &pass).await;
+        if served.is_err() && plan.servers.len() > 1 {
+            // A server that has just become the first could not start before the one that used
+            // to be had given up port 53.
+            served = self.serve(&plan.servers, &pass).await;
         }
         let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, &pass).await;
-        failure.and(proxied).map(|()| outcome)
+        served.and_then(|done| proxied.map(|()| outcome.max(done)))
+    }
+
+    /// Converges every server, even after one has failed.
+    async fn serve(&mut self, servers: &[Server], pass: &Pass) -> Result<Outcome, Error> {
+        let mut result = Ok(Outcome::Unchanged);
+        let mut first = None;
+        for server in servers {
+            let running = self.servers.entry(server.slot).or_default();
+            let done = server.converge(running, first.as_deref(), pass).await;
+            if server.slot == servers[0].slot {
+                first = running.as_ref().map(|running| running.process());
+            }
+            result = result.and_then(|so_far| done.map(|done| done.max(so_far)));
+        }
+        result
     }
 
     /// Puts the namespace right, and says if that took a running server down.

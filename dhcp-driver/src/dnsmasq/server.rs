@@ -60,9 +60,11 @@ impl Server {
         Ok(())
     }
 
+    /// `first` is the process of the namespace's first server, if this is another.
     pub(crate) async fn converge(
         &self,
         running: &mut Option<Running>,
+        first: Option<&Process>,
         pass: &Pass,
     ) -> Result<Outcome, Error> {
         let (instance, namespace) = (&self.instance, &pass.namespace);
@@ -76,7 +78,7 @@ impl Server {
         let process = live.process();
 
         // A restart that cannot succeed must not take the old server down, nor hold up new ports.
-        let mut reason = self.reason_to_restart(live, pass);
+        let mut reason = self.reason_to_restart(live, first, pass);
         let rehearsal = if reason.is_some() { instance.rehearse(namespace).await } else { Ok(()) };
         let unread = instance.directory.join(file::UNREAD);
         let mut outcome = Outcome::Unchanged;
@@ -95,7 +97,10 @@ impl Server {
             };
             rehearsal?;
         } else {
-            files::replace(&unread, "\n")?;
+            // On a full disk the new dnsmasq could not write its pid file.
+            if staged.is_empty() {
+                files::replace(&unread, "\n")?;
+            }
             staged.into_iter().try_for_each(Staged::commit)?;
         }
 
@@ -127,7 +132,12 @@ impl Server {
         Ok(staged)
     }
 
-    fn reason_to_restart(&self, running: &Running, pass: &Pass) -> Option<&'static str> {
+    fn reason_to_restart(
+        &self,
+        running: &Running,
+        first: Option<&Process>,
+        pass: &Pass,
+    ) -> Option<&'static str> {
         let process = running.process();
         if pass.care == Care::Restart {
             Some("that was asked for")
@@ -135,6 +145,10 @@ impl Server {
             Some("it is in another namespace")
         } else if pass.care == Care::Inspect && self.instance.config_changed_since(&process) {
             Some("its configuration file has changed")
+        } else if first.is_some_and(|it| it.started_after_boot() > process.started_after_boot()) {
+            // Linux tries the newest socket on a shared port first, and the first server's is
+            // bound to no device.
+            Some("the first server would get its unicast renewals")
         } else {
             self.instance.mismatch(running)
         }

@@ -4,9 +4,9 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::Error;
 
@@ -67,10 +67,9 @@ pub(crate) fn read(path: &Path) -> Result<Option<String>, Error> {
 
 /// When the file's content or identity last changed. Unlike `mtime`, this cannot be set back.
 pub(crate) fn changed_at(path: &Path) -> Option<SystemTime> {
-    use std::os::unix::fs::MetadataExt;
     let status = fs::metadata(path).ok()?;
     let (seconds, nanos) = (status.ctime().try_into().ok()?, status.ctime_nsec().try_into().ok()?);
-    Some(SystemTime::UNIX_EPOCH + std::time::Duration::new(seconds, nanos))
+    Some(SystemTime::UNIX_EPOCH + Duration::new(seconds, nanos))
 }
 
 /// The names in a directory, or none if there is no such directory.

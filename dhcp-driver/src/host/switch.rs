@@ -1,6 +1,6 @@
 //! The switch's side of a device.
 
-use neutron_types::{LocalVlan, MacAddr};
+use neutron_types::LocalVlan;
 use ovs_lib::ovsdb::{Batch, Client, PortSpec, Replica, Vlan};
 
 use super::layout::{Device, switch_name};
@@ -29,18 +29,25 @@ impl Switch {
         self.client.connected().await.map_err(|cause| failure("look up", name, cause))
     }
 
-    /// Whether the bridge has a port that stands for this device. Its VLAN is the L2 agent's affair.
+    fn is_on_bridge(&self, replica: &Replica, name: &str) -> bool {
+        let bridge = replica.port_named(name).and_then(|port| replica.bridge_of(port.id));
+        bridge.is_some_and(|bridge| bridge.name == self.bridge)
+    }
+
+    /// Whether the bridge has a port for this device. Its VLAN is the L2 agent's affair.
     pub(super) async fn has(&self, device: &Device) -> Result<bool, Error> {
         let name = switch_name(&device.name);
-        let replica = self.replica(&name).await?;
-        let bridge = replica.port_named(&name).and_then(|port| replica.bridge_of(port.id));
-        let described = replica.interface_named(&name).is_some_and(|row| {
-            let id = |key| row.external_ids.get(key).unwrap_or_default();
-            (&*row.kind == "internal") != device.is_veth()
-                && id("iface-id").parse() == Ok(device.port)
-                && id("attached-mac").parse::<MacAddr>() == Ok(device.mac)
-        });
-        Ok(described && bridge.is_some_and(|bridge| *bridge.name == *self.bridge))
+        let shows_it = |replica: &Replica| {
+            let described = replica.interface_named(&name).is_some_and(|row| {
+                let id = |key| row.external_ids.get(key).unwrap_or_default();
+                (row.kind == "internal") != device.is_veth()
+                    && id("iface-id").parse() == Ok(device.port)
+                    && id("attached-mac").parse() == Ok(device.mac)
+            });
+            described && self.is_on_bridge(replica, &name)
+        };
+        // An outage of the database removes no port, so what was last seen will do.
+        Ok(shows_it(&self.client.replica()) || shows_it(&self.replica(&name).await?))
     }
 
     /// Adds the port on the dead VLAN, where it stays until the L2 agent knows its network.
@@ -66,7 +73,11 @@ impl Switch {
     /// Removes the device's port, if it has one, and waits until the switch has let go of it.
     pub(super) async fn remove(&self, device: &str) -> Result<(), Error> {
         let name = switch_name(device);
-        let Some(port) = self.replica(&name).await?.port_named(&name).map(|port| port.id) else {
+        let replica = self.replica(&name).await?;
+        // Names repeat between namespaces: a stray `eth0` must not cost the host its uplink.
+        let is_internal = replica.interface_named(&name).is_some_and(|row| row.kind == "internal");
+        let ours = name.starts_with("tap") || (is_internal && self.is_on_bridge(&replica, &name));
+        let Some(port) = replica.port_named(&name).filter(|_| ours).map(|port| port.id) else {
             return Ok(());
         };
         let mut batch = Batch::new();

@@ -132,14 +132,18 @@ impl Process {
             .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
     }
 
-    /// When it started, rounded up to the kernel's 10 ms.
-    pub(crate) fn started_at(&self) -> Option<SystemTime> {
+    /// How long after boot it started, rounded up to the kernel's 10 ms.
+    pub(crate) fn started_after_boot(&self) -> Option<Duration> {
         let status = self.detail("stat");
         let ticks: u64 = status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
+        Some(Duration::from_millis(10 * (ticks + 1)))
+    }
+
+    pub(crate) fn started_at(&self) -> Option<SystemTime> {
         let uptime: f64 =
             fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
         let boot = SystemTime::now() - Duration::try_from_secs_f64(uptime).ok()?;
-        Some(boot + Duration::from_millis(10 * (ticks + 1)))
+        Some(boot + self.started_after_boot()?)
     }
 
     /// Waits until it has dealt with every signal and packet sent so far, and says whether it

@@ -1,0 +1,254 @@
+//! DHCP and DNS clients that send exactly what a test asks for.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV6, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use neutron_lab::wire::{BROADCAST, Wire, ethernet, ip_bytes};
+use neutron_lab::{Guest, PATIENCE, eventually};
+
+use crate::fixture::mac;
+
+/// How long to listen when a message may get no answer.
+pub(crate) const SILENCE: Duration = Duration::from_millis(500);
+
+pub(crate) const DISCOVER: u8 = 1;
+pub(crate) const REQUEST: u8 = 3;
+pub(crate) const ACK: u8 = 5;
+pub(crate) const NAK: u8 = 6;
+
+pub(crate) fn v4(address: &str) -> Vec<u8> {
+    ip_bytes(address.parse().unwrap())
+}
+
+/// The Internet checksum, which is zero over data that includes a correct one.
+pub(crate) fn checksum(data: &[u8]) -> u16 {
+    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
+    let sum: u32 = data.chunks(2).map(word).sum();
+    let sum = (sum >> 16) + (sum & 0xffff);
+    !((sum + (sum >> 16)) as u16)
+}
+
+/// A DHCPv4 client on a guest's link, with the MAC of any port.
+pub(crate) struct Client4 {
+    wire: Wire,
+    pub(crate) port: u8,
+    /// Sent with every message.
+    pub(crate) options: Vec<(u8, Vec<u8>)>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Reply4 {
+    pub(crate) kind: u8,
+    pub(crate) address: String,
+    pub(crate) options: BTreeMap<u8, Vec<u8>>,
+}
+
+impl Reply4 {
+    pub(crate) fn text(&self, option: u8) -> Option<&str> {
+        Some(str::from_utf8(self.options.get(&option)?).ok()?.trim_end_matches('\0'))
+    }
+}
+
+impl Client4 {
+    pub(crate) fn new(guest: &Guest, port: u8) -> Self {
+        let wanted = vec![1, 3, 6, 15, 26, 42, 66, 67, 119, 121];
+        Self { wire: guest.wire(), port, options: vec![(55, wanted)] }
+    }
+
+    /// Sends one message: broadcast, or from one address to another at the MAC of a server's port.
+    pub(crate) fn send(
+        &self,
+        kind: u8,
+        unicast: Option<(&str, &str, u8)>,
+        options: &[(u8, Vec<u8>)],
+        patience: Duration,
+    ) -> Option<Reply4> {
+        let (source, destination, server) = unicast.unwrap_or(("0.0.0.0", "255.255.255.255", 0));
+        let transaction = fastrand::u32(..).to_be_bytes();
+        let mut message = vec![0; 236];
+        message[..3].copy_from_slice(&[1, 1, 6]);
+        message[4..8].copy_from_slice(&transaction);
+        message[12..16].copy_from_slice(&v4(source));
+        message[28..34].copy_from_slice(&mac(self.port).octets());
+        message.extend([99, 130, 83, 99, 53, 1, kind]);
+        for (code, value) in self.options.iter().chain(options) {
+            message.extend([*code, value.len() as u8].iter().chain(value));
+        }
+        message.push(255);
+
+        let length = |header: usize| ((header + message.len()) as u16).to_be_bytes();
+        let fixed = [0, 0, 0, 0, 64, 17, 0, 0];
+        let mut ip = [&[0x45, 0], &length(28)[..], &fixed, &v4(source), &v4(destination)].concat();
+        let sum = checksum(&ip);
+        ip[10..12].copy_from_slice(&sum.to_be_bytes());
+        let packet = [&ip, &[0, 68, 0, 67][..], &length(8), &[0, 0], &message].concat();
+        let to = if unicast.is_some() { mac(server).to_string() } else { BROADCAST.into() };
+        self.wire.send(&ethernet(&mac(self.port).to_string(), &to, 0x0800, &packet));
+
+        let is_reply = |frame: &[u8]| frame.len() > 282 && frame[46..50] == transaction;
+        let frame = self.wire.receive(patience, is_reply)?;
+        let (mut options, mut rest) = (BTreeMap::new(), &frame[282..]);
+        while let [code @ 1..=254, length, tail @ ..] = rest {
+            let (value, tail) = tail.split_at(usize::from(*length));
+            options.insert(*code, value.to_vec());
+            rest = tail;
+        }
+        let address = Ipv4Addr::new(frame[58], frame[59], frame[60], frame[61]).to_string();
+        Some(Reply4 { kind: options[&53][0], address, options })
+    }
+
+    pub(crate) fn try_offer(&self) -> Option<Reply4> {
+        self.send(DISCOVER, None, &[], SILENCE)
+    }
+
+    /// Takes a lease with no second try, so the server must be ready when this is called.
+    #[track_caller]
+    pub(crate) fn lease_at_once(&self) -> Reply4 {
+        let offer = self.send(DISCOVER, None, &[], PATIENCE / 6).expect("an offer");
+        let choice = [(50, v4(&offer.address)), (54, offer.options[&54].clone())];
+        let reply = self.send(REQUEST, None, &choice, PATIENCE / 6).expect("an answer");
+        assert_eq!(reply.kind, ACK, "{:?}", reply.text(56));
+        reply
+    }
+
+    #[track_caller]
+    pub(crate) fn lease(&self) -> Reply4 {
+        eventually("an offer", || self.try_offer());
+        self.lease_at_once()
+    }
+}
+
+/// A DHCPv6 client, which the server knows by its guest's MAC.
+pub(crate) struct Client6 {
+    socket: UdpSocket,
+    servers: SocketAddrV6,
+    duid: Vec<u8>,
+}
+
+pub(crate) type Options6 = BTreeMap<u16, Vec<u8>>;
+
+fn option6(code: u16, value: &[u8]) -> Vec<u8> {
+    [&code.to_be_bytes(), &(value.len() as u16).to_be_bytes(), value].concat()
+}
+
+fn options6(mut rest: &[u8]) -> Options6 {
+    let mut options = BTreeMap::new();
+    while let [a, b, c, d, tail @ ..] = rest {
+        let (value, tail) = tail.split_at(u16::from_be_bytes([*c, *d]).into());
+        options.insert(u16::from_be_bytes([*a, *b]), value.to_vec());
+        rest = tail;
+    }
+    options
+}
+
+/// What is inside a reply's identity association.
+pub(crate) fn association(reply: &Options6) -> Options6 {
+    reply.get(&3).map(|value| options6(&value[12..])).unwrap_or_default()
+}
+
+/// The address that a reply grants for more than no time.
+pub(crate) fn granted(reply: &Options6) -> Option<String> {
+    let value = association(reply).remove(&5).filter(|value| value[20..24] != [0; 4])?;
+    Some(Ipv6Addr::from(<[u8; 16]>::try_from(&value[..16]).unwrap()).to_string())
+}
+
+impl Client6 {
+    pub(crate) const SOLICIT: u8 = 1;
+    pub(crate) const RENEW: u8 = 5;
+    pub(crate) const REBIND: u8 = 6;
+    pub(crate) const INFORM: u8 = 11;
+
+    pub(crate) fn new(guest: &Guest) -> Self {
+        let (socket, link) = guest.netns().enter(|| {
+            (UdpSocket::bind("[::]:546").unwrap(), nix::net::if_::if_nametoindex("eth0").unwrap())
+        });
+        socket.set_read_timeout(Some(SILENCE * 2)).unwrap();
+        let servers = SocketAddrV6::new("ff02::1:2".parse().unwrap(), 547, 0, link);
+        Self { socket, servers, duid: [&[0, 2, 0, 0, 0, 9], guest.mac().as_bytes()].concat() }
+    }
+
+    /// Asks for options, and leaves the reply to be seen on the wire.
+    pub(crate) fn provoke(&self) {
+        let _ = self
+            .socket
+            .send_to(&[vec![Self::INFORM, 0, 0, 0], option6(1, &self.duid)].concat(), self.servers);
+    }
+
+    /// Repeats a message until it is answered.
+    #[track_caller]
+    pub(crate) fn ask(&self, kind: u8, address: Option<&str>, server: Option<&[u8]>) -> Options6 {
+        let transaction = [fastrand::u8(..), fastrand::u8(..), fastrand::u8(..)];
+        let mut message = [&[kind], &transaction[..], &option6(1, &self.duid)].concat();
+        message.extend(option6(6, &[0, 23, 0, 24, 0, 59]));
+        message.extend(server.map(|duid| option6(2, duid)).unwrap_or_default());
+        if kind != Self::INFORM {
+            let held = address.map(|address| option6(5, &[v4(address), vec![0; 8]].concat()));
+            message.extend(option6(
+                3,
+                &[vec![0, 0, 0, 7], vec![0; 8], held.unwrap_or_default()].concat(),
+            ));
+        }
+        eventually("a DHCPv6 reply", || {
+            self.socket.send_to(&message, self.servers).ok()?;
+            let mut reply = [0; 1500];
+            loop {
+                let length = self.socket.recv(&mut reply).ok()?;
+                if reply[1..4] == transaction {
+                    return Some(options6(&reply[4..length]));
+                }
+            }
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn lease(&self) -> Options6 {
+        let offer = self.ask(Self::SOLICIT, None, None);
+        let address = granted(&offer).unwrap_or_else(|| panic!("no address in {offer:?}"));
+        self.ask(REQUEST, Some(&address), Some(&offer[&2]))
+    }
+}
+
+fn question(name: &str) -> Vec<u8> {
+    let mut message = vec![0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    for label in name.split('.') {
+        message.extend([label.len() as u8].iter().chain(label.as_bytes()));
+    }
+    message.extend([0, 0, 1, 0, 1]);
+    message
+}
+
+fn answer(message: &[u8]) -> Option<String> {
+    let address = Ipv4Addr::from(*message.last_chunk::<4>()?);
+    (message.get(7) == Some(&1)).then(|| address.to_string())
+}
+
+/// The one IPv4 address of a name, asked over UDP.
+pub(crate) fn resolve(guest: &Guest, server: &str, name: &str) -> Option<String> {
+    let socket = guest.netns().enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    socket.set_read_timeout(Some(SILENCE)).unwrap();
+    socket.send_to(&question(name), (server, 53)).unwrap();
+    let mut reply = [0; 512];
+    let length = socket.recv(&mut reply).ok()?;
+    answer(&reply[..length])
+}
+
+pub(crate) fn connect(guest: &Guest, address: &str) -> Option<TcpStream> {
+    let address = address.parse().unwrap();
+    let stream =
+        guest.netns().enter(|| TcpStream::connect_timeout(&address, PATIENCE / 12)).ok()?;
+    stream.set_read_timeout(Some(PATIENCE / 6)).unwrap();
+    Some(stream)
+}
+
+/// As [`resolve`], over a connection that stays open.
+pub(crate) fn resolve_over(stream: &mut TcpStream, name: &str) -> Option<String> {
+    let question = question(name);
+    stream.write_all(&[&[0, question.len() as u8], &question[..]].concat()).ok()?;
+    let mut length = [0; 2];
+    stream.read_exact(&mut length).ok()?;
+    let mut reply = vec![0; u16::from_be_bytes(length).into()];
+    stream.read_exact(&mut reply).ok()?;
+    answer(&reply)
+}

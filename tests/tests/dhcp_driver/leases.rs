@@ -1,0 +1,116 @@
+//! Leases across restarts, moves and changes of owner.
+
+use std::fs;
+
+use dhcp_driver::{Ipv6Mode, Outcome};
+use neutron_lab::PATIENCE;
+
+use crate::client::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
+use crate::fixture::{Host, SERVER, add_port, add_subnet, as_is, on_host, remove_port};
+
+fn add_ipv6(host: &mut Host) {
+    add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
+    add_port(&mut host.network, 5, &["10.0.0.5", "fd01::5"]);
+}
+
+/// LP 1913723 and LP 1645835.
+#[test]
+fn a_reused_address_goes_to_its_new_owner_without_a_restart() {
+    on_host(as_is, |host| {
+        add_ipv6(host);
+        host.enable();
+        let pid = host.pid("dnsmasq");
+        let guests = [5, 6, 7].map(|port| host.guest(port));
+        let mut first = Client4::new(&guests[0], 5);
+        first.options.push((61, b"chosen by the guest".to_vec()));
+        first.lease();
+        Client6::new(&guests[0]).lease();
+
+        // The second change happens while no agent runs.
+        for (old, new) in [(5, 6), (6, 7)] {
+            remove_port(&mut host.network, old);
+            add_port(&mut host.network, new, &["10.0.0.5", "fd01::5"]);
+            assert_eq!(host.reload(), Outcome::Reloaded);
+            let guest = &guests[usize::from(new) - 5];
+            assert_eq!(Client4::new(guest, new).lease_at_once().address, "10.0.0.5");
+            assert_eq!(granted(&Client6::new(guest).lease()).unwrap(), "fd01::5");
+            assert_eq!(Client4::new(guest, old).try_offer(), None);
+            host.restart_agent();
+        }
+        assert_eq!(host.pid("dnsmasq"), pid);
+    });
+}
+
+#[test]
+fn many_leases_are_released_at_once_and_others_stay() {
+    on_host(as_is, |host| {
+        for number in 10..110 {
+            add_port(&mut host.network, number, &[&format!("10.0.0.{number}")]);
+        }
+        host.enable();
+        assert_eq!(host.read("leases").lines().count(), 101);
+        host.network.ports.truncate(2);
+        assert_eq!(host.reload(), Outcome::Reloaded);
+        assert_eq!(host.read("leases"), "0 fa:16:3e:00:00:05 10.0.0.5 host-10-0-0-5 *\n");
+    });
+}
+
+#[test]
+fn a_lease_that_cannot_be_released_costs_a_restart() {
+    on_host(as_is, |host| {
+        host.enable();
+        host.namespace().sh("iptables -A INPUT -i lo -p udp --dport 67 -j DROP");
+        remove_port(&mut host.network, 5);
+        add_port(&mut host.network, 6, &["10.0.0.5"]);
+        assert_eq!(host.reload(), Outcome::Restarted);
+        assert_eq!(Client4::new(&host.guest(6), 6).lease().address, "10.0.0.5");
+    });
+}
+
+/// LP 1345947, LP 2124215 and LP 1457900.
+#[test]
+fn a_server_with_no_history_renews_and_leaves_other_servers_clients_alone() {
+    on_host(as_is, |host| {
+        host.enable();
+        let guest = host.guest(5);
+        guest.add_address("10.0.0.5/24");
+        let client = Client4::new(&guest, 5);
+        let renew =
+            |address| client.send(REQUEST, Some((address, SERVER, 2)), &[], PATIENCE).unwrap();
+        assert_eq!(renew("10.0.0.5").kind, ACK);
+        assert_eq!(renew("10.0.0.77").kind, NAK);
+
+        let select = |server, patience| {
+            client.send(REQUEST, None, &[(50, v4("10.0.0.5")), (54, v4(server))], patience)
+        };
+        assert_eq!(select("10.0.0.3", SILENCE), None);
+        assert_eq!(select(SERVER, PATIENCE).unwrap().kind, ACK);
+    });
+}
+
+/// LP 1722126.
+#[test]
+fn an_ipv6_lease_renews_after_a_restart_and_rebinds_after_a_move() {
+    on_host(as_is, |host| {
+        add_ipv6(host);
+        host.enable();
+        let client = Client6::new(&host.guest(5));
+        let server = client.lease().remove(&2).unwrap();
+
+        host.network.mtu = 1300;
+        assert_eq!(host.reload(), Outcome::Restarted);
+        let renewed = client.ask(Client6::RENEW, Some("fd01::5"), Some(&server));
+        assert_eq!(granted(&renewed).unwrap(), "fd01::5");
+
+        // Without the IAID, dnsmasq answers RENEW with NoBinding, but it accepts REBIND.
+        fs::remove_file(host.path("leases")).unwrap();
+        assert_eq!(host.enable(), Outcome::Restarted);
+        let server = client.ask(Client6::SOLICIT, None, None).remove(&2).unwrap();
+        let renewed = client.ask(Client6::RENEW, Some("fd01::5"), Some(&server));
+        assert_eq!(association(&renewed)[&13][..2], [0, 3]);
+        assert_eq!(
+            granted(&client.ask(Client6::REBIND, Some("fd01::5"), None)).unwrap(),
+            "fd01::5"
+        );
+    });
+}
