@@ -36,6 +36,8 @@ mod field;
 mod ids;
 mod learn;
 mod matches;
+#[cfg(test)]
+pub(crate) mod tests;
 mod text;
 mod value;
 pub(crate) mod wire;

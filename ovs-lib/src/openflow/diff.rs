@@ -124,3 +124,48 @@ impl Comparison {
         diff
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::flow::tests::{arbitrary, flow};
+
+    fn flows() -> impl Strategy<Value = Vec<Flow>> {
+        let one =
+            (0..2, 0..2, 0..3, 0..2, 1..3).prop_map(|(table, priority, reg, cookie, port)| {
+                flow(&format!(
+                    "table={table},priority={priority},reg0={reg},cookie={cookie} actions={port}"
+                ))
+            });
+        vec(one, 0..12)
+    }
+
+    fn table(flows: Vec<Flow>) -> BTreeMap<FlowKey, Flow> {
+        let mut table = BTreeMap::new();
+        table.extend(flows.into_iter().map(|flow| (flow.key.clone(), flow)));
+        table
+    }
+
+    proptest! {
+        #![proptest_config(arbitrary::seeded())]
+
+        #[test]
+        fn every_change_is_needed_and_together_they_suffice(old in flows(), new in flows()) {
+            let mut switch = table(old);
+            for change in diff(switch.values(), new.clone()) {
+                let needed = match change {
+                    FlowMod::Add(flow) => switch.insert(flow.key.clone(), flow.clone()) != Some(flow),
+                    FlowMod::DeleteStrict(key) => switch.remove(&key).is_some(),
+                    FlowMod::Delete(_) => false,
+                };
+                prop_assert!(needed);
+            }
+            prop_assert_eq!(switch, table(new));
+        }
+    }
+}

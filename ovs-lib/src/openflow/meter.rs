@@ -46,10 +46,10 @@ impl Meter {
         Self { id, unit, burst: false, stats: false, bands }
     }
 
-    /// Lets so many units pass at once.
+    /// Lets so many units pass at once. Zero leaves that to the switch.
     #[must_use]
     pub fn with_burst(mut self, burst: u32) -> Self {
-        self.burst = true;
+        self.burst = burst != 0;
         self.bands.iter_mut().for_each(|band| band.burst = burst);
         self
     }

@@ -57,3 +57,18 @@ impl Scope {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::tests::flow;
+
+    #[test]
+    fn a_nested_learn_excludes_only_its_own_table_and_priority() {
+        let learner = flow("actions=clone(learn(table=20,priority=1))");
+        let scope = Scope::tables([TableId(10), TableId(20)]).excluding_learned([&learner]);
+        let contains = |key: &str| scope.contains(&key.parse().unwrap());
+        assert!(contains("table=20,priority=2") && contains("table=10,priority=1"));
+        assert!(!contains("table=20,priority=1") && !contains("table=21,priority=2"));
+    }
+}

@@ -1,1 +1,9 @@
-//! Lab tests.
+//! `ovs-lib`'s flows and OpenFlow connection, against a real switch and `ovs-ofctl`.
+
+mod bench;
+mod changes;
+mod codec;
+mod connection;
+mod corpus;
+mod forms;
+mod monitor;

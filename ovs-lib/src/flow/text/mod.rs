@@ -29,11 +29,12 @@ const PROTOCOLS: [(&str, u16, Option<u8>); 12] = [
 
 /// The names of flags, from bit 0 up.
 const CT_STATES: &[&str] = &["new", "est", "rel", "rpl", "inv", "trk", "snat", "dnat"];
-const TCP_FLAGS: &[&str] = &["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr", "ns"];
+const TCP_FLAGS: &[&str] =
+    &["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr", "ns", "[200]", "[400]", "[800]"];
 
 /// The names of conditions on `ip_frag`, with their values and masks.
 const FRAGMENTS: [(&str, u128, u128); 5] =
-    [("no", 0, 1), ("yes", 1, 1), ("first", 1, 3), ("later", 3, 3), ("not_later", 0, 2)];
+    [("no", 0, 3), ("yes", 1, 1), ("first", 1, 3), ("later", 3, 3), ("not_later", 0, 2)];
 
 /// Connection-tracking helpers, with their control ports.
 const ALGS: [(&str, u16); 2] = [("ftp", 21), ("tftp", 69)];

@@ -124,8 +124,7 @@ fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError
         }),
         name if name.contains('[') => {
             let bits = words::subfield(name).ok_or_else(|| unknown_field(name))?;
-            let whole = words::constant(bits.field(), item.value).filter(|_| name.ends_with("[]"));
-            Ok(matches.bits(bits, item.read(|text| whole.or(words::fitting(bits, text)))?))
+            Ok(matches.bits(bits, item.read(|text| words::fitting(bits, text))?))
         }
         name => {
             let field = field_named(name, &matches).ok_or_else(|| unknown_field(name))?;

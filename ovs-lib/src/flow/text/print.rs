@@ -57,6 +57,12 @@ impl<'a, 'f> List<'a, 'f> {
                 (Term::Known { field: Field::PACKET_TYPE, value, .. }, _) => {
                     self.item(format_args!("packet_type=({},{:#x})", value >> 16, value as u16))?;
                 }
+                // `ovs-ofctl` reads no numbers for this field, and these have no names.
+                (Term::Known { field: Field::IP_FRAG, value, mask }, _)
+                    if matches!((value, mask), (0, 1) | (2, 2)) =>
+                {
+                    self.item(format_args!("ip_frag[{}]={}", mask >> 1, value >> 1))?;
+                }
                 (Term::Known { field, value, mask }, _) => {
                     let mask = (mask != field.exact_mask()).then_some(mask);
                     self.item(format_args!("{field}={}", condition(field, value, mask)))?;

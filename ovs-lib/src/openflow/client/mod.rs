@@ -7,6 +7,8 @@ mod listener;
 mod monitor;
 mod options;
 mod task;
+#[cfg(test)]
+mod tests;
 
 pub use connection::Connection;
 pub use error::Error;

@@ -122,13 +122,14 @@ fn meter(mut record: Reader<'_>) -> Result<Meter> {
     let mut bands = Vec::new();
     while !record.is_empty() {
         let mut limit = record.record(2)?;
-        let (kind, _, rate, burst) = (limit.u16()?, limit.u16()?, limit.u32()?, limit.u32()?);
+        let (kind, _, rate, size) = (limit.u16()?, limit.u16()?, limit.u32()?, limit.u32()?);
         let remark = match kind {
             band::DROP => None,
             band::REMARK => Some(limit.u8()?),
             _ => return Err(DecodeError::impossible("meter band type", kind)),
         };
-        bands.push(MeterBand { rate, burst, remark });
+        // The userspace datapath makes up a burst size where none was asked for.
+        bands.push(MeterBand { rate, burst: if burst { size } else { 0 }, remark });
     }
     let unit = if packets { MeterUnit::Packets } else { MeterUnit::Kilobits };
     Ok(Meter { id, unit, burst, stats, bands })
