@@ -1,0 +1,92 @@
+//! Failures are logged with their cause, disturb nothing else, and heal unaided.
+
+use neutron_lab::{Direction, Signal, Switch};
+
+use super::*;
+
+#[test]
+fn a_failed_network_is_retried_alone() {
+    let cloud = Cloud::attach();
+    let host = bare_host(&cloud);
+    let proxy = host.broker_proxy();
+    start(&host, &options().through(&proxy));
+    let good = served_network(&host, "10.0.0.0/24");
+    let process = wait_dnsmasq(&host, &good.id);
+
+    // The server has no address for one network's port, and the host no room for another's files.
+    let full = dhcp_network(&cloud, "10.0.1.0/30");
+    let squatter = cloud.create("port", json!({"network_id": full.id}));
+    let blocked = dhcp_network(&cloud, "10.0.2.0/24");
+    let obstacle = host.state_path().join("dhcp").join(&blocked.id);
+    fs::write(&obstacle, "").unwrap();
+    proxy.forget();
+    host.serve_dhcp(&full);
+    host.serve_dhcp(&blocked);
+    let waiting = host.port(&blocked, json!({}));
+
+    for (network, cause) in [(&full, "IpAddressGenerationFailure"), (&blocked, "cannot serve it")] {
+        eventually("a second attempt, with its cause", || {
+            let log = host.log(AGENT);
+            log.lines().filter(|line| line.contains(&network.id) && line.contains(cause)).count()
+                > 1
+        });
+    }
+    wait_ready(&host, &good.id, &host.port(&good, json!({})));
+    assert!(is_blocked(&cloud, &waiting));
+
+    cloud.delete("port", id(&squatter));
+    fs::remove_file(obstacle).unwrap();
+    wait_dnsmasq(&host, &full.id);
+    wait_ready(&host, &blocked.id, &waiting);
+
+    assert_eq!(dnsmasq(&host, &good.id), Some(process));
+    assert_eq!(proxy.requests(Direction::Out, "get_active_networks_info"), [Value::Null; 0]);
+    let fetches = proxy.requests(Direction::Out, "get_network_info");
+    assert!(!fetches.is_empty() && fetches.iter().all(|args| args["network_id"] != *good.id));
+}
+
+#[test]
+fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
+    let cloud = Cloud::attach();
+    let host = bare_host(&cloud);
+    let proxy = host.broker_proxy();
+    let options = options().through(&proxy).set("ovs", "ovsdb_timeout", 1);
+    start(&host, &options);
+    let network = served_network(&host, "10.0.0.0/24");
+    let process = wait_dnsmasq(&host, &network.id);
+    let agent = host.wait_registered(Agent::Dhcp);
+    host.stop(AGENT, Signal::SIGTERM);
+    let new = dhcp_network(&cloud, "10.0.1.0/24");
+    let schedule = Some(json!({"network_id": new.id}));
+    cloud.request("POST", &format!("agents/{agent}/dhcp-networks"), schedule);
+
+    proxy.cut();
+    host.stop(Switch::OVSDB, Signal::SIGTERM);
+    let attempts = proxy.connections();
+    host.start_again(AGENT);
+    eventually("the agent to keep trying", || proxy.connections() > attempts + 1);
+    for missing in [proxy.address(), Switch::DB_ADDRESS].map(|address| address.to_string()) {
+        let log = host.log(AGENT);
+        assert!(
+            log.lines().any(|line| line.contains("WARNING") && line.contains(&missing)),
+            "{log}"
+        );
+    }
+
+    // The server answers the sync with an error, which is not an empty list.
+    proxy.restore();
+    proxy.tamper(Direction::Out, "get_active_networks_info", "get_active_networks_infX");
+    eventually("two failed syncs", || {
+        host.log(AGENT).matches("cannot fetch this host's networks").count() > 1
+    });
+    let heartbeat = || host.agent_row(Agent::Dhcp, "heartbeat_timestamp");
+    let last = heartbeat();
+    eventually("a heartbeat before any sync has ended", || heartbeat() != last);
+    assert_eq!(dnsmasq(&host, &network.id).as_ref(), Some(&process));
+
+    proxy.restore();
+    host.wait_log(AGENT, &format!("network {}: cannot serve it", new.id));
+    host.start_again(Switch::OVSDB);
+    wait_dnsmasq(&host, &new.id);
+    assert_eq!(dnsmasq(&host, &network.id), Some(process));
+}

@@ -1,0 +1,68 @@
+//! Restarts and gaps: what was missed is made up for, and what runs keeps running.
+
+use neutron_lab::{Direction, Signal};
+
+use super::*;
+
+#[test]
+fn a_restart_catches_up_and_replaces_no_process() {
+    let cloud = Cloud::attach();
+    let options = options().set("DEFAULT", "enable_isolated_metadata", true);
+    let host = unwired_host(&cloud, &options);
+    let network = served_network(&host, "10.0.0.0/24");
+    let mut old = host.port(&network, json!({}));
+    wait_ready(&host, &network.id, &old);
+    let running = || ["dnsmasq", "haproxy"].map(|program| processes(&host, program, &network.id));
+    let before = running();
+    assert!(before.iter().all(|processes| processes.len() == 1), "{before:?}");
+
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let doomed = served_network(&host, "10.0.1.0/24");
+        let device = file(&host, &doomed.id, "interface");
+        assert_eq!(host.stop(AGENT, signal).success(), signal == Signal::SIGTERM);
+        assert!(dnsmasq(&host, &doomed.id).is_some(), "stopping removes nothing");
+
+        cloud.delete("network", &doomed.id);
+        cloud.delete("port", id(&old));
+        let new = host.port(&network, json!({}));
+        assert!(is_blocked(&cloud, &new));
+
+        start(&host, &options);
+        wait_ready(&host, &network.id, &new);
+        assert!(!file(&host, &network.id, "host").contains(mac(&old)));
+        wait_removed(&host, &doomed, &device);
+        assert_eq!(running(), before);
+        old = new;
+    }
+}
+
+#[test]
+fn lost_events_are_made_up_for_after_a_broker_gap_or_a_revival() {
+    let cloud = Cloud::attach();
+    let host = bare_host(&cloud);
+    let proxy = host.broker_proxy();
+    start(&host, &options().through(&proxy));
+    let network = served_network(&host, "10.0.0.0/24");
+    let process = wait_dnsmasq(&host, &network.id);
+    let unannounced_port = || {
+        proxy.tamper(Direction::In, "port_create_end", "port_create_enX");
+        let port = host.port(&network, json!({}));
+        eventually("the event to pass", || proxy.transcript(Direction::In).contains(id(&port)));
+        host.wait_log(AGENT, "port_create_enX");
+        assert!(is_blocked(&cloud, &port));
+        port
+    };
+
+    let port = unannounced_port();
+    proxy.cut();
+    proxy.restore();
+    wait_ready(&host, &network.id, &port);
+
+    let port = unannounced_port();
+    let name = host.name();
+    cloud.sql(&format!(
+        "update agents set heartbeat_timestamp = '2020-01-01' where host = '{name}'"
+    ));
+    wait_ready(&host, &network.id, &port);
+    assert_eq!(dnsmasq(&host, &network.id), Some(process));
+}
