@@ -59,7 +59,7 @@ pub struct Datagram {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Nothing.
+    /// There are no ports, or they are not known and may be any.
     Opaque,
     /// Source and destination ports.
     Ports(u16, u16),
@@ -103,7 +103,10 @@ impl Datagram {
             Service::Protocol(protocol) => self.protocol == protocol,
             Service::Ports { protocol, first, last } => {
                 self.protocol == protocol
-                    && matches!(self.transport, Transport::Ports(_, port) if (first..=last).contains(&port))
+                    && match self.transport {
+                        Transport::Ports(_, port) => (first..=last).contains(&port),
+                        other => other == Transport::Opaque,
+                    }
             }
             Service::Icmp { kind, code } => self
                 .icmp()
@@ -164,11 +167,27 @@ impl Policy {
         self.judge_packet(port, direction, reply, Some(request))
     }
 
-    /// Whether a port may keep a connection that was opened in `direction`. A connection tracker
-    /// records no MAC address, so this takes any /0 member of a remote group for the peer.
-    pub fn keeps(&self, port: &FilteredPort, direction: Direction, request: &Datagram) -> bool {
-        request.is_any(essential::allowed(direction, request.family()))
-            || self.consult(port, direction, request, None).allows()
+    /// Whether a port may keep the connection that `request` opened, as a tracker recorded it.
+    ///
+    /// What the record lacks counts in the connection's favour: the peer's MAC address, which a /0
+    /// member of a remote group needs, and the direction, unless the addresses settle it.
+    pub fn keeps(
+        &self,
+        port: &FilteredPort,
+        opened: Option<Direction>,
+        request: &Datagram,
+    ) -> bool {
+        let could_be = |direction: &Direction| match (opened, direction) {
+            (Some(opened), _) => opened == *direction,
+            (None, Direction::Egress) => port.owns(None, request.src),
+            (None, Direction::Ingress) => {
+                port.owns(None, request.dst) || !port.owns(None, request.src)
+            }
+        };
+        Direction::BOTH.into_iter().filter(could_be).any(|direction| {
+            request.is_any(essential::allowed(direction, request.family()))
+                || self.consult(port, direction, request, None).allows()
+        })
     }
 
     fn judge_packet(
@@ -199,7 +218,7 @@ impl Policy {
             Payload::Other(_) => return Verdict::NoRule,
         };
         let family = packet.family();
-        if egress && !owns(port, Some(frame.src), packet.src) {
+        if egress && !port.owns(Some(frame.src), packet.src) {
             let starting =
                 packet.src.is_unspecified() && packet.is_any(essential::unaddressed(family));
             return if starting { Verdict::Essential } else { Verdict::Spoofed };
@@ -254,21 +273,15 @@ impl Policy {
     }
 }
 
-/// Whether `ip` is one of the port's, with this MAC address or with any.
-fn owns(port: &FilteredPort, mac: Option<MacAddr>, ip: IpAddr) -> bool {
-    let mut sources = port.sources().into_iter();
-    sources.any(|pair| mac.is_none_or(|mac| pair.mac == mac) && pair.network.contains(&ip))
-}
-
 /// Whether the source MAC address, and any address that the frame advertises, are the port's.
 fn owns_link_layer(port: &FilteredPort, frame: &Frame) -> bool {
     port.macs().contains(&frame.src)
         && match frame.payload {
             Payload::Arp(sender) => {
-                sender.is_unspecified() || owns(port, Some(frame.src), sender.into())
+                sender.is_unspecified() || port.owns(Some(frame.src), sender.into())
             }
             Payload::Ip(Datagram { transport: Transport::Advertisement(target), .. }) => {
-                owns(port, None, target.into())
+                port.owns(None, target.into())
             }
             Payload::Ip(_) | Payload::Other(_) => true,
         }

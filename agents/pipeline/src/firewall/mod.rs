@@ -33,6 +33,7 @@
 //! ```
 
 mod essential;
+pub mod iptables;
 mod judge;
 mod openflow;
 mod policy;

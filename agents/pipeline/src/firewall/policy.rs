@@ -110,6 +110,11 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// The ports that came, went or changed.
+    pub fn ports(&self) -> impl Iterator<Item = PortId> {
+        self.ports.iter().copied()
+    }
+
     /// Whether nothing changed.
     pub fn is_empty(&self) -> bool {
         self.ports.is_empty() && self.groups.is_empty() && self.addresses.is_empty()

@@ -84,12 +84,24 @@ impl FilteredPort {
         self.address_pairs.iter().map(|pair| pair.mac).chain([self.mac]).collect()
     }
 
-    /// Every source that it may use. Neighbour discovery needs each MAC's link-local address.
+    /// Every source that it may use, once.
     pub(super) fn sources(&self) -> BTreeSet<AddressPair> {
+        self.listed_sources().collect()
+    }
+
+    /// Whether it may use `ip`, with this MAC address or with any.
+    pub(super) fn owns(&self, mac: Option<MacAddr>, ip: IpAddr) -> bool {
+        let mut sources = self.listed_sources();
+        sources.any(|pair| mac.is_none_or(|mac| pair.mac == mac) && pair.network.contains(&ip))
+    }
+
+    /// Neighbour discovery needs each MAC address's link-local address as well.
+    fn listed_sources(&self) -> impl Iterator<Item = AddressPair> {
         let fixed = self.fixed_ips.iter().map(|&ip| AddressPair::new(self.mac, ip));
         let link_local = |mac: MacAddr| AddressPair::new(mac, IpAddr::V6(mac.link_local()));
         let pairs = self.address_pairs.iter().copied();
-        fixed.chain(pairs).chain(self.macs().into_iter().map(link_local)).collect()
+        let macs = pairs.clone().map(|pair| pair.mac).chain([self.mac]);
+        fixed.chain(pairs).chain(macs.map(link_local))
     }
 }
 

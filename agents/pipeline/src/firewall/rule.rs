@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use neutron_types::{AddressGroupId, RuleId, SecurityGroupId};
 use ovs_lib::flow::{eth_type, ip_proto};
 
@@ -99,6 +99,11 @@ impl Family {
 
     pub(super) fn icmp(self) -> u8 {
         self.pick(ip_proto::ICMP, ip_proto::ICMPV6)
+    }
+
+    /// The /0.
+    pub(super) fn everywhere(self) -> IpNet {
+        self.pick(IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default()))
     }
 
     /// The source of a host that has no address yet.
@@ -215,6 +220,9 @@ pub enum RuleError {
     /// Ports were given for a protocol whose header the switch cannot read.
     #[error("Open vSwitch cannot match the ports of IP protocol {0}")]
     UnreadablePorts(u8),
+    /// The rule names the one ICMP type that iptables cannot.
+    #[error("iptables would take ICMP type 255 for every type")]
+    WildcardIcmpType,
     /// The prefix is of the other version of IP.
     #[error("the prefix {0} is not of the rule's ethertype")]
     WrongFamily(IpNet),
@@ -268,12 +276,17 @@ impl Rule {
             other => return Err(invalid("ethertype", other)),
         };
         let service = service(raw, family)?;
-        if let Service::Ports { protocol: protocol @ (DCCP | UDP_LITE), .. } = service
-            && driver == Driver::OpenFlow
-        {
-            return Err(RuleError::UnreadablePorts(protocol));
+        match (driver, family, service) {
+            (
+                Driver::OpenFlow,
+                _,
+                Service::Ports { protocol: protocol @ (DCCP | UDP_LITE), .. },
+            ) => Err(RuleError::UnreadablePorts(protocol)),
+            (Driver::Hybrid, Family::V4, Service::Icmp { kind: u8::MAX, .. }) => {
+                Err(RuleError::WildcardIcmpType)
+            }
+            _ => Ok(Self { id: raw.id, direction, family, service, peer: peer(raw, family)? }),
         }
-        Ok(Self { id: raw.id, direction, family, service, peer: peer(raw, family)? })
     }
 
     pub(super) fn remote(&self) -> Option<Remote> {
@@ -396,5 +409,7 @@ mod tests {
             let error = Rule::check(&rule, Driver::OpenFlow).unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");
         }
+        let wildcard = raw("IPv4", "icmp", [Some(255), None]);
+        assert_eq!(Rule::check(&wildcard, Driver::Hybrid), Err(RuleError::WildcardIcmpType));
     }
 }

@@ -11,19 +11,19 @@ use crate::firewall::{Direction, FilteredPort, Limit, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
 
 pub(super) fn flows(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
-    let enter = |stage: Stage, table| {
-        let view = View::of_port(policy.is_stateless(port));
+    let enter = |stage: Stage, view, table| {
         let identity = [Action::set(REG_PORT, port.ofport), Action::set(REG_VLAN, port.vlan)];
         let actions = identity.into_iter().chain([stage.begin(view), Action::resubmit(table)]);
         Flow::new(int::DISPATCH, 100, from(port.ofport), actions)
     };
     if policy.filters(port) {
-        let mut flows = vec![enter(Stage::Source, int::EGRESS_BASE)];
+        let view = View::of_port(policy.is_stateless(port));
+        let mut flows = vec![enter(Stage::Source, view, int::EGRESS_BASE)];
         flows.extend(source_checks(port));
         flows.extend(Direction::BOTH.map(|direction| groups(port, direction)));
         flows
     } else {
-        let mut flows = vec![enter(Stage::Unfiltered, int::EGRESS_ACCEPTED)];
+        let mut flows = vec![enter(Stage::Unfiltered, View::Connection, int::EGRESS_ACCEPTED)];
         flows.extend(
             straight_to_uplink(port).filter(|_| policy.settings().explicitly_egress_direct),
         );

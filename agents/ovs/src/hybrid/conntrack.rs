@@ -1,0 +1,193 @@
+//! The kernel's connection tracker, over netlink: dump, delete and mark.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+
+use agent_pipeline::firewall::{Datagram, Transport};
+use nix::errno::Errno;
+use nix::libc;
+use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const MSG_NEW: u16 = 0x100;
+const MSG_GET: u16 = 0x101;
+const MSG_DELETE: u16 = 0x102;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_MARK: u16 = 8;
+const CTA_TUPLE_MASTER: u16 = 14;
+const CTA_ZONE: u16 = 18;
+const CTA_MARK_MASK: u16 = 21;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_IP_V4: [u16; 2] = [1, 2];
+const CTA_IP_V6: [u16; 2] = [3, 4];
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_PORTS: [u16; 2] = [2, 3];
+const CTA_PROTO_ICMP: [u16; 2] = [5, 6];
+const CTA_PROTO_ICMPV6: [u16; 2] = [8, 9];
+
+const HEADER: usize = size_of::<libc::nlmsghdr>();
+/// The family, version and resource id that follow a netfilter message's header.
+const PREAMBLE: usize = 4;
+/// The kernel sends a dump in pieces of at most 32 KiB.
+const BUFFER: usize = 32 << 10;
+
+/// One tracked connection.
+pub(super) struct Entry {
+    pub(super) zone: u16,
+    pub(super) mark: u32,
+    /// The packet that opened it, or opened the connection that it is a part of.
+    pub(super) request: Datagram,
+}
+
+/// What to do to an entry.
+pub(super) enum Edit {
+    Delete,
+    /// Writes the bits of `mask` in its mark.
+    Mark {
+        value: u32,
+        mask: u32,
+    },
+}
+
+/// Shows `decide` every entry in `zones`, and makes the edits that it returns.
+pub(super) async fn revise(
+    zones: &BTreeSet<u16>,
+    mut decide: impl FnMut(&Entry) -> Option<Edit>,
+) -> io::Result<()> {
+    let mut netlink = Netlink::open()?;
+    // Linux 6.8 and later can leave other zones out. Earlier kernels ignore the request.
+    let only = zones.first().filter(|_| zones.len() == 1);
+    let filter = only.map(|zone| attribute(CTA_ZONE, &zone.to_be_bytes())).unwrap_or_default();
+    let mut edits = Vec::new();
+    let dump = message(MSG_GET, libc::NLM_F_DUMP, 0, &filter);
+    netlink.exchange(&dump, |body| edits.extend(consider(body, zones, &mut decide))).await?;
+    for edit in edits {
+        match netlink.exchange(&edit, |_| {}).await {
+            // It has expired since the dump.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+/// The message that edits one dumped entry, if it needs one.
+fn consider(
+    body: &[u8],
+    zones: &BTreeSet<u16>,
+    decide: &mut impl FnMut(&Entry) -> Option<Edit>,
+) -> Option<Vec<u8>> {
+    let (family, attributes) = (*body.first()?, body.get(PREAMBLE..)?);
+    let zone = u16::from_be_bytes(fixed(attributes, CTA_ZONE)?);
+    let tuple = find(attributes, CTA_TUPLE_ORIG).filter(|_| zones.contains(&zone))?;
+    let request = datagram(find(attributes, CTA_TUPLE_MASTER).unwrap_or(tuple))?;
+    let mark = fixed(attributes, CTA_MARK).map_or(0, u32::from_be_bytes);
+    let edit = decide(&Entry { zone, mark, request })?;
+
+    let mut named = attribute(CTA_TUPLE_ORIG | libc::NLA_F_NESTED as u16, tuple);
+    named.extend(attribute(CTA_ZONE, &zone.to_be_bytes()));
+    let kind = match edit {
+        Edit::Delete => MSG_DELETE,
+        Edit::Mark { value, mask } => {
+            named.extend(attribute(CTA_MARK, &value.to_be_bytes()));
+            named.extend(attribute(CTA_MARK_MASK, &mask.to_be_bytes()));
+            MSG_NEW
+        }
+    };
+    Some(message(kind, libc::NLM_F_ACK, family, &named))
+}
+
+fn datagram(tuple: &[u8]) -> Option<Datagram> {
+    let (ip, proto) = (find(tuple, CTA_TUPLE_IP)?, find(tuple, CTA_TUPLE_PROTO)?);
+    let v4 = pair::<4>(ip, CTA_IP_V4).map(|both| both.map(IpAddr::from));
+    let [src, dst] = v4.or_else(|| pair::<16>(ip, CTA_IP_V6).map(|both| both.map(IpAddr::from)))?;
+    let ports = pair(proto, CTA_PROTO_PORTS).map(|both| both.map(u16::from_be_bytes));
+    let icmp = pair(proto, CTA_PROTO_ICMP).or_else(|| pair(proto, CTA_PROTO_ICMPV6));
+    let transport = match (ports, icmp) {
+        (Some([src, dst]), _) => Transport::Ports(src, dst),
+        (None, Some([[kind], [code]])) => Transport::Icmp(kind, code),
+        (None, None) => Transport::Opaque,
+    };
+    let [protocol] = fixed(proto, CTA_PROTO_NUM)?;
+    Some(Datagram::new(src, dst, protocol, transport))
+}
+
+struct Netlink {
+    socket: TokioSocket,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    fn open() -> io::Result<Self> {
+        Ok(Self {
+            socket: TokioSocket::new(NETLINK_NETFILTER)?,
+            buffer: Vec::with_capacity(BUFFER),
+        })
+    }
+
+    /// Sends a request, and shows `each` the body of every answer before the last.
+    async fn exchange(&mut self, request: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.socket.send(request).await?;
+        loop {
+            self.buffer.clear();
+            self.socket.recv(&mut self.buffer).await?;
+            let mut rest = &self.buffer[..];
+            while !rest.is_empty() {
+                let (kind, body) = next_message(&mut rest).ok_or(Errno::EBADMSG)?;
+                if ![libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&kind.into()) {
+                    each(body);
+                    continue;
+                }
+                return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                    0 => Ok(()),
+                    code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                };
+            }
+        }
+    }
+}
+
+fn message(kind: u16, flags: libc::c_int, family: u8, attributes: &[u8]) -> Vec<u8> {
+    let length = (HEADER + PREAMBLE + attributes.len()) as u32;
+    let flags = (libc::NLM_F_REQUEST | flags) as u16;
+    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]];
+    [&header.concat()[..], &[family, 0, 0, 0], attributes].concat()
+}
+
+fn next_message<'a>(rest: &mut &'a [u8]) -> Option<(u16, &'a [u8])> {
+    let [a, b, c, d, low, high] = *rest.first_chunk()?;
+    let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+    let body = rest.get(HEADER..length)?;
+    *rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+    Some((u16::from_ne_bytes([low, high]), body))
+}
+
+fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let length = 4 + value.len() as u16;
+    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let [a, b, c, d] = *attributes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16 == wanted {
+            return Some(value);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+}
+
+fn fixed<const N: usize>(attributes: &[u8], wanted: u16) -> Option<[u8; N]> {
+    find(attributes, wanted)?.try_into().ok()
+}
+
+fn pair<const N: usize>(attributes: &[u8], [a, b]: [u16; 2]) -> Option<[[u8; N]; 2]> {
+    Some([fixed(attributes, a)?, fixed(attributes, b)?])
+}

@@ -1,0 +1,136 @@
+//! Reading and writing the kernel's rules and sets, through the programs that come with them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use agent_pipeline::firewall::Family;
+use agent_pipeline::firewall::iptables::{Netfilter, Step};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use super::Error;
+use super::conntrack::{self, Edit, Entry};
+
+/// For one run of a program, or one pass over the connection tracker.
+const DEADLINE: Duration = Duration::from_secs(60);
+/// How long the older iptables waits for its lock, in seconds.
+const LOCK_WAIT: &str = "--wait=30";
+/// How much of a program's complaint is kept.
+const MAX_COMPLAINT: usize = 400;
+
+#[derive(Debug, Default)]
+pub(super) struct Kernel {
+    /// Where the programs are, if not on the `PATH`.
+    pub(super) programs: PathBuf,
+}
+
+impl Kernel {
+    /// Without `needs_ipset`, a host that lacks the program simply has no sets.
+    pub(super) async fn read(&self, needs_ipset: bool) -> Result<Netfilter, Error> {
+        let mut rules = Vec::new();
+        for family in families() {
+            let program = family.pick("iptables-save", "ip6tables-save");
+            rules.push((family, self.run(program, &[], "").await?));
+        }
+        let sets = match self.run("ipset", &["save"], "").await {
+            Err(_) if !needs_ipset => String::new(),
+            result => result?,
+        };
+        // Without this file, iptables has no names from it to print either.
+        let protocols = std::fs::read_to_string("/etc/protocols").unwrap_or_default();
+        Ok(Netfilter::read(&rules, &sets, &protocols))
+    }
+
+    pub(super) async fn carry_out(&self, steps: &[Step]) -> Result<(), Error> {
+        for step in steps {
+            let (program, arguments, input): (_, &[&str], _) = match step {
+                Step::FlushZones(zones) => {
+                    revise(zones, |_| Some(Edit::Delete)).await?;
+                    continue;
+                }
+                Step::Sets(input) => ("ipset", &["restore"], input),
+                Step::Rules(family, input) => {
+                    let program = family.pick("iptables-restore", "ip6tables-restore");
+                    (program, &["--noflush", LOCK_WAIT], input)
+                }
+            };
+            self.run(program, arguments, input).await?;
+        }
+        Ok(())
+    }
+
+    async fn run(
+        &self,
+        program: &'static str,
+        arguments: &[&str],
+        input: &str,
+    ) -> Result<String, Error> {
+        let cannot_run = |source| Error::Run { program, source };
+        let mut command = Command::new(self.programs.join(program));
+        command.args(arguments).env("LC_ALL", "C").kill_on_drop(true);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(cannot_run)?;
+        let stdin = child.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A program that stops reading says why when it exits.
+                let _ = stdin.write_all(input.as_bytes()).await;
+            }
+        };
+        let finish = async { tokio::join!(feed, child.wait_with_output()).1 };
+        let output = within_deadline(finish).await.map_err(cannot_run)?;
+        if output.status.success() {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        }
+        let words = String::from_utf8_lossy(&output.stderr);
+        let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
+        let complaint = format!(
+            "{} ({})",
+            words.chars().take(MAX_COMPLAINT).collect::<String>(),
+            output.status
+        );
+        // Being killed, or kept from the lock, says nothing about the input.
+        if output.status.code().is_none() || complaint.contains("xtables lock") {
+            return Err(cannot_run(io::Error::other(complaint)));
+        }
+        Err(Error::Refused { program, complaint })
+    }
+}
+
+pub(super) async fn revise(
+    zones: &BTreeSet<u16>,
+    decide: impl FnMut(&Entry) -> Option<Edit>,
+) -> Result<(), Error> {
+    within_deadline(conntrack::revise(zones, decide)).await.map_err(Error::Conntrack)
+}
+
+/// Makes Linux bridges show their packets to iptables. Returns whether they did not before.
+///
+/// The first `physdev` rule makes the kernel load the module that has these settings.
+pub(super) fn enable_bridge_netfilter() -> Result<bool, Error> {
+    let mut changed = false;
+    for family in families() {
+        let name = family.pick("bridge-nf-call-iptables", "bridge-nf-call-ip6tables");
+        let path = Path::new("/proc/sys/net/bridge").join(name);
+        if !std::fs::read_to_string(&path).is_ok_and(|value| value.trim() == "1") {
+            std::fs::write(&path, "1").map_err(|source| Error::BridgeNetfilter { name, source })?;
+            changed = true;
+        }
+    }
+    Ok(changed)
+}
+
+/// A kernel without IPv6 has no tables for it.
+fn families() -> impl Iterator<Item = Family> {
+    let ipv6 = Path::new("/proc/sys/net/ipv6").exists();
+    Family::BOTH.into_iter().filter(move |family| family.pick(true, ipv6))
+}
+
+async fn within_deadline<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let late = || io::Error::new(io::ErrorKind::TimedOut, format!("not done after {DEADLINE:?}"));
+    timeout(DEADLINE, work).await.unwrap_or_else(|_| Err(late()))
+}

@@ -1,0 +1,299 @@
+//! The `iptables_hybrid` firewall: keeps the kernel equal to what the policy compiles to.
+//!
+//! The switch holds a VIF back until [`Hybrid::protection`] says that it is safe, and holds it
+//! back again before [`Hybrid::sweep`] removes its rules. So no VIF is ever live without them.
+
+mod conntrack;
+mod kernel;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use agent_pipeline::firewall::iptables::{MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, opened_mark};
+use agent_pipeline::firewall::{Changes, Direction, Driver, Policy, Settings};
+use neutron_types::PortId;
+use tracing::{debug, error, warn};
+
+use self::conntrack::Edit;
+use self::kernel::Kernel;
+
+/// Why the kernel is not up to date. What is left undone is done by the next call.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A program could not be started, or did not finish.
+    #[error("cannot run {program}")]
+    Run {
+        /// The program.
+        program: &'static str,
+        /// The cause.
+        source: io::Error,
+    },
+    /// A program ended with an error.
+    #[error("{program} failed: {complaint}")]
+    Refused {
+        /// The program.
+        program: &'static str,
+        /// The start of what it said.
+        complaint: String,
+    },
+    /// The connection tracker could not be read or changed.
+    #[error("cannot update the connection tracker")]
+    Conntrack(#[source] io::Error),
+    /// Linux bridges would not show their packets to iptables.
+    #[error("cannot set net.bridge.{name} to 1 (is the br_netfilter module loaded?)")]
+    BridgeNetfilter {
+        /// The setting.
+        name: &'static str,
+        /// The cause.
+        source: io::Error,
+    },
+}
+
+/// How far the kernel has a port's rules.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protection<'a> {
+    /// It has them as the policy now is.
+    Current,
+    /// It has them, but the latest update failed and may have had changes for them.
+    Outdated,
+    /// It is not known to have them.
+    Missing,
+    /// It will not take them, for this reason.
+    Refused(&'a str),
+}
+
+impl Protection<'_> {
+    /// Whether the port may carry traffic.
+    pub fn is_safe(self) -> bool {
+        matches!(self, Self::Current | Self::Outdated)
+    }
+}
+
+#[derive(Debug)]
+enum Status {
+    Installed { filtered: bool },
+    Refused(String),
+}
+
+/// The driver. Its futures may be dropped at any point, which counts as a failure.
+#[derive(Debug, Default)]
+pub struct Hybrid {
+    kernel: Kernel,
+    /// `None` until the kernel has been read, and again from the start of a change to its end.
+    netfilter: Option<Netfilter>,
+    ports: BTreeMap<PortId, Status>,
+    /// The ports whose connections must be held against their rules.
+    unreviewed: BTreeSet<PortId>,
+    /// The ports that had cut connections when they were last reviewed.
+    with_revoked: BTreeSet<PortId>,
+    /// Whether a sweep could find anything.
+    untidy: bool,
+}
+
+impl Hybrid {
+    /// A driver that finds iptables and ipset on the `PATH`. It touches nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A driver that runs `iptables-save`, `ipset` and the others from this directory.
+    pub fn with_programs_in(directory: impl Into<PathBuf>) -> Self {
+        Self { kernel: Kernel { programs: directory.into() }, ..Self::default() }
+    }
+
+    /// How far the kernel has a port's rules.
+    pub fn protection(&self, port: PortId) -> Protection<'_> {
+        match self.ports.get(&port) {
+            None => Protection::Missing,
+            Some(Status::Refused(reason)) => Protection::Refused(reason),
+            Some(Status::Installed { .. }) if self.netfilter.is_none() => Protection::Outdated,
+            Some(Status::Installed { .. }) => Protection::Current,
+        }
+    }
+
+    /// Installs what `changes` call for, and cuts the connections that are no longer allowed.
+    ///
+    /// The first call adopts what the kernel has. No call removes the rules of a port that is not
+    /// in the policy. A port whose rules the kernel refuses fails alone, and is not an error here.
+    pub async fn apply(&mut self, policy: &Policy, changes: &Changes) -> Result<(), Error> {
+        for id in changes.ports() {
+            let filtered = policy.port(id).map(|port| policy.filters(port));
+            // What let everything through is no protection for a port that is now filtered.
+            if matches!(
+                (self.ports.get(&id), filtered),
+                (_, None) | (Some(Status::Installed { filtered: false }), Some(true))
+            ) {
+                self.ports.remove(&id);
+            }
+        }
+        self.untidy |= !changes.is_empty();
+        if let Some(mut netfilter) = self.netfilter.take() {
+            let ports = netfilter.touched(policy, changes);
+            match self.install(&mut netfilter, policy, &ports, changes).await {
+                Ok(_) => self.netfilter = Some(netfilter),
+                Err(error @ Error::Refused { .. }) => {
+                    warn!(%error, "reading the kernel's rules again")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        if self.netfilter.is_none() {
+            self.unreviewed.extend(policy.ports().map(|(id, _)| id));
+            self.rebuild(policy).await?;
+        }
+        self.review(policy).await
+    }
+
+    /// Compares the kernel with the policy in full, and puts it right. Returns whether it had to.
+    /// Ports that were refused get another chance.
+    pub async fn recheck(&mut self, policy: &Policy) -> Result<bool, Error> {
+        let was_settled = self.netfilter.take().is_some();
+        let repaired = self.rebuild(policy).await?;
+        if repaired || !was_settled {
+            self.unreviewed.extend(policy.ports().map(|(id, _)| id));
+        }
+        self.review(policy).await?;
+        Ok(repaired)
+    }
+
+    /// Removes the rules of every port that is not in the policy, and the sets that no rule uses.
+    ///
+    /// Call it only once the policy is complete, and the switch drops those ports' traffic.
+    pub async fn sweep(&mut self, policy: &Policy) -> Result<(), Error> {
+        // The kernel lets go of a deleted rule's set a moment after the commit.
+        let mut pauses = [50, 500].map(Duration::from_millis).into_iter();
+        loop {
+            if self.netfilter.is_none() {
+                self.apply(policy, &Changes::default()).await?;
+            }
+            let Some(mut netfilter) = self.netfilter.take_if(|_| self.untidy) else {
+                return Ok(());
+            };
+            match (self.kernel.carry_out(&netfilter.sweep(policy).steps).await, pauses.next()) {
+                (Ok(()), _) => (self.netfilter, self.untidy) = (Some(netfilter), false),
+                (Err(Error::Refused { .. }), Some(pause)) => tokio::time::sleep(pause).await,
+                (Err(error), _) => return Err(error),
+            }
+        }
+    }
+
+    /// Starts from what the kernel really has. Where it refuses a batch of ports, halves the
+    /// batch until those at fault stand alone. Returns whether anything had to change.
+    async fn rebuild(&mut self, policy: &Policy) -> Result<bool, Error> {
+        let (ipset, none) = (policy.settings().enable_ipset, Changes::default());
+        let mut netfilter = self.kernel.read(ipset).await?;
+        self.untidy = true;
+        let mut changed = self.install(&mut netfilter, policy, &[], &none).await?;
+        let (sound, suspects) = self.by_refusal(policy);
+        let mut batches: Vec<_> = suspects.chunks(1).chain([&sound[..]]).collect();
+        let mut read_again = false;
+        while let Some(batch) = batches.pop() {
+            match (self.install(&mut netfilter, policy, batch, &none).await, batch) {
+                (Ok(some), _) => {
+                    changed |= some;
+                    continue;
+                }
+                (Err(error @ Error::Refused { .. }), &[id]) => self.refuse(id, error.to_string()),
+                (Err(Error::Refused { .. }), [_, _, ..]) => {
+                    batches.extend(batch.chunks(batch.len().div_ceil(2)))
+                }
+                (Err(error), _) => return Err(error),
+            }
+            (netfilter, read_again) = (self.kernel.read(ipset).await?, true);
+        }
+        if read_again {
+            // This changes nothing in the kernel, but tells the new picture whose rules it holds.
+            self.install(&mut netfilter, policy, &self.by_refusal(policy).0, &none).await?;
+        }
+        self.netfilter = Some(netfilter);
+        Ok(changed)
+    }
+
+    /// Returns whether the kernel had to change.
+    async fn install(
+        &mut self,
+        netfilter: &mut Netfilter,
+        policy: &Policy,
+        ports: &[PortId],
+        changes: &Changes,
+    ) -> Result<bool, Error> {
+        let plan = netfilter.plan(policy, ports, changes);
+        self.unreviewed.extend(&plan.narrowed);
+        self.unreviewed.extend(plan.widened.intersection(&self.with_revoked));
+        self.kernel.carry_out(&plan.steps).await?;
+        let ports = ports.iter().filter_map(|&id| Some((id, policy.filters(policy.port(id)?))));
+        let filters = ports.clone().any(|(_, filtered)| filtered);
+        let enabled = filters && kernel::enable_bridge_netfilter()?;
+
+        for set in &plan.overflowing {
+            error!(
+                set,
+                limit = MAX_SET_ENTRIES,
+                "a remote group is too large: its other addresses match no rule"
+            );
+        }
+        for (id, filtered) in ports {
+            match plan.refused.iter().find(|(refused, _)| *refused == id) {
+                Some((_, refusal)) => self.refuse(id, refusal.to_string()),
+                None => drop(self.ports.insert(id, Status::Installed { filtered })),
+            }
+        }
+        Ok(enabled || !plan.steps.is_empty())
+    }
+
+    /// Marks the connections that their port's rules do not allow, and unmarks those that they do.
+    async fn review(&mut self, policy: &Policy) -> Result<(), Error> {
+        let Some(netfilter) = &self.netfilter else { return Ok(()) };
+        let zoned = |&id: &PortId| Some((netfilter.zone(id)?, (id, policy.port(id)?)));
+        let ports: BTreeMap<_, _> = self.unreviewed.iter().filter_map(zoned).collect();
+        let mut with_revoked = BTreeSet::new();
+        if !ports.is_empty() {
+            kernel::revise(&ports.keys().copied().collect(), |entry| {
+                let (id, port) = ports.get(&entry.zone)?;
+                let opened =
+                    Direction::BOTH.into_iter().find(|&way| entry.mark & opened_mark(way) != 0);
+                let value =
+                    if policy.keeps(port, opened, &entry.request) { 0 } else { MARK_REVOKED };
+                with_revoked.extend((value != 0).then_some(*id));
+                let differs = entry.mark & MARK_REVOKED != value;
+                differs.then_some(Edit::Mark { value, mask: MARK_REVOKED })
+            })
+            .await?;
+        }
+        let reviewed = std::mem::take(&mut self.unreviewed);
+        self.with_revoked.retain(|&id| !reviewed.contains(&id) && policy.port(id).is_some());
+        self.with_revoked.extend(with_revoked);
+        Ok(())
+    }
+
+    fn refuse(&mut self, port: PortId, reason: String) {
+        debug!(%port, reason, "the port cannot be given its rules");
+        self.ports.insert(port, Status::Refused(reason));
+    }
+
+    /// The policy's ports: those that have not been refused, and those that have.
+    fn by_refusal(&self, policy: &Policy) -> (Vec<PortId>, Vec<PortId>) {
+        let ports = policy.ports().map(|(id, _)| id);
+        ports.partition(|id| !matches!(self.ports.get(id), Some(Status::Refused(_))))
+    }
+}
+
+/// Removes every port's rules and sets, on a host that has moved to another driver. They would go
+/// on filtering by an old policy. Call it once the new filters are in. Returns whether any were left.
+pub async fn remove_leftovers() -> Result<bool, Error> {
+    let (kernel, nothing) = (Kernel::default(), Policy::new(Settings::new(Driver::Hybrid)));
+    let mut netfilter = match kernel.read(false).await {
+        // A host without iptables has never run the hybrid driver.
+        Err(Error::Run { source, .. }) if source.kind() == io::ErrorKind::NotFound => {
+            return Ok(false);
+        }
+        result => result?,
+    };
+    let steps = netfilter.sweep(&nothing).steps;
+    kernel.carry_out(&steps).await?;
+    Ok(!steps.is_empty())
+}

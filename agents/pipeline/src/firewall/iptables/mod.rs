@@ -1,0 +1,270 @@
+//! The `iptables_hybrid` driver, without its I/O: what to tell the kernel, and in which order.
+//!
+//! Each filtered VIF sits behind a Linux bridge of its own, where iptables sees its packets.
+//! [`Netfilter`] is a picture of what the kernel holds. It turns changes of the policy into
+//! [`Step`]s, and assumes that they succeed: after a failure, read a new one.
+
+mod compile;
+mod names;
+mod saved;
+mod sets;
+mod tables;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use neutron_types::PortId;
+
+use self::compile::Wanted;
+use self::names::{Device, STAND_IN};
+use self::saved::Protocols;
+pub use self::sets::MAX_SET_ENTRIES;
+use self::sets::{Edits, Sets};
+use self::tables::{Script, Tables};
+use super::port::Address;
+use super::rule::Rule;
+use super::{Changes, Direction, Family, FilteredPort, Policy, Remote};
+
+/// The conntrack zones for ports. Those below are local VLANs'.
+const ZONES: RangeInclusive<u16> = 4097..=u16::MAX;
+
+/// The bit of a connection's mark that cuts it. Deleting its entry would not: the guest's next
+/// packet would open it anew as an outgoing connection.
+pub const MARK_REVOKED: u32 = 0x2000_0000;
+
+/// The bit of a connection's mark that says that it was opened in this direction.
+pub const fn opened_mark(direction: Direction) -> u32 {
+    match direction {
+        Direction::Ingress => 0x1000_0000,
+        Direction::Egress => 0x0800_0000,
+    }
+}
+
+/// One thing to do to the kernel.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    /// Delete every conntrack entry in these zones, which are about to get new owners.
+    FlushZones(BTreeSet<u16>),
+    /// Run `ipset restore` on this input.
+    Sets(String),
+    /// Run the family's `iptables-restore --noflush` on this input.
+    Rules(Family, String),
+}
+
+/// Why a port cannot be given rules.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// Another port's id begins with the same ten characters.
+    #[error("its chains would have the same names as those of port {0}")]
+    NameTaken(PortId),
+    /// Every zone is in use.
+    #[error("no conntrack zone is free")]
+    NoZone,
+}
+
+/// The way from what the kernel holds to what the policy wants. It has at most seven steps.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Plan {
+    /// What to do, in order. At no point is a packet treated worse, or better, than by both.
+    pub steps: Vec<Step>,
+    /// The ports that were left out.
+    pub refused: Vec<(PortId, Refusal)>,
+    /// The ports that may now have connections that their rules do not allow.
+    pub narrowed: BTreeSet<PortId>,
+    /// The ports whose remotes gained addresses, so that cut connections may be allowed again.
+    pub widened: BTreeSet<PortId>,
+    /// The sets that are past [`MAX_SET_ENTRIES`]. What does not fit is granted nothing.
+    pub overflowing: BTreeSet<String>,
+}
+
+impl Plan {
+    fn sets(&mut self, text: String) {
+        self.steps.extend((!text.is_empty()).then_some(Step::Sets(text)));
+    }
+
+    fn rules(&mut self, scripts: &BTreeMap<Family, Script>) {
+        for (&family, script) in scripts {
+            let text = script.text();
+            self.steps.extend((!text.is_empty()).then_some(Step::Rules(family, text)));
+        }
+    }
+}
+
+/// The agent's chains, sets and zones, as the kernel has them.
+#[derive(Debug)]
+pub struct Netfilter {
+    tables: BTreeMap<Family, Tables>,
+    sets: Sets,
+    zones: BTreeMap<Device, u16>,
+    /// The port that each device's rules were last compiled for, and the remotes that they name.
+    holders: BTreeMap<Device, (PortId, BTreeSet<(Remote, Family)>)>,
+}
+
+impl Netfilter {
+    /// Adopts what is there, from each family's `iptables-save`, `ipset save` and
+    /// `/etc/protocols`. A family that is left out gets no rules.
+    pub fn read(rules: &[(Family, String)], sets: &str, protocols: &str) -> Self {
+        let protocols = Protocols::new(protocols);
+        let tables: BTreeMap<_, _> =
+            rules.iter().map(|(family, text)| (*family, saved::read(text, &protocols))).collect();
+        // Should two devices share a zone, one of them moves.
+        let mut owners = BTreeMap::new();
+        for (device, unit) in tables.values().flat_map(|tables| &tables.units) {
+            let mut rules = unit.hooks.iter().map(|installed| &installed.hook.rule);
+            let zone =
+                rules.find_map(|rule| rule.split_once("-j CT --zone ")?.1.parse::<u16>().ok());
+            if let (Some(device), Some(zone @ 1..)) = (*device, zone) {
+                owners.entry(zone).or_insert(device);
+            }
+        }
+        let zones = owners.into_iter().map(|(zone, device)| (device, zone)).collect();
+        Self { tables, sets: Sets::read(sets), zones, holders: BTreeMap::new() }
+    }
+
+    /// A stateful port's conntrack zone.
+    pub fn zone(&self, port: PortId) -> Option<u16> {
+        let device = Device::of_port(port);
+        self.holders.get(&device).filter(|(holder, _)| *holder == port)?;
+        self.zones.get(&device).copied()
+    }
+
+    /// The live ports whose chains `changes` may alter.
+    pub fn touched(&self, policy: &Policy, changes: &Changes) -> Vec<PortId> {
+        let mut ports = changes.ports.clone();
+        ports.extend(changes.groups.iter().flat_map(|&group| policy.users(group)));
+        let ipset = policy.settings().enable_ipset;
+        ports.extend(self.naming(changes, |_, address| !ipset || address.mac.is_some()));
+        ports.into_iter().filter(|&id| policy.port(id).is_some()).collect()
+    }
+
+    /// Brings the shared chains, the chains of `ports`, and the sets up to date.
+    ///
+    /// It removes nothing of any other port, which may be dead, or not yet known.
+    pub fn plan(&mut self, policy: &Policy, ports: &[PortId], changes: &Changes) -> Plan {
+        let mut plan = Plan::default();
+        let mut scripts = BTreeMap::<Family, Script>::new();
+        for (&family, tables) in &mut self.tables {
+            let script = scripts.entry(family).or_default();
+            tables.create_shared(script);
+            tables.change(None, compile::base(), script);
+        }
+        let (mut new_zones, mut remotes) = (BTreeSet::new(), BTreeMap::new());
+        for (id, port) in ports.iter().filter_map(|&id| Some((id, policy.port(id)?))) {
+            let device = Device::of_port(id);
+            if let Err(refusal) = self.claim(policy, id, port, &mut new_zones) {
+                plan.refused.push((id, refusal));
+                continue;
+            }
+            for (&family, tables) in &mut self.tables {
+                let wanted =
+                    compile::port(policy, id, port, family, self.zones.get(&device).copied());
+                if tables.change(Some(device), wanted, scripts.entry(family).or_default()) {
+                    plan.narrowed.insert(id);
+                }
+            }
+            let named = self.holders[&device].1.iter().filter(|_| policy.settings().enable_ipset);
+            remotes.extend(named.map(|&named| (names::set(named.0, named.1), named)));
+        }
+        plan.narrowed
+            .extend(self.naming(changes, |remote, address| !policy.has_address(remote, address)));
+        plan.widened
+            .extend(self.naming(changes, |remote, address| policy.has_address(remote, address)));
+
+        // Rules can name a set only once it exists. A set that live rules name changes after them.
+        let (mut before, mut after) = (Edits::default(), Edits::default());
+        self.sets.follow(policy, &changes.addresses, &mut after);
+        for (name, &named) in &remotes {
+            if !self.sets.is_followed(name) {
+                let edits = if self.sets.exists(name) { &mut after } else { &mut before };
+                self.sets.fill(policy, named, name, edits);
+            }
+        }
+        // New rules over old members would be neither policy, and no commit spans both. So a
+        // chain that changes along with a set uses a finished copy until the set has caught up.
+        let mut back = BTreeMap::new();
+        for (&family, script) in &mut scripts {
+            let (sets, script) = script.use_stand_ins(|set| after.edited.contains(set));
+            back.insert(family, script);
+            for name in sets {
+                self.sets.fill(policy, remotes[&name], &format!("{name}{STAND_IN}"), &mut before);
+            }
+        }
+
+        plan.steps.extend((!new_zones.is_empty()).then_some(Step::FlushZones(new_zones)));
+        plan.sets(before.text());
+        plan.rules(&scripts);
+        plan.sets(after.text());
+        plan.rules(&back);
+        plan.overflowing = &before.overflowing | &after.overflowing;
+        plan
+    }
+
+    /// Removes the rules of every port that is not in the policy, and the sets that no rule uses.
+    pub fn sweep(&mut self, policy: &Policy) -> Plan {
+        let live: BTreeSet<_> = policy.ports().map(|(id, _)| Device::of_port(id)).collect();
+        self.zones.retain(|device, _| live.contains(device));
+        self.holders.retain(|_, (holder, _)| policy.port(*holder).is_some());
+        let mut scripts = BTreeMap::<Family, Script>::new();
+        for (&family, tables) in &mut self.tables {
+            let devices = tables.units.keys().flatten().copied();
+            for device in devices.filter(|device| !live.contains(device)).collect::<Vec<_>>() {
+                tables.change(Some(device), Wanted::default(), scripts.entry(family).or_default());
+            }
+        }
+        let mut plan = Plan::default();
+        plan.rules(&scripts);
+        plan.sets(self.sets.sweep(&self.tables.values().flat_map(Tables::sets_in_use).collect()));
+        plan
+    }
+
+    /// Gives a port its device's names, and a zone if it needs one.
+    fn claim(
+        &mut self,
+        policy: &Policy,
+        id: PortId,
+        port: &FilteredPort,
+        new_zones: &mut BTreeSet<u16>,
+    ) -> Result<(), Refusal> {
+        let device = Device::of_port(id);
+        if let Some(&(holder, _)) = self.holders.get(&device).filter(|(holder, _)| *holder != id) {
+            if policy.port(holder).is_some() {
+                return Err(Refusal::NameTaken(holder));
+            }
+            self.zones.remove(&device);
+        }
+        if !policy.filters(port) || policy.is_stateless(port) {
+            self.zones.remove(&device);
+        } else if !self.zones.contains_key(&device) {
+            let zone = self.free_zone().ok_or(Refusal::NoZone)?;
+            self.zones.insert(device, zone);
+            new_zones.insert(zone);
+        }
+        let rules =
+            Direction::BOTH.into_iter().flat_map(|direction| policy.rules_of(port, direction));
+        let named =
+            |rule: &Rule| Some((rule.remote()?, rule.family)).filter(|_| policy.filters(port));
+        self.holders.insert(device, (id, rules.filter_map(named).collect()));
+        Ok(())
+    }
+
+    fn free_zone(&self) -> Option<u16> {
+        let used = || self.zones.values().copied();
+        let next = used().max().map_or(Some(0), |highest| highest.checked_add(1));
+        next.map(|zone| zone.max(*ZONES.start())).or_else(|| {
+            let used: BTreeSet<_> = used().collect();
+            ZONES.into_iter().find(|zone| !used.contains(zone))
+        })
+    }
+
+    /// The ports whose rules name a remote with a changed address that is `wanted`.
+    fn naming(&self, changes: &Changes, wanted: impl Fn(Remote, Address) -> bool) -> Vec<PortId> {
+        let changed =
+            changes.addresses.iter().filter(|(remote, address)| wanted(*remote, *address));
+        let changed: BTreeSet<_> =
+            changed.map(|(remote, address)| (*remote, Family::of(address.network))).collect();
+        let holders = self.holders.values().filter(|(_, named)| !named.is_disjoint(&changed));
+        holders.map(|(id, _)| *id).collect()
+    }
+}

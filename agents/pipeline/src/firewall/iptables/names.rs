@@ -1,0 +1,106 @@
+//! The names of chains, devices and sets. They are those of Neutron's own agent.
+
+use std::fmt;
+
+use neutron_types::PortId;
+
+use crate::firewall::{Direction, Family, Remote};
+
+const PREFIX: &str = "neutron-openvswi-";
+pub(super) const FORWARD: &str = "neutron-openvswi-FORWARD";
+pub(super) const INPUT: &str = "neutron-openvswi-INPUT";
+pub(super) const PREROUTING: &str = "neutron-openvswi-PREROUTING";
+pub(super) const DISPATCH: &str = "neutron-openvswi-sg-chain";
+pub(super) const FALLBACK: &str = "neutron-openvswi-sg-fallback";
+
+/// The chains that hold a rule or two for each port.
+pub(super) const SHARED: [(Table, &str); 5] = [
+    (Table::Filter, FORWARD),
+    (Table::Filter, INPUT),
+    (Table::Filter, DISPATCH),
+    (Table::Raw, PREROUTING),
+    (Table::Nat, PREROUTING),
+];
+
+/// Follows the name of a set, for the copy that stands in while it is edited.
+pub(super) const STAND_IN: &str = "-n";
+
+/// The tables, in the order of their commits. A port's filter goes in before its conntrack zone,
+/// so a new zone never holds a connection that the filter has not seen.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Table {
+    Filter,
+    Raw,
+    Nat,
+}
+
+impl Table {
+    pub(super) const ALL: [Self; 3] = [Self::Filter, Self::Raw, Self::Nat];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Filter => "filter",
+            Self::Raw => "raw",
+            Self::Nat => "nat",
+        }
+    }
+}
+
+/// The start of a port's id: all that the names of its chains tell.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Device(u64);
+
+impl Device {
+    pub(super) fn of_port(id: PortId) -> Self {
+        Self((id.as_u128() >> 92) as u64)
+    }
+
+    /// The device that a port's own chain is for.
+    pub(super) fn of_chain(chain: &str) -> Option<Self> {
+        Self::parse(chain.strip_prefix(PREFIX)?.strip_prefix(['i', 'o', 's'])?)
+    }
+
+    /// The device that a rule in a shared chain is for.
+    pub(super) fn of_rule(rule: &str) -> Option<Self> {
+        let link = |word: &str| Self::parse(word.strip_prefix("tap").or(word.strip_prefix("qvb"))?);
+        rule.split(' ').find_map(link)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (high, low) = text.get(..10)?.split_once('-').filter(|(high, _)| high.len() == 8)?;
+        Some(Self(u64::from_str_radix(high, 16).ok()? << 4 | u64::from_str_radix(low, 16).ok()?))
+    }
+
+    pub(super) fn rules_chain(self, direction: Direction) -> String {
+        let letter = if direction == Direction::Ingress { 'i' } else { 'o' };
+        format!("{PREFIX}{letter}{self}")
+    }
+
+    pub(super) fn sources_chain(self) -> String {
+        format!("{PREFIX}s{self}")
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:08x}-{:x}", self.0 >> 4, self.0 & 0xf)
+    }
+}
+
+/// The set of a remote's addresses of one family.
+pub(super) fn set(remote: Remote, family: Family) -> String {
+    let id = match remote {
+        Remote::Group(id) => id.prefix(24),
+        Remote::Addresses(id) => id.prefix(24),
+    };
+    format!("{}{id}", family.pick("NIPv4", "NIPv6"))
+}
+
+pub(super) fn is_set(name: &str) -> bool {
+    name.starts_with("NIPv4") || name.starts_with("NIPv6")
+}
+
+/// The set that a rule matches against.
+pub(super) fn set_in(rule: &str) -> Option<&str> {
+    rule.split_once("--match-set ")?.1.split(' ').next()
+}

@@ -1,0 +1,139 @@
+//! Reads `iptables-save`, whether this process, an earlier one or Neutron's agent wrote the rules.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ipnet::IpNet;
+
+use super::compile::{self, ACCEPT, Hook};
+use super::names::{self, DISPATCH, Device, FALLBACK, SHARED, Table};
+use super::tables::{Installed, Tables, digest};
+use crate::firewall::rule::PROTOCOL_NAMES;
+
+/// The names by which `iptables-save` may print protocols.
+pub(super) struct Protocols<'a>(HashMap<&'a str, u8>);
+
+impl<'a> Protocols<'a> {
+    /// `listing` is the text of `/etc/protocols`.
+    pub(super) fn new(listing: &'a str) -> Self {
+        let listed = listing.lines().filter_map(|line| {
+            let mut words = line.split('#').next()?.split_whitespace();
+            Some((words.next()?, words.next()?.parse().ok()?))
+        });
+        let built_in =
+            PROTOCOL_NAMES.iter().copied().chain([("mobility-header", 135), ("mh", 135)]);
+        Self(built_in.chain(listed).collect())
+    }
+
+    /// A rule as the compiler would spell it.
+    fn respell(&self, rule: &str) -> String {
+        let rule = without_comment(rule).replace("-j NOTRACK", "-j CT --notrack");
+        let mut flag = "";
+        let words = rule.split_whitespace().map(|word| {
+            let respelled = match std::mem::replace(&mut flag, word) {
+                "-p" => self.0.get(word).map(u8::to_string),
+                "-s" | "-d" => word.parse::<IpNet>().ok().map(|network| network.to_string()),
+                "--mac-source" => Some(word.to_ascii_lowercase()),
+                _ => None,
+            };
+            respelled.unwrap_or_else(|| word.into())
+        });
+        words.collect::<Vec<_>>().join(" ")
+    }
+}
+
+fn without_comment(rule: &str) -> String {
+    let Some((before, rest)) = rule.split_once("-m comment --comment ") else { return rule.into() };
+    let end = match rest.strip_prefix('"') {
+        Some(quoted) => quoted.split_once("\" "),
+        None => rest.split_once(' '),
+    };
+    format!("{before}{}", end.map_or("", |(_, after)| after))
+}
+
+/// Keeps what is the agent's, and of all else only the sets that it uses.
+pub(super) fn read(text: &str, protocols: &Protocols<'_>) -> Tables {
+    let mut tables = Tables::default();
+    for ((table, chain), rules) in chains(text) {
+        let table = Table::ALL.into_iter().find(|known| known.name() == table);
+        let device = Device::of_chain(chain).filter(|_| table == Some(Table::Filter));
+        let owner = tables.units.entry(device).or_default();
+        let sets = rules.iter().filter_map(|rule| names::set_in(rule)).map(String::from);
+        if device.is_some() || (table, chain) == (Some(Table::Filter), FALLBACK) {
+            let respelled: Vec<_> = rules.iter().map(|rule| protocols.respell(rule)).collect();
+            owner.chains.insert(chain.into(), digest(&respelled));
+            owner.sets.extend(sets);
+            continue;
+        }
+        tables.borrowed_sets.extend(sets);
+        let Some(table) = table else { continue };
+        if let Some((table, chain)) = SHARED.into_iter().find(|shared| *shared == (table, chain)) {
+            tables.shared.insert((table, chain));
+            read_shared(&mut tables, table, chain, &rules, protocols);
+        }
+        for hook in
+            compile::entries().into_iter().filter(|hook| (hook.table, hook.chain) == (table, chain))
+        {
+            let found = rules.iter().filter(|rule| protocols.respell(rule) == hook.rule);
+            let found = found.map(|&rule| Installed::found(hook.clone(), rule));
+            tables.units.entry(None).or_default().hooks.extend(found);
+        }
+    }
+    tables
+}
+
+fn read_shared(
+    tables: &mut Tables,
+    table: Table,
+    chain: &'static str,
+    rules: &[&str],
+    protocols: &Protocols<'_>,
+) {
+    for (index, &saved) in rules.iter().enumerate() {
+        let mut rule = protocols.respell(saved);
+        if chain == DISPATCH && rule == ACCEPT && index + 1 != rules.len() {
+            // It is the wanted rule only in the last place. Anywhere else it hides ports' filters.
+            rule.push_str(" (misplaced)");
+        }
+        let unit = tables.units.entry(Device::of_rule(&rule)).or_default();
+        unit.hooks.push(Installed::found(Hook { table, chain, rule }, saved));
+    }
+}
+
+/// Each table and chain, with its rules.
+fn chains(text: &str) -> BTreeMap<(&str, &str), Vec<&str>> {
+    let mut chains = BTreeMap::<_, Vec<_>>::new();
+    let mut table = "";
+    for line in text.lines().map(str::trim_end) {
+        if let Some(name) = line.strip_prefix('*') {
+            table = name;
+        } else if let Some((chain, _)) =
+            line.strip_prefix(':').and_then(|rest| rest.split_once(' '))
+        {
+            chains.entry((table, chain)).or_default();
+        } else if let Some(rest) = line.strip_prefix("-A ") {
+            let (chain, rule) = rest.split_once(' ').unwrap_or((rest, ""));
+            chains.entry((table, chain)).or_default().push(rule);
+        }
+    }
+    chains
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_rule_reads_alike() {
+        let protocols = Protocols::new("# list\nipencap 4 IP-ENCAP # comment\nbad x\n");
+        for (saved, expected) in [
+            ("-p ipencap -j RETURN", "-p 4 -j RETURN"),
+            ("-p ipv6-icmp -m icmp6 --icmpv6-type 1", "-p 58 -m icmp6 --icmpv6-type 1"),
+            ("-s ::1.2.3.4/128 -j DROP", "-s ::102:304/128 -j DROP"),
+            ("-m mac --mac-source FA:16:3E:00:00:01", "-m mac --mac-source fa:16:3e:00:00:01"),
+            (r#"-i qvb1 -m comment --comment "a -j b" -j NOTRACK"#, "-i qvb1 -j CT --notrack"),
+            ("-m comment --comment word -j DROP", "-j DROP"),
+        ] {
+            assert_eq!(protocols.respell(saved), expected);
+        }
+    }
+}

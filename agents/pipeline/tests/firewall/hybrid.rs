@@ -1,0 +1,267 @@
+//! The `iptables_hybrid` and `noop` drivers, through the models of the kernel and the switch.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use agent_pipeline::firewall::iptables::{
+    MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, opened_mark,
+};
+use agent_pipeline::firewall::{AntiSpoofing, Direction, Driver, Group, Policy, RawRule, Settings};
+use ipnet::IpNet;
+use neutron_types::{PortId, RuleId};
+
+use crate::bridge;
+use crate::cases::{
+    Coverage, PORTS, Trial, UPLINK, World, address_group_id, group_id, plain_port, port_id,
+};
+use crate::kernel::Kernel;
+use crate::switch::Switch;
+
+struct Host {
+    policy: Policy,
+    ledger: agent_pipeline::Ledger,
+    switch: Switch,
+    netfilter: Netfilter,
+    kernel: Kernel,
+}
+
+impl Host {
+    fn new(policy: Policy) -> Self {
+        let (kernel, switch) = (Kernel::new(), Switch::default());
+        let mut host = Self { policy, ledger: bridge(), switch, netfilter: kernel.read(), kernel };
+        host.update(|_| {});
+        host
+    }
+
+    /// One pass of the agent.
+    fn update(&mut self, mut after_commit: impl FnMut(&Kernel)) -> Plan {
+        let (changes, policy) = (self.policy.take_changes(), &self.policy);
+        AntiSpoofing::default().update(policy, &changes, &mut self.ledger);
+        self.switch.install(self.ledger.flows());
+        let plan = self.netfilter.plan(policy, &self.netfilter.touched(policy, &changes), &changes);
+        assert!(plan.steps.len() <= 7);
+        for step in plan.steps.iter().chain(&self.netfilter.sweep(policy).steps) {
+            self.kernel.run(step, &mut after_commit);
+        }
+        for &id in &plan.narrowed {
+            let zone = self.netfilter.zone(id);
+            for entry in self.kernel.tracker.0.iter_mut().filter(|entry| Some(entry.zone) == zone) {
+                let opened =
+                    Direction::BOTH.into_iter().find(|&way| entry.mark & opened_mark(way) != 0);
+                if !policy.keeps(policy.port(id).unwrap(), opened, &entry.request) {
+                    entry.mark |= MARK_REVOKED;
+                }
+            }
+        }
+        plan
+    }
+
+    fn send(&mut self, Trial { from, frame, .. }: &Trial) -> BTreeSet<u8> {
+        let mut passes =
+            |end, direction| end == UPLINK || self.kernel.passes(end, direction, frame);
+        if !passes(*from, Direction::Egress) {
+            return BTreeSet::new();
+        }
+        let switched = self.switch.send(*from, frame).into_iter();
+        switched.filter(|&end| passes(end, Direction::Ingress)).collect()
+    }
+
+    /// All that the kernel holds, but for the numbers of zones and the order of ports.
+    fn contents(&self) -> impl PartialEq + std::fmt::Debug + use<> {
+        let mut chains = self.kernel.chains.clone();
+        for ((_, _, chain), rules) in &mut chains {
+            rules
+                .iter_mut()
+                .for_each(|rule| rule.truncate(rule.find("--zone").unwrap_or(rule.len())));
+            if !chain.contains("000abc") {
+                rules.sort();
+            }
+        }
+        (chains, self.kernel.sets.clone(), self.ledger.flows())
+    }
+}
+
+#[test]
+fn rules_give_the_reference_verdicts_before_and_after_an_edit() {
+    let mut coverage = Coverage::default();
+    for seed in 0..64 {
+        let mut world = World::new(Driver::Hybrid, seed);
+        let mut host = Host::new(world.policy());
+        let (mut open, mut kept, mut peers) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for _ in 0..100 {
+            let trial = world.trial();
+            let heard = host.send(&trial);
+            coverage.add(&trial, trial.check(&host.policy, &heard));
+            if let Some(reply) = trial.reply(&host.policy, &heard) {
+                let heard = host.send(&reply);
+                coverage.add(&reply, reply.check(&host.policy, &heard));
+                // One connection for each pair of addresses, as all share a tracker from here on.
+                if peers.insert(addresses(&reply)) {
+                    open.push(reply);
+                    kept.append(&mut host.kernel.tracker.0);
+                }
+            }
+            host.kernel.tracker.0.clear();
+        }
+
+        host.kernel.tracker.0 = kept;
+        world.edit();
+        world.apply(&mut host.policy);
+        host.update(|_| {});
+        let edited = world.policy();
+        for reply in open.into_iter().filter(|reply| reply.is_settled_by_a_tracker(&edited)) {
+            let heard = host.send(&reply);
+            coverage.add(&reply, reply.check(&host.policy, &heard));
+        }
+    }
+    coverage.assert_at_least(30);
+}
+
+fn addresses(reply: &Trial) -> BTreeSet<IpAddr> {
+    reply.answers.iter().flat_map(|(_, request)| [request.src, request.dst]).collect()
+}
+
+#[test]
+fn noop_checks_only_what_a_port_claims_to_be() {
+    let mut spoofed = 0;
+    for seed in 0..32 {
+        let mut world = World::new(Driver::Noop, seed);
+        let mut host = Host::new(world.policy());
+        for trial in (0..100).map(|_| world.trial()) {
+            let verdicts = trial.check(&host.policy, &host.switch.send(trial.from, &trial.frame));
+            spoofed += usize::from(!verdicts[0].allows());
+        }
+    }
+    assert!((100..1000).contains(&spoofed), "{spoofed}");
+}
+
+#[test]
+fn updating_equals_compiling_afresh_and_a_restart_changes_nothing() {
+    for seed in 0..24 {
+        let mut world = World::new(Driver::Hybrid, seed);
+        let mut host = Host::new(world.policy());
+        for round in 0..8 {
+            world.change();
+            world.apply(&mut host.policy);
+            host.update(|_| {});
+            assert_eq!(host.contents(), Host::new(world.policy()).contents(), "seed {seed}");
+            if round % 3 == 2 {
+                (host.policy, host.netfilter) = (world.policy(), host.kernel.read());
+                host.update(|_| panic!("a restart changed the kernel, seed {seed}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn between_commits_a_packet_is_treated_as_both_policies_would() {
+    let (mut checked, mut staged) = (0, 0);
+    for seed in 0..24 {
+        let mut world = World::new(Driver::Hybrid, seed);
+        let mut host = Host::new(world.policy());
+        let mut before = host.kernel.clone();
+        world.edit();
+        let mut after = Host::new(world.policy()).kernel;
+        let mut agreed = Vec::new();
+        for trial in (0..40).map(|_| world.trial()) {
+            for (end, direction) in PORTS
+                .into_iter()
+                .map(|end| (end, Direction::Ingress))
+                .chain([(trial.from, Direction::Egress)])
+            {
+                let [old, new] =
+                    [&mut before, &mut after].map(|kernel| afresh(kernel, end, direction, &trial));
+                agreed.extend((old == new).then_some((end, direction, trial, old)));
+            }
+        }
+        world.apply(&mut host.policy);
+        if seed % 2 == 0 {
+            // The edit was made while the agent was down.
+            (host.policy, host.netfilter) = (world.policy(), host.kernel.read());
+        }
+        host.update(|kernel| {
+            staged += usize::from(kernel.sets.keys().any(|name| name.ends_with("-n")));
+            let mut kernel = kernel.clone();
+            for (end, direction, trial, expected) in &agreed {
+                assert_eq!(
+                    afresh(&mut kernel, *end, *direction, trial),
+                    *expected,
+                    "seed {seed}: {trial:?}"
+                );
+                checked += 1;
+            }
+        });
+    }
+    assert!(checked > 10_000 && staged > 10, "{checked} packets, {staged} states with stand-ins");
+}
+
+fn afresh(kernel: &mut Kernel, end: u8, direction: Direction, trial: &Trial) -> bool {
+    kernel.tracker.0.clear();
+    kernel.passes(end, direction, &trial.frame)
+}
+
+fn listed_peers(count: u32) -> Option<Vec<IpNet>> {
+    Some((1..=count).map(|number| IpNet::from(IpAddr::from(number.to_be_bytes()))).collect())
+}
+
+/// Ports 1 and 2, each with a group of its own. The first allows an address group.
+fn two_ports() -> Host {
+    let mut policy = Policy::new(Settings::new(Driver::Hybrid));
+    let mut rule = RawRule::new(RuleId::from_u128(1), "ingress", "IPv4");
+    rule.remote_address_group = Some(address_group_id(1));
+    policy.set_group(group_id(1), Some(Group::new(true, vec![rule])));
+    policy.set_address_group(address_group_id(1), listed_peers(100));
+    for end in [1, 2] {
+        let mut port = plain_port(end);
+        port.groups.insert(group_id(end));
+        policy.set_port(port_id(end), Some(port));
+    }
+    Host::new(policy)
+}
+
+#[test]
+fn a_change_touches_only_its_own_set_entry_or_chain() {
+    let mut host = two_ports();
+    host.policy.set_address_group(address_group_id(1), listed_peers(101));
+    let plan = host.update(|_| {});
+    assert_eq!(plan.steps, [Step::Sets("add NIPv400010000-0000-0000-0000- 0.0.0.101/32\n".into())]);
+    assert!(plan.narrowed.is_empty() && plan.widened == [port_id(1)].into());
+
+    let rule = RawRule::new(RuleId::from_u128(2), "egress", "IPv6");
+    host.policy.set_group(group_id(2), Some(Group::new(true, vec![rule])));
+    let [Step::Rules(_, script)] = &host.update(|_| {}).steps[..] else {
+        panic!("more than one run")
+    };
+    let mut lines = script.lines().filter(|line| !["*filter", "COMMIT"].contains(line));
+    assert!(lines.all(|line| line.contains("neutron-openvswi-o02000abc-0 ")), "{script}");
+}
+
+#[test]
+fn a_zone_is_flushed_before_it_gets_a_new_owner() {
+    let mut host = two_ports();
+    assert_eq!([1, 2].map(|end| host.netfilter.zone(port_id(end))), [Some(4097), Some(4098)]);
+    host.policy.set_port(port_id(2), None);
+    host.update(|_| {});
+    host.policy.set_port(port_id(3), Some(plain_port(3)));
+    assert_eq!(host.update(|_| {}).steps[0], Step::FlushZones([4098].into()));
+    assert_eq!(host.netfilter.zone(port_id(3)), Some(4098));
+}
+
+#[test]
+fn a_port_cannot_take_over_the_chains_of_another() {
+    let mut host = two_ports();
+    let twin = PortId::from_u128(port_id(1).as_u128() + 1);
+    host.policy.set_port(twin, Some(plain_port(3)));
+    let plan = host.update(|_| {});
+    assert_eq!((plan.steps, plan.refused), (vec![], vec![(twin, Refusal::NameTaken(port_id(1)))]));
+}
+
+#[test]
+fn a_set_is_never_filled_past_its_size() {
+    let mut host = two_ports();
+    host.policy.set_address_group(address_group_id(1), listed_peers(MAX_SET_ENTRIES as u32 + 1));
+    let changes = host.policy.take_changes();
+    let plan = host.netfilter.plan(&host.policy, &[], &changes);
+    let [Step::Sets(script)] = &plan.steps[..] else { panic!("more than one run") };
+    assert_eq!((script.lines().count(), plan.overflowing.len()), (MAX_SET_ENTRIES - 100, 1));
+}

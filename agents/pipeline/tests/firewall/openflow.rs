@@ -1,0 +1,180 @@
+//! The `openvswitch` driver's flows, through the model of the switch.
+
+use agent_pipeline::Ledger;
+use agent_pipeline::firewall::{
+    Driver, Group, Member, OpenFlowFirewall, Policy, RawRule, Settings,
+};
+use agent_pipeline::tables::int;
+use neutron_types::{MacAddr, PortId, RuleId};
+use ovs_lib::flow::{Action, Field, Flow, OfPort};
+
+use crate::bridge;
+use crate::cases::{Coverage, World, group_id, plain_port};
+use crate::switch::Switch;
+
+struct Host {
+    policy: Policy,
+    firewall: OpenFlowFirewall,
+    ledger: Ledger,
+}
+
+impl Host {
+    fn new(policy: Policy) -> Self {
+        Self { policy, firewall: OpenFlowFirewall::default(), ledger: bridge() }
+    }
+
+    /// Returns how many flows changed.
+    fn update(&mut self) -> usize {
+        let changes = self.policy.take_changes();
+        self.firewall.update(&self.policy, &changes, &mut self.ledger);
+        self.ledger.take_changes().len()
+    }
+
+    fn flows(&mut self) -> Vec<Flow> {
+        self.update();
+        self.ledger.flows()
+    }
+}
+
+#[test]
+fn flows_give_the_reference_verdicts_before_and_after_an_edit() {
+    let mut coverage = Coverage::default();
+    for seed in 0..96 {
+        let mut world = World::new(Driver::OpenFlow, seed);
+        let (mut host, mut switch) = (Host::new(world.policy()), Switch::default());
+        switch.install(host.flows());
+        let mut open = Vec::new();
+        for _ in 0..150 {
+            let trial = world.trial();
+            let heard = switch.send(trial.from, &trial.frame);
+            coverage.add(&trial, trial.check(&host.policy, &heard));
+            if let Some(reply) = trial.reply(&host.policy, &heard) {
+                coverage
+                    .add(&reply, reply.check(&host.policy, &switch.send(reply.from, &reply.frame)));
+                open.push((trial, reply, switch.tracker.clone()));
+            }
+            switch.tracker.0.clear();
+        }
+
+        world.edit();
+        world.apply(&mut host.policy);
+        switch.install(host.flows());
+        for (trial, reply, tracker) in open {
+            switch.tracker = tracker;
+            for packet in [reply, trial] {
+                let heard = switch.send(packet.from, &packet.frame);
+                coverage.add(&packet, packet.check(&host.policy, &heard));
+            }
+        }
+    }
+    coverage.assert_at_least(100);
+}
+
+#[test]
+fn updating_equals_compiling_afresh() {
+    for seed in 0..40 {
+        let mut world = World::new(Driver::OpenFlow, seed);
+        let mut host = Host::new(world.policy());
+        for _ in 0..12 {
+            world.change();
+            world.apply(&mut host.policy);
+            assert_eq!(host.flows(), Host::new(world.policy()).flows(), "seed {seed}");
+            world.apply(&mut host.policy);
+            assert!(host.policy.take_changes().is_empty(), "an equal value is a change");
+        }
+    }
+}
+
+/// Neutron's agent overwrites the flows that have its own keys, and sweeps all tables but one.
+#[test]
+fn every_flow_is_overwritten_or_inert_after_a_hand_back() {
+    let base = bridge().flows();
+    for seed in 0..12 {
+        let flows = Host::new(World::new(Driver::OpenFlow, seed).policy()).flows();
+        for flow in flows.iter().filter(|flow| !base.contains(flow)) {
+            let (table, priority) = (flow.key.table, flow.key.priority);
+            let staged =
+                flow.key.matches.get_masked(Field::reg(0)).is_some_and(|(stage, _)| stage != 0);
+            let theirs = match table {
+                int::DISPATCH => [2, 90, 100].contains(&priority),
+                int::EGRESS_ACCEPTED if priority == 100 => true,
+                int::EGRESS_OUTPUT => [1, 10, 12].contains(&priority),
+                _ => priority <= 1 && flow.key.matches.is_empty(),
+            };
+            assert!(theirs || (staged && table != int::EGRESS_OUTPUT), "{flow}");
+        }
+    }
+}
+
+#[test]
+fn a_replicated_port_is_left_to_mac_learning() {
+    for replicated in [false, true] {
+        let mut host = Host::new(Policy::new(Settings::new(Driver::OpenFlow)));
+        let mut router = plain_port(1);
+        (router.trusted, router.replicated) = (true, replicated);
+        host.policy.set_port(PortId::from_u128(1), Some(router));
+        let to_router = |flow: &Flow| flow.key.matches.get(Field::ETH_DST).is_some();
+        let flow = host.flows().into_iter().find(to_router).unwrap();
+        assert_eq!(
+            flow.actions,
+            [if replicated { Action::NORMAL } else { Action::output(OfPort::new(1)) }]
+        );
+    }
+}
+
+/// Every port has a group of its own besides the common one, so no two have the same set.
+fn crowded(ports: u16, rules: u16, members: u16) -> Host {
+    let mut policy = Policy::new(Settings::new(Driver::OpenFlow));
+    policy.set_group(group_id(1), Some(from_members(rules)));
+    for number in 1..=ports {
+        let (mut port, [high, low]) = (plain_port(1), number.to_be_bytes());
+        (port.ofport, port.mac) =
+            (OfPort::new(number.into()), MacAddr::new([2, 0, 0, 0, high, low]));
+        port.fixed_ips = vec![[10, 1, high, low].into()];
+        port.groups =
+            [group_id(1), neutron_types::SecurityGroupId::from_u128(number.into())].into();
+        policy.set_port(PortId::from_u128(number.into()), Some(port));
+    }
+    (0..members).for_each(|number| add_member(&mut policy, number));
+    let mut host = Host::new(policy);
+    host.update();
+    host
+}
+
+fn from_members(rules: u16) -> Group<'static> {
+    let rule = |port: u16| {
+        let mut rule = RawRule::new(RuleId::from_u128(port.into()), "ingress", "IPv4");
+        (rule.protocol, rule.remote_group) = (Some("tcp"), Some(group_id(2)));
+        (rule.port_range_min, rule.port_range_max) = (Some(port.into()), Some(port.into()));
+        rule
+    };
+    Group::new(true, (1..=rules).map(rule).collect())
+}
+
+fn add_member(policy: &mut Policy, number: u16) {
+    let [high, low] = number.to_be_bytes();
+    let member = Member::new([[10, 2, high, low].into()], []);
+    policy.set_member(group_id(2), PortId::from_u128(number.into()), Some(member));
+}
+
+#[test]
+fn flows_grow_as_ports_plus_rules_plus_members() {
+    let (small, large) = (crowded(1, 1, 1), crowded(101, 201, 301));
+    assert_eq!(large.ledger.len() - small.ledger.len(), 100 * 13 + 200 + 300);
+}
+
+#[test]
+fn one_member_or_one_rule_is_one_flow() {
+    let mut host = crowded(20, 100, 1000);
+    add_member(&mut host.policy, 1000);
+    assert_eq!(host.update(), 1);
+    host.policy.set_member(group_id(2), PortId::from_u128(0), None);
+    assert_eq!(host.update(), 1);
+    host.policy.set_group(group_id(1), Some(from_members(101)));
+    assert_eq!(host.update(), 1);
+
+    // Nor are the other members compiled again: an empty ledger is told of just the one.
+    host.ledger = Ledger::default();
+    add_member(&mut host.policy, 1001);
+    assert_eq!(host.update(), 1);
+}

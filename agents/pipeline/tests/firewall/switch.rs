@@ -1,0 +1,216 @@
+//! A model of Open vSwitch, which knows only what the firewall's flows use.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agent_pipeline::firewall::{Datagram, Frame, Payload, Transport};
+use ovs_lib::flow::{Action, Ct, CtState, CtZone, Field, Flow, OfPort, Subfield, TableId, Value};
+
+use crate::cases::{PORTS, STRANGER, UPLINK};
+use crate::tracker::{Connection, State, Tracker};
+
+const TAGGED: u128 = 0x1000;
+
+struct Entry {
+    flow: Flow,
+    terms: Vec<(Field, (u128, u128))>,
+}
+
+#[derive(Default)]
+pub(crate) struct Switch {
+    /// Highest priority first.
+    tables: BTreeMap<TableId, Vec<Entry>>,
+    pub(crate) tracker: Tracker,
+    heard: BTreeSet<u8>,
+}
+
+#[derive(Clone)]
+struct Packet {
+    fields: BTreeMap<Field, u128>,
+    ip: Option<Datagram>,
+    /// What the tracker said, for as long as the flows can see it.
+    tracked: BTreeMap<Field, u128>,
+    connection: Option<Connection>,
+}
+
+impl Packet {
+    fn get(&self, field: Field) -> u128 {
+        self.fields.get(&field).or(self.tracked.get(&field)).copied().unwrap_or(0)
+    }
+
+    fn bits(&self, bits: Subfield) -> u128 {
+        self.get(bits.field()) >> bits.offset() & ((1 << bits.width()) - 1)
+    }
+
+    fn set(&mut self, field: Field, value: u128, mask: u128) {
+        if let Some(wide) = (0..4).find(|&number| Field::xxreg(number) == field) {
+            for (number, shift) in (4 * wide..).zip([96, 64, 32, 0]) {
+                self.set(Field::reg(number), value >> shift, mask >> shift & 0xffff_ffff);
+            }
+        } else {
+            let field = if field == Field::VLAN_VID { Field::VLAN_TCI } else { field };
+            self.fields.insert(field, self.get(field) & !mask | value & mask);
+        }
+    }
+}
+
+fn values<const N: usize>(pairs: [(Field, Value); N]) -> [(Field, u128); N] {
+    pairs.map(|(field, value)| (field, value.0))
+}
+
+/// The transport header's two numbers: ports, or an ICMP type and code.
+fn numbers(packet: &Datagram) -> [Value; 2] {
+    match packet.transport {
+        Transport::Ports(src, dst) => [src.into(), dst.into()],
+        Transport::Icmp(kind, code) => [kind.into(), code.into()],
+        Transport::Advertisement(_) => [Value(136), Value(0)],
+        _ => [Value(0); 2],
+    }
+}
+
+fn parse(from: u8, frame: &Frame) -> Packet {
+    let mut fields = BTreeMap::from(values([
+        (Field::IN_PORT, from.into()),
+        (Field::ETH_SRC, frame.src.into()),
+        (Field::ETH_DST, frame.dst.into()),
+        (Field::VLAN_TCI, Value(if from == UPLINK { TAGGED | 1 } else { 0 })),
+    ]));
+    let mut ip = None;
+    match frame.payload {
+        Payload::Arp(sender) => {
+            fields
+                .extend(values([(Field::ETH_TYPE, 0x806.into()), (Field::ARP_SPA, sender.into())]));
+        }
+        Payload::Other(kind) => fields.extend([(Field::ETH_TYPE, kind.into())]),
+        Payload::Ip(packet) => {
+            ip = Some(packet);
+            let (kind, src, dst) = match packet.src.is_ipv4() {
+                true => (0x800, Field::IPV4_SRC, Field::IPV4_DST),
+                false => (0x86dd, Field::IPV6_SRC, Field::IPV6_DST),
+            };
+            fields.extend([(Field::ETH_TYPE, kind), (Field::IP_PROTO, packet.protocol.into())]);
+            fields.extend(values([(src, packet.src.into()), (dst, packet.dst.into())]));
+            let header: &[Field] = match packet.protocol {
+                1 => &[Field::ICMP_TYPE, Field::ICMP_CODE],
+                6 => &[Field::TCP_SRC, Field::TCP_DST],
+                17 => &[Field::UDP_SRC, Field::UDP_DST],
+                58 => &[Field::ICMPV6_TYPE, Field::ICMPV6_CODE],
+                132 => &[Field::SCTP_SRC, Field::SCTP_DST],
+                _ => &[],
+            };
+            fields.extend(
+                header.iter().zip(numbers(&packet)).map(|(field, value)| (*field, value.0)),
+            );
+            if let Transport::Advertisement(target) = packet.transport {
+                fields.insert(Field::ND_TARGET, target.to_bits());
+            }
+        }
+        other => panic!("no model of {other:?}"),
+    }
+    Packet { fields, ip, tracked: BTreeMap::new(), connection: None }
+}
+
+impl Switch {
+    pub(crate) fn install(&mut self, flows: Vec<Flow>) {
+        self.tables.clear();
+        for flow in flows {
+            flow.check().unwrap_or_else(|error| panic!("{flow}: {error}"));
+            let terms = Field::known()
+                .filter_map(|field| Some((field, flow.key.matches.get_masked(field)?)));
+            let entry = Entry { terms: terms.collect(), flow };
+            self.tables.entry(entry.flow.key.table).or_default().push(entry);
+        }
+        for entries in self.tables.values_mut() {
+            entries.sort_by_key(|entry| !entry.flow.key.priority);
+        }
+    }
+
+    /// The ends that a frame reaches. `NORMAL` has learned nothing, and floods.
+    pub(crate) fn send(&mut self, from: u8, frame: &Frame) -> BTreeSet<u8> {
+        self.look_up(TableId(0), &mut parse(from, frame));
+        std::mem::take(&mut self.heard)
+    }
+
+    fn look_up(&mut self, table: TableId, packet: &mut Packet) {
+        let fits = |entry: &&Entry| {
+            entry.terms.iter().all(|&(field, (value, mask))| packet.get(field) & mask == value)
+        };
+        let mut flows =
+            self.tables.get(&table).into_iter().flatten().filter(fits).map(|entry| &entry.flow);
+        let Some(best) = flows.next() else { return };
+        for rival in flows.take_while(|flow| flow.key.priority == best.key.priority) {
+            assert_eq!(best.actions, rival.actions, "the switch may choose {best} or {rival}");
+        }
+        self.run(&best.actions.clone(), packet);
+    }
+
+    fn run(&mut self, actions: &[Action], packet: &mut Packet) {
+        for action in actions {
+            match action {
+                Action::Resubmit { table: Some(table), .. } | Action::GotoTable(table) => {
+                    self.look_up(*table, packet);
+                }
+                Action::SetField(set) => packet.set(set.field(), set.value(), set.mask()),
+                Action::PushVlan(_) => packet.set(Field::VLAN_TCI, TAGGED, 0xffff),
+                Action::PopVlan => packet.set(Field::VLAN_TCI, 0, 0xffff),
+                Action::Clone(actions) => self.run(actions, &mut packet.clone()),
+                Action::Ct(ct) => self.track(ct, packet),
+                Action::OutputFrom(bits) => self.output(packet.bits(*bits) as u8, packet),
+                Action::Output(OfPort::NORMAL) => {
+                    let ends = PORTS.into_iter().filter(|&end| end != STRANGER).chain([UPLINK]);
+                    self.heard
+                        .extend(ends.filter(|&end| u128::from(end) != packet.get(Field::IN_PORT)));
+                }
+                Action::Output(port) => self.output(port.get() as u8, packet),
+                other => panic!("no model of {other:?}"),
+            }
+        }
+    }
+
+    fn output(&mut self, end: u8, packet: &Packet) {
+        assert_eq!(packet.get(Field::VLAN_TCI), if end == UPLINK { TAGGED | 1 } else { 0 });
+        if u128::from(end) != packet.get(Field::IN_PORT) {
+            self.heard.insert(end);
+        }
+    }
+
+    fn track(&mut self, ct: &Ct, packet: &mut Packet) {
+        let CtZone::From(zone) = ct.zone else { panic!("no model of a fixed zone") };
+        // After either kind of `ct`, the flows that follow see an untracked packet.
+        packet.tracked.clear();
+        let earlier = packet.connection.take();
+        let Some(table) = ct.table else {
+            let mut connection = earlier.expect("a commit of a tracked packet");
+            if let [Action::SetField(mark)] = &ct.exec[..] {
+                connection.mark = mark.value() as u32;
+            }
+            return self.tracker.commit(connection);
+        };
+        let (state, connection) =
+            self.tracker.look_up(packet.bits(zone) as u16, &packet.ip.unwrap());
+        let flags = match state {
+            State::Invalid => CtState::INVALID,
+            State::New => CtState::NEW,
+            State::Established => CtState::ESTABLISHED,
+            State::Reply => CtState::ESTABLISHED | CtState::REPLY,
+        };
+        let request = connection.request;
+        let [first, second] = numbers(&request);
+        let (src, dst) = match request.src.is_ipv4() {
+            true => (Field::CT_NW_SRC, Field::CT_NW_DST),
+            false => (Field::CT_IPV6_SRC, Field::CT_IPV6_DST),
+        };
+        let tracked = BTreeMap::from(values([
+            (Field::CT_STATE, (flags | CtState::TRACKED).into()),
+            (Field::CT_MARK, connection.mark.into()),
+            (src, request.src.into()),
+            (dst, request.dst.into()),
+            (Field::CT_NW_PROTO, request.protocol.into()),
+            (Field::CT_TP_SRC, first),
+            (Field::CT_TP_DST, second),
+        ]));
+        self.look_up(
+            table,
+            &mut Packet { tracked, connection: Some(connection), ..packet.clone() },
+        );
+    }
+}
