@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use agent_pipeline::firewall::Driver;
 use agent_rpc::Transport;
 use agent_runtime::{Capability, Causes, Daemon};
 use ovs_polling::{AlwaysPoll, MonitorPolling, PollingManager};
@@ -40,9 +39,13 @@ pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
 }
 
 fn needed_capabilities(settings: &Settings) -> &'static [Capability] {
-    if settings.firewall.driver == Driver::Hybrid && settings.firewall.enable_security_group {
+    if settings.uses_iptables() {
         &[Capability::NET_ADMIN, Capability::NET_RAW]
-    } else if settings.layout.links().any(|(_, link)| link.kind != LinkKind::Patch) {
+    } else if settings
+        .layout
+        .links()
+        .any(|(_, link)| link.kind != LinkKind::Patch)
+    {
         &[Capability::NET_ADMIN]
     } else {
         &[]
@@ -50,8 +53,11 @@ fn needed_capabilities(settings: &Settings) -> &'static [Capability] {
 }
 
 async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Result<(), Error> {
-    let Some(switch) =
-        daemon.shutdown().run_until_cancelled(Switch::connect(settings)).await.transpose()?
+    let Some(switch) = daemon
+        .shutdown()
+        .run_until_cancelled(Switch::connect(settings))
+        .await
+        .transpose()?
     else {
         return Ok(());
     };
@@ -110,7 +116,10 @@ impl Agent {
             let now = Instant::now();
             let Reconciler { switch, host, .. } = &mut self.reconciler;
             let has_answered = self.server.has_answered();
-            let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
+            let retry = self
+                .retry
+                .has_failed()
+                .then(|| self.retry.pending(now).unwrap_or(now));
             let deadline = [self.is_due.then_some(now), retry, host.next_deadline(now)]
                 .into_iter()
                 .flatten()
@@ -154,7 +163,8 @@ impl Agent {
 
     fn report_state(&mut self) {
         let Reconciler { switch, host, .. } = &self.reconciler;
-        self.server.report_state(switch.is_up(), &switch.database.replica(), host.port_count());
+        self.server
+            .report_state(switch.is_up(), &switch.database.replica(), host);
     }
 }
 

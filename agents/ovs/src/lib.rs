@@ -15,6 +15,7 @@ mod backoff;
 pub mod cleanup;
 mod config;
 mod error;
+pub mod extension;
 mod host;
 pub mod hybrid;
 mod pass;
@@ -22,5 +23,5 @@ mod server;
 mod switch;
 
 pub use agent::run;
-pub use config::{PROGRAM, Settings};
+pub use config::{OPTIONS, PROGRAM, Settings};
 pub use error::Error;

@@ -6,7 +6,8 @@
 
 use std::time::Instant;
 
-use agent_pipeline::firewall::{self, Driver};
+use agent_pipeline::dvr::Routing;
+use agent_pipeline::firewall;
 use agent_pipeline::physical;
 use agent_pipeline::tables::COOKIE;
 use agent_runtime::Causes;
@@ -19,7 +20,7 @@ use crate::Error;
 use crate::config::{BridgeId, Layout, PerBridge, Role, Settings};
 use crate::host::Host;
 use crate::hybrid::{self, Hybrid, Protection};
-use crate::switch::{Fabric, Switch, Topology, bridge_row};
+use crate::switch::{Fabric, Switch, Topology, WriteError, bridge_row};
 
 /// A cold start takes the most: add the links, join them and tag, then open the gates. Ports that
 /// keep coming wait for the next pass, so that notifications are heard meanwhile.
@@ -49,13 +50,12 @@ pub(crate) enum Progress {
 
 impl Reconciler {
     pub(crate) fn new(settings: &Settings, switch: Switch) -> Self {
-        let (layout, firewall) = (settings.layout.clone(), settings.firewall.clone());
+        let layout = settings.layout.clone();
         Self {
-            hybrid: (firewall.driver == Driver::Hybrid && firewall.enable_security_group)
-                .then(Hybrid::new),
+            hybrid: settings.uses_iptables().then(Hybrid::new),
             is_iptables_adopted: false,
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
-            host: Host::new(&settings.host, layout.clone(), firewall),
+            host: Host::new(settings),
             layout,
             switch,
             fabric: Fabric::default(),
@@ -104,16 +104,20 @@ impl Reconciler {
 
     async fn round(&mut self, has_heard: bool) -> Result<Progress, Error> {
         let replica = self.switch.survey().await?;
-        if self.switch.writers[BridgeId::INTEGRATION].connection().is_err() {
+        if self.switch.writers[BridgeId::INTEGRATION]
+            .connection()
+            .is_err()
+        {
             return Ok(Progress::Done);
         }
         let topology = Topology::of(&replica, &self.layout);
-        self.host.observe(&replica);
+        let now = Instant::now();
+        self.host.observe(&replica, now);
         if !self.host.is_synced() && !self.first_sync(&replica, &topology, has_heard).await? {
             return Ok(Progress::Done);
         }
 
-        let changes = self.host.plan(&topology, Instant::now());
+        let changes = self.host.plan(&topology, now);
         let iptables = self.write_iptables(&changes).await;
         if self.hybrid.is_some() && !self.is_iptables_adopted {
             // No port counts as protected yet, so going on would shut out those that are.
@@ -124,6 +128,9 @@ impl Reconciler {
         self.clear_leftovers().await?;
 
         let veths = self.switch.tend_veths(&replica, &topology).await;
+        if matches!(veths, Ok(true)) {
+            return Ok(Progress::More);
+        }
         let mut batch = Batch::new();
         if veths.is_ok() {
             let is_guarded = |bridge| self.switch.is_guarded(bridge);
@@ -139,8 +146,11 @@ impl Reconciler {
         let is_built = veths.is_ok() && batch.is_empty();
         let is_usable =
             |bridge| is_built && self.switch.is_guarded(bridge) && topology.links[bridge].is_joined;
-        self.host.settle(protection(self.hybrid.as_ref()), is_usable);
+        self.host
+            .settle(protection(self.hybrid.as_ref()), is_usable);
         self.host.plan_vifs(&mut batch, &replica);
+        self.host.plan_trunks(&mut batch, &replica, now);
+        self.host.plan_shaping(&mut batch, &replica);
 
         if !batch.is_empty() {
             self.did_work = true;
@@ -148,7 +158,7 @@ impl Reconciler {
             return Ok(Progress::More);
         }
         let progress = self.tidy().await?;
-        iptables.and(other_bridges).and(veths).map(|()| progress)
+        iptables.and(other_bridges).and(veths).map(|_| progress)
     }
 
     /// Adopts the switch if the server has said enough. Until then, only does what cannot disturb
@@ -172,9 +182,11 @@ impl Reconciler {
             }
             // The way to the server may lead through this very bridge.
             if matches!(bridge.role, Role::Physical(_)) {
-                let flows = physical::base()
+                let guard = topology.links[id]
+                    .outer
                     .into_iter()
-                    .chain(topology.links[id].outer.map(physical::link));
+                    .flat_map(|end| physical::link(end, Routing::Central));
+                let flows = physical::base().into_iter().chain(guard);
                 writer
                     .seed(flows.map(|flow| flow.with_cookie(COOKIE)).collect())
                     .await
@@ -190,16 +202,24 @@ impl Reconciler {
             return Ok(false);
         }
         let tunnel_flows = match self.tunnel_bridge() {
-            Some(id) => self.switch.writers[id].dump().await.map_err(self.failed(id))?,
+            Some(id) => self.switch.writers[id]
+                .dump()
+                .await
+                .map_err(self.failed(id))?,
             None => Vec::new(),
         };
         self.host.adopt(replica, topology, &tunnel_flows);
-        info!("the first sync is complete, with {} ports", self.host.port_count());
+        info!(
+            "the first sync is complete, with {} ports",
+            self.host.port_count()
+        );
         Ok(true)
     }
 
     async fn write_iptables(&mut self, changes: &firewall::Changes) -> Result<(), Error> {
-        let Some(hybrid) = &mut self.hybrid else { return Ok(()) };
+        let Some(hybrid) = &mut self.hybrid else {
+            return Ok(());
+        };
         self.did_work |= !changes.is_empty();
         hybrid
             .apply(self.host.policy(), changes)
@@ -213,23 +233,36 @@ impl Reconciler {
     /// which nothing can go on. The inner is another's, which holds up only that bridge's ports.
     async fn write_flows(&mut self) -> Result<Result<(), Error>, Error> {
         let mut others = Ok(());
-        // Backwards, so that a gate opens only after the way beyond it has.
-        for (id, ledger) in self.host.ledgers_mut().iter_mut().rev() {
-            match self.switch.writers[id].write(ledger).await {
+        // These go first, so that a gate opens only after the way beyond it has.
+        for (id, _) in self.layout.links() {
+            match self.switch.writers[id]
+                .write(&mut self.host.ledgers_mut()[id], None)
+                .await
+            {
                 Ok(count) => self.did_work |= count > 0,
-                Err(source) => {
-                    let (bridge, is_away) =
-                        (self.layout.bridges[id].name.clone(), source.is_disconnect());
-                    match id {
-                        BridgeId::INTEGRATION => return Err(Error::Flows { bridge, source }),
-                        // Its channel has said so, and wakes the loop when it is back.
-                        _ if is_away => {}
-                        _ => others = Err(Error::Flows { bridge, source }),
-                    }
-                }
+                // Its channel has said so, and wakes the loop when it is back.
+                Err(error) if error.source.is_disconnect() => {}
+                Err(error) => others = Err(self.failed(id)(error.source)),
             }
         }
-        Ok(others)
+        let id = BridgeId::INTEGRATION;
+        loop {
+            let meters = self.host.meters();
+            match self.switch.writers[id]
+                .write(&mut self.host.ledgers_mut()[id], meters)
+                .await
+            {
+                Ok(count) => {
+                    self.did_work |= count > 0;
+                    return Ok(others);
+                }
+                Err(WriteError {
+                    source,
+                    culprit: Some(culprit),
+                }) if self.host.withdraw(&culprit, &source.to_string()) => {}
+                Err(error) => return Err(self.failed(id)(error.source)),
+            }
+        }
     }
 
     /// Keeps a VLAN's new segment from inheriting anything, before any port is tagged with it.
@@ -238,11 +271,16 @@ impl Reconciler {
             self.flush_zone(vlan).await?;
             self.host.leftovers_mut().zones.remove(&vlan);
         }
-        if let Some(id) = self.tunnel_bridge().filter(|&id| self.switch.writers[id].is_in_step())
+        if let Some(id) = self
+            .tunnel_bridge()
+            .filter(|&id| self.switch.writers[id].is_in_step())
             && self.host.leftovers_mut().learned_flows
         {
             let is_valid = |learned| self.host.vouches_for(learned);
-            self.switch.writers[id].prune_learned(is_valid).await.map_err(self.failed(id))?;
+            self.switch.writers[id]
+                .prune_learned(is_valid)
+                .await
+                .map_err(self.failed(id))?;
             self.host.leftovers_mut().learned_flows = false;
         }
         Ok(())
@@ -271,11 +309,18 @@ impl Reconciler {
                 Ok(true) => info!("removed the rules that the iptables_hybrid driver left"),
                 Ok(false) => {}
                 Err(error) => {
-                    warn!("cannot look for rules of the iptables_hybrid driver: {}", Causes(&error))
+                    warn!(
+                        "cannot look for rules of the iptables_hybrid driver: {}",
+                        Causes(&error)
+                    )
                 }
             }
         }
-        Ok(if self.host.absorb(Instant::now()) { Progress::More } else { Progress::Done })
+        Ok(if self.host.absorb(Instant::now()) {
+            Progress::More
+        } else {
+            Progress::Done
+        })
     }
 
     async fn flush_zone(&self, vlan: LocalVlan) -> Result<(), Error> {
@@ -297,7 +342,10 @@ impl Reconciler {
     }
 
     fn failed(&self, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Error {
-        move |source| Error::Flows { bridge: self.layout.bridges[bridge].name.clone(), source }
+        move |source| Error::Flows {
+            bridge: self.layout.bridges[bridge].name.clone(),
+            source,
+        }
     }
 }
 

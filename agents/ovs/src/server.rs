@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use agent_pipeline::dvr::Routing;
 use agent_rpc::notify::{self, Interest, Notification};
 use agent_rpc::{
     AgentState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription, Transport,
@@ -9,10 +10,10 @@ use agent_rpc::{
 use ovs_lib::ovsdb::Replica;
 use serde_json::{Map, Value, json};
 use tokio::task::JoinSet;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use crate::config::{PROGRAM, Settings};
-use crate::host::{Answer, Host, Request, Status};
+use crate::host::{Answer, Host, Request, Status, TrunkCall};
 
 /// The most notifications taken in before the switch gets a look again.
 const MAX_DRAIN: usize = 256;
@@ -35,13 +36,24 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(transport: Transport, settings: &Settings, host: &Host) -> Self {
-        let plugin =
-            PluginClient::new(&transport, &settings.host, format!("ovs-agent-{}", settings.host));
+        let plugin = PluginClient::new(
+            &transport,
+            &settings.host,
+            format!("ovs-agent-{}", settings.host),
+        );
         let mut interest = Interest::new(&settings.host)
-            .resources(plugin.versions(), host.cache().resource_types())
+            .resources(plugin.versions(), host.resource_types())
             .tunnels();
-        if settings.layout.overlay.as_ref().is_some_and(|overlay| overlay.l2_population) {
+        if settings
+            .layout
+            .overlay
+            .as_ref()
+            .is_some_and(|overlay| overlay.l2_population)
+        {
             interest = interest.l2population();
+        }
+        if settings.layout.routing == Routing::Distributed {
+            interest = interest.dvr();
         }
         let mut calls = JoinSet::new();
         let discoverer = plugin.clone();
@@ -95,7 +107,9 @@ impl Server {
     /// Gives the host the news that is waiting.
     pub(crate) fn drain(&mut self, host: &mut Host) {
         for _ in 0..MAX_DRAIN {
-            let Some(event) = self.subscription.try_next() else { break };
+            let Some(event) = self.subscription.try_next() else {
+                break;
+            };
             self.notified(event, host);
         }
         while let Some(joined) = self.calls.try_join_next() {
@@ -110,23 +124,29 @@ impl Server {
         }
         let mut requests: Vec<_> = host.start_pulls().collect();
         // The server announces a port at the endpoint that the agent's record has.
-        if self.heartbeat.as_ref().is_some_and(Heartbeat::is_registered) {
+        if self
+            .heartbeat
+            .as_ref()
+            .is_some_and(Heartbeat::is_registered)
+        {
             requests.extend(host.start_reports(self.report_size, Instant::now()));
         }
         for request in requests {
             let plugin = self.plugin.clone();
-            self.calls.spawn(async move { Some(call(&plugin, request).await) });
+            self.calls
+                .spawn(async move { Some(call(&plugin, request).await) });
         }
     }
 
     /// Keeps the heartbeat true. It stops while the switch is down, so that no port is bound here.
-    pub(crate) fn report_state(&mut self, is_switch_up: bool, replica: &Replica, devices: usize) {
+    pub(crate) fn report_state(&mut self, is_switch_up: bool, replica: &Replica, host: &Host) {
         let mut configurations = self.configurations.clone();
         let capabilities = replica.root().map(
             |root| json!({"datapath_types": root.datapath_types, "iface_types": root.iface_types}),
         );
         configurations.insert("ovs_capabilities".into(), json!(capabilities));
-        configurations.insert("devices".into(), devices.into());
+        configurations.insert("devices".into(), host.port_count().into());
+        configurations.insert("in_distributed_mode".into(), host.is_distributed().into());
         if let Some(heartbeat) = &self.heartbeat {
             heartbeat.set_configurations(configurations.into());
             heartbeat.set_paused(!is_switch_up);
@@ -134,8 +154,12 @@ impl Server {
             let mut state = AgentState::new(PROGRAM.name, "Open vSwitch agent", "N/A", &self.host);
             state.configurations = configurations.into();
             let versions = Some(self.plugin.versions());
-            self.heartbeat =
-                Some(Heartbeat::start(&self.transport, state, self.report_interval, versions));
+            self.heartbeat = Some(Heartbeat::start(
+                &self.transport,
+                state,
+                self.report_interval,
+                versions,
+            ));
         }
     }
 
@@ -168,9 +192,7 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
     match request {
         Request::Pull(request) => {
             let result = plugin.pull(&request).await;
-            if let Err(error) = &result {
-                warn!("cannot fetch from the server, and will try again: {error}");
-            }
+
             Answer::Pull(request, result)
         }
         Request::TunnelSync(kind, local_ip) => {
@@ -180,13 +202,52 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
             });
             Answer::TunnelSync(
                 kind,
-                reply.ok().map(|all| all.iter().map(|peer| peer.ip_address).collect()),
+                reply
+                    .ok()
+                    .map(|all| all.iter().map(|peer| peer.ip_address).collect()),
             )
         }
+        Request::DvrMacs => {
+            // The first call allocates our address, and only then does the list have it.
+            let fetch = async {
+                Ok::<_, agent_rpc::Error>((plugin.dvr_mac().await?, plugin.dvr_macs().await?))
+            };
+            let reply = fetch.await.inspect_err(|error| {
+                warn!("cannot fetch the DVR MAC addresses, and will try again: {error}")
+            });
+            Answer::DvrMacs(reply.ok().map(|(own, all)| {
+                (
+                    own.mac_address,
+                    all.iter().map(|host| host.mac_address).collect(),
+                )
+            }))
+        }
+        Request::Trunk(parent, call) => {
+            let reply = match &call {
+                TrunkCall::Fetch => plugin.trunk_of(parent).await,
+                TrunkCall::Bind(subports) => {
+                    plugin.update_subport_bindings(subports).await.map(|_| None)
+                }
+                TrunkCall::SetStatus(id, status) => plugin
+                    .update_trunk_status(*id, *status)
+                    .await
+                    .map(|()| None),
+            };
+            let reply = reply.map_err(|error| {
+                warn!(
+                    "a call about the trunk of port {parent} failed, and will be repeated: {error}"
+                )
+            });
+            Answer::Trunk(parent, call, reply)
+        }
         Request::Report(report, segments) => {
+            debug!("reporting {:?} for {:?}", report.status, report.ports);
             let (ports, none) = (report.ports.as_slice(), [].as_slice());
-            let (up, down) =
-                if report.status == Status::Down { (none, ports) } else { (ports, none) };
+            let (up, down) = if report.status == Status::Down {
+                (none, ports)
+            } else {
+                (ports, none)
+            };
             let failed = match plugin
                 .update_device_list(up, down, report.status == Status::UpAndRefresh)
                 .await
@@ -208,7 +269,11 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
                     ports.to_vec()
                 }
             };
-            Answer::Report { report, segments, failed }
+            Answer::Report {
+                report,
+                segments,
+                failed,
+            }
         }
     }
 }

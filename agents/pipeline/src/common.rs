@@ -1,6 +1,9 @@
 //! Kinds of flow that every bridge uses.
 
-use ovs_lib::flow::{Action, Flow, Match, OfPort, TableId};
+use ovs_lib::flow::{Action, Field, Flow, Match, OfPort, TableId, eth_type, ip_proto};
+
+pub(crate) const ROUTER_ADVERT: u8 = 134;
+pub(crate) const NEIGHBOUR_ADVERT: u8 = 136;
 
 pub(crate) fn any() -> Match {
     Match::new()
@@ -8,6 +11,12 @@ pub(crate) fn any() -> Match {
 
 pub(crate) fn from(port: OfPort) -> Match {
     Match::new().in_port(port)
+}
+
+pub(crate) fn icmpv6(base: Match, kind: u8) -> Match {
+    base.eth_type(eth_type::IPV6)
+        .ip_proto(ip_proto::ICMPV6)
+        .with(Field::ICMPV6_TYPE, kind)
 }
 
 pub(crate) fn goto(table: TableId, priority: u16, matches: Match, next: TableId) -> Flow {

@@ -7,8 +7,8 @@ use crate::common::{any, drop, from, goto, normal};
 use crate::physical::ProviderSegment;
 use crate::tables::int;
 
-/// Above all that could carry a VIF's packets, such as its anti-spoofing flows.
-const GATE_PRIORITY: u16 = u16::MAX - 1;
+/// The priority of a [`gate`]: above all that could carry a VIF's packets.
+pub const GATE_PRIORITY: u16 = u16::MAX - 1;
 
 /// The path of a packet that no feature claims, down to ordinary switching.
 pub fn base() -> Vec<Flow> {
@@ -40,10 +40,8 @@ pub fn physical_link(link: OfPort) -> Flow {
 
 /// Moves what comes from a physical bridge on `segment` to its local VLAN.
 pub fn segment(link: OfPort, segment: ProviderSegment) -> Flow {
-    let (matches, mut actions) = match segment.provider_vlan {
-        Some(tag) => (from(link).vlan(tag), vec![]),
-        None => (from(link).untagged(), vec![Action::push_vlan()]),
-    };
-    actions.extend([Action::set_vlan(segment.vlan.get()), Action::GotoTable(int::PACKET_RATE)]);
-    Flow::new(int::CLASSIFY, 3, matches, actions)
+    let actions = segment
+        .localize()
+        .chain([Action::GotoTable(int::PACKET_RATE)]);
+    Flow::new(int::CLASSIFY, 3, segment.arriving(link), actions)
 }

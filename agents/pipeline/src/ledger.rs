@@ -25,10 +25,17 @@ pub enum Owner {
     Forwarding(LocalVlan),
     /// A port's delivery without flooding.
     Direct(PortId),
+    /// Other hosts' distributed routers.
+    DvrHosts,
+    /// A segment's distributed routing.
+    Dvr(LocalVlan),
     /// A part of the OpenFlow firewall.
     Firewall(crate::firewall::Part),
     /// The checks on what a port claims to be, where the firewall is not in the switch.
     AntiSpoofing(PortId),
+    /// What the extension at this place in the configured list wants for a port. It comes last, so
+    /// that it never displaces a flow of the agent's own.
+    Extension(usize, PortId),
 }
 
 /// One bridge's desired flows, by owner.
@@ -56,7 +63,10 @@ impl Ledger {
     /// Replaces all that `owner` wants with `flows`. It costs work for that owner only.
     pub fn set(&mut self, owner: Owner, flows: impl IntoIterator<Item = Flow>) {
         self.remove(owner);
-        let keys: Box<[_]> = flows.into_iter().map(|flow| self.claim(owner, flow)).collect();
+        let keys: Box<[_]> = flows
+            .into_iter()
+            .map(|flow| self.claim(owner, flow))
+            .collect();
         if !keys.is_empty() {
             self.keys.insert(owner, keys);
         }
@@ -88,15 +98,22 @@ impl Ledger {
 
     /// Every desired flow, in key order.
     pub fn flows(&self) -> Vec<Flow> {
-        let mut flows: Vec<_> =
-            self.claims.iter().map(|(key, claims)| flow(key, winner(claims))).collect();
+        let mut flows: Vec<_> = self
+            .claims
+            .iter()
+            .map(|(key, claims)| flow(key, winner(claims)))
+            .collect();
         flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         flows
     }
 
     /// The owners that want a flow with this key.
     pub fn owners(&self, key: &FlowKey) -> impl Iterator<Item = Owner> {
-        self.claims.get(key).into_iter().flatten().map(|claim| claim.owner)
+        self.claims
+            .get(key)
+            .into_iter()
+            .flatten()
+            .map(|claim| claim.owner)
     }
 
     /// How many flows are desired.
@@ -110,12 +127,21 @@ impl Ledger {
     }
 
     fn claim(&mut self, owner: Owner, flow: Flow) -> Arc<FlowKey> {
-        let shared = self.claims.get_key_value(&flow.key).map(|(key, _)| Arc::clone(key));
+        let shared = self
+            .claims
+            .get_key_value(&flow.key)
+            .map(|(key, _)| Arc::clone(key));
         let key = shared.unwrap_or_else(|| Arc::new(flow.key));
         self.touch(&key);
         // Nearly every flow has one owner, and a `Vec` would start with room for four.
-        let claims = self.claims.entry(Arc::clone(&key)).or_insert_with(|| Vec::with_capacity(1));
-        claims.push(Claim { owner, actions: flow.actions.into() });
+        let claims = self
+            .claims
+            .entry(Arc::clone(&key))
+            .or_insert_with(|| Vec::with_capacity(1));
+        claims.push(Claim {
+            owner,
+            actions: flow.actions.into(),
+        });
         key
     }
 
@@ -158,8 +184,11 @@ mod tests {
     #[test]
     fn only_what_differs_is_sent() {
         let mut ledger = Ledger::default();
-        let (kept, old, new) =
-            ("priority=1,actions=drop", "priority=2,actions=drop", "priority=3,actions=drop");
+        let (kept, old, new) = (
+            "priority=1,actions=drop",
+            "priority=2,actions=drop",
+            "priority=3,actions=drop",
+        );
         ledger.set(Owner::Base, flows(&[kept, old]));
         assert_eq!(ledger.take_changes(), adds(&[kept, old]));
 
@@ -184,12 +213,18 @@ mod tests {
         ledger.remove(Owner::Base);
         assert_eq!(ledger.take_changes(), []);
         ledger.remove(Owner::Links);
-        assert_eq!(ledger.take_changes(), [FlowMod::DeleteStrict(shared[0].key.clone())]);
+        assert_eq!(
+            ledger.take_changes(),
+            [FlowMod::DeleteStrict(shared[0].key.clone())]
+        );
     }
 
     #[test]
     fn a_conflict_has_one_winner_in_either_order() {
-        let claims = [(Owner::Base, "actions=drop"), (Owner::Links, "actions=NORMAL")];
+        let claims = [
+            (Owner::Base, "actions=drop"),
+            (Owner::Links, "actions=NORMAL"),
+        ];
         for order in [[0, 1], [1, 0]] {
             let mut ledger = Ledger::default();
             for (owner, text) in order.map(|index| claims[index]) {

@@ -5,12 +5,14 @@
 
 mod common;
 pub mod direct;
+pub mod dvr;
 pub mod fdb;
 pub mod firewall;
 pub mod integration;
 mod ledger;
 pub mod names;
 pub mod physical;
+pub mod qos;
 pub mod tables;
 pub mod tunnel;
 

@@ -215,6 +215,8 @@ tables! {
         ofport: Option<OfPort>,
         /// Why the switch could not open it.
         error: Option<String>,
+        /// `up` or `down`, for a device that has a link.
+        link_state: Option<String>,
         /// The Ethernet address asked for.
         mac: Option<String>,
         /// The MTU asked for.

@@ -3,10 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use agent_pipeline::dvr::{Routing, Uplink};
 use agent_pipeline::names;
 use agent_pipeline::tables::{int, phys, tun};
 use agent_runtime::{Config, ConfigError, OvsdbOptions};
 use neutron_types::TunnelType;
+use ovs_lib::flow::TableId;
 use ovs_lib::openflow::Scope;
 use ovs_lib::ovsdb::Tunnel;
 
@@ -28,11 +30,17 @@ pub(crate) struct PerBridge<T>(Vec<T>);
 
 impl<T> PerBridge<T> {
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = (BridgeId, &T)> {
-        self.0.iter().enumerate().map(|(index, value)| (BridgeId(index), value))
+        self.0
+            .iter()
+            .enumerate()
+            .map(|(index, value)| (BridgeId(index), value))
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = (BridgeId, &mut T)> {
-        self.0.iter_mut().enumerate().map(|(index, value)| (BridgeId(index), value))
+        self.0
+            .iter_mut()
+            .enumerate()
+            .map(|(index, value)| (BridgeId(index), value))
     }
 
     pub(crate) fn map<U>(&self, make: impl FnMut(&T) -> U) -> PerBridge<U> {
@@ -63,10 +71,18 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// The flows on such a bridge that are the agent's to keep.
-    pub(crate) fn scope(&self) -> Scope {
+    pub(crate) fn uplink(&self) -> Option<Uplink> {
         match self {
-            Self::Integration => Scope::tables(int::OWNED.iter().copied()),
+            Self::Integration => None,
+            Self::Tunnel => Some(Uplink::Tunnel),
+            Self::Physical(_) => Some(Uplink::Physical),
+        }
+    }
+
+    /// The flows on such a bridge that are the agent's to keep.
+    pub(crate) fn scope(&self, extension_tables: &[TableId]) -> Scope {
+        match self {
+            Self::Integration => Scope::tables(int::OWNED.iter().chain(extension_tables).copied()),
             Self::Tunnel => Scope::tables(tun::OWNED.iter().copied())
                 .excluding(tun::UNICAST, tun::LEARNED_PRIORITY),
             Self::Physical(_) => Scope::tables(phys::OWNED.iter().copied()),
@@ -103,7 +119,7 @@ pub(crate) struct Overlay {
     pub(crate) types: Vec<TunnelType>,
     pub(crate) local_ip: IpAddr,
     pub(crate) l2_population: bool,
-    pub(crate) arp_responder: bool,
+    arp_responder: bool,
     vxlan_port: u16,
     dont_fragment: bool,
     checksum: bool,
@@ -140,6 +156,7 @@ pub(crate) struct Igmp {
 pub(crate) struct Layout {
     pub(crate) bridges: PerBridge<ManagedBridge>,
     pub(crate) overlay: Option<Overlay>,
+    pub(crate) routing: Routing,
     /// The patch that a tunnel bridge has on the integration bridge, whether or not one is in use.
     pub(crate) tunnel_patch: String,
     pub(crate) datapath_type: String,
@@ -163,32 +180,68 @@ impl Layout {
             if bridges.iter().any(|other| other.name == name) {
                 return Err(config.error("ovs", option, format!("bridge {name} is used twice")));
             }
-            bridges.push(ManagedBridge { name: name.into(), role, link });
+            bridges.push(ManagedBridge {
+                name: name.into(),
+                role,
+                link,
+            });
             Ok(BridgeId(bridges.len() - 1))
         };
 
-        add("integration_bridge", &ovsdb.integration_bridge, Role::Integration, None)?;
+        add(
+            "integration_bridge",
+            &ovsdb.integration_bridge,
+            Role::Integration,
+            None,
+        )?;
         let mut overlay = None;
         if !options.tunnel_types.is_empty() {
-            let (inner, outer) =
-                (options.int_peer_patch_port.clone(), options.tun_peer_patch_port.clone());
-            let link = Link { inner, outer, kind: LinkKind::Patch };
-            let bridge = add("tunnel_bridge", &options.tunnel_bridge, Role::Tunnel, Some(link))?;
+            let (inner, outer) = (
+                options.int_peer_patch_port.clone(),
+                options.tun_peer_patch_port.clone(),
+            );
+            let link = Link {
+                inner,
+                outer,
+                kind: LinkKind::Patch,
+            };
+            let bridge = add(
+                "tunnel_bridge",
+                &options.tunnel_bridge,
+                Role::Tunnel,
+                Some(link),
+            )?;
             overlay = Some(read_overlay(config, options, bridge)?);
         }
         let kind = match options.use_veth_interconnection {
-            true => LinkKind::Veth { mtu: options.veth_mtu },
+            true => LinkKind::Veth {
+                mtu: options.veth_mtu,
+            },
             false => LinkKind::Patch,
         };
         for (network, bridge) in &options.bridge_mappings {
             let inner = names::link_end(names::INTEGRATION_END, bridge);
-            let link = Link { inner, outer: names::link_end(names::PHYSICAL_END, bridge), kind };
-            add("bridge_mappings", bridge, Role::Physical(network.clone()), Some(link))?;
+            let link = Link {
+                inner,
+                outer: names::link_end(names::PHYSICAL_END, bridge),
+                kind,
+            };
+            add(
+                "bridge_mappings",
+                bridge,
+                Role::Physical(network.clone()),
+                Some(link),
+            )?;
         }
 
         Ok(Self {
             bridges: PerBridge(bridges),
             overlay,
+            routing: if options.enable_distributed_routing {
+                Routing::Distributed
+            } else {
+                Routing::Central
+            },
             tunnel_patch: options.int_peer_patch_port.clone(),
             datapath_type: ovsdb.datapath_type,
             mac_table_size: options.bridge_mac_table_size,
@@ -207,14 +260,25 @@ impl Layout {
         &self.bridges[BridgeId::INTEGRATION].name
     }
 
+    pub(crate) fn has_arp_responder(&self) -> bool {
+        self.overlay
+            .as_ref()
+            .is_some_and(|overlay| overlay.arp_responder)
+    }
+
     pub(crate) fn physical_bridge(&self, network: &str) -> Option<BridgeId> {
         let serves = |role: &Role| matches!(role, Role::Physical(name) if name == network);
-        self.bridges.iter().find(|(_, bridge)| serves(&bridge.role)).map(|(id, _)| id)
+        self.bridges
+            .iter()
+            .find(|(_, bridge)| serves(&bridge.role))
+            .map(|(id, _)| id)
     }
 
     /// Each bridge that has a link to the integration bridge.
     pub(crate) fn links(&self) -> impl Iterator<Item = (BridgeId, &Link)> {
-        self.bridges.iter().filter_map(|(id, bridge)| Some((id, bridge.link.as_ref()?)))
+        self.bridges
+            .iter()
+            .filter_map(|(id, bridge)| Some((id, bridge.link.as_ref()?)))
     }
 }
 
@@ -227,13 +291,25 @@ fn read_overlay(
     if options.dscp.is_some_and(|dscp| dscp > 63) {
         return Err(config.error("agent", "dscp", "expected 0 to 63"));
     }
-    let fixed_tos = options.dscp.filter(|&dscp| dscp > 0).map(|dscp| (dscp << 2).to_string());
+    if options.enable_distributed_routing && !options.l2_population {
+        return Err(config.error(
+            "agent",
+            "enable_distributed_routing",
+            "with tunnels it needs l2_population",
+        ));
+    }
+    let fixed_tos = options
+        .dscp
+        .filter(|&dscp| dscp > 0)
+        .map(|dscp| (dscp << 2).to_string());
     Ok(Overlay {
         bridge,
         types: options.tunnel_types.clone(),
         local_ip: options.local_ip.ok_or_else(missing)?,
         l2_population: options.l2_population,
-        arp_responder: options.arp_responder && options.l2_population,
+        // The answer to a distributed router's ARP request would go to the asked host's own router.
+        arp_responder: (options.arp_responder || options.enable_distributed_routing)
+            && options.l2_population,
         vxlan_port: options.vxlan_udp_port.get(),
         dont_fragment: options.dont_fragment,
         checksum: options.tunnel_csum,

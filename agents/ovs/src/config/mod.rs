@@ -6,6 +6,7 @@ mod placement;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{self, Driver};
@@ -16,11 +17,15 @@ use serde_json::{Map, Value, json};
 
 pub(crate) use self::layout::{BridgeId, Layout, Link, LinkKind, Overlay, PerBridge, Role};
 use self::options::AgentOptions;
-pub use self::options::PROGRAM;
+pub use self::options::{OPTIONS, PROGRAM};
+use crate::extension::{Extension, Qos};
 
 /// Each firewall driver's alias, and the class paths that deployments name it by.
 const DRIVERS: [(Driver, &[&str]); 3] = [
-    (Driver::Noop, &["noop", "neutron.agent.firewall.NoopFirewallDriver"]),
+    (
+        Driver::Noop,
+        &["noop", "neutron.agent.firewall.NoopFirewallDriver"],
+    ),
     (
         Driver::Hybrid,
         &[
@@ -54,6 +59,8 @@ pub struct Settings {
     pub(crate) run_dir: PathBuf,
     pub(crate) layout: Layout,
     pub(crate) firewall: firewall::Settings,
+    pub(crate) extensions: Vec<Arc<dyn Extension>>,
+    pub(crate) trunk_enabled: bool,
     pub(crate) drop_flows_on_start: bool,
 
     pub(crate) minimize_polling: bool,
@@ -65,17 +72,24 @@ pub struct Settings {
 impl Settings {
     /// Reads the settings from a configuration that was loaded for [`PROGRAM`].
     pub fn read(config: &Config) -> Result<Self, ConfigError> {
+        Self::read_with(config, Vec::new())
+    }
+
+    /// As [`read`](Self::read), with more extensions for `[agent] extensions` to choose from.
+    pub fn read_with(
+        config: &Config,
+        mut extensions: Vec<Arc<dyn Extension>>,
+    ) -> Result<Self, ConfigError> {
         let (common, options): (CommonOptions, AgentOptions) = (config.read()?, config.read()?);
-        if let Some(name) = options.extensions.first() {
-            let problem = format!("there is no extension {name:?}; this agent has none");
-            return Err(config.error("agent", "extensions", problem));
-        }
+        extensions.push(Arc::new(Qos {
+            meters_bandwidth: options.qos_meter_bandwidth,
+        }));
+        let extensions = choose_extensions(config, &options.extensions, &extensions)?;
         let layout = Layout::read(config, &options)?;
         let firewall = read_firewall(config, &options)?;
         let ovsdb = agent_runtime::ovsdb_settings(config)?;
 
-        let mut configurations =
-            placement::report(config, common.host.as_str(), &options.bridge_mappings)?;
+        let mut configurations = placement::report(config, common.host.as_str(), &options)?;
         let fields = [
             ("bridge_mappings", json!(options.bridge_mappings)),
             ("integration_bridge", json!(layout.integration_bridge())),
@@ -84,9 +98,11 @@ impl Settings {
             ("tunnel_types", json!(options.tunnel_types)),
             ("tunneling_ip", json!(options.local_ip)),
             ("l2_population", json!(options.l2_population)),
-            ("arp_responder_enabled", json!(options.arp_responder && options.l2_population)),
-            ("enable_distributed_routing", json!(false)),
-            ("in_distributed_mode", json!(false)),
+            ("arp_responder_enabled", json!(layout.has_arp_responder())),
+            (
+                "enable_distributed_routing",
+                json!(options.enable_distributed_routing),
+            ),
             ("extensions", json!(options.extensions)),
             ("ovs_hybrid_plug", json!(firewall.driver == Driver::Hybrid)),
             ("baremetal_smartnic", json!(false)),
@@ -107,12 +123,18 @@ impl Settings {
                 .probe_interval(options.of_inactivity_probe.max(MIN_SILENCE)),
             layout,
             firewall,
+            extensions,
+            trunk_enabled: options.trunk_enabled,
             drop_flows_on_start: options.drop_flows_on_start,
             minimize_polling: options.minimize_polling,
             polling_interval: options.polling_interval,
             respawn_interval: options.ovsdb_monitor_respawn_interval,
             quit_timeout: options.quitting_rpc_timeout,
         })
+    }
+
+    pub(crate) fn uses_iptables(&self) -> bool {
+        self.firewall.driver == Driver::Hybrid && self.firewall.enable_security_group
     }
 }
 
@@ -127,8 +149,34 @@ fn run_dir(database: &Endpoint) -> PathBuf {
         Endpoint::Unix(socket) => socket.parent(),
         _ => None,
     };
-    let default = || beside_database.unwrap_or(Path::new("/var/run/openvswitch")).to_owned();
+    let default = || {
+        beside_database
+            .unwrap_or(Path::new("/var/run/openvswitch"))
+            .to_owned()
+    };
     std::env::var_os("OVS_RUNDIR").map_or_else(default, PathBuf::from)
+}
+
+fn choose_extensions(
+    config: &Config,
+    names: &[String],
+    available: &[Arc<dyn Extension>],
+) -> Result<Vec<Arc<dyn Extension>>, ConfigError> {
+    let mut chosen = Vec::<Arc<dyn Extension>>::new();
+    for name in names {
+        let Some(extension) = available.iter().find(|extension| extension.name() == name) else {
+            let known: Vec<_> = available.iter().map(|extension| extension.name()).collect();
+            let problem = format!(
+                "there is no extension {name:?}; this agent has {}",
+                known.join(", ")
+            );
+            return Err(config.error("agent", "extensions", problem));
+        };
+        if chosen.iter().all(|other| other.name() != name) {
+            chosen.push(Arc::clone(extension));
+        }
+    }
+    Ok(chosen)
 }
 
 fn read_firewall(
@@ -136,15 +184,19 @@ fn read_firewall(
     options: &AgentOptions,
 ) -> Result<firewall::Settings, ConfigError> {
     let name = options.firewall_driver.as_deref().unwrap_or("noop");
-    let Some(&(driver, _)) =
-        DRIVERS.iter().find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
+    let Some(&(driver, _)) = DRIVERS
+        .iter()
+        .find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
     else {
         let problem =
             format!("there is no driver {name:?}; use openvswitch, iptables_hybrid or noop");
         return Err(config.error("securitygroup", "firewall_driver", problem));
     };
     let ethertype = |text: &String| {
-        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+        let digits = text
+            .strip_prefix("0x")
+            .or(text.strip_prefix("0X"))
+            .unwrap_or(text);
         u16::from_str_radix(digits, 16).map_err(|_| {
             config.error(
                 "securitygroup",
@@ -156,8 +208,11 @@ fn read_firewall(
     let mut settings = firewall::Settings::new(driver);
     settings.enable_security_group = options.enable_security_group;
     settings.enable_ipset = options.enable_ipset;
-    settings.permitted_ethertypes =
-        options.permitted_ethertypes.iter().map(ethertype).collect::<Result<BTreeSet<_>, _>>()?;
+    settings.permitted_ethertypes = options
+        .permitted_ethertypes
+        .iter()
+        .map(ethertype)
+        .collect::<Result<BTreeSet<_>, _>>()?;
     settings.explicitly_egress_direct = options.explicitly_egress_direct;
     Ok(settings)
 }
@@ -189,20 +244,52 @@ pub(crate) mod tests {
         ] {
             let settings = settings(&format!("[securitygroup]\nfirewall_driver = {name}")).unwrap();
             assert_eq!(settings.firewall.driver, driver);
-            assert_eq!(settings.configurations["ovs_hybrid_plug"], driver == Driver::Hybrid);
+            assert_eq!(
+                settings.configurations["ovs_hybrid_plug"],
+                driver == Driver::Hybrid
+            );
         }
     }
 
     #[test]
     fn a_bad_value_is_refused_with_its_line_and_cause() {
         for (text, option, cause) in [
-            ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver", "\"iptables\""),
-            ("[securitygroup]\npermitted_ethertypes = 0x4008,zz", "permitted_ethertypes", "\"zz\""),
-            ("[agent]\nextensions = sfc", "extensions", "\"sfc\""),
-            ("[agent]\ntunnel_types = stt", "tunnel_types", "vxlan, gre or geneve"),
+            (
+                "[securitygroup]\nfirewall_driver = iptables",
+                "firewall_driver",
+                "\"iptables\"",
+            ),
+            (
+                "[securitygroup]\npermitted_ethertypes = 0x4008,zz",
+                "permitted_ethertypes",
+                "\"zz\"",
+            ),
+            (
+                "[agent]\nextensions = sfc",
+                "extensions",
+                "\"sfc\"; this agent has qos",
+            ),
+            (
+                "[agent]\nenable_distributed_routing = on\ntunnel_types = gre",
+                "enable_distributed_routing",
+                "l2_population",
+            ),
+            (
+                "[agent]\ntunnel_types = stt",
+                "tunnel_types",
+                "vxlan, gre or geneve",
+            ),
             ("[agent]\ndscp = 64\ntunnel_types = gre", "dscp", "0 to 63"),
-            ("[ovs]\nbridge_mappings = a:br-x,b:br-x", "bridge_mappings", "used twice"),
-            ("[ovs]\nbridge_mappings = a:br-int", "bridge_mappings", "used twice"),
+            (
+                "[ovs]\nbridge_mappings = a:br-x,b:br-x",
+                "bridge_mappings",
+                "used twice",
+            ),
+            (
+                "[ovs]\nbridge_mappings = a:br-int",
+                "bridge_mappings",
+                "used twice",
+            ),
             (
                 "[ovs]\nresource_provider_bandwidths = br-x:1:1",
                 "bandwidths",
@@ -211,7 +298,9 @@ pub(crate) mod tests {
         ] {
             let error = settings(text).unwrap_err().to_string();
             assert!(
-                ["agent.conf:2", option, cause].iter().all(|part| error.contains(part)),
+                ["agent.conf:2", option, cause]
+                    .iter()
+                    .all(|part| error.contains(part)),
                 "{error}"
             );
         }
@@ -220,7 +309,10 @@ pub(crate) mod tests {
     #[test]
     fn tunnels_need_an_endpoint() {
         assert!(
-            settings("[agent]\ntunnel_types = gre").unwrap_err().to_string().contains("local_ip")
+            settings("[agent]\ntunnel_types = gre")
+                .unwrap_err()
+                .to_string()
+                .contains("local_ip")
         );
         assert!(settings("[agent]\ntunnel_types = gre\n[ovs]\nlocal_ip = 2001:db8::1").is_ok());
     }

@@ -5,20 +5,17 @@ use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::time::Duration;
 
-use agent_runtime::{Options, Program, Unsupported};
+use agent_runtime::{Declaration, Options, Program, Unsupported};
 use neutron_types::TunnelType;
+
+/// The agent's own options, for a [`Program`] that has others too.
+pub const OPTIONS: &[Declaration] = AgentOptions::DECLARED;
 
 /// The agent's name and options, for [`agent_runtime::run`].
 pub const PROGRAM: Program = Program {
     name: "neutron-openvswitch-agent",
-    options: &[AgentOptions::DECLARED, PlacementOptions::DECLARED],
+    options: &[OPTIONS],
     unsupported: &[
-        Unsupported::refused_if(
-            "agent",
-            "enable_distributed_routing",
-            true,
-            "distributed routing is not built",
-        ),
         Unsupported::refused_if(
             "agent",
             "baremetal_smartnic",
@@ -26,7 +23,11 @@ pub const PROGRAM: Program = Program {
             "smart NIC ports are not supported",
         ),
         Unsupported::ignored("ovs", "enable_tunneling", "tunnel_types turns tunnels on"),
-        Unsupported::ignored("agent", "prevent_arp_spoofing", "each port's port security decides"),
+        Unsupported::ignored(
+            "agent",
+            "prevent_arp_spoofing",
+            "each port's port security decides",
+        ),
     ],
 };
 
@@ -69,6 +70,10 @@ agent_runtime::options! {
             igmp_flood_reports: bool = true,
             /// Flood multicast whose group has no members.
             igmp_flood_unregistered: bool = false,
+            /// Enforce bandwidth limits by meters, not by policing and queues.
+            qos_meter_bandwidth: bool = false,
+            /// Wire trunks and their subports.
+            trunk_enabled: bool = true,
         }
         agent {
             /// The overlays to carry: any of `vxlan`, `gre` and `geneve`.
@@ -89,7 +94,9 @@ agent_runtime::options! {
             dscp_inherit: bool = false,
             /// The MTU of the veth pairs under `use_veth_interconnection`.
             veth_mtu: Option<u32> = 9000,
-            /// The extensions to run.
+            /// Serve distributed routers. With tunnels it needs `l2_population`.
+            enable_distributed_routing: bool = false,
+            /// The extensions to run. `qos` is built in.
             extensions: Vec<String>,
             /// Send a port's unicast straight to its destination or uplink, never flooding it.
             explicitly_egress_direct: bool = false,
@@ -114,11 +121,6 @@ agent_runtime::options! {
             /// More Ethernet types, in hex, that the `openvswitch` driver lets through.
             permitted_ethertypes: Vec<String>,
         }
-    }
-}
-
-agent_runtime::options! {
-    pub(super) struct PlacementOptions {
         ovs {
             /// The bandwidth to offer, in kbit/s, as `bridge:egress:ingress`.
             resource_provider_bandwidths: Vec<String>,

@@ -18,7 +18,13 @@ use crate::switch::{Topology, tunnel_ports};
 impl Host {
     /// Whether the server has told all about every port that may be carrying traffic.
     pub(crate) fn can_sync(&self) -> bool {
-        let mut tagged = self.ports.iter().filter(|(_, port)| access_vlan(&port.vif).is_some());
+        if self.routers.is_some() && !self.is_distributed() {
+            return false;
+        }
+        let mut tagged = self
+            .ports
+            .iter()
+            .filter(|(_, port)| access_vlan(&port.vif).is_some());
         tagged.all(|(&id, _)| {
             matches!(self.cache.port(id), Lookup::Absent) || self.cache.is_complete(id)
         })
@@ -36,17 +42,29 @@ impl Host {
             }
         }
         by_vlan.retain(|&vlan, _| self.vlans.by_vlan(vlan).is_some());
-        let endpoints: BTreeMap<_, _> =
-            topology.tunnels.iter().map(|(&(_, ip), &port)| (port, ip)).collect();
-        let recover =
-            |(vlan, flows)| (vlan, tunnel::recover(flows, |port| endpoints.get(&port).copied()));
+        let endpoints: BTreeMap<_, _> = topology
+            .tunnels
+            .iter()
+            .map(|(&(_, ip), &port)| (port, ip))
+            .collect();
+        let recover = |(vlan, flows)| {
+            (
+                vlan,
+                tunnel::recover(flows, |port| endpoints.get(&port).copied()),
+            )
+        };
         let mut fdbs: BTreeMap<_, _> = by_vlan.into_iter().map(recover).collect();
         fdbs.retain(|_, fdb| !fdb.endpoints().is_empty());
 
         if let Some(overlay) = &self.layout.overlay {
             let local_ip = Some(overlay.local_ip);
             let has_moved = tunnel_ports(replica, &self.layout).any(|tunnel| {
-                tunnel.interface.options.get("local_ip").and_then(|ip| ip.parse().ok()) != local_ip
+                tunnel
+                    .interface
+                    .options
+                    .get("local_ip")
+                    .and_then(|ip| ip.parse().ok())
+                    != local_ip
             });
             // Only l2population makes flows for remote ports.
             let was_populated = fdbs.values().any(|fdb| fdb.has_ports());
@@ -54,7 +72,9 @@ impl Host {
                 info!(
                     "local_ip or l2_population may have changed, so every port is reported again"
                 );
-                self.ports.values_mut().for_each(|port| port.told = Told::Nothing);
+                self.ports
+                    .values_mut()
+                    .for_each(|port| port.told = Told::Nothing);
             }
         }
         self.peers.recover(topology.tunnels.keys().copied(), fdbs);
@@ -80,8 +100,12 @@ impl Host {
                 && presence_of(&self.cache, id, &self.name).is_ok()
                 && port.vif.other_config.get(NETWORK_KEY) == Some(&segment.network.to_string())
             {
-                let recorded =
-                    |key| port.vif.other_config.get(key).and_then(|text| text.parse::<u32>().ok());
+                let recorded = |key| {
+                    port.vif
+                        .other_config
+                        .get(key)
+                        .and_then(|text| text.parse::<u32>().ok())
+                };
                 let is_renumbered =
                     recorded(SEGMENTATION_KEY) != segment.segmentation_id.map(|id| id.0);
                 let is_retagged = recorded("tag") != Some(vlan.get().into());

@@ -7,14 +7,17 @@
 
 mod adoption;
 mod binding;
+mod extensions;
 mod filter;
 mod peers;
 mod port;
 mod requests;
+mod routing;
 mod segments;
 mod status;
 #[cfg(test)]
 mod tests;
+mod trunks;
 mod vifs;
 mod wiring;
 
@@ -22,23 +25,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use agent_pipeline::Ledger;
+use agent_pipeline::dvr::Routing;
 use agent_pipeline::firewall::{self, Driver, Policy};
 use agent_pipeline::tunnel::Learned;
 use agent_rpc::cache::ResourceCache;
 use agent_rpc::notify::Notification;
+use agent_rpc::resources::ResourceType;
 use neutron_types::{LocalVlan, PortId};
+use ovs_lib::flow::MeterId;
+use ovs_lib::openflow::Meter;
 use vlan_manager::VlanManager;
 
+use self::extensions::Extensions;
 use self::filter::Filter;
 use self::peers::Peers;
 use self::port::LocalPort;
 pub(crate) use self::requests::{Answer, Request};
+use self::routing::Routers;
 use self::segments::Segments;
 pub(crate) use self::status::Status;
 use self::status::StatusQueue;
+pub(crate) use self::trunks::TrunkCall;
+use self::trunks::Trunks;
 use self::vifs::Vifs;
-use crate::config::{BridgeId, Layout, PerBridge};
-use crate::switch::{Peer, Topology};
+use crate::config::{BridgeId, Layout, PerBridge, Settings};
+use crate::switch::{Culprit, Peer, Topology};
 
 pub(crate) struct Host {
     name: String,
@@ -55,8 +66,11 @@ pub(crate) struct Host {
     dirty: BTreeSet<PortId>,
     vlans: VlanManager,
     peers: Peers,
+    routers: Option<Routers>,
+    trunks: Option<Trunks>,
 
     filter: Filter,
+    extensions: Extensions,
     segments: Segments,
     ledgers: PerBridge<Ledger>,
     leftovers: Leftovers,
@@ -84,8 +98,13 @@ pub(crate) struct Tally {
 }
 
 impl Host {
-    pub(crate) fn new(name: &str, layout: Layout, firewall: firewall::Settings) -> Self {
-        let mut cache = ResourceCache::new(name);
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let (layout, firewall) = (settings.layout.clone(), settings.firewall.clone());
+        let extensions = Extensions::new(settings.extensions.clone());
+        let mut cache = ResourceCache::new(&settings.host);
+        if extensions.enforce_qos() {
+            cache = cache.with_qos();
+        }
         if firewall.driver == Driver::Noop || !firewall.enable_security_group {
             cache = cache.without_security_groups();
         }
@@ -95,7 +114,12 @@ impl Host {
         let mut ledgers = layout.bridges.map(|_| Ledger::default());
         segments::write_base(&mut ledgers, &layout, is_direct);
         Self {
-            name: name.into(),
+            name: settings.host.clone(),
+            routers: (layout.routing == Routing::Distributed).then(Routers::default),
+            trunks: settings
+                .trunk_enabled
+                .then(|| Trunks::new(!settings.uses_iptables())),
+            extensions,
             peers: Peers::new(layout.overlay.clone()),
             layout,
             is_direct,
@@ -119,14 +143,25 @@ impl Host {
     pub(crate) fn notify(&mut self, notification: Notification) {
         match notification {
             Notification::Pushes(pushes) => {
-                pushes.into_iter().for_each(|push| self.cache.apply_push(push))
+                for push in pushes {
+                    self.trunks
+                        .iter_mut()
+                        .for_each(|trunks| trunks.notice(&push));
+                    self.cache.apply_push(push);
+                }
             }
+            Notification::DvrMacs(hosts) => self
+                .routers
+                .iter_mut()
+                .for_each(|routers| routers.announce(&hosts)),
             Notification::TunnelUpdate(tunnel) => self.peers.add_host((tunnel.kind, tunnel.ip)),
             Notification::TunnelDelete(tunnel) => self.peers.remove_host((tunnel.kind, tunnel.ip)),
             Notification::FdbAdd(entries) => self.peers.add_entries(&entries),
             Notification::FdbRemove(entries) => self.peers.remove_entries(&entries),
             Notification::FdbUpdate(changes) => {
-                changes.iter().for_each(|change| self.peers.change_addresses(change));
+                changes
+                    .iter()
+                    .for_each(|change| self.peers.change_addresses(change));
             }
             _ => {}
         }
@@ -136,6 +171,8 @@ impl Host {
     pub(crate) fn resync(&mut self) {
         self.cache.invalidate();
         self.peers.invalidate();
+        self.routers.iter_mut().for_each(Routers::invalidate);
+        self.trunks.iter_mut().for_each(Trunks::invalidate);
         self.status.retry_now();
         self.ports.values_mut().for_each(LocalPort::doubt_status);
         self.dirty.extend(self.ports.keys());
@@ -146,7 +183,9 @@ impl Host {
         let changes = self.cache.take_changes();
         self.filter.absorb(&self.cache, &changes);
         self.peers.expire(now);
-        let is_shared = !(changes.networks.is_empty() && changes.security_groups.is_empty());
+        let is_shared = !(changes.networks.is_empty()
+            && changes.security_groups.is_empty()
+            && changes.qos_policies.is_empty());
         for (id, port) in &self.ports {
             if is_shared
                 || changes.ports.contains(id)
@@ -156,13 +195,28 @@ impl Host {
             }
         }
         let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
-        policy_changed || !self.dirty.is_empty() || self.peers.has_changes()
+        let routers_changed = self
+            .routers
+            .as_ref()
+            .is_some_and(|routers| routers.is_changed);
+        let trunks_changed = self
+            .trunks
+            .as_mut()
+            .is_some_and(|trunks| trunks.take_changed(&changes.ports, now));
+        policy_changed
+            || routers_changed
+            || trunks_changed
+            || !self.dirty.is_empty()
+            || self.peers.has_changes()
     }
 
     /// Brings the desired flows up to date. Returns what changed in the firewall's policy.
     pub(crate) fn plan(&mut self, topology: &Topology, now: Instant) -> firewall::Changes {
         self.absorb(now);
-        if self.segments.write_links(&mut self.ledgers, &self.layout, topology, self.is_direct) {
+        let links_changed =
+            self.segments
+                .write_links(&mut self.ledgers, &self.layout, topology, self.is_direct);
+        if links_changed {
             self.leftovers.learned_flows = true;
             self.dirty.extend(self.ports.keys());
         }
@@ -177,15 +231,26 @@ impl Host {
             &mut self.peers,
         );
         self.peers.planned();
+        self.route(topology, links_changed);
         self.end_adoption();
-        self.filter.compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
+        self.filter
+            .compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
     }
 
     /// When something is next due without any input.
     pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let patience = self.ports.values().filter_map(|port| port.patience);
-        let deadlines =
-            patience.chain(self.peers.next_deadline(now)).chain(self.status.next_retry(now));
+        let routers = self
+            .routers
+            .as_ref()
+            .and_then(|routers| routers.next_deadline(now));
+        let trunks = self.trunks.iter().flat_map(|trunks| trunks.deadlines(now));
+        let others = [
+            self.peers.next_deadline(now),
+            self.status.next_retry(now),
+            routers,
+        ];
+        let deadlines = patience.chain(trunks).chain(others.into_iter().flatten());
         deadlines.filter(|deadline| *deadline > now).min()
     }
 
@@ -194,6 +259,17 @@ impl Host {
         let mut peers = self.segments.peers();
         peers.extend(self.peers.full_mesh());
         peers
+    }
+
+    /// The meters that the integration bridge should have, unless they are not ours to keep.
+    pub(crate) fn meters(&self) -> Option<BTreeMap<MeterId, Meter>> {
+        self.extensions.meters()
+    }
+
+    /// Stops wanting something that the switch refused, if it is an extension's. Returns whether it was.
+    pub(crate) fn withdraw(&mut self, culprit: &Culprit, reason: &str) -> bool {
+        self.extensions
+            .withdraw(culprit, reason, &mut self.ledgers[BridgeId::INTEGRATION])
     }
 
     /// Whether a flow that the switch learned may stay.
@@ -208,8 +284,10 @@ impl Host {
 
     pub(crate) fn confirm_purged(&mut self, vlan: LocalVlan) {
         self.vlans.confirm_purged(vlan);
-        let starved =
-            self.ports.iter().filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
+        let starved = self
+            .ports
+            .iter()
+            .filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
         self.dirty.extend(starved.map(|(id, _)| id));
     }
 
@@ -217,8 +295,15 @@ impl Host {
         self.is_synced
     }
 
-    pub(crate) fn cache(&self) -> &ResourceCache {
-        &self.cache
+    pub(crate) fn is_distributed(&self) -> bool {
+        self.routers.as_ref().is_some_and(Routers::is_known)
+    }
+
+    /// The types whose pushes it needs.
+    pub(crate) fn resource_types(&self) -> Vec<ResourceType> {
+        let mut types = self.cache.resource_types();
+        types.extend(self.trunks.is_some().then_some(ResourceType::SubPort));
+        types
     }
 
     pub(crate) fn policy(&self) -> &Policy {
@@ -239,7 +324,9 @@ impl Host {
 
     pub(crate) fn take_tally(&mut self) -> Tally {
         let mut tally = std::mem::take(&mut self.tally);
-        tally.updated.retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
+        tally
+            .updated
+            .retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
         tally
     }
 }

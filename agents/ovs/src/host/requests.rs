@@ -7,12 +7,14 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use agent_rpc::cache::{PullRequest, Pulled};
-use neutron_types::{LocalVlan, PortId, TunnelType};
+use agent_rpc::resources::Trunk;
+use neutron_types::{LocalVlan, MacAddr, PortId, TunnelType};
 
 use super::Host;
 use super::binding::Presence;
 use super::port::{Live, Told};
 use super::status::Report;
+use super::trunks::TrunkCall;
 
 /// More would only take the server's time from pulls, but one slow call must not hold up all others.
 const MAX_REPORTS_IN_FLIGHT: usize = 2;
@@ -23,6 +25,9 @@ pub(crate) enum Request {
     TunnelSync(TunnelType, IpAddr),
     /// A status report, and the segments whose forwarding entries it asks for.
     Report(Report, Vec<LocalVlan>),
+    DvrMacs,
+    /// A call about the trunk of this parent port.
+    Trunk(PortId, TrunkCall),
 }
 
 #[derive(Debug)]
@@ -35,6 +40,9 @@ pub(crate) enum Answer {
         segments: Vec<LocalVlan>,
         failed: Vec<PortId>,
     },
+    /// This host's DVR MAC and every host's, unless a call failed.
+    DvrMacs(Option<(MacAddr, Vec<MacAddr>)>),
+    Trunk(PortId, TrunkCall, Result<Option<Trunk>, ()>),
 }
 
 impl Host {
@@ -46,11 +54,27 @@ impl Host {
     /// The calls that change the server's records and are due, with at most `limit` ports in each.
     pub(crate) fn start_reports(&mut self, limit: usize, now: Instant) -> Vec<Request> {
         let syncs = std::iter::from_fn(|| self.peers.start_sync(now));
-        let mut requests: Vec<_> =
-            syncs.map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip)).collect();
+        let mut requests: Vec<_> = syncs
+            .map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip))
+            .collect();
+        if self
+            .routers
+            .as_mut()
+            .is_some_and(|routers| routers.start_fetch(now))
+        {
+            requests.push(Request::DvrMacs);
+        }
+        requests.extend(
+            self.start_trunk_calls(now)
+                .into_iter()
+                .map(|(parent, call)| Request::Trunk(parent, call)),
+        );
         while self.reports_in_flight < MAX_REPORTS_IN_FLIGHT {
             let plain = |host: &mut Self| {
-                Some(Request::Report(host.status.start_next(limit, now)?, Vec::new()))
+                Some(Request::Report(
+                    host.status.start_next(limit, now)?,
+                    Vec::new(),
+                ))
             };
             let Some(request) = self.start_refresh(limit, now).or_else(|| plain(self)) else {
                 break;
@@ -71,7 +95,21 @@ impl Host {
                 }
                 self.peers.finish_sync(kind, endpoints, now);
             }
-            Answer::Report { report, segments, failed } => {
+            Answer::DvrMacs(macs) => {
+                if let Some(routers) = &mut self.routers {
+                    routers.finish_fetch(macs, now);
+                }
+            }
+            Answer::Trunk(parent, call, outcome) => {
+                if let Some(trunks) = &mut self.trunks {
+                    trunks.finish(parent, call, outcome, now);
+                }
+            }
+            Answer::Report {
+                report,
+                segments,
+                failed,
+            } => {
                 self.reports_in_flight -= 1;
                 self.status.finish(&report, &failed, now);
                 for (port, vlan) in report.ports.iter().zip(segments) {
@@ -90,7 +128,13 @@ impl Host {
         }
         let mut carriers = BTreeMap::new();
         for (&id, port) in &self.ports {
-            let Ok(Live { presence, wiring: Some(wiring) }) = port.state else { continue };
+            let Ok(Live {
+                presence,
+                wiring: Some(wiring),
+            }) = port.state
+            else {
+                continue;
+            };
             let preference = match presence {
                 // One that is due to be reported anyway makes the request cost nothing more.
                 Presence::Bound => u8::from(!self.status.is_waiting(id)),
@@ -103,9 +147,14 @@ impl Host {
                 *best = (preference, id).min(*best);
             }
         }
-        let (segments, ports): (Vec<_>, Vec<_>) =
-            carriers.into_iter().take(limit).map(|(vlan, (_, id))| (vlan, id)).unzip();
-        segments.iter().for_each(|&vlan| self.peers.start_dump(vlan));
+        let (segments, ports): (Vec<_>, Vec<_>) = carriers
+            .into_iter()
+            .take(limit)
+            .map(|(vlan, (_, id))| (vlan, id))
+            .unzip();
+        segments
+            .iter()
+            .for_each(|&vlan| self.peers.start_dump(vlan));
         (!ports.is_empty()).then(|| Request::Report(self.status.start_refresh(ports), segments))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use agent_pipeline::dvr::{self, Routing};
 use agent_pipeline::physical::ProviderSegment;
 use agent_pipeline::tunnel::{Learned, TunnelSegment};
 use agent_pipeline::{Ledger, Owner, direct, integration, physical, tunnel};
@@ -34,12 +35,20 @@ struct Carried {
 /// The flows that depend on nothing but the configuration.
 pub(super) fn write_base(ledgers: &mut PerBridge<Ledger>, layout: &Layout, is_direct: bool) {
     for (id, bridge) in layout.bridges.iter() {
-        let flows = match bridge.role {
+        let mut flows = match bridge.role {
             Role::Integration if is_direct => [integration::base(), direct::base()].concat(),
             Role::Integration => integration::base(),
-            Role::Tunnel => tunnel::base(has_arp_responder(layout)),
+            Role::Tunnel => tunnel::base(layout.has_arp_responder()),
             Role::Physical(_) => physical::base(),
         };
+        if layout.routing == Routing::Distributed {
+            flows.extend(
+                bridge
+                    .role
+                    .uplink()
+                    .map_or_else(dvr::integration_base, dvr::uplink_base),
+            );
+        }
         ledgers[id].set(Owner::Base, flows);
     }
 }
@@ -56,8 +65,12 @@ impl Segments {
         if self.topology.as_ref() == Some(topology) {
             return false;
         }
-        let mut inner: Vec<_> =
-            topology.strays.iter().copied().map(integration::physical_link).collect();
+        let mut inner: Vec<_> = topology
+            .strays
+            .iter()
+            .copied()
+            .map(integration::physical_link)
+            .collect();
         for (id, bridge) in layout.bridges.iter() {
             let ends = topology.links[id];
             inner.extend(ends.inner.filter(|_| is_direct).map(direct::link));
@@ -70,12 +83,20 @@ impl Segments {
                         .filter_map(|(&(kind, _), &port)| tunnel::port(port, kind));
                     ledgers[id].set(
                         Owner::Links,
-                        ends.outer.into_iter().flat_map(tunnel::link).chain(ports),
+                        ends.outer
+                            .into_iter()
+                            .flat_map(|end| tunnel::link(end, layout.routing))
+                            .chain(ports),
                     );
                 }
                 Role::Physical(_) => {
                     inner.extend(ends.inner.map(integration::physical_link));
-                    ledgers[id].set(Owner::Links, ends.outer.map(physical::link));
+                    ledgers[id].set(
+                        Owner::Links,
+                        ends.outer
+                            .into_iter()
+                            .flat_map(|end| physical::link(end, layout.routing)),
+                    );
                 }
             }
         }
@@ -96,7 +117,10 @@ impl Segments {
         let wanted = vlans.iter().filter_map(|mapping| {
             Some((
                 mapping.vlan,
-                (mapping.segment.network, Path::of(&mapping.segment, layout).ok()?),
+                (
+                    mapping.segment.network,
+                    Path::of(&mapping.segment, layout).ok()?,
+                ),
             ))
         });
         let wanted: BTreeMap<_, _> = wanted.collect();
@@ -114,7 +138,10 @@ impl Segments {
         }
 
         for (vlan, (network, path)) in wanted {
-            let link = path.bridge().map(|bridge| topology.links[bridge]).unwrap_or_default();
+            let link = path
+                .bridge()
+                .map(|bridge| topology.links[bridge])
+                .unwrap_or_default();
             let is_new = !self.carried.contains_key(&vlan);
             let carried = (self.carried.entry(vlan)).or_insert_with(|| Carried {
                 network,
@@ -127,20 +154,28 @@ impl Segments {
                     let (segment, owner) = (ProviderSegment::new(vlan, tag), Owner::Segment(vlan));
                     let inbound = link.inner.map(|end| integration::segment(end, segment));
                     ledgers[BridgeId::INTEGRATION].set(owner, inbound);
-                    ledgers[bridge]
-                        .set(owner, link.outer.map(|end| physical::segment(end, segment)));
+                    ledgers[bridge].set(
+                        owner,
+                        link.outer
+                            .map(|end| physical::segment(end, segment, layout.routing)),
+                    );
                     carried.link = link;
                 }
                 Path::Tunnel(bridge, kind, key) => {
                     let segment = TunnelSegment::new(vlan, kind, key);
                     if is_new {
-                        ledgers[bridge].set(Owner::Segment(vlan), tunnel::segment(segment));
+                        ledgers[bridge].set(
+                            Owner::Segment(vlan),
+                            tunnel::segment(segment, layout.routing),
+                        );
                         peers.join(vlan, network, kind, key);
                         overlay_changed = true;
                     }
                     let port_to = |peer: &Peer| topology.tunnels.get(peer).copied();
-                    let is_rerouted =
-                        carried.tunnels.iter().any(|(peer, &port)| port_to(peer) != port);
+                    let is_rerouted = carried
+                        .tunnels
+                        .iter()
+                        .any(|(peer, &port)| port_to(peer) != port);
                     if (peers.take_changed(vlan) || is_rerouted)
                         && let Some(fdb) = peers.fdb(vlan)
                     {
@@ -148,7 +183,7 @@ impl Segments {
                         carried.tunnels = reachable.map(|peer| (peer, port_to(&peer))).collect();
                         let tunnel_to = |endpoint| *carried.tunnels.get(&(kind, endpoint))?;
                         let flows =
-                            tunnel::forwarding(segment, fdb, has_arp_responder(layout), tunnel_to);
+                            tunnel::forwarding(segment, fdb, layout.has_arp_responder(), tunnel_to);
                         ledgers[bridge].set(Owner::Forwarding(vlan), flows);
                     }
                 }
@@ -160,21 +195,27 @@ impl Segments {
 
     /// The peers that some segment sends to.
     pub(super) fn peers(&self) -> BTreeSet<Peer> {
-        self.carried.values().flat_map(|carried| carried.tunnels.keys().copied()).collect()
+        self.carried
+            .values()
+            .flat_map(|carried| carried.tunnels.keys().copied())
+            .collect()
     }
 
     /// Whether a learned flow still sends its VLAN's packets to that VLAN's segment, by a live tunnel.
     pub(super) fn vouches_for(&self, learned: Learned) -> bool {
-        let peer = self.topology.as_ref().and_then(|topology| topology.peer_at(learned.tunnel));
+        let peer = self
+            .topology
+            .as_ref()
+            .and_then(|topology| topology.peer_at(learned.tunnel));
         match (self.carried.get(&learned.vlan), peer) {
-            (Some(Carried { path: Path::Tunnel(_, kind, key), .. }), Some((tunnel_kind, _))) => {
-                (*kind, *key) == (tunnel_kind, learned.key)
-            }
+            (
+                Some(Carried {
+                    path: Path::Tunnel(_, kind, key),
+                    ..
+                }),
+                Some((tunnel_kind, _)),
+            ) => (*kind, *key) == (tunnel_kind, learned.key),
             _ => false,
         }
     }
-}
-
-fn has_arp_responder(layout: &Layout) -> bool {
-    layout.overlay.as_ref().is_some_and(|overlay| overlay.arp_responder)
 }

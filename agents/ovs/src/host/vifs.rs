@@ -1,6 +1,7 @@
 //! The VIFs on the switch: which have come and gone, and the columns that each should have.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif, Vlan};
@@ -11,7 +12,7 @@ use vlan_manager::LocalVlanMapping;
 use super::Host;
 use super::port::{LocalPort, Told, access_vlan};
 use crate::config::BridgeId;
-use crate::switch::{ancillary_bridges, bridge_row};
+use crate::switch::{ancillary_bridges, bridge_row, shaping};
 
 /// The keys of a Port's `other_config` from which either agent restores its local VLANs.
 pub(super) const NETWORK_KEY: &str = "net_uuid";
@@ -30,7 +31,11 @@ impl Vifs {
     /// Every VIF on the integration bridge.
     pub(super) fn all(&self) -> impl Iterator<Item = &Vif> {
         let scan = self.tracker.scan();
-        let vifs = scan.ready.values().chain(scan.not_ready.values()).chain(&scan.duplicates);
+        let vifs = scan
+            .ready
+            .values()
+            .chain(scan.not_ready.values())
+            .chain(&scan.duplicates);
         vifs.filter(|vif| self.is_ours(vif))
     }
 
@@ -38,14 +43,19 @@ impl Vifs {
     pub(super) fn strangers(&self) -> impl Iterator<Item = &Vif> {
         let scan = self.tracker.scan();
         let misnamed = scan.ready.values().filter(|vif| port_id(vif).is_none());
-        misnamed.chain(&scan.duplicates).filter(|vif| self.is_ours(vif))
+        misnamed
+            .chain(&scan.duplicates)
+            .filter(|vif| self.is_ours(vif))
     }
 
     /// Those whose device the switch could not open, as a rule because it does not exist yet.
     fn without_device<'a>(&'a self, replica: &'a Replica) -> impl Iterator<Item = &'a Vif> {
         // One that has neither an OpenFlow port nor an error is about to get one or the other.
-        let has_failed =
-            |vif: &Vif| replica.interface(vif.interface).is_some_and(|row| row.error.is_some());
+        let has_failed = |vif: &Vif| {
+            replica
+                .interface(vif.interface)
+                .is_some_and(|row| row.error.is_some())
+        };
         self.tracker
             .scan()
             .not_ready
@@ -60,15 +70,23 @@ impl Vifs {
 
 impl Host {
     /// Takes in the switch's VIFs.
-    pub(crate) fn observe(&mut self, replica: &Replica) {
+    pub(crate) fn observe(&mut self, replica: &Replica, now: Instant) {
         let bridges =
             ancillary_bridges(replica, &self.layout).chain([self.layout.integration_bridge()]);
         let scan = Scan::of(replica, bridges);
         self.vifs.integration_bridge =
             bridge_row(replica, &self.layout, BridgeId::INTEGRATION).map(|row| row.id);
 
-        let present: BTreeSet<_> =
-            scan.ready.values().chain(scan.not_ready.values()).filter_map(port_id).collect();
+        let mut present: BTreeSet<_> = scan
+            .ready
+            .values()
+            .chain(scan.not_ready.values())
+            .filter_map(port_id)
+            .collect();
+        if let Some(trunks) = &mut self.trunks {
+            trunks.observe(replica, now);
+            present.extend(trunks.ports());
+        }
         let diff = self.vifs.tracker.begin(scan);
         // From here on the changes live in the host's state, which a failed pass does not roll back.
         self.vifs.tracker.complete();
@@ -85,12 +103,19 @@ impl Host {
                 None => {}
             }
         }
-        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
-        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
+        present
+            .difference(&self.vifs.watched)
+            .for_each(|&id| self.cache.watch_port(id));
+        self.vifs
+            .watched
+            .difference(&present)
+            .for_each(|&id| self.cache.unwatch_port(id));
         self.vifs.watched = present;
 
         self.tally.added.extend(diff.added.into_keys());
-        self.tally.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
+        self.tally
+            .updated
+            .extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
         self.tally.removed.extend(diff.removed.into_keys());
     }
 
@@ -102,7 +127,11 @@ impl Host {
             }
             // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
             Some(port) => {
-                *port = LocalPort { state: port.state.clone(), told: Told::Down, ..fresh };
+                *port = LocalPort {
+                    state: port.state.clone(),
+                    told: Told::Down,
+                    ..fresh
+                };
                 self.status.down(id);
             }
             None => {
@@ -123,7 +152,10 @@ impl Host {
 
     /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
     pub(crate) fn park_untagged(&self, batch: &mut Batch) {
-        self.vifs.all().filter(|vif| vif.vlan.tag.is_none()).for_each(|vif| park(batch, vif));
+        self.vifs
+            .all()
+            .filter(|vif| vif.vlan.tag.is_none())
+            .for_each(|vif| park(batch, vif));
     }
 
     /// Adds the edits that put each VIF on its local VLAN, or else on the dead one.
@@ -136,12 +168,19 @@ impl Host {
         for (&id, port) in self.ports.iter().filter(|(_, port)| !port.is_ancillary) {
             match self.vlans.by_port(id) {
                 _ if port.is_evicted => {
-                    info!("removing {}: port {id} is now active on another host", port.vif.name);
+                    info!(
+                        "removing {}: port {id} is now active on another host",
+                        port.vif.name
+                    );
                     batch.delete_port(port.vif.port);
                 }
                 Some(mapping) if port.is_protected => {
                     tag(batch, &port.vif, mapping);
-                    let hints = self.cache.port(id).found().map(|record| &record.other_config);
+                    let hints = self
+                        .cache
+                        .port(id)
+                        .found()
+                        .map(|record| &record.other_config);
                     steer(
                         batch,
                         replica,
@@ -153,11 +192,32 @@ impl Host {
             }
         }
     }
+
+    /// Adds the edits that give each VIF its rates, if an extension enforces QoS.
+    pub(crate) fn plan_shaping(&self, batch: &mut Batch, replica: &Replica) {
+        if self.extensions.enforce_qos() {
+            let ports = self
+                .ports
+                .iter()
+                .filter(|(_, port)| !port.is_ancillary)
+                .map(|(&id, port)| {
+                    (
+                        &port.vif,
+                        self.extensions.shaping(id),
+                        port.wiring().and_then(|wiring| wiring.path.bridge()),
+                    )
+                });
+            shaping::plan(batch, replica, &self.layout, ports);
+        }
+    }
 }
 
 fn port_id(vif: &Vif) -> Option<PortId> {
     // Ids are compared as text elsewhere, so another spelling must not pass for the same port.
-    vif.id.parse().ok().filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
+    vif.id
+        .parse()
+        .ok()
+        .filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
 }
 
 /// As a trunk for the dead VLAN alone, a VIF can neither send nor receive, even with no flow to stop it.
@@ -173,10 +233,21 @@ fn tag(batch: &mut Batch, vif: &Vif, mapping: &LocalVlanMapping) {
         batch.edit(vif.port).vlan(Vlan::access(mapping.vlan.get()));
     }
     let record = record(mapping);
-    if record.iter().any(|(key, value)| vif.other_config.get(key) != value.as_deref()) {
-        let absent = record.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key);
-        let present = record.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
-        batch.edit(vif.port).remove_other_config(absent).other_config(present);
+    if record
+        .iter()
+        .any(|(key, value)| vif.other_config.get(key) != value.as_deref())
+    {
+        let absent = record
+            .iter()
+            .filter(|(_, value)| value.is_none())
+            .map(|(key, _)| key);
+        let present = record
+            .iter()
+            .filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        batch
+            .edit(vif.port)
+            .remove_other_config(absent)
+            .other_config(present);
     }
 }
 
@@ -187,20 +258,30 @@ pub(super) fn record(mapping: &LocalVlanMapping) -> [(&'static str, Option<Strin
         (NETWORK_KEY, Some(segment.network.to_string())),
         ("network_type", Some(segment.network_type.to_string())),
         // Neutron's agent writes Python's word for no value here.
-        ("physical_network", Some(segment.physical_network.as_deref().unwrap_or("None").into())),
-        (SEGMENTATION_KEY, segment.segmentation_id.map(|id| id.to_string())),
+        (
+            "physical_network",
+            Some(segment.physical_network.as_deref().unwrap_or("None").into()),
+        ),
+        (
+            SEGMENTATION_KEY,
+            segment.segmentation_id.map(|id| id.to_string()),
+        ),
         ("tag", Some(mapping.vlan.to_string())),
     ]
 }
 
 /// The one port hint that the switch understands. Its value is a user's, so only known ones pass.
 fn steer(batch: &mut Batch, replica: &Replica, vif: &Vif, hint: Option<&String>) {
-    let wanted = hint.map(String::as_str).filter(|mode| ["hash", "thread"].contains(mode));
+    let wanted = hint
+        .map(String::as_str)
+        .filter(|mode| ["hash", "thread"].contains(mode));
     if replica
         .interface(vif.interface)
         .is_some_and(|row| row.other_config.get(STEERING_HINT) != wanted)
     {
-        let edit = batch.edit(vif.interface).remove_other_config([STEERING_HINT]);
+        let edit = batch
+            .edit(vif.interface)
+            .remove_other_config([STEERING_HINT]);
         edit.other_config(wanted.map(|mode| (STEERING_HINT, mode)));
     }
 }

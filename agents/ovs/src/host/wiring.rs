@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use agent_pipeline::firewall::FilteredPort;
 use agent_pipeline::{Owner, direct, integration};
+use agent_rpc::cache::Lookup;
 use agent_rpc::resources::Port;
 use neutron_types::PortId;
 use ovs_lib::flow::Flow;
@@ -16,6 +17,7 @@ use super::filter::address_pair;
 use super::port::{Live, Told, Wiring, access_vlan};
 use super::status::Status;
 use crate::config::BridgeId;
+use crate::extension::WiredPort;
 use crate::hybrid::Protection;
 use crate::switch::Topology;
 
@@ -25,14 +27,25 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Host {
     pub(super) fn reconsider(&mut self, id: PortId, topology: &Topology, now: Instant) {
+        self.touch_segment(id);
         let state = self.decide(id, topology, now);
+        self.touch_segment(id);
         if !state.as_ref().is_ok_and(|live| live.wiring.is_some()) {
-            self.unwire(id, state.as_ref().is_err_and(|dead| matches!(dead, Dead::Policy(_))));
+            self.unwire(
+                id,
+                state
+                    .as_ref()
+                    .is_err_and(|dead| matches!(dead, Dead::Policy(_))),
+            );
         }
-        let Some(port) = self.ports.get_mut(&id) else { return };
+        let Some(port) = self.ports.get_mut(&id) else {
+            return;
+        };
         if let Some(record) = self.cache.port(id).found() {
-            let is_inactive_here =
-                record.bindings.iter().any(|binding| binding.host == self.name && !binding.active);
+            let is_inactive_here = record
+                .bindings
+                .iter()
+                .any(|binding| binding.host == self.name && !binding.active);
             port.is_evicted = port.was_bound && is_inactive_here && state == Err(Dead::Elsewhere);
             port.was_bound |= is_bound_to(record, &self.name);
         }
@@ -41,7 +54,10 @@ impl Host {
         }
         let name = &port.vif.name;
         match &state {
-            Ok(Live { wiring: Some(wiring), .. }) => {
+            Ok(Live {
+                wiring: Some(wiring),
+                ..
+            }) => {
                 info!("port {id} ({name}) is on local VLAN {}", wiring.vlan)
             }
             Ok(_) => info!("port {id} ({name}) is on an ancillary bridge"),
@@ -60,7 +76,10 @@ impl Host {
 
     /// Gives up all that a port holds. One that is past a limit keeps its groups, to be checked again.
     pub(super) fn unwire(&mut self, id: PortId, keep_groups: bool) {
+        self.touch_segment(id);
         self.vlans.detach(id);
+        self.extensions
+            .remove_port(id, &mut self.ledgers[BridgeId::INTEGRATION]);
         self.ledgers[BridgeId::INTEGRATION].remove(Owner::Direct(id));
         if !keep_groups {
             self.filter.remove_port(id);
@@ -68,11 +87,21 @@ impl Host {
         self.ports.entry(id).and_modify(|port| port.patience = None);
     }
 
+    /// A segment's routing depends on all its ports.
+    fn touch_segment(&mut self, id: PortId) {
+        if let (Some(routers), Some(mapping)) = (&mut self.routers, self.vlans.by_port(id)) {
+            routers.dirty.insert(mapping.vlan);
+        }
+    }
+
     fn decide(&mut self, id: PortId, topology: &Topology, now: Instant) -> Result<Live, Dead> {
         let local = self.ports.get(&id).ok_or(Dead::Unknown)?;
         let presence = presence_of(&self.cache, id, &self.name)?;
         if local.is_ancillary {
-            return Ok(Live { presence, wiring: None });
+            return Ok(Live {
+                presence,
+                wiring: None,
+            });
         }
         let segment = segment_of(&self.cache, id).ok_or(Dead::Unbound)?;
         let path = Path::of(&segment, &self.layout)?;
@@ -83,7 +112,9 @@ impl Host {
 
         self.follow_segmentation_id(id, &segment);
         let attached = self.vlans.attach(id, &segment)?;
-        self.leftovers.zones.extend(attached.is_new.then_some(attached.vlan));
+        self.leftovers
+            .zones
+            .extend(attached.is_new.then_some(attached.vlan));
 
         let (Some(local), Some(record)) = (self.ports.get_mut(&id), self.cache.port(id).found())
         else {
@@ -92,10 +123,33 @@ impl Host {
         let ofport = local.vif.ofport.ok_or(Dead::Waiting)?;
         let mut filtered =
             FilteredPort::new(ofport, attached.vlan, local.vif.mac.unwrap_or(record.mac));
-        filtered.uplink = path.bridge().and_then(|bridge| topology.links[bridge].inner);
+        filtered.uplink = path
+            .bridge()
+            .and_then(|bridge| topology.links[bridge].inner);
         describe(&mut filtered, record, presence);
         if self.is_direct {
             self.ledgers[BridgeId::INTEGRATION].set(Owner::Direct(id), direct_flows(&filtered));
+        }
+
+        let network = self.cache.network(record.network_id).found();
+        let qos_policy = record
+            .qos_policy_id
+            .or(network.and_then(|network| network.qos_policy_id));
+        let qos_policy = qos_policy.map_or(Lookup::Absent, |policy| self.cache.qos_policy(policy));
+        // While a new policy is fetched, the old one's limits hold.
+        if qos_policy != Lookup::Unknown || !self.extensions.enforce_qos() {
+            let wired = WiredPort {
+                record,
+                network,
+                qos_policy: qos_policy.found(),
+                ofport,
+                mac: filtered.mac,
+                vlan: filtered.vlan,
+                uplink: filtered.uplink,
+                is_on_physical_network: matches!(path, Path::Provider(..)),
+            };
+            self.extensions
+                .set_port(&wired, &mut self.ledgers[BridgeId::INTEGRATION]);
         }
 
         let deadline = local.patience.unwrap_or(now + PATIENCE);
@@ -104,13 +158,21 @@ impl Host {
             Some(_) => self.filter.set_port_with_old_groups(id, filtered)?,
             None => self.filter.set_port(&self.cache, id, filtered)?,
         }
-        Ok(Live { presence, wiring: Some(Wiring { vlan: attached.vlan, path }) })
+        Ok(Live {
+            presence,
+            wiring: Some(Wiring {
+                vlan: attached.vlan,
+                path,
+            }),
+        })
     }
 
     /// When all of a segment's ports get another segmentation id, they keep their local VLAN, and
     /// with it their connections.
     fn follow_segmentation_id(&mut self, id: PortId, wanted: &Segment) {
-        let Some(mapping) = self.vlans.by_port(id) else { return };
+        let Some(mapping) = self.vlans.by_port(id) else {
+            return;
+        };
         let mut renumbered = mapping.segment.clone();
         renumbered.segmentation_id = wanted.segmentation_id;
         let all_move = || {
@@ -121,8 +183,9 @@ impl Host {
         };
         if mapping.segment != *wanted && renumbered == *wanted && all_move() {
             // If the new id already has a VLAN, the ports move to that one instead.
-            let _ =
-                self.vlans.change_segmentation_id(mapping.segment.key(), wanted.segmentation_id);
+            let _ = self
+                .vlans
+                .change_segmentation_id(mapping.segment.key(), wanted.segmentation_id);
         }
     }
 
@@ -135,7 +198,10 @@ impl Host {
             let vlan = port.wiring().map(|wiring| wiring.vlan);
             let is_tagged = vlan.is_some() && access_vlan(&port.vif) == vlan;
             if port.is_open && !is_tagged {
-                warn!("repaired the VLAN of port {id} ({}), which was altered", port.vif.name);
+                warn!(
+                    "repaired the VLAN of port {id} ({}), which was altered",
+                    port.vif.name
+                );
             }
             port.is_protected = protection(id).is_safe();
             port.is_open = is_tagged && port.is_protected;
@@ -185,7 +251,8 @@ impl Host {
                 Some(Status::Down) => self.status.down(id),
                 Some(_) => {
                     self.status.up(id);
-                    port.wiring().inspect(|wiring| self.peers.port_came_up(wiring.vlan));
+                    port.wiring()
+                        .inspect(|wiring| self.peers.port_came_up(wiring.vlan));
                 }
                 None => {}
             }
@@ -209,9 +276,15 @@ fn describe(filtered: &mut FilteredPort, record: &Port, presence: Presence) {
 }
 
 fn direct_flows(port: &FilteredPort) -> Vec<Flow> {
-    let pairs = port.address_pairs.iter().map(|pair| pair.mac()).filter(|&mac| mac != port.mac);
+    let pairs = port
+        .address_pairs
+        .iter()
+        .map(|pair| pair.mac())
+        .filter(|&mac| mac != port.mac);
     let shared = pairs.chain(port.replicated.then_some(port.mac));
-    let mut flows: Vec<_> = shared.map(|mac| direct::shared_address(mac, port.vlan)).collect();
+    let mut flows: Vec<_> = shared
+        .map(|mac| direct::shared_address(mac, port.vlan))
+        .collect();
     if !port.replicated {
         flows.extend(direct::port(port.ofport, port.mac, port.vlan, port.uplink));
     }

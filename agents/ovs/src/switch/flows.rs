@@ -1,11 +1,13 @@
 //! Keeps one bridge's flows equal to its ledger. Every flow change goes through here.
 
+use std::collections::BTreeMap;
+
 use agent_pipeline::Ledger;
 use agent_pipeline::tunnel::Learned;
-use ovs_lib::flow::{Flow, FlowFilter, FlowMod};
-use ovs_lib::openflow::{Connection, Error, Scope};
+use ovs_lib::flow::{Flow, FlowFilter, FlowKey, FlowMod, MeterId};
+use ovs_lib::openflow::{Connection, Error, Meter, Scope};
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::channel::ChannelState;
 
@@ -18,6 +20,43 @@ pub(crate) struct FlowWriter {
     state: ChannelState,
     /// The `epoch` and `drift` at which the bridge was last known to equal the ledger.
     in_step: Option<(u64, u64)>,
+    /// The meters that it had then.
+    meters: Meters,
+}
+
+type Meters = BTreeMap<MeterId, Meter>;
+
+/// Something that the switch will not take.
+#[derive(Debug)]
+pub(crate) enum Culprit {
+    Flow(FlowKey),
+    Meter(MeterId),
+}
+
+#[derive(Debug)]
+pub(crate) struct WriteError {
+    pub(crate) source: Error,
+    pub(crate) culprit: Option<Culprit>,
+}
+
+impl WriteError {
+    /// `blame` is given the refused change's place in its bundle.
+    fn blaming(source: Error, blame: impl FnOnce(Option<usize>) -> Option<Culprit>) -> Self {
+        let culprit = match source {
+            Error::Refused { index, .. } | Error::Invalid { index, .. } => blame(index),
+            _ => None,
+        };
+        Self { source, culprit }
+    }
+}
+
+impl From<Error> for WriteError {
+    fn from(source: Error) -> Self {
+        Self {
+            source,
+            culprit: None,
+        }
+    }
 }
 
 impl FlowWriter {
@@ -28,6 +67,7 @@ impl FlowWriter {
             channel,
             state: ChannelState::default(),
             in_step: None,
+            meters: Meters::new(),
         }
     }
 
@@ -44,7 +84,11 @@ impl FlowWriter {
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        self.channel.borrow().connection.as_ref().is_some_and(|connection| !connection.is_closed())
+        self.channel
+            .borrow()
+            .connection
+            .as_ref()
+            .is_some_and(|connection| !connection.is_closed())
     }
 
     /// Whether the bridge confirmed all that was last written.
@@ -57,36 +101,73 @@ impl FlowWriter {
         self.state.connection.as_ref().ok_or(Error::Closed)
     }
 
-    /// Sends what changed, as one bundle, and returns how many flows that was.
+    /// Sends what changed, as one bundle, and returns how many flows that was. New `meters` go
+    /// before the bundle and old ones after it, since deleting a meter deletes its flows.
     ///
     /// If anything else may have touched the bridge, it is compared with the whole ledger instead.
-    pub(crate) async fn write(&mut self, ledger: &mut Ledger) -> Result<usize, Error> {
-        let changes = ledger.take_changes();
+    pub(crate) async fn write(
+        &mut self,
+        ledger: &mut Ledger,
+        meters: Option<Meters>,
+    ) -> Result<usize, WriteError> {
+        let mut changes = ledger.take_changes();
         let (now, before) = ((self.state.epoch, self.state.drift), self.in_step.take());
-        let connection = self.connection()?;
-        let count = if before == Some(now) {
-            let count = changes.len();
-            connection.commit(changes).await?;
-            count
-        } else {
-            drop(changes);
-            let diff = connection.sync_flows(&self.scope, ledger.flows()).await?;
+        let connection = self.connection()?.clone();
+        if before != Some(now) {
+            changes.clear();
+            let diff = connection.diff_flows(&self.scope, ledger.flows()).await?;
             match before {
                 _ if diff.is_empty() => {}
                 Some(_) => warn!("repaired the flows of {}: {diff}", self.bridge),
-                None => info!("synced the flows of {}: {diff}", self.bridge),
+                None => info!("syncing the flows of {}: {diff}", self.bridge),
             }
-            diff.len()
+            changes = diff.into_mods();
+            if meters.is_some() {
+                self.meters = connection
+                    .dump_meters()
+                    .await?
+                    .into_iter()
+                    .map(|meter| (meter.id, meter))
+                    .collect();
+            }
+        }
+
+        for (id, meter) in meters.iter().flatten() {
+            let result = match self.meters.get(id) {
+                Some(installed) if installed == meter => continue,
+                Some(_) => connection.modify_meter(meter).await,
+                None => connection.add_meter(meter).await,
+            };
+            result.map_err(|source| WriteError::blaming(source, |_| Some(Culprit::Meter(*id))))?;
+        }
+        if !changes.is_empty() {
+            debug!("sending {} flow changes to {}", changes.len(), self.bridge);
+        }
+        let blame = |index: Option<usize>| match changes.get(index?)? {
+            FlowMod::Add(flow) => Some(Culprit::Flow(flow.key.clone())),
+            _ => None,
         };
+        connection
+            .commit(changes.iter().cloned())
+            .await
+            .map_err(|source| WriteError::blaming(source, blame))?;
+        if let Some(meters) = meters {
+            for &id in self.meters.keys().filter(|id| !meters.contains_key(id)) {
+                connection.delete_meter(id).await?;
+            }
+            self.meters = meters;
+        }
         self.in_step = Some(now);
-        Ok(count)
+        Ok(changes.len())
     }
 
     /// Gives a bridge these flows if it has none of ours, and otherwise leaves it alone.
     pub(crate) async fn seed(&self, flows: Vec<Flow>) -> Result<(), Error> {
         if self.dump().await?.is_empty() {
             info!("{} is empty, so it gets its base flows now", self.bridge);
-            self.connection()?.commit(flows.into_iter().map(FlowMod::Add)).await?;
+            self.connection()?
+                .commit(flows.into_iter().map(FlowMod::Add))
+                .await?;
         }
         Ok(())
     }
@@ -100,7 +181,9 @@ impl FlowWriter {
 
     /// Deletes every flow, in every table.
     pub(crate) async fn wipe(&self) -> Result<(), Error> {
-        self.connection()?.commit([FlowMod::Delete(FlowFilter::all())]).await
+        self.connection()?
+            .commit([FlowMod::Delete(FlowFilter::all())])
+            .await
     }
 
     /// Deletes the learned flows that `is_valid` rejects.
@@ -109,11 +192,18 @@ impl FlowWriter {
         is_valid: impl Fn(Learned) -> bool,
     ) -> Result<(), Error> {
         let connection = self.connection()?;
-        let flows = connection.dump_flows(&Learned::candidates()).await?.into_iter();
+        let flows = connection
+            .dump_flows(&Learned::candidates())
+            .await?
+            .into_iter();
         let stale =
             flows.filter(|flow| Learned::from_flow(flow).is_some_and(|learned| !is_valid(learned)));
         connection
-            .commit(stale.map(|flow| FlowMod::DeleteStrict(flow.key)).collect::<Vec<_>>())
+            .commit(
+                stale
+                    .map(|flow| FlowMod::DeleteStrict(flow.key))
+                    .collect::<Vec<_>>(),
+            )
             .await
     }
 }

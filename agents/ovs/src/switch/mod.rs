@@ -3,8 +3,10 @@
 mod channel;
 mod fabric;
 mod flows;
+pub(crate) mod shaping;
 mod support;
 mod topology;
+pub(crate) mod trunk;
 pub(crate) mod veth;
 
 use std::collections::HashMap;
@@ -18,7 +20,7 @@ use tracing::{info, warn};
 
 use self::channel::{Channel, ChannelState};
 pub(crate) use self::fabric::Fabric;
-pub(crate) use self::flows::FlowWriter;
+pub(crate) use self::flows::{Culprit, FlowWriter, WriteError};
 pub(crate) use self::topology::{
     Ends, Peer, Topology, ancillary_bridges, bridge_row, tunnel_ports,
 };
@@ -46,9 +48,10 @@ impl Switch {
         let layout = settings.layout.clone();
         let (endpoint, options) = settings.ovsdb.clone();
         let database = ovsdb::Client::with_options(endpoint, options);
-        let listener = patiently("the controller port; is another agent running?", async || {
-            settings.openflow.bind(layout.controller).await
-        })
+        let listener = patiently(
+            "the controller port; is another agent running?",
+            async || settings.openflow.bind(layout.controller).await,
+        )
         .await;
         patiently("Open vSwitch", async || {
             database.connected().await?;
@@ -61,11 +64,17 @@ impl Switch {
         let (accepted_sender, accepted) = watch::channel(HashMap::new());
         tasks.spawn(channel::accept_controllers(listener, accepted_sender));
         let wake = Arc::new(Notify::new());
+        let tables: Vec<_> = settings
+            .extensions
+            .iter()
+            .flat_map(|extension| extension.tables())
+            .copied()
+            .collect();
         let writers = layout.bridges.map(|bridge| {
             let (state, receiver) = watch::channel(ChannelState::default());
             let channel = Channel {
                 bridge: bridge.name.clone(),
-                scope: bridge.role.scope(),
+                scope: bridge.role.scope(&tables),
                 socket: settings.run_dir.join(format!("{}.mgmt", bridge.name)),
                 options: settings.openflow,
                 database: database.clone(),
@@ -74,10 +83,18 @@ impl Switch {
                 wake: Arc::clone(&wake),
             };
             tasks.spawn(channel.run());
-            FlowWriter::new(&bridge.name, bridge.role.scope(), receiver)
+            FlowWriter::new(&bridge.name, bridge.role.scope(&tables), receiver)
         });
         let veth_is_up = layout.bridges.map(|_| false);
-        Ok(Self { layout, database, writers, is_unsettled: false, veth_is_up, wake, _tasks: tasks })
+        Ok(Self {
+            layout,
+            database,
+            writers,
+            is_unsettled: false,
+            veth_is_up,
+            wake,
+            _tasks: tasks,
+        })
     }
 
     /// Waits until a bridge connects, disconnects or has its flows changed. It is cancel safe.
@@ -97,7 +114,9 @@ impl Switch {
         if !setup.is_empty() {
             info!("setting up the bridges");
             // The switch may drop a bridge's flows as it applies this.
-            self.writers.iter_mut().for_each(|(_, writer)| writer.doubt());
+            self.writers
+                .iter_mut()
+                .for_each(|(_, writer)| writer.doubt());
             self.apply(setup).await?;
         }
         // A switch that restarted may have given its ports other numbers.
@@ -123,29 +142,61 @@ impl Switch {
 
     /// Whether a bridge and the integration bridge both have the flows for their link.
     pub(crate) fn is_guarded(&self, bridge: BridgeId) -> bool {
-        [BridgeId::INTEGRATION, bridge].into_iter().all(|id| self.writers[id].is_in_step())
+        [BridgeId::INTEGRATION, bridge]
+            .into_iter()
+            .all(|id| self.writers[id].is_in_step())
     }
 
     /// Makes the veth pairs that are missing. A pair is down until both its ends are guarded.
+    ///
+    /// Returns whether the ports of one had to be removed, to be added again.
     pub(crate) async fn tend_veths(
         &mut self,
         replica: &Replica,
         topology: &Topology,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
+        let mut stale = Batch::new();
         for (bridge, link) in self.layout.links() {
-            let LinkKind::Veth { mtu } = link.kind else { continue };
-            let up = topology.links[bridge].is_whole;
+            let LinkKind::Veth { mtu } = link.kind else {
+                continue;
+            };
+            let (ends, up) = ([&link.inner, &link.outer], topology.links[bridge].is_whole);
+            let is_running = |end: &&String| {
+                replica
+                    .interface_named(end)
+                    .is_some_and(|row| row.link_state.as_deref() == Some("up"))
+            };
             let is_due = match up {
-                true => !self.veth_is_up[bridge] && self.is_guarded(bridge),
+                true => {
+                    !(self.veth_is_up[bridge] && ends.iter().all(is_running))
+                        && self.is_guarded(bridge)
+                }
                 false => bridge_row(replica, &self.layout, bridge).is_some(),
             };
-            if is_due {
-                let failed = |source| Error::Veth { name: link.inner.clone(), source };
-                veth::ensure(link, mtu, up).await.map_err(failed)?;
-                self.veth_is_up[bridge] = up;
+            if !is_due {
+                continue;
+            }
+            let failed = |source| Error::Veth {
+                name: link.inner.clone(),
+                source,
+            };
+            let is_new = veth::create(link).await.map_err(failed)?;
+            self.veth_is_up[bridge] = up && !is_new;
+            veth::configure(link, mtu, self.veth_is_up[bridge])
+                .await
+                .map_err(failed)?;
+            // The userspace datapath goes on holding a device that has gone.
+            if is_new && up {
+                ends.iter()
+                    .filter_map(|end| replica.port_named(end))
+                    .for_each(|port| stale.delete_port(port.id));
             }
         }
-        Ok(())
+        if stale.is_empty() {
+            return Ok(false);
+        }
+        self.apply(stale).await?;
+        Ok(true)
     }
 }
 

@@ -12,16 +12,27 @@ use crate::config::Link;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
-/// Makes a link's pair if it is missing, and sets it up or down.
-pub(super) async fn ensure(link: &Link, mtu: Option<u32>, up: bool) -> io::Result<()> {
+/// Makes a link's pair, down, if it is missing. Returns whether it was.
+pub(super) async fn create(link: &Link) -> io::Result<bool> {
     with_netlink(async |netlink| {
-        if find(netlink, &link.inner).await?.is_none() {
-            let mut pair = LinkVeth::new(&link.inner, &link.outer).build();
-            // The builder would bring one end up before it is safe to.
-            (pair.header.flags, pair.header.change_mask) = Default::default();
-            netlink.link().add(pair).execute().await?;
-            [&link.inner, &link.outer].into_iter().for_each(|name| silence_ipv6(name));
+        if find(netlink, &link.inner).await?.is_some() {
+            return Ok(false);
         }
+        let mut pair = LinkVeth::new(&link.inner, &link.outer).build();
+        // The builder would bring one end up before it is safe to.
+        (pair.header.flags, pair.header.change_mask) = Default::default();
+        netlink.link().add(pair).execute().await?;
+        [&link.inner, &link.outer]
+            .into_iter()
+            .for_each(|name| silence_ipv6(name));
+        Ok(true)
+    })
+    .await
+}
+
+/// Sets a link's pair up or down.
+pub(super) async fn configure(link: &Link, mtu: Option<u32>, up: bool) -> io::Result<()> {
+    with_netlink(async |netlink| {
         for name in [&link.inner, &link.outer] {
             let mut change = LinkUnspec::new_with_name(name);
             if let Some(mtu) = mtu {
@@ -38,9 +49,12 @@ pub(super) async fn ensure(link: &Link, mtu: Option<u32>, up: bool) -> io::Resul
 /// Deletes a device and its peer, if it exists and is a veth. Returns whether it did.
 pub(crate) async fn delete(name: &str) -> io::Result<bool> {
     with_netlink(async |netlink| match find(netlink, name).await? {
-        Some(device) if is_veth(&device) => {
-            netlink.link().del(device.header.index).execute().await.map(|()| true)
-        }
+        Some(device) if is_veth(&device) => netlink
+            .link()
+            .del(device.header.index)
+            .execute()
+            .await
+            .map(|()| true),
         _ => Ok(false),
     })
     .await
@@ -48,7 +62,10 @@ pub(crate) async fn delete(name: &str) -> io::Result<bool> {
 
 /// Without this, the host would solicit routers on a tenant's flat network, and be reachable from it.
 fn silence_ipv6(device: &str) {
-    match std::fs::write(format!("/proc/sys/net/ipv6/conf/{device}/disable_ipv6"), "1") {
+    match std::fs::write(
+        format!("/proc/sys/net/ipv6/conf/{device}/disable_ipv6"),
+        "1",
+    ) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             warn!("cannot turn IPv6 off on {device}: {error}");
         }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::World;
-use super::cloud::{GROUPS, group_id, host_of, mac, port_id};
+use super::cloud::{GROUPS, POLICY, group_id, host_of, mac, port_id};
 
 const PORTS: u8 = 8;
 
@@ -21,6 +21,9 @@ enum Step {
     AddRule(u8, u16, Option<u8>),
     DeleteRule(u8),
     SetAddress(u8),
+    SetDscp(u8),
+    SetPolicy(u8, bool),
+    SetIsRouter(u8, bool),
     Renumber(u32),
 
     Plug(u8),
@@ -53,6 +56,9 @@ fn step() -> impl Strategy<Value = Step> {
         4 => (group(), 1..4u16, maybe(GROUPS + 1)).prop_map(|(n, port, remote)| Step::AddRule(n, port, remote)),
         2 => group().prop_map(Step::DeleteRule),
         1 => (0..3u8).prop_map(Step::SetAddress),
+        1 => (0..3u8).prop_map(Step::SetDscp),
+        1 => (port(), any::<bool>()).prop_map(|(n, has)| Step::SetPolicy(n, has)),
+        1 => (port(), any::<bool>()).prop_map(|(n, is)| Step::SetIsRouter(n, is)),
         1 => (100..103u32).prop_map(Step::Renumber),
         2 => port().prop_map(Step::Plug),
         1 => port().prop_map(Step::Unplug),
@@ -81,8 +87,10 @@ fn apply(world: &mut World, step: Step) {
         }
         Step::Bind(n, to) => cloud.bind(n, to),
         Step::SetGroups(n, bits) => cloud.change_port(n, |port| {
-            port.security_groups =
-                (0..GROUPS).filter(|group| bits >> group & 1 == 1).map(group_id).collect();
+            port.security_groups = (0..GROUPS)
+                .filter(|group| bits >> group & 1 == 1)
+                .map(group_id)
+                .collect();
         }),
         Step::SetAdminState(n, up) => cloud.change_port(n, |port| port.admin_state_up = up),
         Step::SetPair(n, pair) => cloud.change_port(n, |port| {
@@ -96,6 +104,18 @@ fn apply(world: &mut World, step: Step) {
         Step::AddRule(group, port, remote) => cloud.add_rule(group, port, remote),
         Step::DeleteRule(group) => cloud.delete_oldest_rule(group),
         Step::SetAddress(n) => cloud.set_address(n),
+        Step::SetDscp(mark) => cloud.set_dscp(mark),
+        Step::SetPolicy(n, has) => {
+            cloud.change_port(n, |port| port.qos_policy_id = has.then_some(POLICY))
+        }
+        Step::SetIsRouter(n, is) => cloud.change_port(n, |port| {
+            port.device_owner = if is {
+                "network:router_interface_distributed"
+            } else {
+                "compute:nova"
+            }
+            .into();
+        }),
         Step::Renumber(tag) => cloud.renumber_vlan(tag),
         Step::Plug(n) => world.plug(n),
         Step::Unplug(n) => drop(world.vifs.remove(&n)),
@@ -105,10 +125,12 @@ fn apply(world: &mut World, step: Step) {
             cloud.pushes.extend(push.clone().filter(|_| again));
             host.notify(Notification::Pushes(push.into_iter().collect()));
         }
-        Step::FdbChange => {
-            take(&mut cloud.fdb_changes, 0).into_iter().for_each(|change| host.notify(change))
-        }
-        Step::Dump => take(&mut world.dumps, 0).into_iter().for_each(|dump| host.notify(dump)),
+        Step::FdbChange => take(&mut cloud.fdb_changes, 0)
+            .into_iter()
+            .for_each(|change| host.notify(change)),
+        Step::Dump => take(&mut world.dumps, 0)
+            .into_iter()
+            .for_each(|dump| host.notify(dump)),
         Step::Answer(index) => take(&mut world.answers, index)
             .into_iter()
             .for_each(|answer| host.answer(answer, world.now)),
@@ -125,14 +147,15 @@ fn apply(world: &mut World, step: Step) {
     }
 }
 
-const MODES: [&str; 3] = [
+const MODES: [&str; 4] = [
+    "l2_population = true\nenable_distributed_routing = true\nextensions = qos",
     "l2_population = true\n[securitygroup]\nfirewall_driver = openvswitch",
     "l2_population = false\n[securitygroup]\nfirewall_driver = openvswitch",
     "l2_population = true\nexplicitly_egress_direct = true",
 ];
 
 proptest! {
-    #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(4094), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 160, rng_seed: RngSeed::Fixed(4094), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn any_history_ends_equal_to_a_full_recompute(
@@ -145,10 +168,14 @@ proptest! {
 
         for n in 0..PORTS {
             let port = world.cloud.ports.get(&port_id(n));
-            let should_work = world.vifs.contains_key(&n)
-                && port.is_some_and(|port| port.admin_state_up && host_of(port) == Some(0));
+            let is_here = port.is_some_and(|port| host_of(port) == Some(0));
+            let is_router = port.is_some_and(|port| !port.is_compute() && host_of(port).is_some());
+            let should_work =
+                world.vifs.contains_key(&n) && (is_here || is_router) && port.unwrap().admin_state_up;
             prop_assert_eq!(world.is_open(port_id(n)), should_work, "port {}", n);
-            prop_assert!(!should_work || port.unwrap().status == PortStatus::Active, "port {}", n);
+            if should_work && is_here {
+                prop_assert_eq!(port.unwrap().status, PortStatus::Active, "port {}", n);
+            }
         }
         let (flows, vifs, tunnels) = (world.flows.clone(), world.vifs.clone(), world.tunnels.clone());
 

@@ -1,0 +1,102 @@
+//! The QoS rules that flows enforce: DSCP marks, meters, and the choice of an uplink's queue.
+
+use neutron_types::{LocalVlan, MacAddr};
+use ovs_lib::flow::{Action, Field, Flow, MeterId, OfPort, Subfield, TableId, eth_type};
+
+use crate::common::{any, from};
+use crate::firewall::Direction;
+use crate::tables::{REG_QOS, int};
+
+/// The local VLAN of the VIF that sent the packet, which has no tag to tell it by.
+const SENDER_VLAN: Subfield = Subfield::new(REG_QOS, 0, 12);
+const IS_MARKED: Subfield = Subfield::new(REG_QOS, 12, 1);
+
+/// What a meter counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rate {
+    /// Packets a second.
+    Packets,
+    /// Bits a second.
+    Bits,
+}
+
+impl Rate {
+    /// Its table, the next one, and the bit that says the sender's meter has been applied.
+    fn stage(self) -> (TableId, TableId, Subfield) {
+        match self {
+            Self::Packets => (
+                int::PACKET_RATE,
+                int::BANDWIDTH,
+                Subfield::new(REG_QOS, 13, 1),
+            ),
+            Self::Bits => (int::BANDWIDTH, int::DISPATCH, Subfield::new(REG_QOS, 14, 1)),
+        }
+    }
+}
+
+/// Notes the segment that a VIF sends on, and perhaps the uplink's queue for what it sends.
+/// Every VIF needs this, so that its packets count against a local receiver's limits.
+pub fn sender(vif: OfPort, vlan: LocalVlan, queue: Option<u32>) -> Flow {
+    let again = [
+        Action::load(SENDER_VLAN, vlan.get()),
+        Action::resubmit(int::CLASSIFY),
+    ];
+    let actions = queue.map(Action::SetQueue).into_iter().chain(again);
+    Flow::new(int::CLASSIFY, 201, from(vif).bits(SENDER_VLAN, 0), actions)
+}
+
+/// Gives the IP packets that a VIF sends this DSCP.
+pub fn mark(vif: OfPort, dscp: u8) -> [Flow; 2] {
+    [eth_type::IPV4, eth_type::IPV6].map(|family| {
+        let actions = [
+            Action::set(Field::IP_DSCP, dscp),
+            Action::load(IS_MARKED, 1),
+            Action::resubmit(int::CLASSIFY),
+        ];
+        Flow::new(
+            int::CLASSIFY,
+            202,
+            from(vif).eth_type(family).bits(IS_MARKED, 0),
+            actions,
+        )
+    })
+}
+
+/// A VIF's meter. It follows from the OpenFlow port, so there is nothing to allocate or restore.
+pub fn meter_id(vif: OfPort, rate: Rate, direction: Direction) -> MeterId {
+    let kind = 2 * u32::from(rate == Rate::Bits) + u32::from(direction == Direction::Ingress);
+    MeterId(vif.get().saturating_mul(4).saturating_add(kind))
+}
+
+/// Meters what a VIF sends. The packet then meets its receiver's meter in the same table.
+pub fn limit_sent(vif: OfPort, rate: Rate) -> Flow {
+    let (table, _, is_metered) = rate.stage();
+    let meter = Action::Meter(meter_id(vif, rate, Direction::Egress));
+    Flow::new(
+        table,
+        101,
+        from(vif).bits(is_metered, 0),
+        [meter, Action::load(is_metered, 1), Action::resubmit(table)],
+    )
+}
+
+/// Meters what is sent to a VIF. Only its own segment counts, so no other tenant can use up its limit.
+pub fn limit_received(
+    vif: OfPort,
+    mac: MacAddr,
+    vlan: LocalVlan,
+    uplink: Option<OfPort>,
+    rate: Rate,
+) -> Vec<Flow> {
+    let (table, next, _) = rate.stage();
+    let actions = [
+        Action::Meter(meter_id(vif, rate, Direction::Ingress)),
+        Action::GotoTable(next),
+    ];
+    let senders = [any().bits(SENDER_VLAN, vlan.get())]
+        .into_iter()
+        .chain(uplink.map(|link| from(link).vlan(vlan.get())));
+    senders
+        .map(|matches| Flow::new(table, 100, matches.eth_dst(mac), actions.clone()))
+        .collect()
+}
