@@ -25,3 +25,8 @@ mod switch;
 pub use agent::run;
 pub use config::{OPTIONS, PROGRAM, Settings};
 pub use error::Error;
+
+/// The project's README, so that its example is compiled.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
