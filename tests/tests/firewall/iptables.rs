@@ -1,0 +1,212 @@
+//! How the hybrid driver treats the kernel that it shares with other programs.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use agent_pipeline::firewall::{Driver, Policy};
+use neutron_ovs_agent::hybrid::{Error, Hybrid, Protection};
+
+use crate::bench::{Bench, allow_udp, rule};
+use crate::cases::{UPLINK, group_id, plain_port, port_id};
+use crate::frames::{udp, udp_reply};
+
+/// Stands between the driver and the real programs: records each run, and can make it fail.
+struct Programs(PathBuf);
+
+impl Programs {
+    fn install(bench: &mut Bench) -> Self {
+        let dir = bench.switch.dir().join("programs");
+        fs::create_dir(&dir).unwrap();
+        let script = r#"#!/bin/bash
+cd "${0%/*}"; name=${0##*/}; input=$(cat)
+echo "$name $1" >> runs
+[[ -e "break-$name" ]] && kill -9 $$
+[[ -e refuse ]] && input=${input//$(cat refuse)/--no-such-option}
+exec "/usr/sbin/$name" "$@" <<< "$input"
+"#;
+        for name in
+            ["ipset", "iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"]
+        {
+            fs::write(dir.join(name), script).unwrap();
+            fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        bench.hybrid = Hybrid::with_programs_in(&dir);
+        bench.sync();
+        Self(dir)
+    }
+
+    /// The runs since the last call.
+    fn runs(&self) -> Vec<String> {
+        let runs = fs::read_to_string(self.0.join("runs")).unwrap();
+        fs::write(self.0.join("runs"), "").unwrap();
+        runs.lines().map(|line| line.split(" --").next().unwrap().trim().to_owned()).collect()
+    }
+}
+
+fn apply(bench: &mut Bench) -> Result<(), Error> {
+    let changes = bench.policy.take_changes();
+    bench.drive(async |hybrid, policy| hybrid.apply(policy, &changes).await)
+}
+
+fn recheck(bench: &mut Bench) -> bool {
+    bench.drive(async |hybrid, policy| hybrid.recheck(policy).await.unwrap())
+}
+
+#[test]
+fn a_pass_costs_a_few_runs_however_much_it_changes() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let programs = Programs::install(&mut bench);
+    assert_eq!(programs.runs(), ["iptables-save", "ip6tables-save", "ipset save"], "a restart");
+    bench.sync();
+    assert_eq!(programs.runs(), [""; 0]);
+
+    bench.group(1, vec![allow_udp(53, 53, Some(9))]);
+    (10..60).for_each(|end| bench.port(end, |port| port.groups = [group_id(1)].into()));
+    bench.sync();
+    assert_eq!(programs.runs(), ["ipset restore", "iptables-restore", "ip6tables-restore"]);
+    (10..60).for_each(|end| bench.member(9, end, true));
+    bench.sync();
+    assert_eq!(programs.runs(), ["ipset restore"]);
+    (10..60).for_each(|end| bench.policy.set_port(port_id(end), None));
+    bench.sync();
+    assert_eq!(programs.runs(), ["iptables-restore", "ip6tables-restore"]);
+}
+
+#[test]
+fn other_programs_rules_and_other_ports_counters_are_left_alone() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    bench.switch.sh(
+        "ipset create theirs hash:ip; ipset create NIPv4borrowed hash:net; iptables -N THEIRS
+         iptables -A THEIRS -m set --match-set NIPv4borrowed src -j DROP; iptables -A FORWARD -j THEIRS
+         iptables -t raw -A PREROUTING -i tap01000abc-00 -p 99 -j ACCEPT",
+    );
+    assert!(bench.delivers(udp(2, 3, 53)));
+    let others = |bench: &Bench| {
+        bench.switch.sh("iptables-save -c | grep 'A neutron-openvswi-o02000abc-0 '
+             iptables-save | grep -e THEIRS -e 'p 99'; ipset list -n | grep -e theirs -e borrowed")
+    };
+    let before = others(&bench);
+    assert!(before.contains("[1:"), "{before}");
+    bench.hybrid = Hybrid::new();
+    bench.group(1, vec![allow_udp(53, 53, Some(9))]);
+    bench.sync();
+    bench.policy.set_port(port_id(1), None);
+    bench.sync();
+    assert_eq!(others(&bench), before);
+}
+
+#[test]
+fn drift_is_found_and_put_right() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    bench.group(1, vec![allow_udp(53, 53, Some(9))]);
+    bench.member(9, 2, true);
+    bench.sync();
+    for damage in [
+        "iptables -F neutron-openvswi-i01000abc-0",
+        "iptables -I neutron-openvswi-sg-chain -j ACCEPT",
+        "iptables -F neutron-openvswi-sg-fallback",
+        "iptables -F FORWARD",
+        "iptables -F; iptables -X; iptables -t raw -F",
+        "ipset flush",
+        "ipset add $(ipset list -n) 10.0.0.3",
+        "echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables",
+    ] {
+        bench.switch.sh(damage);
+        assert_eq!([recheck(&mut bench), recheck(&mut bench)], [true, false], "{damage}");
+        assert!(bench.delivers(udp(2, 1, 53)) && !bench.delivers(udp(3, 1, 53)), "{damage}");
+        bench.forget_connections();
+    }
+
+    // A pass that trips over drift mends it too.
+    bench.switch.sh("iptables -F; iptables -X");
+    bench.group(1, vec![allow_udp(54, 54, None)]);
+    bench.sync();
+    assert!(bench.delivers(udp(3, 1, 54)) && !bench.delivers(udp(2, 1, 53)));
+}
+
+#[test]
+fn a_port_whose_rules_the_kernel_refuses_fails_alone() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let programs = Programs::install(&mut bench);
+    fs::write(programs.0.join("refuse"), "--dport 666").unwrap();
+    bench.group(1, vec![allow_udp(666, 666, None)]);
+    bench.group(2, vec![rule("egress", "IPv4"), allow_udp(53, 53, Some(9))]);
+    bench.sync();
+    let protection = bench.hybrid.protection(port_id(1));
+    assert!(
+        matches!(protection, Protection::Refused(why) if why.contains("no-such-option")),
+        "{protection:?}"
+    );
+    assert!(
+        [2, 3, 4]
+            .into_iter()
+            .all(|end| bench.hybrid.protection(port_id(end)) == Protection::Current)
+    );
+    assert!(!bench.delivers(udp(2, 3, 53)));
+    bench.member(9, 2, true);
+    bench.sync();
+    assert!(bench.delivers(udp(2, 3, 53)));
+
+    bench.group(1, vec![allow_udp(667, 667, None)]);
+    bench.sync();
+    assert_eq!(bench.hybrid.protection(port_id(1)), Protection::Current);
+    assert!(bench.delivers(udp(2, 1, 667)));
+}
+
+#[test]
+fn work_that_a_failure_cut_short_is_finished_later() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let programs = Programs::install(&mut bench);
+    assert!(bench.delivers(udp(UPLINK, 2, 53)) && bench.delivers(udp_reply(2, UPLINK, 53)));
+    let fault = programs.0.join("break-ip6tables-restore");
+    fs::write(&fault, "").unwrap();
+    bench.group(2, vec![rule("egress", "IPv4")]);
+    bench.port(4, |port| port.port_security = true);
+    let error = apply(&mut bench).unwrap_err();
+    assert_eq!(error.to_string(), "cannot run ip6tables-restore");
+    let protection = [2, 4].map(|end| bench.hybrid.protection(port_id(end)));
+    assert_eq!(protection, [Protection::Outdated, Protection::Missing]);
+
+    fs::remove_file(fault).unwrap();
+    apply(&mut bench).unwrap();
+    assert_eq!(bench.hybrid.protection(port_id(4)), Protection::Current);
+    assert!(!bench.delivers(udp_reply(2, UPLINK, 53)), "the connection was not cut");
+    assert!(!recheck(&mut bench));
+}
+
+#[test]
+fn a_port_that_is_not_known_keeps_its_rules_and_zone_until_the_sweep() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let rules_of = |bench: &Bench, end| {
+        bench.switch.sh(&format!(
+            "(iptables-save; ip6tables-save) | grep {} || true",
+            port_id(end).prefix(10)
+        ))
+    };
+    let before = [1, 2].map(|end| rules_of(&bench, end));
+    (bench.hybrid, bench.policy) = (Hybrid::new(), Policy::new(bench.policy.settings().clone()));
+    bench.policy.set_port(port_id(1), Some(plain_port(1)));
+    apply(&mut bench).unwrap();
+    assert_eq!([1, 2].map(|end| rules_of(&bench, end)), before);
+    assert!(before[1].contains("--zone 4098"));
+    bench.sync();
+    assert_eq!([1, 2].map(|end| rules_of(&bench, end)), [before[0].clone(), String::new()]);
+}
+
+#[test]
+fn a_reused_zone_starts_empty() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let entries =
+        |bench: &Bench, zone| bench.switch.sh(&format!("conntrack -L -w {zone}")).lines().count();
+    assert!(bench.delivers(udp(2, 3, 53)));
+    for end in [3, 5] {
+        bench.policy.set_port(port_id(end), None);
+    }
+    bench.sync();
+    assert_eq!([4098, 4099].map(|zone| entries(&bench, zone)), [1, 1]);
+    bench.port(3, |_| {});
+    bench.sync();
+    assert_eq!([4098, 4099].map(|zone| entries(&bench, zone)), [1, 0]);
+    assert!(!bench.delivers(udp(2, 3, 53)));
+}
