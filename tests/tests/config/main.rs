@@ -1,1 +1,4 @@
-//! Lab tests.
+//! The agents' runtime: configuration beside the real oslo.config, and a daemon's life.
+
+mod daemon;
+mod oslo;

@@ -108,7 +108,8 @@ impl Config {
         ConfigError::new(self.place(group, name), problem)
     }
 
-    /// One line for each option that is set but has no effect, or is set under an old name.
+    /// One line for each option that is set but has no effect, is set under an old name, or is
+    /// probably not read as its writer meant.
     pub fn warnings(&self) -> Vec<String> {
         let ignored = self.unsupported().filter_map(|option| {
             let Unsupported { group, name, treatment, reason } = option;
@@ -121,7 +122,20 @@ impl Config {
             let place = self.place(group, name);
             Some(format!("{place} is now called [{}] {}", option.group, option.name))
         });
-        ignored.chain(renamed).collect()
+        let slips = self.program.declarations().filter_map(|option| self.slip(option));
+        ignored.chain(renamed).chain(slips).collect()
+    }
+
+    /// A habit from other INI dialects, which oslo.config accepts in silence.
+    fn slip(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
+        let folded = fold_group(group);
+        if let Some(origin) = self.layers.iter().find_map(|layer| layer.miscased(&folded, name)) {
+            return Some(format!("{origin}: ignored, because [{group}] {name} must be lower case"));
+        }
+        let (text, _) = self.find(group, name)?;
+        let commented = [" #", " ;", "\t#", "\n#"].iter().any(|mark| text.contains(mark));
+        let place = self.place(group, name);
+        commented.then(|| format!("{place} includes what follows # or ; on its line"))
     }
 
     fn unsupported(&self) -> impl Iterator<Item = &'static Unsupported> {
@@ -191,10 +205,10 @@ impl Config {
                 Some(qualified) => [qualified; 2],
                 None => [(group, reference), ("DEFAULT", reference)],
             };
-            let known = |&(group, name): &(&str, &str)| {
-                self.declaration(group, name).is_some() || self.find(group, name).is_some()
-            };
-            let Some((group, name)) = candidates.into_iter().find(known) else {
+            // Upstream declares more options than we do, so as a last resort any key will do.
+            let declared = candidates.into_iter().find(|(g, n)| self.declaration(g, n).is_some());
+            let set = || candidates.into_iter().find(|(g, n)| self.find(g, n).is_some());
+            let Some((group, name)) = declared.or_else(set) else {
                 let hidden = trail.secret || text.contains('\n');
                 let shown = if hidden { "..." } else { reference };
                 return Err(format!("${shown} names no option (write $$ for a dollar sign)"));

@@ -38,7 +38,17 @@ pub(super) struct Layer {
 
 impl Layer {
     pub(super) fn get(&self, group: &str, key: &str) -> Option<(&str, Origin<'_>)> {
-        let found = self.assignments.iter().rfind(|a| a.key == key && a.group == group)?;
+        self.last(group, |written| written == key)
+    }
+
+    /// Where the key is written in the wrong case, which makes it another key.
+    pub(super) fn miscased(&self, group: &str, key: &str) -> Option<Origin<'_>> {
+        let found = self.last(group, |written| written != key && written.eq_ignore_ascii_case(key));
+        found.map(|(_, origin)| origin)
+    }
+
+    fn last(&self, group: &str, is_key: impl Fn(&str) -> bool) -> Option<(&str, Origin<'_>)> {
+        let found = self.assignments.iter().rfind(|a| is_key(&a.key) && a.group == group)?;
         let in_file = |path| Origin::File(path, found.line);
         Some((&found.value, self.file.as_deref().map_or(Origin::CommandLine, in_file)))
     }

@@ -185,3 +185,13 @@ fn an_obsolete_option_warns_once() {
     assert_eq!(warnings.len(), 1);
     assert!(warnings[0].ends_with("/1:2: [agent] enable_tunneling is ignored: it is implied"));
 }
+
+#[test]
+fn habits_from_other_dialects_are_read_as_oslo_does_but_warned_of() {
+    let config = load(&["[ovs]\nFlood = true\nname = br0 # the bridge"]).unwrap();
+    let Sample { flood, name, .. } = config.read().unwrap();
+    assert_eq!((flood, name.as_str()), (false, "br0 # the bridge"));
+    let [comment, case] = config.warnings().try_into().unwrap();
+    assert!(comment.ends_with(":3: [ovs] name includes what follows # or ; on its line"));
+    assert!(case.ends_with(":2: ignored, because [ovs] flood must be lower case"));
+}
