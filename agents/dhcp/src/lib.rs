@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod agent;
+mod devices;
 mod neutron;
 mod rpc;
 mod serve;

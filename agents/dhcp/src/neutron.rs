@@ -1,5 +1,6 @@
 //! What the agent needs from the Neutron server, in the agent's own terms.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use async_trait::async_trait;
@@ -99,6 +100,8 @@ pub(crate) enum Event {
     SubnetDeleted(NetworkId),
     PortChanged(NetworkId, Box<PortRecord>),
     PortDeleted(NetworkId, PortId),
+    /// The switch has lost or remade the devices of these ports, which need not be ours.
+    DevicesDisturbed(HashSet<PortId>),
     /// The server has had its first heartbeat.
     Registered,
     /// The set of networks may have changed in any way.

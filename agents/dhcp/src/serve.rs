@@ -19,7 +19,7 @@ use crate::agent::{self, Backends};
 use crate::neutron::{Event, Load};
 use crate::settings::DNSMASQ_DRIVER;
 use crate::state::{Identity, State};
-use crate::{PROGRAM, Settings, rpc};
+use crate::{PROGRAM, Settings, devices, rpc};
 
 /// For namespaces and devices, for dnsmasq's own sockets, and for watching and signalling
 /// children that have changed user.
@@ -72,7 +72,9 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     };
 
     let host = common.host.as_str();
-    let driver = Dnsmasq::new(driver, ovsdb::Client::with_options(switch.0, switch.1))?;
+    let switch = ovsdb::Client::with_options(switch.0, switch.1);
+    let devices = devices::watch(&switch);
+    let driver = Dnsmasq::new(driver, switch)?;
     let existing = driver.existing_networks().await?;
     info!("found {} networks in the state directory", existing.len());
     let state = State::new(Identity::new(host), pacing, existing);
@@ -110,7 +112,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
         driver: Arc::new(driver),
     };
     daemon.ready();
-    agent::run(state, backends, events, load, &daemon).await;
+    agent::run(state, backends, stream::select(events, devices), load, &daemon).await;
     if tokio::time::timeout(CLOSE_DEADLINE, transport.close()).await.is_err() {
         warn!("the broker did not answer; this agent's queues are left to expire");
     }

@@ -217,6 +217,8 @@ tables! {
         error: Option<String>,
         /// `up` or `down`, for a device that has a link.
         link_state: Option<String>,
+        /// The kernel's index for the device, or 0 if it has none that the switch can see.
+        ifindex: Option<i64>,
         /// The Ethernet address asked for.
         mac: Option<String>,
         /// The MTU asked for.

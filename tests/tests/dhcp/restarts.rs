@@ -66,3 +66,19 @@ fn lost_events_are_made_up_for_after_a_broker_gap_or_a_revival() {
     wait_ready(&host, &network.id, &port);
     assert_eq!(dnsmasq(&host, &network.id), Some(process));
 }
+
+#[test]
+fn a_device_that_the_switch_remakes_or_loses_is_plugged_again() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    start(&host, &options());
+    let network = served_network(&host, "10.0.0.0/24");
+    let vm = host.boot_vm(&network, json!({}));
+    vm.lease();
+
+    host.restart_vswitchd(Signal::SIGKILL);
+    vm.lease();
+    host.vsctl(&format!("del-port {}", file(&host, &network.id, "interface")));
+    vm.lease();
+    assert_eq!(host.log(AGENT).matches("the server lists").count(), 1);
+}

@@ -14,7 +14,7 @@ use std::mem;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use neutron_types::NetworkId;
+use neutron_types::{NetworkId, PortId};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -143,6 +143,7 @@ impl State {
         let (shared, trusted) = (&mut self.shared, !self.catching_up);
         let id = match event {
             Event::Registered => return self.registered = true,
+            Event::DevicesDisturbed(ports) => return self.inspect(&ports),
             Event::Resync | Event::Connected => return self.resync(&event),
             Event::NetworkChanged(id) | Event::PortChanged(id, _) => {
                 self.networks.entry(id).or_insert_with(|| NetworkState::new(id, false));
@@ -167,9 +168,18 @@ impl State {
             Event::SubnetDeleted(_) => network.subnets_changed(shared),
             Event::PortChanged(_, record) => network.port_changed(*record, now, shared),
             Event::PortDeleted(_, port) => network.port_deleted(port, now, shared),
-            Event::Registered | Event::Resync | Event::Connected => {}
+            Event::DevicesDisturbed(_) | Event::Registered | Event::Resync | Event::Connected => {}
         }
         self.turns.request(id, Priority::Event);
+    }
+
+    fn inspect(&mut self, ports: &HashSet<PortId>) {
+        for (id, network) in &mut self.networks {
+            if network.serves_through(ports) {
+                network.suspect_host();
+                self.turns.request(*id, Priority::Backlog);
+            }
+        }
     }
 
     fn resync(&mut self, event: &Event) {

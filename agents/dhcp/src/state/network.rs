@@ -166,8 +166,17 @@ impl NetworkState {
         if !matches!(self.scheduled, Scheduled::Perhaps(since) if since > started) {
             self.scheduled = Scheduled::Yes;
         }
-        self.inspect = true;
         self.merge(snapshot, started, shared);
+        self.suspect_host();
+    }
+
+    pub(super) fn serves_through(&self, ports: &HashSet<PortId>) -> bool {
+        self.serving.iter().any(|port| ports.contains(port))
+    }
+
+    /// Has the driver check all that the host has for the network.
+    pub(super) fn suspect_host(&mut self) {
+        self.inspect = true;
         self.touch();
     }
 
