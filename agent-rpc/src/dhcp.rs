@@ -1,16 +1,14 @@
 //! What a DHCP agent asks the server, and what the server tells it.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use neutron_types::{NetworkId, PortId, SubnetId};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::notify::{Decoder, accept, argument};
-use crate::plugin::target;
+use crate::plugin::PluginClient;
 use crate::transport::Incoming;
 use crate::{Endpoint, Error, Listing, Request, Source, Subscription, Transport, Version, api};
 
@@ -20,8 +18,7 @@ pub const TOPIC: &str = "dhcp_agent";
 /// A DHCP agent's client of the plugin.
 #[derive(Debug, Clone)]
 pub struct DhcpClient {
-    transport: Transport,
-    host: Arc<str>,
+    plugin: PluginClient,
 }
 
 /// A change to a DHCP port.
@@ -54,7 +51,7 @@ impl IpRequest {
 impl DhcpClient {
     /// A client for the agent on `host`.
     pub fn new(transport: &Transport, host: impl AsRef<str>) -> Self {
-        Self { transport: transport.clone(), host: host.as_ref().into() }
+        Self { plugin: PluginClient::new(transport, host, TOPIC) }
     }
 
     /// The networks that are scheduled to this host and administratively up, with all of their
@@ -62,14 +59,16 @@ impl DhcpClient {
     ///
     /// An agent that is not registered, or is administratively down, gets an empty list.
     pub async fn active_networks(&self) -> Result<Listing<api::Network>, Error> {
-        self.call_as_host(1, "get_active_networks_info", json!({"enable_dhcp_filter": false})).await
+        self.plugin
+            .call_as_host(1, "get_active_networks_info", json!({"enable_dhcp_filter": false}))
+            .await
     }
 
     /// One network with all of its subnets, or `None` if it has been deleted. The server checks
     /// neither that it is scheduled here nor that it is up.
     pub async fn network_info(&self, network: NetworkId) -> Result<Option<api::Network>, Error> {
         let args = json!({"network_id": network, "enable_dhcp": null});
-        self.call_as_host(0, "get_network_info", args).await
+        self.plugin.call_as_host(0, "get_network_info", args).await
     }
 
     /// Creates a DHCP port on this host, with the addresses asked for. `None` means that the
@@ -87,7 +86,7 @@ impl DhcpClient {
         let port = json!({"name": "", "admin_state_up": true, "network_id": network,
             "project_id": project_id, "tenant_id": project_id, "device_id": device_id,
             "fixed_ips": fixed_ips});
-        self.call_as_host(1, "create_dhcp_port", json!({"port": {"port": port}})).await
+        self.plugin.call_as_host(1, "create_dhcp_port", json!({"port": {"port": port}})).await
     }
 
     /// Changes a DHCP port, and binds it to this host. `None` means that something is gone, or
@@ -103,18 +102,18 @@ impl DhcpClient {
             PortUpdate::FixedIps(ips) => json!({"network_id": network, "fixed_ips": ips}),
         };
         let args = json!({"port_id": port, "port": {"port": fields}});
-        self.call_as_host(1, "update_dhcp_port", args).await
+        self.plugin.call_as_host(1, "update_dhcp_port", args).await
     }
 
     /// Deletes all of a network's ports that have this device id.
     pub async fn release_port(&self, network: NetworkId, device_id: &str) -> Result<(), Error> {
         let args = json!({"network_id": network, "device_id": device_id});
-        self.call_as_host(0, "release_dhcp_port", args).await
+        self.plugin.call_as_host(0, "release_dhcp_port", args).await
     }
 
     /// A port, or `None` if it does not exist.
     pub async fn port(&self, port: PortId) -> Result<Option<api::Port>, Error> {
-        match self.call(8, "get_dhcp_port", json!({"port_id": port})).await {
+        match self.plugin.call(8, "get_dhcp_port", json!({"port_id": port})).await {
             Err(error) if error.is_remote("PortNotFound") => Ok(None),
             reply => reply,
         }
@@ -123,37 +122,18 @@ impl DhcpClient {
     /// Reports that ports are being served, which they need to become `ACTIVE`. Unknown ids are
     /// ignored. The server works through them one by one, so keep the list short.
     pub async fn ports_ready(&self, ports: &[PortId]) -> Result<(), Error> {
-        self.call(5, "dhcp_ready_on_ports", json!({"port_ids": ports})).await
+        self.plugin.call(5, "dhcp_ready_on_ports", json!({"port_ids": ports})).await
     }
 
     /// The ports that match filters, which map a field of the REST API to a list of values.
     pub async fn ports(&self, filters: &Value) -> Result<Listing<api::Port>, Error> {
-        self.call(0, "get_ports", json!({"filters": filters})).await
+        self.plugin.ports(filters).await
     }
 
     /// The networks that match such filters.
     pub async fn networks(&self, filters: &Value) -> Result<Listing<api::NetworkSummary>, Error> {
         let fields = ["id", "name", "admin_state_up", "mtu"];
-        self.call(7, "get_networks", json!({"filters": filters, "fields": fields})).await
-    }
-
-    async fn call<R: DeserializeOwned>(
-        &self,
-        minor: u16,
-        method: &str,
-        args: Value,
-    ) -> Result<R, Error> {
-        self.transport.call(&target(minor), method, &args).await
-    }
-
-    async fn call_as_host<R: DeserializeOwned>(
-        &self,
-        minor: u16,
-        method: &str,
-        mut args: Value,
-    ) -> Result<R, Error> {
-        args["host"] = json!(*self.host);
-        self.call(minor, method, args).await
+        self.plugin.call(7, "get_networks", json!({"filters": filters, "fields": fields})).await
     }
 }
 

@@ -141,16 +141,22 @@ impl<V: Revised> Table<V> {
         value: Option<V>,
         asked: Moment,
     ) -> Option<Replaced<V>> {
-        // A push that came while the pull was under way wins a tie: if the pull is in fact the
-        // newer, its own push is still to come.
         let overtaken = self.slots.get(&id).is_some_and(|slot| slot.pushed > asked);
-        let outdated = match (self.get(id), &value) {
-            (Some(held), Some(pulled)) if held.revision() != pulled.revision() => {
-                held.revision() > pulled.revision()
+        match (self.get(id), &value) {
+            (Some(held), Some(pulled)) if held.revision() > pulled.revision() => None,
+            (Some(held), Some(pulled)) if held.revision() < pulled.revision() => {
+                self.store(id, value)
             }
-            _ => overtaken,
-        };
-        if outdated { None } else { self.store(id, value) }
+            // A push came while the pull was under way, and revisions do not say which is the
+            // later. If they differ, the server is asked again.
+            (held, pulled) if overtaken => {
+                if held != pulled.as_ref() {
+                    self.tracker.doubt(id, asked);
+                }
+                None
+            }
+            _ => self.store(id, value),
+        }
     }
 
     /// Holds a value for a wanted id. A new revision alone is not a change.

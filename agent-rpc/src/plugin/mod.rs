@@ -19,7 +19,7 @@ use crate::resources::ResourceVersions;
 use crate::{Error, Listing, Target, Transport, api};
 
 /// The plugin's topic, at a minor version of its interface.
-pub(crate) fn target(minor: u16) -> Target {
+fn target(minor: u16) -> Target {
     Target::new("q-plugin").version(1, minor)
 }
 
@@ -129,7 +129,7 @@ impl PluginClient {
         self.call_as_agent(6, "get_network_details", json!({"network": network})).await
     }
 
-    async fn call<R: DeserializeOwned>(
+    pub(crate) async fn call<R: DeserializeOwned>(
         &self,
         minor: u16,
         method: &str,
@@ -138,7 +138,18 @@ impl PluginClient {
         self.transport.call(&target(minor), method, &args).await
     }
 
-    /// Adds the arguments that say who is calling.
+    /// Adds the argument that says where the caller is.
+    pub(crate) async fn call_as_host<R: DeserializeOwned>(
+        &self,
+        minor: u16,
+        method: &str,
+        mut args: Value,
+    ) -> Result<R, Error> {
+        args["host"] = json!(*self.host);
+        self.call(minor, method, args).await
+    }
+
+    /// Adds those that say where and who it is.
     async fn call_as_agent<R: DeserializeOwned>(
         &self,
         minor: u16,
@@ -146,7 +157,6 @@ impl PluginClient {
         mut args: Value,
     ) -> Result<R, Error> {
         args["agent_id"] = json!(*self.agent_id);
-        args["host"] = json!(*self.host);
-        self.call(minor, method, args).await
+        self.call_as_host(minor, method, args).await
     }
 }

@@ -158,6 +158,33 @@ fn an_answer_from_a_lagging_replica_is_asked_for_again() {
 }
 
 #[test]
+fn a_lagging_replica_does_not_bring_a_deleted_port_back() {
+    let (mut server, mut cache) = (cloud(), ResourceCache::new(HOST));
+    let lagging = server.answer(&Filter::Ports(vec![port(1)]));
+    server.delete_port(1);
+    server.deliver(&mut cache);
+    cache.watch_port(port(1));
+    let request = cache.next_pulls().remove(0);
+    cache.apply_pull(request, Ok(lagging));
+    assert_eq!(cache.port(port(1)), Lookup::Absent);
+}
+
+#[test]
+fn the_server_settles_a_tie_between_a_push_and_a_pull() {
+    let (mut server, mut cache) = (cloud(), ResourceCache::new(HOST));
+    server.change_port(1, |_| {});
+    let late = server.pushes.remove(0);
+    server.change_port(1, |port| (port.revision, port.admin_state_up) = (port.revision - 1, false));
+    server.deliver(&mut cache);
+    cache.watch_port(port(1));
+    let (request, answer) = until(&server, &mut cache, |_| true);
+    cache.apply_push(late);
+    cache.apply_pull(request, Ok(answer));
+    server.settle(&mut cache);
+    assert!(!cache.port(port(1)).found().unwrap().admin_state_up);
+}
+
+#[test]
 fn a_failure_is_not_an_empty_answer() {
     let mut server = cloud();
     let mut cache = settled(&server);
