@@ -24,7 +24,7 @@ pub struct Guest {
     tap: String,
     mac: String,
     addresses: Mutex<Vec<IpAddr>>,
-    _node: Node,
+    node: Node,
 }
 
 impl Guest {
@@ -42,7 +42,25 @@ impl Guest {
         // The userspace datapath does not fill in checksums that were left to the device.
         shell.sh("ethtool -K eth0 tx off; ip link set lo up; ip link set eth0 up");
         let (tap, mac) = (tap.to_owned(), mac.to_owned());
-        Self { shell, tap, mac, addresses: Mutex::default(), _node: node.clone() }
+        Self { shell, tap, mac, addresses: Mutex::default(), node: node.clone() }
+    }
+
+    /// Puts a Linux bridge after the guest's `tapX`, as a hybrid plug does, and returns the name
+    /// of the device that goes in the switch.
+    #[track_caller]
+    pub fn behind_linux_bridge(&self) -> String {
+        let x = self.tap.strip_prefix("tap").expect("a device named as Neutron's are");
+        self.node.sh(&format!(
+            "ip link add qbr{x} type bridge ageing_time 0 mcast_snooping 0
+             ip link add qvb{x} type veth peer qvo{x}
+             for device in {{qbr,qvb,qvo}}{x}; do
+                 echo 1 > /proc/sys/net/ipv6/conf/$device/disable_ipv6
+                 ip link set $device up
+             done
+             ip link set qvb{x} master qbr{x}
+             ip link set tap{x} master qbr{x}"
+        ));
+        format!("qvo{x}")
     }
 
     /// Gives `eth0` an address, written with its prefix length.

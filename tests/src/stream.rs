@@ -19,6 +19,7 @@ const INTERVAL: Duration = Duration::from_millis(5);
 pub struct Stream {
     shared: Arc<Shared>,
     sender: Option<JoinHandle<()>>,
+    receiver: Option<JoinHandle<()>>,
 }
 
 #[derive(Default)]
@@ -46,9 +47,9 @@ impl Stream {
         receiver.set_read_timeout(Some(Duration::from_millis(100))).expect("setting a timeout");
         let shared = Arc::new(Shared::default());
         let (sending, receiving) = (shared.clone(), shared.clone());
-        thread::spawn(move || receiving.receive(&receiver));
+        let receiver = Some(thread::spawn(move || receiving.receive(&receiver)));
         let sender = Some(thread::spawn(move || sending.send(&sender, target)));
-        Self { shared, sender }
+        Self { shared, sender, receiver }
     }
 
     /// How many datagrams have been sent.
@@ -95,6 +96,10 @@ impl Drop for Stream {
     fn drop(&mut self) {
         self.shared.stop_sending.store(true, SeqCst);
         self.shared.stop_receiving.store(true, SeqCst);
+        // The port is free for another stream only once the threads have ended.
+        for thread in [self.sender.take(), self.receiver.take()].into_iter().flatten() {
+            let _ = thread.join();
+        }
     }
 }
 

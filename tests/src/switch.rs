@@ -39,7 +39,8 @@ impl Switch {
         node.start(Self::OVSDB, &format!("ovsdb-server {database} --pidfile {remotes}"));
         switch.wait_database();
         switch.vsctl("--no-wait init");
-        node.start(Self::VSWITCHD, "ovs-vswitchd --pidfile --disable-system");
+        // It forwards the packets, so a busy machine must not keep it waiting.
+        node.start(Self::VSWITCHD, "nice -n -10 ovs-vswitchd --pidfile --disable-system");
         switch.wait_configured();
         switch
     }

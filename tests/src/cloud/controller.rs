@@ -78,6 +78,9 @@ impl Controller {
         );
         this.0.start(Self::RPC, &format!("{venv}/bin/neutron-rpc-server {flags}"));
         this.wait_server();
+        // The server loads its policy on first use, and may deny a request that races with that.
+        let network = json!({"network": {"project_id": "lab", "provider:network_type": "local"}});
+        api::send(this.netns(), "POST", "networks", Some(network)).expect("a first request");
         this
     }
 

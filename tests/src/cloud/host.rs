@@ -211,6 +211,11 @@ impl Host {
         vm
     }
 
+    /// A guest, not yet plugged, whose port Neutron has never heard of.
+    pub fn stranger(&self) -> Vm {
+        Vm::new(self, json!({"id": uuid::Uuid::new_v4(), "mac_address": "02:00:00:00:00:01"}))
+    }
+
     /// Creates and plugs a guest, and waits until its port is ACTIVE.
     #[track_caller]
     pub fn boot_vm(&self, network: &Network, fields: Value) -> Vm {

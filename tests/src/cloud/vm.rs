@@ -22,9 +22,8 @@ impl Vm {
     /// asks for a hybrid plug, a Linux bridge is put between the guest and the switch.
     #[track_caller]
     pub fn new(host: &Host, port: Value) -> Self {
-        let short = &id(&port)[..11];
         let mac = port["mac_address"].as_str().expect("a port with a MAC address");
-        let guest = Guest::new(host, &format!("tap{short}"), mac);
+        let guest = Guest::new(host, &format!("tap{}", &id(&port)[..11]), mac);
         let mut addresses = Vec::new();
         for fixed in port["fixed_ips"].as_array().into_iter().flatten() {
             let ip = fixed["ip_address"].as_str().expect("an address");
@@ -34,20 +33,8 @@ impl Vm {
             addresses.push(format!("{ip}/{}", cidr.split_once('/').expect("a subnet").1));
             guest.expect_address(ip.parse().expect("an address"));
         }
-        let mut ovs_port = guest.tap().to_owned();
-        if port["binding:vif_details"]["ovs_hybrid_plug"] == true {
-            ovs_port = format!("qvo{short}");
-            host.sh(&format!(
-                "ip link add qbr{short} type bridge ageing_time 0 mcast_snooping 0
-                 ip link add qvb{short} type veth peer qvo{short}
-                 for device in {{qbr,qvb,qvo}}{short}; do
-                     echo 1 > /proc/sys/net/ipv6/conf/$device/disable_ipv6
-                     ip link set $device up
-                 done
-                 ip link set qvb{short} master qbr{short}
-                 ip link set tap{short} master qbr{short}"
-            ));
-        }
+        let is_hybrid = port["binding:vif_details"]["ovs_hybrid_plug"] == true;
+        let ovs_port = if is_hybrid { guest.behind_linux_bridge() } else { guest.tap().to_owned() };
         Self { guest, port, addresses, ovs_port, host: Node::clone(host) }
     }
 

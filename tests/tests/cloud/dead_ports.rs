@@ -60,8 +60,7 @@ impl Scene {
 #[test]
 fn unknown_and_unbound_ports_are_dead_even_to_each_other() {
     let scene = Scene::new();
-    let unknown = json!({"id": uuid::Uuid::new_v4(), "mac_address": "02:00:00:00:00:01"});
-    let unknown = Vm::new(&scene.host, unknown);
+    let unknown = scene.host.stranger();
     let unbound = scene.host.vm(&scene.network, json!({"binding:host_id": ""}));
     for vm in [&unknown, &unbound] {
         scene.plug_as_a_trunk(vm);

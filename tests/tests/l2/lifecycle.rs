@@ -72,14 +72,22 @@ fn sighup_reloads_logging() {
     host.start(AGENT, &format!("{} {flags} --log-file {}", program.display(), file.display()));
     host.wait_registered(Agent::Ovs);
     let network = cloud.network("local", CIDR);
-    let a = host.boot_vm(&network, json!({}));
     let log = || fs::read_to_string(&file).unwrap_or_default();
+    // Waiting for the details of a port is worth a line, but only at the debug level.
+    let plug_stranger = || {
+        let vm = host.stranger();
+        vm.plug();
+        eventually("the port to be logged", || log().contains(vm.id()));
+    };
+    let a = host.boot_vm(&network, json!({}));
+    plug_stranger();
     assert!(log().contains("INFO") && !log().contains("DEBUG"));
 
     fs::rename(&file, file.with_extension("log.1")).unwrap();
     host.configure(Agent::Ovs, &Ini::new().set("DEFAULT", "debug", true));
     host.signal(AGENT, Signal::SIGHUP);
     let b = host.boot_vm(&network, json!({}));
+    plug_stranger();
     eventually("debug lines in a new file", || log().contains("DEBUG"));
     assert!(a.reaches(&b));
 }

@@ -13,7 +13,9 @@ fn direct_egress_floods_no_unicast(driver: &str) {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(&firewall(driver));
     let network = cloud.network("flat", CIDR);
-    let [vm, near] = [(); 2].map(|()| host.vm(&network, json!({})));
+    // The OpenFlow firewall never floods unicast to a port that it filters.
+    let near = host.vm(&network, json!({"port_security_enabled": false}));
+    let vm = host.vm(&network, json!({}));
     cloud.boot([&vm, &near]);
     let outsider = cloud.outsider(1);
     let unknown = || arp_reply((vm.mac(), vm.ip()), ("02:00:00:00:99:99", near.ip()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use neutron_lab::{Agent, Direction, Ini, Signal, eventually, throughout};
 use serde_json::json;
 
-use crate::scene::{Scene, provoke_upstream_sweep, spare_vm};
+use crate::scene::{Scene, provoke_upstream_sweep};
 use crate::{AGENT, STALE_FLOW, has_stale_flow};
 
 with_each_firewall!(an_agent_restart_changes_nothing);
@@ -73,7 +73,7 @@ fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
     /// Upstream's start drops traffic even after itself. This is half a second of it.
     const UPSTREAM_LOSS: u64 = 100;
     let scene = Scene::build(driver, Agent::UpstreamOvs, &Ini::new());
-    let (host, spare, tags) = (&scene.host, spare_vm(&scene.host), scene.tags());
+    let (host, tags) = (&scene.host, scene.tags());
     let cookies = || {
         let flows = host.flows("br-int", "");
         let cookie = |flow: &String| flow.split(',').next().unwrap().to_owned();
@@ -91,7 +91,7 @@ fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
 
     let (traffic, ours) = (scene.traffic(), cookies());
     host.replace_agent(Signal::SIGTERM, Agent::UpstreamOvs, &scene.options);
-    provoke_upstream_sweep(host, &spare);
+    provoke_upstream_sweep(host);
     scene.wait_forwarding();
     traffic.assert_lost_at_most(UPSTREAM_LOSS);
     assert_eq!(scene.tags(), tags);
@@ -106,13 +106,20 @@ fn switch_restarts_are_repaired_without_the_server(driver: &str) {
     let (host, flows, tags) = (&scene.host, scene.settled_flows(), scene.tags());
     scene.proxy.cut();
 
-    let traffic = scene.traffic();
+    let (traffic, watch) = (scene.traffic(), host.watch_flows());
     host.restart_ovsdb(Signal::SIGKILL);
-    // Only an agent that watches the new database server can mend this.
-    let name = scene.intruder.ovs_port();
-    host.vsctl(&format!("set Port {name} tag=999"));
+    host.wait_configured();
+    eventually("the agent to reconnect", || {
+        host.log(AGENT).matches("connected to OVSDB").count() > 1
+    });
+    scene.settled_flows();
+    assert_eq!(watch.changes(), [""; 0]);
+    drop(watch);
+    host.vsctl(&format!("set Port {} tag=999", scene.intruder.ovs_port()));
     eventually("a tag to be mended", || scene.tags() == tags);
-    traffic.assert_undisturbed();
+    // The userspace datapath itself forwards nothing while `ovs-vswitchd` has no database.
+    traffic.assert_connected_and_tight();
+    drop(traffic);
 
     let intrusion = scene.intrusion();
     for signal in [Signal::SIGKILL, Signal::SIGTERM] {

@@ -9,7 +9,7 @@ use neutron_lab::{
 };
 use serde_json::json;
 
-use crate::{CIDR, firewall};
+use crate::{AGENT, CIDR, firewall};
 
 /// The host under test, behind a proxy to the broker, and a peer. Every guest is in the default
 /// security group but the intruder, whom the host's policy keeps from `vm`.
@@ -45,7 +45,8 @@ impl Scene {
         host.wait_registered(agent);
         if agent == Agent::UpstreamOvs {
             // Its first sweep deletes flows for the group members of that pass: get it over with.
-            provoke_upstream_sweep(&host, &spare_vm(&host));
+            host.boot_vm(&cloud.network("local", CIDR), json!({"security_groups": []}));
+            provoke_upstream_sweep(&host);
         }
         let [vm, near, far, intruder] =
             [&host, &host, &peer, &host].map(|host| host.vm(&network, json!({})));
@@ -147,18 +148,12 @@ fn egress_only(cloud: &Cloud) -> String {
     neutron_lab::id(&cloud.create("security_group", json!({"name": "intruders"}))).to_owned()
 }
 
-/// An unplugged guest that has nothing to do with the others.
-pub(crate) fn spare_vm(host: &Host) -> Vm {
-    host.vm(&host.cloud().network("local", CIDR), json!({"security_groups": []}))
-}
-
-/// Gives upstream's agent work until it deletes old flows, which it never does while idle.
-pub(crate) fn provoke_upstream_sweep(host: &Host, spare: &Vm) {
+/// Gives upstream's agent work until it deletes old flows. It does that only on a pass that has
+/// work, after one that found a port.
+pub(crate) fn provoke_upstream_sweep(host: &Host) {
     eventually("upstream to sweep stale flows", || {
-        host.cloud().boot([spare]);
-        spare.unplug();
-        host.cloud().wait_status(spare.id(), "DOWN");
-        host.log(crate::AGENT).contains("Cleaning stale br-tun flows")
+        host.stranger().plug_isolated();
+        poll(Duration::from_secs(3), || host.log(AGENT).contains("cleanup stale flows"))
     });
 }
 
@@ -178,11 +173,18 @@ impl Traffic {
 
     #[track_caller]
     pub(crate) fn assert_lost_at_most(self, allowance: u64) {
+        self.assert_connected_and_tight();
+        let losses = self.streams.map(|(name, stream)| (name, stream.finish().lost));
+        assert!(losses.iter().all(|(_, lost)| *lost <= allowance), "datagrams lost: {losses:?}");
+    }
+
+    /// Asserts that the connections are alive and that nothing has leaked.
+    #[track_caller]
+    pub(crate) fn assert_connected_and_tight(&self) {
         for (name, connection) in &self.connections {
             assert!(connection.is_alive(), "the {name} TCP connection broke");
         }
-        let losses = self.streams.map(|(name, stream)| (name, stream.finish().lost));
-        assert!(losses.iter().all(|(_, lost)| *lost <= allowance), "datagrams lost: {losses:?}");
-        assert_eq!(self.intrusion.finish().received, 0, "datagrams got past policy");
+        assert!(self.intrusion.sent() > 0);
+        assert_eq!(self.intrusion.received(), 0, "datagrams got past policy");
     }
 }
