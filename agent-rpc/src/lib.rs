@@ -20,6 +20,7 @@ pub use dhcp::{DhcpClient, DhcpEvent};
 pub use error::{Error, RemoteError};
 pub use heartbeat::{Heartbeat, HeartbeatEvent};
 pub use lenient::{Listing, Malformed};
+pub use neutron_types;
 pub use plugin::PluginClient;
 pub use settings::{LoginMethod, RabbitOptions, Settings, SettingsError, TransportUrl};
 pub use state::{AgentState, AgentStatus, StateClient};

@@ -3,9 +3,9 @@
 use std::error::Error;
 use std::{env, io};
 
+use dhcp_driver::neutron_types::{NetworkId, PortId, SubnetId};
+use dhcp_driver::ovsdb::Client;
 use dhcp_driver::{DhcpDriver, Dnsmasq, FixedIp, Network, Port, Server, Settings, Subnet};
-use neutron_types::{NetworkId, PortId, SubnetId};
-use ovs_lib::ovsdb::Client;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {

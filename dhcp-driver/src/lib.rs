@@ -18,5 +18,7 @@ pub use network::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
     Server, Subnet,
 };
+pub use neutron_types;
+pub use ovs_lib::ovsdb;
 pub use service::Dnsmasq;
 pub use settings::{DnsmasqSettings, MetadataSettings, ProxyTimeouts, RateLimit, Settings};

@@ -1,18 +1,4 @@
-//! Identifiers and addresses that Neutron's agents share.
-//!
-//! Every type is checked where it is parsed, so a value that exists is safe to put in a
-//! file name, a command line or a flow.
-//!
-//! ```
-//! use neutron_types::{MacAddr, PortId};
-//!
-//! let port: PortId = "5c1e8a52-7f0b-4d7e-9a55-0c6f3f1f2a10".parse()?;
-//! assert_eq!(format!("tap{}", port.prefix(11)), "tap5c1e8a52-7f");
-//!
-//! let mac: MacAddr = "FA-16-3E-00-00-01".parse()?;
-//! assert_eq!(mac.to_string(), "fa:16:3e:00:00:01");
-//! # Ok::<(), neutron_types::ParseError>(())
-//! ```
+#![doc = include_str!("../README.md")]
 
 mod id;
 mod mac;

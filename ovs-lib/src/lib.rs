@@ -11,3 +11,4 @@ pub mod ovsdb;
 
 #[cfg(feature = "client")]
 pub use bridge::{Bridge, BridgeError, BridgeSpec};
+pub use neutron_types::MacAddr;

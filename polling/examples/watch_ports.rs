@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ovs_lib::ovsdb::Client;
+use ovs_polling::ovsdb::Client;
 use ovs_polling::{MonitorPolling, PollingManager, PortTracker, Scan};
 
 #[tokio::main(flavor = "current_thread")]

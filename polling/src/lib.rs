@@ -6,5 +6,5 @@ mod scan;
 
 pub use diff::{Change, PortDiff, PortTracker};
 pub use manager::{AlwaysPoll, MonitorPolling, PollingManager, Reason};
-pub use ovs_lib::ovsdb::Vif;
+pub use ovs_lib::ovsdb::{self, Vif};
 pub use scan::Scan;

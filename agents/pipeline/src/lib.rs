@@ -17,3 +17,5 @@ pub mod tables;
 pub mod tunnel;
 
 pub use ledger::{Ledger, Owner};
+pub use neutron_types;
+pub use ovs_lib::flow;

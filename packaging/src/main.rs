@@ -1,0 +1,53 @@
+//! Writes a program's manuals and shell completions. It is a crate of its own so that the
+//! generators stay out of the daemons.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use clap::{Command, CommandFactory, Parser, ValueEnum};
+use clap_complete::Shell;
+use neutron_agents::cli;
+
+/// Each shell, and the folder in which Debian's build of it looks for completions.
+const SHELLS: [(Shell, &str); 3] = [
+    (Shell::Bash, "bash-completion/completions"),
+    (Shell::Fish, "fish/vendor_completions.d"),
+    (Shell::Zsh, "zsh/vendor-completions"),
+];
+
+/// Writes a program's manuals and shell completions.
+#[derive(Parser)]
+struct Cli {
+    program: Program,
+    /// The folder that will become /usr/share
+    share: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Program {
+    OvsAgent,
+    OvsCleanup,
+    DhcpAgent,
+}
+
+impl Program {
+    fn command(self) -> Command {
+        match self {
+            Self::OvsAgent => cli::OvsAgent::command(),
+            Self::OvsCleanup => cli::OvsCleanup::command(),
+            Self::DhcpAgent => cli::DhcpAgent::command(),
+        }
+    }
+}
+
+fn main() -> io::Result<()> {
+    let Cli { program, share } = Cli::parse();
+    let folder = |name: &str| fs::create_dir_all(share.join(name)).map(|()| share.join(name));
+    let mut command = program.command();
+    let name = command.get_name().to_owned();
+    clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
+    for (shell, place) in SHELLS {
+        clap_complete::generate_to(shell, &mut command, &name, folder(place)?)?;
+    }
+    Ok(())
+}
