@@ -48,7 +48,7 @@ impl Bench {
             let guest = Guest::new(&switch, &format!("tap{short}"), &mac(end).to_string());
             guest.sh("echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6");
             let hybrid = driver == Driver::Hybrid && end != UPLINK;
-            let name = if hybrid { linux_bridge(&switch, &short) } else { guest.tap().into() };
+            let name = if hybrid { guest.behind_linux_bridge() } else { guest.tap().into() };
             let bridge = if end == UPLINK { "br-far" } else { "br-int" };
             let tag = plain_port(end).vlan;
             plugs += &format!(
@@ -129,6 +129,12 @@ impl Bench {
         self.runtime.block_on(self.connection.commit(self.ledger.take_changes())).unwrap();
         // Otherwise the datapath's cached flows would follow a moment later.
         self.switch.appctl("revalidator/purge");
+        // No one listens at a dead port, and a full socket would lose its first frames once live.
+        for id in changes.ports() {
+            for (_, (guest, wire)) in self.ends.iter_mut().filter(|(end, _)| port_id(**end) == id) {
+                *wire = guest.wire();
+            }
+        }
     }
 
     /// Starts afresh from `policy`, as a new agent does, over whatever is installed.
@@ -226,17 +232,6 @@ impl Bench {
     pub(crate) fn delivers(&self, trial: Trial) -> bool {
         self.heard(&trial).contains(&trial.frame.dst.octets()[5])
     }
-}
-
-/// Puts a guest behind a bridge of its own, and returns the device that goes in the switch.
-fn linux_bridge(switch: &Switch, short: &str) -> String {
-    switch.sh(&format!(
-        "echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6
-         ip link add qbr{short} up type bridge ageing_time 0 mcast_snooping 0
-         ip link add qvb{short} master qbr{short} up type veth peer qvo{short}
-         ip link set qvo{short} up; ip link set tap{short} master qbr{short}"
-    ));
-    format!("qvo{short}")
 }
 
 fn connect(runtime: &Runtime, switch: &Switch) -> Connection {

@@ -24,7 +24,8 @@ fn a_removal_cuts_both_ways_what_only_it_allowed(driver: Driver) {
     let mut listed = allow_udp(2000, 2000, None);
     listed.remote_address_group = Some(address_group_id(1));
     let grants = || vec![allow_udp(1000, 1000, Some(9)), listed.clone()];
-    let removals: [(u16, &dyn Fn(&mut Bench, u8)); 5] = [
+    type Removal<'a> = &'a dyn Fn(&mut Bench, u8);
+    let removals: [(u16, Removal<'_>); 5] = [
         (1000, &|bench, _| bench.group(3, vec![listed.clone()])),
         (1000, &|bench, peer| bench.member(9, peer, false)),
         (2000, &|bench, _| bench.policy.set_address_group(address_group_id(1), Some(vec![]))),

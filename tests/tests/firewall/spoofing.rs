@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
-use agent_pipeline::firewall::{AddressPair, Driver, Payload, Transport};
+use agent_pipeline::firewall::{AddressPair, Driver, Group, Payload, Transport};
 use neutron_lab::PATIENCE;
 use neutron_lab::wire::tagged;
 use neutron_types::MacAddr;
 
-use crate::bench::Bench;
-use crate::cases::{Trial, UPLINK, ip, mac};
+use crate::bench::{Bench, rule};
+use crate::cases::{Trial, UPLINK, group_id, ip, mac};
 use crate::frames::{packet, udp};
 
 with_each_driver!(
@@ -89,7 +89,7 @@ fn control_traffic_needs_no_rule_but_an_honest_source(driver: Driver) {
 }
 
 fn no_rule_makes_a_guest_a_dhcp_server_or_a_router(driver: Driver) {
-    let bench = Bench::populated(driver);
+    let mut bench = Bench::populated(driver);
     let services = [
         (false, 17, Transport::Ports(67, 68)),
         (true, 17, Transport::Ports(547, 546)),
@@ -103,14 +103,19 @@ fn no_rule_makes_a_guest_a_dhcp_server_or_a_router(driver: Driver) {
     }
 
     // An offer in fragments hides its ports from a filter that does not reassemble.
-    let (rogue, victim) = (bench.guest(2), bench.guest(4));
-    let wire = victim.wire();
-    let socket = rogue.netns().enter(|| UdpSocket::bind((rogue.ip(), 67)).unwrap());
-    for port in [68, 69] {
-        socket.send_to(&[0x55; 4000], (victim.ip(), port)).unwrap();
+    for stateful in [true, false] {
+        let anything = Group::new(stateful, vec![rule("egress", "IPv4")]);
+        bench.policy.set_group(group_id(2), Some(anything));
+        bench.sync();
+        let (rogue, victim) = (bench.guest(2), bench.guest(4));
+        let wire = victim.wire();
+        let socket = rogue.netns().enter(|| UdpSocket::bind((rogue.ip(), 67)).unwrap());
+        for port in [68, 69] {
+            socket.send_to(&[0x55; 4000], (victim.ip(), port)).unwrap();
+        }
+        let first = wire.receive(PATIENCE, |frame| frame.len() > 1000 && frame[34..36] == [0, 67]);
+        assert_eq!(first.expect("a fragment")[36..38], [0, 69], "stateful: {stateful}");
     }
-    let first = wire.receive(PATIENCE, |frame| frame.len() > 1000 && frame[34..36] == [0, 67]);
-    assert_eq!(first.expect("a fragment")[36..38], [0, 69]);
 }
 
 fn a_vlan_tag_gets_nothing_past_the_filter(driver: Driver) {

@@ -19,6 +19,9 @@ use tracing::{debug, error, warn};
 use self::conntrack::Edit;
 use self::kernel::Kernel;
 
+/// Before each new try at a sweep: the kernel lets go of a deleted rule's set only after a moment.
+const SWEEP_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(500)];
+
 /// Why the kernel is not up to date. What is left undone is done by the next call.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -164,8 +167,7 @@ impl Hybrid {
     ///
     /// Call it only once the policy is complete, and the switch drops those ports' traffic.
     pub async fn sweep(&mut self, policy: &Policy) -> Result<(), Error> {
-        // The kernel lets go of a deleted rule's set a moment after the commit.
-        let mut pauses = [50, 500].map(Duration::from_millis).into_iter();
+        let mut pauses = SWEEP_PAUSES.into_iter();
         loop {
             if self.netfilter.is_none() {
                 self.apply(policy, &Changes::default()).await?;
@@ -286,14 +288,19 @@ impl Hybrid {
 /// on filtering by an old policy. Call it once the new filters are in. Returns whether any were left.
 pub async fn remove_leftovers() -> Result<bool, Error> {
     let (kernel, nothing) = (Kernel::default(), Policy::new(Settings::new(Driver::Hybrid)));
-    let mut netfilter = match kernel.read(false).await {
-        // A host without iptables has never run the hybrid driver.
-        Err(Error::Run { source, .. }) if source.kind() == io::ErrorKind::NotFound => {
-            return Ok(false);
+    let (mut pauses, mut found) = (SWEEP_PAUSES.into_iter(), false);
+    loop {
+        let steps = match kernel.read(false).await {
+            // A host without iptables has never run the hybrid driver.
+            Err(Error::Run { source, .. }) if source.kind() == io::ErrorKind::NotFound => {
+                Vec::new()
+            }
+            netfilter => netfilter?.sweep(&nothing).steps,
+        };
+        found |= !steps.is_empty();
+        match (kernel.carry_out(&steps).await, pauses.next()) {
+            (Err(Error::Refused { .. }), Some(pause)) => tokio::time::sleep(pause).await,
+            (result, _) => return result.map(|()| found),
         }
-        result => result?,
-    };
-    let steps = netfilter.sweep(&nothing).steps;
-    kernel.carry_out(&steps).await?;
-    Ok(!steps.is_empty())
+    }
 }

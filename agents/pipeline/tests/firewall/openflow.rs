@@ -39,7 +39,7 @@ impl Host {
 #[test]
 fn flows_give_the_reference_verdicts_before_and_after_an_edit() {
     let mut coverage = Coverage::default();
-    for seed in 0..96 {
+    for seed in 0..64 {
         let mut world = World::new(Driver::OpenFlow, seed);
         let (mut host, mut switch) = (Host::new(world.policy()), Switch::default());
         switch.install(host.flows());

@@ -118,12 +118,12 @@ fn rules(direction: Direction) -> Vec<Flow> {
     let consult =
         |rules| Stage::Port.run(rules_table(rules)).into_iter().chain(Stage::Verdict.run(table));
     let stateful = || View::Connection.at(Stage::Rules);
-    let request = || stateful().ct_state(CtState::TRACKED, CtState::INVALID | CtState::REPLY);
-    let reply = || stateful().ct_state(CtState::TRACKED | CtState::REPLY, CtState::INVALID);
+    let request = |at: Match| at.ct_state(CtState::TRACKED, CtState::INVALID | CtState::REPLY);
+    let reply = |at: Match| at.ct_state(CtState::TRACKED | CtState::REPLY, CtState::INVALID);
     let mut flows = vec![
         Flow::new(table, SECOND, View::Packet.at(Stage::Rules), consult(direction)),
-        Flow::new(table, SECOND, request(), consult(direction)),
-        Flow::new(table, SECOND, reply(), consult(direction.opposite())),
+        Flow::new(table, SECOND, request(stateful()), consult(direction)),
+        Flow::new(table, SECOND, reply(stateful()), consult(direction.opposite())),
         refuse(table, OTHERWISE, Stage::Rules.matches()),
         // A search that finds nothing just returns.
         drop(table, OTHERWISE, any().bits(SEARCHING, 1)),
@@ -140,7 +140,8 @@ fn rules(direction: Direction) -> Vec<Flow> {
             essential::forbidden(family).iter().filter(|_| direction == Direction::Egress)
         {
             let Control::Udp { src, dst } = *control else { continue };
-            for (leg, src, dst) in [(request(), src, dst), (reply(), dst, src)] {
+            let tracked = || Stage::Rules.matches().bits(TRACKED, 1);
+            for (leg, src, dst) in [(request(tracked()), src, dst), (reply(tracked()), dst, src)] {
                 let udp = leg.eth_type(family.eth_type()).with(Field::CT_NW_PROTO, ip_proto::UDP);
                 let served = udp.with(Field::CT_TP_SRC, src).with(Field::CT_TP_DST, dst);
                 flows.push(refuse(table, FIRST, served));
@@ -189,13 +190,16 @@ fn records(base: &Match) -> Vec<(Match, Action)> {
     Family::BOTH.into_iter().flat_map(cases).collect()
 }
 
-/// Sends IP on to the rules, through the tracker unless the port is stateless.
-fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 2] {
+/// Sends IP on to the rules, through the tracker unless the port is stateless. Even then fragments
+/// go that way, as only the tracker reassembles.
+fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 3] {
     let rules = rules_table(direction);
     let track = [Stage::Rules.load(), Action::load(TRACKED, 1), conntrack().table(rules).into()];
+    let stateless = ip.clone().bits(VIEW, View::Packet as u8);
     [
-        Flow::new(table, THIRD, ip.clone().bits(VIEW, View::Connection as u8), track),
-        Flow::new(table, THIRD, ip.bits(VIEW, View::Packet as u8), Stage::Rules.run(rules)),
+        Flow::new(table, THIRD, ip.bits(VIEW, View::Connection as u8), track.clone()),
+        Flow::new(table, THIRD + 1, stateless.clone().masked(Field::IP_FRAG, 1, 1), track),
+        Flow::new(table, THIRD, stateless, Stage::Rules.run(rules)),
     ]
 }
 
