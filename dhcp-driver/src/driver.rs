@@ -15,7 +15,7 @@ use crate::{Error, Network};
 #[async_trait]
 pub trait DhcpDriver: Send + Sync {
     /// Inspects all that the host has for this network, and makes it right with the least
-    /// disturbance. On success every port is being served.
+    /// disturbance. On success, and with [`Error::Metadata`], every port is being served.
     ///
     /// Servers that are no longer in [`Network::servers`] are removed.
     async fn enable(&self, network: &Network) -> Result<Outcome, Error>;

@@ -65,6 +65,12 @@ pub enum Error {
         /// What happened, with what the program printed.
         problem: String,
     },
+    /// Every port has its DHCP and DNS service, and only the metadata proxy is not right.
+    #[error("the metadata proxy failed, though DHCP is served: {cause}")]
+    Metadata {
+        /// What went wrong with the proxy.
+        cause: Box<Error>,
+    },
 }
 
 impl Error {

@@ -71,6 +71,38 @@ pub(crate) struct Plan {
     guests: Vec<String>,
     servers: Vec<Server>,
     proxy: Option<Proxy>,
+    /// The network, if it has several servers, of which only some might get their device.
+    divisible: Option<Network>,
+}
+
+impl Plan {
+    fn new(host: &Host, network: &Network, omissions: &mut Vec<Omission>) -> Result<Self, Error> {
+        let settings = &host.settings;
+        let scopes = Scope::all(network)?;
+        let layout = Layout::new(&scopes, settings, host.has_ipv6);
+        let proxy = Proxy::wanted(&scopes, &layout, &settings.metadata, omissions);
+        let servers = (scopes.iter().zip(&layout.devices).enumerate())
+            .map(|(nth, (scope, device))| {
+                Server::plan(scope, device, nth == 0, settings, omissions)
+            })
+            .collect::<Result<_, _>>()?;
+        let guests = Layout::guests(network, settings);
+        let divisible = (network.servers.len() > 1).then(|| network.clone());
+        Ok(Self { network: network.id, layout, guests, servers, proxy, divisible })
+    }
+
+    /// The plan for just the servers whose device is there, if any is. It is made anew, because
+    /// one of them may have to answer DNS in the place of a missing one.
+    fn within(self, host: &Host, survey: &Survey) -> Result<Option<Self>, Error> {
+        let present = |device: &&Device| survey.names().any(|name| name == device.name);
+        let ports = Vec::from_iter(self.layout.devices.iter().filter(present).map(|it| it.port));
+        if ports.is_empty() {
+            return Ok(None);
+        }
+        let Some(mut network) = self.divisible else { return Ok(Some(self)) };
+        network.servers.retain(|server| ports.contains(&server.port));
+        Self::new(host, &network, &mut Vec::new()).map(Some)
+    }
 }
 
 /// The namespace as the last pass left it.
@@ -96,23 +128,13 @@ impl Site {
     }
 
     pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<Plan, Error> {
-        let settings = &host.settings;
-        let scopes = Scope::all(network)?;
-        let layout = Layout::new(&scopes, settings, host.has_ipv6);
         let mut omissions = Vec::new();
-        let proxy = Proxy::wanted(&scopes, &layout, &settings.metadata, &mut omissions);
-        let servers = (scopes.iter().zip(&layout.devices).enumerate())
-            .map(|(nth, (scope, device))| {
-                Server::plan(scope, device, nth == 0, settings, &mut omissions)
-            })
-            .collect::<Result<_, _>>()?;
-
+        let plan = Plan::new(host, network, &mut omissions)?;
         for omission in omissions.iter().filter(|it| !self.omissions.contains(it)) {
             warn!("{omission}");
         }
         self.omissions = omissions;
-        let guests = Layout::guests(network, settings);
-        Ok(Plan { network: network.id, layout, guests, servers, proxy })
+        Ok(plan)
     }
 
     /// Whether the plan asks nothing new of the namespace.
@@ -151,20 +173,42 @@ impl Site {
         for server in &plan.servers {
             server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
         }
-        let mut outcome = Outcome::Unchanged;
-        if care != Care::Trust {
-            self.wired = None;
-            outcome = self.wire(host, &plan, &pass).await?;
+        if care == Care::Trust {
+            return self.run_daemons(host, &plan, &pass).await;
         }
 
-        let mut served = self.serve(&plan.servers, &pass).await;
+        self.wired = None;
+        let error = match self.wire(host, &plan, &pass).await {
+            Ok(outcome) => return Ok(outcome.max(self.run_daemons(host, &plan, &pass).await?)),
+            Err(error) => error,
+        };
+        // One device's trouble is not to hold up the servers of the others, or the proxy.
+        let rest = async {
+            let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
+            match plan.within(host, &wiring.survey().await?)? {
+                Some(plan) => self.run_daemons(host, &plan, &pass).await.map(drop),
+                None => Ok(()),
+            }
+        };
+        rest.await.unwrap_or_else(|error| warn!("{error}"));
+        Err(error)
+    }
+
+    async fn run_daemons(
+        &mut self,
+        host: &Host,
+        plan: &Plan,
+        pass: &Pass,
+    ) -> Result<Outcome, Error> {
+        let mut served = self.serve(&plan.servers, pass).await;
         if served.is_err() && plan.servers.len() > 1 {
             // A server that has just become the first could not start before the one that used
             // to be had given up port 53.
-            served = self.serve(&plan.servers, &pass).await;
+            served = self.serve(&plan.servers, pass).await;
         }
-        let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, &pass).await;
-        served.and_then(|done| proxied.map(|()| outcome.max(done)))
+        let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, pass).await;
+        let outcome = served?;
+        proxied.map(|()| outcome).map_err(|cause| Error::Metadata { cause: cause.into() })
     }
 
     /// Converges every server, even after one has failed.
@@ -182,15 +226,19 @@ impl Site {
         result
     }
 
-    /// Puts the namespace right, and says if that took a running server down.
+    /// Puts the namespace right, and says if that took a running server down. Each device is
+    /// tried even after another has failed.
     async fn wire(&mut self, host: &Host, plan: &Plan, pass: &Pass) -> Result<Outcome, Error> {
         let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
+        let mut result = Ok(Outcome::Unchanged);
         let mut slots = host.slots_on_disk(plan.network)?;
         slots.extend(self.servers.keys());
         for slot in slots.into_iter().filter(|slot| plan.servers.iter().all(|it| it.slot != *slot))
         {
-            self.remove_server(host, plan.network, slot, &wiring).await?;
-            files::remove_directory(&host.settings.dhcp_confs.join(slot.key(plan.network)))?;
+            let directory = host.settings.dhcp_confs.join(slot.key(plan.network));
+            let removed = self.remove_server(host, plan.network, slot, &wiring).await;
+            let removed = removed.and_then(|()| files::remove_directory(&directory));
+            result = result.and_then(|so_far| removed.map(|()| so_far));
         }
 
         let survey = wiring.survey().await?;
@@ -206,11 +254,16 @@ impl Site {
             }
         }
 
-        let mut outcome = Outcome::Unchanged;
         for (server, device) in plan.servers.iter().zip(&plan.layout.devices) {
-            outcome = outcome.max(self.plug(host, server, device, &survey, pass).await?);
+            let done = async {
+                let outcome = self.plug(host, server, device, &survey, pass).await?;
+                wiring.configure(device, plan.layout.mtu, host.settings.userspace_datapath).await?;
+                Ok(outcome)
+            };
+            let done: Result<Outcome, Error> = done.await;
+            result = result.and_then(|so_far| done.map(|done| done.max(so_far)));
         }
-        wiring.configure(&plan.layout, host.settings.userspace_datapath).await?;
+        let outcome = result?;
         let layout = plan.layout.clone();
         self.wired = Some(Wired { namespace: pass.namespace.id(), layout, guests });
         Ok(outcome)
@@ -240,7 +293,7 @@ impl Site {
             return Ok(Outcome::Unchanged);
         }
 
-        // The daemons' sockets are bound to the old device, so they go before it does.
+        // A daemon whose sockets are bound to the old device goes before it does.
         let running = self.servers.entry(server.slot).or_default();
         let process = running.as_ref().map(|it| it.process()).filter(|it| it.is_alive());
         if let Some(process) = &process {
@@ -249,8 +302,9 @@ impl Site {
             process.end(&[Signal::TERM, Signal::KILL], kill_scripts, Some(namespace)).await?;
         }
         *running = None;
-        let search = !pass.namespace_is_new;
-        host.proxies.stop(pass.network, &mut self.proxy, Some(namespace), search).await?;
+        if host.proxies.is_bound_to(pass.network, &device.name)? {
+            host.proxies.stop(pass.network, &mut self.proxy, Some(namespace), false).await?;
+        }
         wiring.plug(device, namespace).await?;
         Ok(if process.is_some() { Outcome::Restarted } else { Outcome::Unchanged })
     }

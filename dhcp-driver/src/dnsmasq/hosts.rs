@@ -142,7 +142,8 @@ fn client_ids<'a>(
         let Some(option) = port.extra_dhcp_opts.iter().find(|it| text::is_client_id(it)) else {
             continue;
         };
-        // Most clients end their id or DUID with their MAC.
+        // Most clients end their id or DUID with their MAC. That MAC's port wins even if it is the
+        // newer one: the loser is still found by its own MAC, and nobody can lie in wait.
         let is_anothers = |bytes: &[u8]| {
             let ends_id = |it: &Port| bytes.ends_with(&it.mac_address.octets());
             !ends_id(port) && scope.ports.iter().any(|other| ends_id(other))

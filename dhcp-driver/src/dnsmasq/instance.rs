@@ -17,6 +17,7 @@ use crate::{Error, Settings};
 
 /// Carries a digest of `dnsmasq_config_file` in dnsmasq's own environment. Container deployments
 /// copy that file anew at each start, so its times alone would call for needless restarts.
+/// It is set even if there is no such file, and so marks a dnsmasq that this driver started.
 const DIGEST_VARIABLE: &str = "DNSMASQ_CONFIG_DIGEST";
 
 /// All that a dnsmasq is given at its start, and cannot be told later.
@@ -65,9 +66,18 @@ impl Instance {
         files::read(&self.directory.join(name)).map(Option::unwrap_or_default)
     }
 
-    fn config_digest(&self) -> Option<String> {
-        let content = std::fs::read(self.settings.dnsmasq.config_file.as_ref()?).ok()?;
-        Some(Uuid::new_v5(&Uuid::nil(), &content).to_string())
+    fn config_digest(&self) -> String {
+        let path = self.settings.dnsmasq.config_file.as_ref();
+        let content = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        Uuid::new_v5(&Uuid::nil(), &content).to_string()
+    }
+
+    /// Whether the tables have changed under a dnsmasq whose agent keeps no [`file::UNREAD`].
+    pub(super) fn may_be_behind(&self, process: &Process) -> bool {
+        let changed =
+            |name: &&str| files::changed_at(&self.directory.join(name)) > process.started_at();
+        process.variable(DIGEST_VARIABLE).is_none()
+            && [file::HOST, file::ADDN_HOSTS, file::OPTS].iter().any(changed)
     }
 
     /// Why a running dnsmasq is not this instance, if it is not.
@@ -86,7 +96,7 @@ impl Instance {
     pub(super) fn config_changed_since(&self, process: &Process) -> bool {
         let Some(path) = &self.settings.dnsmasq.config_file else { return false };
         match process.variable(DIGEST_VARIABLE) {
-            Some(digest) => Some(digest) != self.config_digest(),
+            Some(digest) => digest != self.config_digest(),
             None => files::changed_at(path) > process.started_at(),
         }
     }
@@ -110,7 +120,7 @@ impl Instance {
         if let Err(error) = files::replace(&self.directory.join(file::LEASES), &seed) {
             warn!("starting dnsmasq with the leases that it had: {error}");
         }
-        let digest = self.config_digest().map(|digest| (DIGEST_VARIABLE, digest));
+        let digest = Some((DIGEST_VARIABLE, self.config_digest()));
         let process = self.daemon.start(namespace, digest).await?;
         if !process.settle().await {
             return Err(Error::process(self.name(), "died while reading its files"));

@@ -55,6 +55,10 @@ impl Server {
             && let Some(process) = self.instance.daemon.find()?
         {
             debug!("found dnsmasq {}", process.pid);
+            if self.instance.may_be_behind(&process) {
+                // Its agent may have been stopped short of SIGHUP. An empty mark fits a full disk.
+                files::replace(&self.instance.directory.join(file::UNREAD), "")?;
+            }
             *running = Some(pass.supervisor.watch(self.instance.clone(), process));
         }
         Ok(())

@@ -285,6 +285,23 @@ fn a_port_cannot_take_anothers_client_id_or_name() {
 }
 
 #[test]
+fn a_client_id_cannot_lie_in_wait_for_a_new_ports_mac() {
+    let mut network = network([]);
+    add_port(&mut network, 6, "", &["10.0.0.6"]).extra_dhcp_opts =
+        vec![option("61", "1:2:0:0:0:0:5")];
+    let before = tables(&network, &settings()).host;
+    assert!(before.contains("id:1:2:0:0:0:0:5"), "{before}");
+
+    add_port(&mut network, 5, "", &["10.0.0.5"]);
+    let (tables, omissions) = render(&network, &settings(), &before);
+    assert_eq!(
+        lines(&tables.host),
+        ["05,host-10-0-0-5.lab,10.0.0.5", "06,host-10-0-0-6.lab,10.0.0.6"]
+    );
+    assert_eq!(omissions.len(), 1);
+}
+
+#[test]
 fn only_the_order_within_a_port_tells_tables_apart() {
     assert!(same_table("a,1\nb,1\na,2\n", "b,1\na,1\na,2\n"));
     assert!(!same_table("a,1\na,2\n", "a,2\na,1\n"));

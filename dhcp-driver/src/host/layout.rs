@@ -12,7 +12,7 @@ use crate::{Ipv6Mode, Network, Settings, Subnet, metadata};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub(crate) devices: Vec<Device>,
-    pub(super) mtu: u32,
+    pub(crate) mtu: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(crate) struct Device {
     pub(crate) name: String,
     pub(crate) mac: MacAddr,
     pub(crate) addresses: Vec<IpNet>,
-    pub(super) port: PortId,
+    pub(crate) port: PortId,
     /// The namespace's default routers that lie on this link.
     pub(super) gateways: Vec<IpAddr>,
 }

@@ -1,4 +1,4 @@
-//! Makes a namespace match its [`Layout`].
+//! Makes a namespace match its [`Layout`](super::Layout).
 
 use std::fs;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::layout::switch_name;
 use super::netlink::{Link, Netlink, Route};
-use super::{Device, Layout, Namespace, Switch, aside, checksum};
+use super::{Device, Namespace, Switch, aside, checksum};
 use crate::Error;
 
 /// The devices that the kernel puts in every namespace.
@@ -97,10 +97,14 @@ impl Wiring<'_> {
         aside(move || Netlink::open()?.move_link(&name, mac, namespace.fd())).await
     }
 
-    /// Gives plugged devices their state, addresses and routes, changing only what differs.
-    pub(crate) async fn configure(&self, layout: &Layout, userspace: bool) -> Result<(), Error> {
-        let mtu = layout.mtu;
-        for device in layout.devices.iter().filter(|device| device.is_veth()) {
+    /// Gives a plugged device its state, addresses and routes, changing only what differs.
+    pub(crate) async fn configure(
+        &self,
+        device: &Device,
+        mtu: u32,
+        userspace: bool,
+    ) -> Result<(), Error> {
+        if device.is_veth() {
             let outer = switch_name(&device.name);
             aside(move || {
                 let netlink = Netlink::open()?;
@@ -109,21 +113,19 @@ impl Wiring<'_> {
             .await?;
         }
 
-        let devices = layout.devices.clone();
+        let device = device.clone();
         self.inside(move |netlink| {
             set_sysctls()?;
             netlink.raise(&netlink.require_link("lo")?, 0)?;
-            for device in &devices {
-                let link = netlink.require_link(&device.name)?;
-                if device.is_veth() && userspace {
-                    checksum::stop_offloading(&device.name)?;
-                }
-                netlink.raise(&link, mtu)?;
-                set_addresses(netlink, link.index, device)?;
-                // The routes only serve DNS forwarding, and a tenant can name any gateway.
-                if let Err(error) = set_routes(netlink, link.index, device) {
-                    warn!("{error}");
-                }
+            let link = netlink.require_link(&device.name)?;
+            if device.is_veth() && userspace {
+                checksum::stop_offloading(&device.name)?;
+            }
+            netlink.raise(&link, mtu)?;
+            set_addresses(netlink, link.index, &device)?;
+            // The routes only serve DNS forwarding, and a tenant can name any gateway.
+            if let Err(error) = set_routes(netlink, link.index, &device) {
+                warn!("{error}");
             }
             Ok(())
         })

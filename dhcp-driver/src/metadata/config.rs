@@ -68,11 +68,14 @@ pub(super) fn render(
             )
         }));
     }
+    // The metadata agent reads 4096 bytes, once, so a guest can pad its request to have these
+    // headers cut where it likes. The id goes last: part of an address may be another guest's,
+    // but it then comes with no id, and part of an id names nothing.
     guests.extend([
         SCRUB.into(),
+        "http-request set-header X-Forwarded-For %[src]".into(),
         format!("http-request del-header X-Neutron-{denied}-ID"),
         format!("http-request set-header X-Neutron-{claimed}-ID {id}"),
-        "option forwardfor".into(),
         "default_backend agent".into(),
     ]);
     section("frontend guests", &guests);
@@ -91,10 +94,12 @@ pub(super) fn render(
     text
 }
 
+/// Whether a configuration ties a socket to this device.
+pub(super) fn binds_to(text: &str, device: &str) -> bool {
+    text.split_whitespace().any(|word| word == device)
+}
+
 /// Whether two configurations, each of one proxy, make haproxy do the same.
-///
-/// A proxy without [`SCRUB`] counts as the same. It passes such headers on beside its own, and
-/// the metadata agent refuses a request that has both.
 pub(super) fn same_meaning(one: &str, other: &str) -> bool {
     one == other || Meaning::of(one) == Meaning::of(other)
 }
@@ -120,7 +125,6 @@ impl Meaning {
                 ["listen" | "frontend" | "backend", name] => section = name,
                 ["stick-table", ..] => drop(tables.insert(section, words.join(" "))),
                 ["server", _, ref rest @ ..] => lines.push([&["server"], rest].concat()),
-                _ if words.join(" ") == SCRUB => {}
                 _ => lines.push(words),
             }
         }
@@ -164,7 +168,6 @@ mod tests {
             .replace("default_backend agent\nbackend agent", "")
             .replace("server agent", "server \t other")
             .replace("burst", "short")
-            .replace(SCRUB, "")
             .replace("  retries 3\n", "")
             .replace("backend base", "defaults\n retries 3 # as ever\nbackend base");
         assert!(same_meaning(&ours, &theirs), "{theirs}");
@@ -183,6 +186,8 @@ mod tests {
             config(|_, proxy| proxy.ipv6_devices.push("tap0".into())),
             ours.replace("http-request del-header X-Neutron-Router-ID", ""),
             ours.clone() + "http-request set-header X-Neutron-Router-ID 1",
+            ours.replace(SCRUB, ""),
+            ours.replace("http-request set-header X-Forwarded-For %[src]", "option forwardfor"),
             String::new(),
         ] {
             assert!(!same_meaning(&ours, &other), "{other}");

@@ -82,8 +82,18 @@ impl Proxy {
     }
 }
 
+impl MetadataSettings {
+    /// Whether a proxy would run as a user or group other than this process's, which takes
+    /// `CAP_SETUID` and `CAP_SETGID`.
+    pub fn changes_account(&self) -> bool {
+        let own = Self { user: None, group: None, ..self.clone() };
+        let accounts = (Account::look_up(self), Account::look_up(&own));
+        (self.isolated || self.force) && matches!(accounts, (Ok(proxy), Ok(own)) if proxy != own)
+    }
+}
+
 /// The names of the user and the group that haproxy runs as.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct Account {
     user: String,
     group: String,

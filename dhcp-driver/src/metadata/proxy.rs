@@ -7,7 +7,7 @@ use neutron_types::NetworkId;
 use rustix::process::Signal;
 use tracing::{debug, info};
 
-use super::{Account, Identity, Proxy, config};
+use super::{Account, Proxy, config};
 use crate::host::Namespace;
 use crate::host::files::{self, Staged};
 use crate::process::{Daemon, Process, Program, Respawn, Supervised};
@@ -16,18 +16,25 @@ use crate::{Error, Settings};
 
 pub(crate) type Running = Supervised<Instance>;
 
-/// One haproxy. All else about it is in its configuration file.
+/// One haproxy.
 pub(crate) struct Instance {
     daemon: Daemon,
     network: NetworkId,
+    /// What its configuration file should say.
+    config: String,
     settings: Arc<Settings>,
 }
 
 impl Instance {
-    fn remove_files(&self) -> Result<(), Error> {
-        files::remove(&self.daemon.pid_file)?;
-        files::remove(self.daemon.own_file())
+    fn is_on_disk(&self) -> Result<bool, Error> {
+        let on_disk = files::read(self.daemon.own_file())?;
+        Ok(on_disk.is_some_and(|text| config::same_meaning(&text, &self.config)))
     }
+}
+
+fn remove_files(daemon: &Daemon) -> Result<(), Error> {
+    files::remove(&daemon.pid_file)?;
+    files::remove(daemon.own_file())
 }
 
 impl Respawn for Instance {
@@ -38,6 +45,9 @@ impl Respawn for Instance {
     async fn respawn(&self) -> Result<Process, Error> {
         let namespace = Namespace::require(self.network)?;
         self.daemon.evict(self.settings.kill_scripts_path.as_deref(), Some(&namespace)).await?;
+        if !self.is_on_disk()? {
+            files::replace(self.daemon.own_file(), &self.config)?;
+        }
         self.daemon.start(&namespace, None).await
     }
 }
@@ -67,29 +77,20 @@ impl Proxies {
         Ok(Self { account: Account::look_up(metadata)?, settings })
     }
 
-    fn instance(&self, network: NetworkId, key: impl ToString) -> Arc<Instance> {
+    /// The key of a proxy that we start is always its network. Neutron's agent may use a router's
+    /// id, but a tenant chooses that, and could name the files of somebody else's proxy.
+    fn daemon(&self, key: impl ToString) -> Daemon {
         let key = key.to_string();
         let config = self.settings.metadata.config_dir.join(format!("{key}.conf"));
         let args = vec!["-f".into(), config.display().to_string()];
         let pid_file = self.settings.external_pids.join(format!("{key}.pid.haproxy"));
-        let daemon = Daemon { program: Program::Haproxy, args, pid_file, key };
-        Arc::new(Instance { daemon, network, settings: self.settings.clone() })
+        Daemon { program: Program::Haproxy, args, pid_file, key }
     }
 
-    /// A proxy's files are named for its identity. But a router's may be taken by the L3 agent's
-    /// proxy or by another network's, and then they are named for the network.
-    fn name(
-        &self,
-        identity: Identity,
-        running: Option<&Running>,
-        pass: &Pass,
-    ) -> Result<Arc<Instance>, Error> {
-        let usual = self.instance(pass.network, identity);
-        let fallback = self.instance(pass.network, pass.network);
-        let taken = matches!(identity, Identity::Router(_))
-            && running.is_none_or(|running| running.daemon.daemon != usual.daemon)
-            && usual.daemon.find()?.is_some_and(|it| it.namespace != pass.namespace.id());
-        Ok(if taken { fallback } else { usual })
+    /// Whether the network's proxy has a socket that would not outlive this device.
+    pub(crate) fn is_bound_to(&self, network: NetworkId, device: &str) -> Result<bool, Error> {
+        let text = files::read(self.daemon(network).own_file())?;
+        Ok(text.is_some_and(|text| config::binds_to(&text, device)))
     }
 
     pub(crate) async fn converge(
@@ -98,31 +99,38 @@ impl Proxies {
         running: &mut Option<Running>,
         pass: &Pass,
     ) -> Result<(), Error> {
-        let namespace = &pass.namespace;
-        // Only a search finds one that is named for a router of which we no longer know.
+        let (network, namespace) = (pass.network, &pass.namespace);
         let search = !pass.namespace_is_new;
+        // Only a search finds one that is named for a router.
+        let may_be_routers = search && self.settings.metadata.metadata_network;
         let Some(proxy) = wanted else {
             if running.is_some() || pass.care != Care::Trust {
-                let search = search && self.settings.metadata.metadata_network;
-                self.stop(pass.network, running, Some(namespace), search).await?;
+                self.stop(network, running, Some(namespace), may_be_routers).await?;
             }
             return Ok(());
         };
 
-        let instance = self.name(proxy.identity, running.as_ref(), pass)?;
+        let daemon = self.daemon(network);
+        let config =
+            config::render(proxy, &self.settings.metadata, &self.account, &daemon.pid_file);
+        let instance =
+            Arc::new(Instance { daemon, network, config, settings: self.settings.clone() });
         let daemon = &instance.daemon;
-        let text = config::render(proxy, &self.settings.metadata, &self.account, &daemon.pid_file);
         if running.is_none()
             && let Some(process) = daemon.find()?
         {
             debug!("found haproxy {}", process.pid);
+            // Another could be sharing its port, and would get some of the requests.
+            if may_be_routers {
+                for stray in self.strays(namespace, Some(&process)).await? {
+                    self.end_stray(&stray, namespace).await?;
+                }
+            }
             *running = Some(pass.supervisor.watch(instance.clone(), process));
         }
-        if let Some(running) = running.as_ref().filter(|it| it.daemon.daemon == *daemon) {
+        if let Some(running) = running.as_ref().filter(|it| it.daemon.config == instance.config) {
             let process = running.process();
-            let on_disk = files::read(daemon.own_file())?.unwrap_or_default();
-            let in_place = process.is_alive() && process.namespace == namespace.id();
-            if in_place && config::same_meaning(&on_disk, &text) {
+            if process.is_alive() && process.namespace == namespace.id() && instance.is_on_disk()? {
                 return daemon.repair_pid_file(&process);
             }
         }
@@ -130,8 +138,8 @@ impl Proxies {
         // The file changes only while no haproxy runs, so it always describes the one that does.
         files::make_directory(&self.settings.metadata.config_dir)?;
         files::make_directory(&self.settings.external_pids)?;
-        let staged = Staged::new(daemon.own_file(), &text)?;
-        self.stop(pass.network, running, Some(namespace), search).await?;
+        let staged = Staged::new(daemon.own_file(), &instance.config)?;
+        self.stop(network, running, Some(namespace), search).await?;
         staged.commit()?;
         let process = daemon.start(namespace, None).await?;
         debug!("started haproxy {} for {}", process.pid, proxy.identity);
@@ -148,35 +156,53 @@ impl Proxies {
         namespace: Option<&Namespace>,
         search: bool,
     ) -> Result<(), Error> {
-        let end = async |process: &Process, instance: &Instance| {
-            if process.is_alive() {
-                info!("stopping haproxy {}", process.pid);
+        let own = self.daemon(network);
+        let found = own.find()?;
+        // The search is slow, so it is done while the old proxy still serves.
+        if let Some(namespace) = namespace.filter(|_| search) {
+            for stray in self.strays(namespace, found.as_ref()).await? {
+                self.end_stray(&stray, namespace).await?;
             }
-            let kill_scripts = self.settings.kill_scripts_path.as_deref();
-            process.end(&[Signal::TERM, Signal::KILL], kill_scripts, namespace).await?;
-            instance.remove_files()
-        };
-        if let Some(running) = running {
-            end(&running.process(), &running.daemon).await?;
+        }
+        let known = running.as_ref().map(|it| it.process());
+        for process in known.as_deref().into_iter().chain(&found) {
+            self.end(process, namespace).await?;
         }
         *running = None;
+        remove_files(&own)
+    }
 
-        let own = self.instance(network, network);
-        if let Some(process) = own.daemon.find()? {
-            end(&process, &own).await?;
-        }
-        own.remove_files()?;
-
-        let Some(namespace) = namespace.filter(|_| search) else { return Ok(()) };
+    /// The proxies in a namespace, other than `own`.
+    async fn strays(
+        &self,
+        namespace: &Namespace,
+        own: Option<&Process>,
+    ) -> Result<Vec<Process>, Error> {
         let folder = self.settings.metadata.config_dir.clone();
         let is_proxy =
             move |args: &_| Program::Haproxy.own_file(args).and_then(Path::parent) == Some(&folder);
-        for process in Process::search(Program::Haproxy, Some(namespace.id()), is_proxy).await? {
-            let args = process.arguments();
-            if let Some(key) = Program::Haproxy.own_file(&args).and_then(Path::file_stem) {
-                end(&process, &self.instance(network, key.display())).await?;
+        let mut found = Process::search(Program::Haproxy, Some(namespace.id()), is_proxy).await?;
+        found.retain(|it| own.is_none_or(|own| own.pid != it.pid));
+        Ok(found)
+    }
+
+    /// Its files go too, unless they have since become another proxy's.
+    async fn end_stray(&self, stray: &Process, namespace: &Namespace) -> Result<(), Error> {
+        let args = stray.arguments();
+        if let Some(key) = Program::Haproxy.own_file(&args).and_then(Path::file_stem) {
+            let daemon = self.daemon(key.display());
+            if daemon.find()?.is_some_and(|it| it.pid == stray.pid) {
+                remove_files(&daemon)?;
             }
         }
-        Ok(())
+        self.end(stray, Some(namespace)).await
+    }
+
+    async fn end(&self, process: &Process, namespace: Option<&Namespace>) -> Result<(), Error> {
+        if process.is_alive() {
+            info!("stopping haproxy {}", process.pid);
+        }
+        let kill_scripts = self.settings.kill_scripts_path.as_deref();
+        process.end(&[Signal::TERM, Signal::KILL], kill_scripts, namespace).await
     }
 }

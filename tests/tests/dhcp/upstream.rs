@@ -137,7 +137,9 @@ fn dnsmasq_is_given_what_upstream_gives_it_and_either_agent_can_take_over() {
         }
         host.start_agent(Agent::UpstreamDhcp, &options);
         is_serving();
-        host.stop(AGENT, Signal::SIGKILL);
+        // Its worker would outlive it by seconds, and take events meant for our agent.
+        host.signal_group(AGENT, Signal::SIGKILL);
+        host.wait_exit(AGENT);
         assert_same(&ours, &given(&host, &networks));
 
         for (network, pid) in networks.iter().zip(our_servers) {
@@ -147,7 +149,13 @@ fn dnsmasq_is_given_what_upstream_gives_it_and_either_agent_can_take_over() {
         let upstreams = children();
         start(&host, &options);
         is_serving();
-        assert_eq!(children(), upstreams);
+        // Upstream's proxies pass on identity headers from guests, so each is replaced.
+        let [servers, proxies] = upstreams;
+        eventually("every proxy to be replaced", || {
+            let [_, now] = children();
+            now.len() == proxies.len() && now.iter().all(|it| !proxies.contains(it))
+        });
+        assert_eq!(children()[0], servers);
         assert_same(&given(&host, &networks), &ours);
     }
 }

@@ -54,6 +54,31 @@ fn a_dnsmasq_that_is_right_is_kept_whoever_started_it() {
 }
 
 #[test]
+fn only_anothers_dnsmasq_is_told_of_files_that_it_may_not_have_read() {
+    on_host(as_is, |host| {
+        host.enable();
+        let guest = host.guest(5);
+        add_port(&mut host.network, 6, &["10.0.0.6"]);
+        host.reload();
+        host.restart_agent();
+        assert_eq!(host.enable(), Outcome::Unchanged);
+
+        // Neutron's agent writes a new port's lines, and is stopped before it sends SIGHUP.
+        let tables = ["host", "addn_hosts"].map(|name| (host.path(name), host.read(name)));
+        remove_port(&mut host.network, 6);
+        host.reload();
+        let pid = replace_dnsmasq_by_hand(host, "");
+        let client = Client4::new(&guest, 6);
+        assert_eq!(client.try_offer(), None);
+        tables.iter().for_each(|(path, text)| fs::write(path, text).unwrap());
+        add_port(&mut host.network, 6, &["10.0.0.6"]);
+
+        assert_eq!((host.enable(), host.enable()), (Outcome::Reloaded, Outcome::Unchanged));
+        assert_eq!((client.lease().address.as_str(), host.pid("dnsmasq")), ("10.0.0.6", pid));
+    });
+}
+
+#[test]
 fn only_a_changed_configuration_file_restarts_dnsmasq() {
     let ntp = |last: u8| format!("dhcp-option=42,10.0.0.{last}\n");
     let adjust = |settings: &mut Settings, node: &Node| {

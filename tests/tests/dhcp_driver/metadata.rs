@@ -3,18 +3,47 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 
-use dhcp_driver::{IpVersion, Ipv6Mode, Outcome, RateLimit, Settings};
+use dhcp_driver::{
+    Error, IpVersion, Ipv6Mode, Network, Outcome, RateLimit, Segment, Server, Settings,
+};
 use neutron_lab::{Guest, Node, eventually};
+use neutron_types::{SegmentId, SegmentationId};
 
-use crate::client::connect;
-use crate::fixture::{Host, add_port, add_subnet, on_host, remove_port};
+use crate::client::{Client4, connect, resolve};
+use crate::fixture::{Host, add_port, add_subnet, network, on_host, remove_port, tap};
 
 const IPV4: &str = "169.254.169.254:80";
 const ROUTER: &str = "7d1c5a0e-0000-4000-8000-000000000001";
 
 fn isolated(settings: &mut Settings, _: &Node) {
     settings.metadata.isolated = true;
+}
+
+fn by_router(settings: &mut Settings, node: &Node) {
+    isolated(settings, node);
+    settings.metadata.metadata_network = true;
+}
+
+fn attach(network: &mut Network, router: &str) {
+    let port = add_port(network, 1, &["169.254.0.1"]);
+    (port.device_owner, port.device_id) = ("network:router_interface".into(), router.into());
+}
+
+fn config_file(host: &Host, key: impl std::fmt::Display) -> PathBuf {
+    host.settings.metadata.config_dir.join(format!("{key}.conf"))
+}
+
+/// Starts a proxy like Neutron's, which passes on a guest's headers, with its files named `key`.
+fn start_trusting_proxy(host: &Host, key: &str) {
+    let ours = fs::read_to_string(config_file(host, host.network.id)).unwrap();
+    let lines = ours.lines().filter(|line| !line.contains("-m reg"));
+    let text = (lines.map(|line| line.to_owned() + "\n").collect::<String>())
+        .replace("http-request set-header X-Forwarded-For %[src]", "option forwardfor")
+        .replace(&format!("{}.pid", host.network.id), &format!("{key}.pid"));
+    fs::write(config_file(host, key), text).unwrap();
+    host.namespace().sh(&format!("haproxy -f {}", config_file(host, key).display()));
 }
 
 /// Starts the backend, the network, and a guest whose one route leads to the proxy.
@@ -28,6 +57,8 @@ fn start(host: &Host) -> Guest {
             let length = stream.read(&mut request).unwrap();
             let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n");
             stream.write_all(&[head.as_bytes(), &request[..length]].concat()).unwrap();
+            // Closing with bytes unread would reset the connection, and lose the echo.
+            let _ = std::io::copy(&mut stream, &mut std::io::sink());
         }
     });
     let guest = host.guest(5);
@@ -37,8 +68,13 @@ fn start(host: &Host) -> Guest {
 }
 
 fn get(guest: &Guest, address: &str, headers: &str) -> Option<String> {
+    let request = format!("GET /latest HTTP/1.1\r\nHost: a\r\nConnection: close\r\n{headers}\r\n");
+    send(guest, address, &request)
+}
+
+fn send(guest: &Guest, address: &str, request: &str) -> Option<String> {
     let mut stream = connect(guest, address)?;
-    write!(stream, "GET /latest HTTP/1.1\r\nHost: a\r\nConnection: close\r\n{headers}\r\n").ok()?;
+    stream.write_all(request.as_bytes()).ok()?;
     let mut response = String::new();
     stream.read_to_string(&mut response).ok()?;
     Some(response)
@@ -75,6 +111,141 @@ fn the_backend_sees_only_the_proxys_word_for_who_is_asking() {
 }
 
 #[test]
+fn padding_cannot_cut_an_address_down_to_another_guests() {
+    on_host(isolated, |host| {
+        let guest = start(host);
+        let id = format!("x-neutron-network-id: {}", host.network.id);
+        let (mut whole, mut cut_addresses) = (0, 0);
+        // The end of the backend's one read passes over each byte of the proxy's headers.
+        for length in 3950..4070 {
+            let seen = seen(&guest, IPV4, &format!("Pad: {}\r\n", "a".repeat(length)));
+            let address = seen.iter().find_map(|it| it.strip_prefix("x-forwarded-for: "));
+            if seen.contains(&id) {
+                assert_eq!(address, Some("10.0.0.5"), "with {length} bytes");
+                whole += 1;
+            }
+            cut_addresses += usize::from(address == Some("10.0.0."));
+        }
+        assert!(whole > 0 && cut_addresses > 0, "{whole} whole, {cut_addresses} cut");
+    });
+}
+
+#[test]
+fn a_password_can_be_posted() {
+    on_host(isolated, |host| {
+        let guest = start(host);
+        let password = "p".repeat(700);
+        let head = "POST /password HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: 700";
+        let request = format!("{head}\r\n\r\n{password}");
+        let echo = eventually("the proxy to answer", || send(&guest, IPV4, &request));
+        assert!(echo.contains(&host.network.id.to_string()), "{echo}");
+        assert!(echo.ends_with(&format!("\r\n\r\n{password}")), "{echo}");
+    });
+}
+
+#[test]
+fn a_proxy_that_trusts_guests_is_replaced_once() {
+    on_host(isolated, |host| {
+        let guest = start(host);
+        let right = seen(&guest, IPV4, FORGED);
+        host.restart_agent();
+        host.kill("haproxy", host.pid("haproxy"));
+        start_trusting_proxy(host, &host.network.id.to_string());
+        assert!(seen(&guest, IPV4, FORGED).contains(&"x_neutron_router_id: forged".into()));
+
+        let start = std::time::Instant::now();
+        assert_eq!(host.agent.enable(&host.network).unwrap(), Outcome::Unchanged);
+        println!("the pass that replaced the proxy took {:?}", start.elapsed());
+        assert_eq!(seen(&guest, IPV4, FORGED), right);
+        let pid = host.pid("haproxy");
+        host.restart_agent();
+        host.enable();
+        assert_eq!(host.pid("haproxy"), pid);
+
+        // Nor does a respawn go by a file that somebody else has written.
+        fs::write(config_file(host, host.network.id), "nonsense").unwrap();
+        host.kill("haproxy", pid);
+        assert_eq!(seen(&guest, IPV4, FORGED), right);
+    });
+}
+
+#[test]
+fn a_router_id_cannot_name_another_networks_proxy() {
+    on_host(by_router, |host| {
+        let victim = network(2);
+        add_subnet(&mut host.network, "169.254.0.0/24", None);
+        attach(&mut host.network, &victim.id.to_string());
+        host.enable();
+        let tenants = host.pid("haproxy");
+        assert!(!config_file(host, victim.id).exists());
+        // Neutron's agent does use that name.
+        start_trusting_proxy(host, &victim.id.to_string());
+        fs::remove_file(host.settings.external_pids.join(format!("{}.pid.haproxy", victim.id)))
+            .unwrap();
+
+        host.agent.enable(&victim).unwrap();
+        assert!(host.pids("haproxy").contains(&tenants));
+        host.agent.disable(&host.network);
+        let victims = host.pid("haproxy");
+        assert!(config_file(host, victim.id).exists());
+        host.agent.enable(&victim).unwrap();
+        assert_eq!(host.pid("haproxy"), victims);
+    });
+}
+
+#[test]
+fn a_proxy_that_cannot_start_is_told_apart_from_a_failure_of_dhcp() {
+    on_host(isolated, |host| {
+        host.switch.write("state/ns-metadata-proxy", "in the way");
+        let error = host.agent.enable(&host.network).unwrap_err();
+        assert!(matches!(error, Error::Metadata { .. }), "{error}");
+        host.switch.vsctl(&format!("clear Port {} tag vlan_mode trunks", host.tap()));
+        Client4::new(&host.guest(5), 5).lease();
+
+        fs::remove_file(&host.settings.metadata.config_dir).unwrap();
+        assert_eq!(host.reload(), Outcome::Unchanged);
+        host.pid("haproxy");
+    });
+}
+
+#[test]
+fn a_segment_that_cannot_be_plugged_costs_the_other_nothing() {
+    on_host(isolated, |host| {
+        let segment =
+            |key: u32| Segment::new(SegmentId::from_u128(key.into()), Some(SegmentationId(key)));
+        host.network.subnets[0].segment_id = Some(SegmentId::from_u128(200));
+        host.network.servers[0].segment = Some(segment(200));
+        let guest = start(host);
+        let before = (host.pid("haproxy"), seen(&guest, IPV4, ""));
+
+        // The new server would be the first, and so take DNS over.
+        let network = &mut host.network;
+        add_subnet(network, "10.1.0.0/24", None).segment_id = Some(SegmentId::from_u128(100));
+        network.ports[0].fixed_ips.pop();
+        let port = add_port(network, 3, &["10.1.0.2"]);
+        port.device_owner = "network:dhcp".into();
+        let port = port.id;
+        network.servers.insert(0, Server::new(port, Some(segment(100))));
+        // An interface of its name, inside another port, makes the switch refuse it.
+        host.switch.vsctl(&format!("add-bond br-int blocker {} other", tap(port)));
+
+        for number in [6, 7] {
+            let address = format!("10.0.0.{number}");
+            add_port(&mut host.network, number, &[&address]);
+            let error = host.agent.reload(&host.network).unwrap_err();
+            assert!(matches!(error, Error::Switch { .. }), "{error}");
+            assert_eq!(Client4::new(&guest, number).lease().address, address);
+            eventually("a name", || resolve(&guest, "10.0.0.2", "host-10-0-0-6"));
+            assert_eq!((host.pid("haproxy"), seen(&guest, IPV4, "")), before);
+        }
+
+        host.switch.vsctl("del-port blocker");
+        host.reload();
+        assert_eq!(host.pids("dnsmasq").len(), 2);
+    });
+}
+
+#[test]
 fn the_proxy_runs_while_no_router_or_ovn_serves_metadata() {
     on_host(isolated, |host| {
         let guest = start(host);
@@ -101,16 +272,7 @@ fn the_proxy_runs_while_no_router_or_ovn_serves_metadata() {
 
 #[test]
 fn a_metadata_network_speaks_for_its_router() {
-    let adjust = |settings: &mut Settings, node: &Node| {
-        isolated(settings, node);
-        settings.metadata.metadata_network = true;
-    };
-    on_host(adjust, |host| {
-        let attach = |network: &mut _, router: &str| {
-            let port = add_port(network, 1, &["169.254.0.1"]);
-            (port.device_owner, port.device_id) =
-                ("network:router_interface".into(), router.into());
-        };
+    on_host(by_router, |host| {
         add_subnet(&mut host.network, "169.254.0.0/24", None);
         attach(&mut host.network, ROUTER);
         let guest = start(host);
@@ -119,10 +281,18 @@ fn a_metadata_network_speaks_for_its_router() {
             seen(&guest, IPV4, FORGED),
             ["x-forwarded-for: 10.0.0.5", &by_router, "x-other: kept"]
         );
-        assert!(host.settings.external_pids.join(format!("{ROUTER}.pid.haproxy")).exists());
+
+        // Neutron's agent has had a turn, and left a proxy named for the router beside ours.
+        let ours = host.pid("haproxy");
+        host.restart_agent();
+        start_trusting_proxy(host, ROUTER);
+        assert_eq!(host.pids("haproxy").len(), 2);
+        host.enable();
+        assert_eq!(host.pid("haproxy"), ours);
+        assert!(!config_file(host, ROUTER).exists());
 
         // A second network of that router does not take the first one's files.
-        let (pid, mut second) = (host.pid("haproxy"), crate::fixture::network(2));
+        let (pid, mut second) = (host.pid("haproxy"), network(2));
         add_subnet(&mut second, "169.254.0.0/24", None);
         attach(&mut second, ROUTER);
         host.agent.enable(&second).unwrap();
@@ -166,6 +336,11 @@ fn ipv6_is_served_unless_another_agent_has_the_address() {
         let headers = seen(&guest, &format!("[fe80::a9fe:a9fe%{link}]:80"), FORGED);
         assert_eq!(headers[0], "x-forwarded-for: fe80::f816:3eff:fe00:5");
         assert_eq!(host.pid("haproxy"), pid);
+
+        // That socket is tied to the device, so a new device needs a new proxy.
+        host.namespace().sh(&format!("ip link set {} address 02:00:00:00:00:01", host.tap()));
+        host.enable();
+        assert_eq!(seen(&guest, &format!("[fe80::a9fe:a9fe%{link}]:80"), FORGED), headers);
     });
 }
 
@@ -194,7 +369,7 @@ fn either_window_limits_one_guest_and_not_another() {
 fn a_proxy_is_kept_for_what_its_configuration_means() {
     on_host(isolated, |host| {
         host.enable();
-        let config = host.settings.metadata.config_dir.join(format!("{}.conf", host.network.id));
+        let config = config_file(host, host.network.id);
         let ours = fs::read_to_string(&config).unwrap();
         let start_by_hand = |host: &mut Host, text: &str| {
             host.restart_agent();
