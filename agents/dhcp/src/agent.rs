@@ -11,10 +11,10 @@ use neutron_types::NetworkId;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::neutron::{Event, Load, Neutron, ServerError};
-use crate::state::{Job, JobResult, State, Step, StepResult};
+use crate::neutron::{Event, Load, Neutron, PortRecord, ServerError};
+use crate::state::{Job, JobResult, PortChange, State, Step, StepResult};
 
 /// Waiting events are taken in together, so that they merge, but no more than this at a time.
 const EVENTS_PER_TURN: usize = 1024;
@@ -116,18 +116,32 @@ impl Backends {
         }
     }
 
+    async fn change_port(
+        &self,
+        id: NetworkId,
+        change: &PortChange,
+    ) -> Result<Option<PortRecord>, ServerError> {
+        let Some(undo) = &change.undo else {
+            return self.neutron.write_port(id, &change.request).await;
+        };
+        self.neutron.release_port(id, &change.device_id).await?;
+        match self.neutron.write_port(id, &change.request).await {
+            Ok(Some(port)) => Ok(Some(port)),
+            // If that took effect after all, it holds the addresses, and so this fails too.
+            failed => {
+                let cause = failed.err().map_or("a subnet is gone".to_owned(), |e| e.to_string());
+                warn!("network {id}: cannot give a segment's DHCP port more addresses: {cause}");
+                self.neutron.write_port(id, undo).await
+            }
+        }
+    }
+
     async fn step(&self, id: NetworkId, step: Step) -> StepResult {
         let Self { neutron, driver } = self;
         match step {
             Step::Fetch(started) => StepResult::Fetched(started, neutron.network(id).await),
             Step::ChangePort(change) => {
-                let result = async {
-                    if change.replace {
-                        neutron.release_port(id, &change.device_id).await?;
-                    }
-                    neutron.write_port(id, &change.request).await
-                };
-                let result = result.await;
+                let result = self.change_port(id, &change).await;
                 StepResult::PortChanged(change, result)
             }
             Step::Serve { network, inspect: true } => {

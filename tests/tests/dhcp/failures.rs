@@ -89,4 +89,13 @@ fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     host.start_again(Switch::OVSDB);
     wait_dnsmasq(&host, &new.id);
     assert_eq!(dnsmasq(&host, &network.id), Some(process));
+
+    // As in a container, dnsmasq dies with the agent. It is back though no sync ever ends.
+    host.stop(AGENT, Signal::SIGKILL);
+    host.sh(&format!("kill -9 {}", file(&host, &network.id, "pid")));
+    eventually("dnsmasq to die", || dnsmasq(&host, &network.id).is_none());
+    proxy.tamper(Direction::Out, "get_active_networks_info", "get_active_networks_infX");
+    host.start_again(AGENT);
+    wait_dnsmasq(&host, &network.id);
+    assert!(!host.log(AGENT).contains("the server lists"));
 }

@@ -95,6 +95,20 @@ fn each_local_segment_of_a_routed_network_has_its_own_server() {
     });
     assert_eq!(vm.lease()["serverid"], server_address);
 
+    // Nor can it give the port an address in a full subnet, which must cost the others nothing.
+    let full = cloud.subnet(&network.id, "10.0.5.0/30", json!({"segment_id": id(&near)}));
+    let squatter = host.port(&network, at("10.0.5.2"));
+    cloud.update("subnet", id(&full), json!({"enable_dhcp": true}));
+    host.wait_log(AGENT, "IpAddressGenerationFailure");
+    eventually("the port to be restored", || {
+        host.log(AGENT).matches("replaced the DHCP port").count() == 2
+    });
+    assert_eq!(vm.lease()["serverid"], server_address);
+    cloud.delete("port", id(&squatter));
+    eventually("the third subnet", || {
+        dnsmasq(&host, &servers[0]).is_some_and(|process| process.contains(id(&full)))
+    });
+
     let device = file(&host, &servers[1], "interface");
     unschedule(&host, &network);
     wait_removed(&host, &network, &device);

@@ -51,8 +51,8 @@ pub(super) struct Post {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct PortChange {
     pub(crate) device_id: String,
-    /// Whether the present port must be deleted first.
-    pub(crate) replace: bool,
+    /// If the present port must be deleted first: how to get it back should `request` fail.
+    pub(crate) undo: Option<PortRequest>,
     pub(crate) request: PortRequest,
 }
 
@@ -61,9 +61,19 @@ impl PortChange {
         matches!(self.request, PortRequest::Claim { .. })
     }
 
+    /// Whether `port` has an address in every subnet that was asked for.
+    pub(super) fn is_met_by(&self, port: &Port) -> bool {
+        match &self.request {
+            PortRequest::Create { addresses, .. } | PortRequest::Readdress { addresses, .. } => {
+                addresses.iter().all(|&(subnet, _)| is_in(port, subnet))
+            }
+            PortRequest::Claim { .. } => true,
+        }
+    }
+
     pub(super) fn verb(&self) -> &'static str {
         match self.request {
-            PortRequest::Create { .. } if self.replace => "replaced",
+            PortRequest::Create { .. } if self.undo.is_some() => "replaced",
             PortRequest::Create { .. } => "created",
             PortRequest::Claim { .. } => "claimed",
             PortRequest::Readdress { .. } => "updated",
@@ -91,6 +101,10 @@ pub(super) fn posts(layout: &Layout, identity: Identity) -> Vec<Post> {
     posts
 }
 
+pub(super) fn is_in(port: &Port, subnet: SubnetId) -> bool {
+    port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet)
+}
+
 impl Post {
     /// The post's port. A creation that timed out can leave two, and then the choice must
     /// not waver.
@@ -101,8 +115,7 @@ impl Post {
 
     /// The post's subnets in which `port` has an address.
     pub(super) fn covered(&self, port: &Port) -> impl Iterator<Item = SubnetId> {
-        let ids = self.subnets.iter().map(|subnet| subnet.id);
-        ids.filter(|&id| port.fixed_ips.iter().any(|ip| ip.subnet_id == id))
+        self.subnets.iter().map(|subnet| subnet.id).filter(|&id| is_in(port, id))
     }
 
     /// The next step, if the port is not right yet. `tried` has the steps taken since the
@@ -114,29 +127,31 @@ impl Post {
         tried: &[PortChange],
     ) -> Option<PortChange> {
         let device_id = || self.device_id.clone();
-        let change = |replace, request| PortChange { device_id: device_id(), replace, request };
-        let create = |old| PortRequest::Create {
+        let change = |undo, request| PortChange { device_id: device_id(), undo, request };
+        let create = |addresses| PortRequest::Create {
             device_id: device_id(),
             project_id: project_id.to_owned(),
-            addresses: self.addresses(old),
+            addresses,
         };
 
         let Some(port) = self.port(cache) else {
             let mut reserved: Vec<&Port> = cache.ports().filter(|p| self.can_claim(p)).collect();
             reserved.sort_by_key(|port| port.device_owner != OWNER);
             let claim = |port: &Port| PortRequest::Claim { port: port.id, device_id: device_id() };
-            let mut claims = reserved.into_iter().map(|port| change(false, claim(port)));
+            let mut claims = reserved.into_iter().map(|port| change(None, claim(port)));
             let claim = claims.find(|claim| !tried.contains(claim));
-            return Some(claim.unwrap_or_else(|| change(false, create(None))));
+            return Some(claim.unwrap_or_else(|| change(None, create(self.addresses(None)))));
         };
 
         let lacking = self.covered(port).count() < self.subnets.len();
+        let addresses = self.addresses(Some(port));
         if !self.updatable {
-            return lacking.then(|| change(true, create(Some(port))));
+            let held = addresses.iter().copied().filter(|&(subnet, _)| is_in(port, subnet));
+            let undo = create(held.collect());
+            return lacking.then(|| change(Some(undo), create(addresses)));
         }
         let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
-        let addresses = self.addresses(Some(port));
-        let readdress = change(false, PortRequest::Readdress { port: port.id, addresses });
+        let readdress = change(None, PortRequest::Readdress { port: port.id, addresses });
         // An address that the server will not take away does no harm.
         (lacking || surplus && !tried.contains(&readdress)).then_some(readdress)
     }

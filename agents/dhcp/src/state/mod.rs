@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::cache::{Stamp, Tombstones};
-pub(crate) use self::dhcp_port::Identity;
+pub(crate) use self::dhcp_port::{Identity, PortChange};
 use self::network::NetworkState;
 pub(crate) use self::network::{Step, StepResult};
 use self::ready::{Batch, ReadyQueue};
@@ -28,6 +28,12 @@ use self::retry::Retry;
 pub(crate) use self::turns::BACKLOG_WINDOW;
 use self::turns::{Priority, Turns};
 use crate::neutron::{Event, Listing, Load, ServerError};
+
+/// If the first sync takes longer than this, the networks in the state directory are fetched
+/// one by one meanwhile: their dnsmasq may have died with the last agent.
+const SYNC_PATIENCE: Duration = Duration::from_secs(2);
+/// How many at a time, so as to leave the server free for the sync.
+const EARLY_VISITS: usize = 4;
 
 /// What the operator decides about pace.
 #[derive(Debug, Clone, Copy)]
@@ -86,6 +92,9 @@ pub(crate) struct State {
     sync_retry: Retry,
     sync_throttle: Duration,
     next_sync: Option<Instant>,
+    /// Networks from the state directory that neither a sync nor an early visit has reached.
+    unvisited: Vec<NetworkId>,
+    visits_from: Option<Instant>,
 }
 
 impl State {
@@ -95,8 +104,9 @@ impl State {
         pacing: Pacing,
         existing: impl IntoIterator<Item = NetworkId>,
     ) -> Self {
+        let unvisited: Vec<_> = existing.into_iter().collect();
         Self {
-            networks: existing.into_iter().map(|id| (id, NetworkState::new(id, true))).collect(),
+            networks: unvisited.iter().map(|&id| (id, NetworkState::new(id, true))).collect(),
             turns: Turns::new(pacing.parallel),
             shared: Shared {
                 identity,
@@ -112,6 +122,8 @@ impl State {
             sync_retry: Retry::default(),
             sync_throttle: pacing.resync_throttle,
             next_sync: None,
+            unvisited,
+            visits_from: None,
         }
     }
 
@@ -136,7 +148,7 @@ impl State {
 
     /// Whether every network has been served, or has failed and waits for its retry.
     pub(crate) fn is_idle(&self) -> bool {
-        self.turns.is_idle()
+        self.turns.busy() == 0
     }
 
     pub(crate) fn handle(&mut self, event: Event, now: Instant) {
@@ -200,9 +212,18 @@ impl State {
         if self.sync_due(now) == Some(now) {
             self.shared.sync_needed = false;
             self.next_sync = Some(now + self.sync_throttle);
+            self.visits_from.get_or_insert(now + SYNC_PATIENCE);
             let started = self.shared.clock.advance();
             self.sync = Some(RunningSync { started, news: HashMap::new(), unbroken: true });
             return Some(Job::Sync);
+        }
+        while self.visit_due(now) == Some(now)
+            && let Some(id) = self.unvisited.pop()
+        {
+            if let Some(network) = self.networks.get_mut(&id) {
+                network.fetch_if_unknown();
+                self.turns.request(id, Priority::Backlog);
+            }
         }
         while let Some(id) = self.turns.begin(now) {
             if let Some(step) = self.next_step(id, now) {
@@ -234,8 +255,18 @@ impl State {
 
     /// When [`next_job`](Self::next_job) should be asked again, if nothing else happens.
     pub(crate) fn wakes_at(&self, now: Instant) -> Option<Instant> {
-        let times = [self.shared.ready.wakes_at(now), self.sync_due(now), self.turns.wakes_at(now)];
+        let times = [
+            self.shared.ready.wakes_at(now),
+            self.sync_due(now),
+            self.visit_due(now),
+            self.turns.wakes_at(now),
+        ];
         times.into_iter().flatten().min()
+    }
+
+    fn visit_due(&self, now: Instant) -> Option<Instant> {
+        let has_room = !self.unvisited.is_empty() && self.turns.busy() < EARLY_VISITS;
+        self.visits_from.filter(|_| has_room).map(|from| from.max(now))
     }
 
     fn sync_due(&self, now: Instant) -> Option<Instant> {
@@ -273,6 +304,7 @@ impl State {
     fn synced(&mut self, Listing { networks: listed, unreadable }: Listing) {
         let Some(RunningSync { started, news, unbroken }) = self.sync.take() else { return };
         self.sync_retry.reset();
+        self.unvisited = Vec::new();
         let distrusted = mem::replace(&mut self.catching_up, !unbroken);
         let shared = &mut self.shared;
 

@@ -11,7 +11,7 @@ use tracing::{debug, info, warn};
 
 use super::Shared;
 use super::cache::{Cache, Stamp};
-use super::dhcp_port::{PortChange, Post, posts};
+use super::dhcp_port::{PortChange, Post, is_in, posts};
 use super::retry::Retry;
 use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
 
@@ -78,6 +78,9 @@ pub(super) struct NetworkState {
     /// The server strips or deletes our port as the first step of deleting a subnet or a
     /// network. Repairing it before this time could make that deletion fail.
     hands_off_until: Option<Instant>,
+    /// Replacing a segment's port interrupts it, so after an attempt that gained no address there
+    /// is no other until one may have come free.
+    may_replace: bool,
     /// These are apart so that what can be served is, while the server refuses the rest.
     server_retry: Retry,
     host_retry: Retry,
@@ -98,6 +101,7 @@ impl NetworkState {
             device_ids: BTreeSet::new(),
             tried: Vec::new(),
             hands_off_until: None,
+            may_replace: true,
             server_retry: Retry::default(),
             host_retry: Retry::default(),
         }
@@ -138,6 +142,7 @@ impl NetworkState {
 
     pub(super) fn subnets_changed(&mut self, shared: &mut Shared) {
         self.stale = Some(shared.clock.advance());
+        self.may_replace = true;
         self.server_retry.reset();
         self.host_retry.reset();
     }
@@ -168,16 +173,24 @@ impl NetworkState {
         }
         self.merge(snapshot, started, shared);
         self.suspect_host();
+        self.touch();
     }
 
     pub(super) fn serves_through(&self, ports: &HashSet<PortId>) -> bool {
         self.serving.iter().any(|port| ports.contains(port))
     }
 
-    /// Has the driver check all that the host has for the network.
+    /// Has the driver check all that the host has for the network. This cuts no back-off
+    /// short, because a plug that fails disturbs the device itself.
     pub(super) fn suspect_host(&mut self) {
-        self.inspect = true;
-        self.touch();
+        (self.dirty, self.inspect) = (true, true);
+    }
+
+    /// Has the network fetched, unless any other fetch brings it first.
+    pub(super) fn fetch_if_unknown(&mut self) {
+        if self.cache.layout().is_none() {
+            self.stale.get_or_insert_default();
+        }
     }
 
     pub(super) fn port_changed(&mut self, record: PortRecord, now: Instant, shared: &mut Shared) {
@@ -192,9 +205,7 @@ impl NetworkState {
             }
             return;
         }
-        if self.cache.layout().is_none() && self.stale.is_none() {
-            self.stale = Some(shared.clock.advance());
-        }
+        self.fetch_if_unknown();
         shared.ready.forget(id);
         self.cache.put(record, shared.clock.advance());
         self.touch();
@@ -206,6 +217,10 @@ impl NetworkState {
         if self.serving.contains(&id) {
             self.hands_off_until = Some(now + shared.resync_interval);
         }
+        let ours = || self.serving.iter().filter_map(|&id| self.cache.port(id));
+        let freed = self.cache.port(id).filter(|port| port.is_served()).map(|port| &port.fixed_ips);
+        self.may_replace |=
+            freed.into_iter().flatten().any(|ip| !ours().any(|port| is_in(port, ip.subnet_id)));
         self.cache.remove(id);
         self.touch();
     }
@@ -249,7 +264,8 @@ impl NetworkState {
         self.device_ids.extend(shared.identity.owned(self.id, &self.cache));
 
         let change = |post: &Post| post.next_change(&self.cache, &layout.project_id, &self.tried);
-        match posts.iter().find_map(change) {
+        let allowed = |change: &PortChange| self.may_replace || change.undo.is_none();
+        match posts.iter().filter_map(change).find(allowed) {
             Some(_) if self.hands_off_until.is_some() || !self.server_retry.allows(now) => {}
             Some(_) if self.scheduled != Scheduled::Yes => shared.sync_needed = true,
             Some(change) if self.tried.contains(&change) => {
@@ -258,7 +274,8 @@ impl NetworkState {
             Some(change) => {
                 self.device_ids.insert(change.device_id.clone());
                 self.tried.push(change.clone());
-                if change.replace {
+                if change.undo.is_some() {
+                    self.may_replace = false;
                     self.serving.clear();
                 }
                 return Some(Step::ChangePort(change));
@@ -342,9 +359,11 @@ impl NetworkState {
                     debug!(%network, ?outcome, "serving the network");
                 }
                 self.host_retry.reset();
-                for (port, lane) in self.cache.take_reports() {
-                    shared.ready.push(port, lane, now);
-                }
+                self.report_ports(now, shared);
+            }
+            StepResult::Served(Err(error @ dhcp_driver::Error::Metadata { .. })) => {
+                self.report_ports(now, shared);
+                self.host_failed("serve all of it", error, now, shared);
             }
             StepResult::Served(Err(error)) => self.host_failed("serve it", error, now, shared),
             StepResult::Disabled(Ok(segments)) => {
@@ -370,6 +389,12 @@ impl NetworkState {
         }
     }
 
+    fn report_ports(&mut self, now: Instant, shared: &mut Shared) {
+        for (port, lane) in self.cache.take_reports() {
+            shared.ready.push(port, lane, now);
+        }
+    }
+
     fn port_result(
         &mut self,
         change: PortChange,
@@ -377,8 +402,12 @@ impl NetworkState {
         now: Instant,
         shared: &mut Shared,
     ) {
-        if change.replace && result.is_ok() {
-            self.cache.remove_device(&change.device_id);
+        if change.undo.is_some() {
+            let undone = matches!(&result, Ok(Some(record)) if !change.is_met_by(&record.port));
+            self.may_replace |= !undone;
+            if result.is_ok() {
+                self.cache.remove_device(&change.device_id);
+            }
         }
         match result {
             Ok(Some(record)) if !shared.deleted.contains(record.port.id) => {

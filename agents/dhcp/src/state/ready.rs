@@ -17,9 +17,11 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 pub(crate) enum Lane {
     /// An event named the port, so somebody is probably waiting for it now.
     New,
+    /// The same, for an instance's port with no host yet. The server may spend 4.5 s on each.
+    NewUnbound,
     /// A fetch found the port, and it is not ACTIVE.
     Waiting,
-    /// An instance's port with no host. The server may spend 4.5 s on each.
+    /// A fetch found an instance's port with no host.
     Unbound,
     /// An ACTIVE port. It needs a report only if its address changed unseen, and then only
     /// by the time it is next bound, so these trickle.
@@ -33,7 +35,8 @@ struct Limits {
 }
 
 impl Lane {
-    const ALL: [Self; 4] = [Self::New, Self::Waiting, Self::Unbound, Self::Active];
+    const ALL: [Self; 5] =
+        [Self::New, Self::NewUnbound, Self::Waiting, Self::Unbound, Self::Active];
 
     /// The lane for a port, or `None` for Neutron's own ports, which never wait for DHCP.
     pub(super) fn of(record: &PortRecord, announced: bool) -> Option<Self> {
@@ -42,22 +45,22 @@ impl Lane {
             owner.strip_prefix("network:"),
             Some("dhcp" | "floatingip" | "router_interface" | "router_gateway")
         );
-        match () {
-            () if never_blocked => None,
-            () if owner.starts_with("compute:") && record.port.host.is_empty() => {
-                Some(Self::Unbound)
-            }
-            () if announced => Some(Self::New),
-            () if record.active => Some(Self::Active),
-            () => Some(Self::Waiting),
-        }
+        let unbound = owner.starts_with("compute:") && record.port.host.is_empty();
+        let lane = match (announced, unbound) {
+            (true, false) => Self::New,
+            (true, true) => Self::NewUnbound,
+            (false, true) => Self::Unbound,
+            (false, false) if record.active => Self::Active,
+            (false, false) => Self::Waiting,
+        };
+        (!never_blocked).then_some(lane)
     }
 
     const fn limits(self) -> Limits {
         let (batch, calls, pause) = match self {
             Self::New => (64, 4, 0),
             Self::Waiting => (64, 2, 0),
-            Self::Unbound => (8, 4, 0),
+            Self::NewUnbound | Self::Unbound => (8, 4, 0),
             Self::Active => (32, 1, 2),
         };
         Limits { batch, calls, pause: Duration::from_secs(pause) }
@@ -140,7 +143,7 @@ impl ReadyQueue {
         let queue = &mut self.queues[lane as usize];
         queue.halvings = (queue.halvings + 1).min(lane.limits().batch.ilog2());
         let wait = queue.retry.failed(now, FIRST_RETRY);
-        if lane == Lane::New {
+        if lane <= Lane::NewUnbound {
             queue.retry.hasten();
             return FIRST_RETRY;
         }

@@ -97,8 +97,9 @@ impl Turns {
         self.timers.first().map(|&(time, _)| time)
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.queue.is_empty() && self.running.is_empty()
+    /// How many networks are having a turn or waiting for one.
+    pub(super) fn busy(&self) -> usize {
+        self.queue.len() + self.running.len()
     }
 
     fn can_begin(&self) -> bool {

@@ -163,3 +163,31 @@ async fn a_port_is_released_only_after_teardown_and_until_it_works() {
     }
     assert!(bench.world().dhcp_ports(network).is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_full_subnet_costs_a_segment_neither_its_address_nor_its_service() {
+    let mut bench = Bench::default();
+    let network = bench.world().add_network();
+    bench.world().add_segment(network, Some(7));
+    bench.start();
+    pass(1.0).await;
+    let addresses = bench.world().dhcp_ports(network).remove(0).fixed_ips;
+
+    let segment = bench.world().subnets(network)[0].segment_id;
+    let full = bench.world().add_subnet(network);
+    bench.world().subnets(network)[1].segment_id = segment;
+    bench.world().exhausted.insert(full);
+    let squatter = bench.world().add_port(network, 5).port.id;
+    bench.send(Event::NetworkChanged(network));
+    pass(600.0).await;
+    let [port] = bench.world().dhcp_ports(network).try_into().unwrap();
+    assert_eq!(port.fixed_ips, addresses);
+    assert_eq!(bench.world().served[&network].servers[0].port, port.id);
+    assert_eq!(bench.world().count("release"), 1);
+
+    bench.world().exhausted.clear();
+    bench.world().network(network).ports.remove(&squatter);
+    bench.send(Event::PortDeleted(network, squatter));
+    pass(10.0).await;
+    assert_eq!(bench.world().dhcp_ports(network)[0].fixed_ips.len(), 2);
+}

@@ -273,7 +273,12 @@ impl Fakes {
             world.served.insert(network.id, network.clone());
             Outcome::Reloaded
         };
-        self.on_host(call, network.id, serve).await
+        let outcome = self.on_host(call, network.id, serve).await?;
+        if self.world().failing.contains(&("proxy", Some(network.id))) {
+            let cause = Error::Process { program: "haproxy".into(), problem: "failed".into() };
+            return Err(Error::Metadata { cause: cause.into() });
+        }
+        Ok(outcome)
     }
 }
 

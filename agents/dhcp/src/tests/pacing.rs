@@ -116,3 +116,15 @@ async fn stopping_waits_for_no_server_and_removes_nothing() {
     let world = bench.world();
     assert_eq!([world.count("disable"), world.count("release")], [0, 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_disturbed_device_is_inspected_but_cuts_no_back_off_short() {
+    let (bench, network) = Bench::serving().await;
+    let port = bench.world().served[&network].servers[0].port;
+    bench.world().failing.insert(("enable", None));
+    for _ in 0..100 {
+        bench.send(Event::DevicesDisturbed([port].into()));
+        pass(1.0).await;
+    }
+    assert_eq!(bench.world().count("enable"), 5, "at 0, 5, 15, 35 and 75 s");
+}

@@ -79,12 +79,19 @@ async fn active_ports_trickle_behind_waiting_ones_and_are_not_reported_twice() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn ports_that_make_the_server_sleep_go_in_small_batches() {
+async fn ports_that_make_the_server_sleep_go_in_small_batches_behind_a_new_one() {
     let (bench, network) = Bench::serving().await;
     let unbound = populate(&bench, network, 100, |record| record.port.host.clear());
+    bench.world().delays.insert("ready", 4.5);
     bench.send(Event::Resync);
-    pass(10.0).await;
-    assert_eq!(reported(&bench), unbound);
+    pass(1.0).await;
+    let mut new = bench.world().add_port(network, 5);
+    new.port.host.clear();
+    let new = bench.announce(network, &new);
+    pass(5.0).await;
+    assert_eq!(bench.world().reported, [new]);
+    pass(200.0).await;
+    assert!(reported(&bench).is_superset(&unbound));
     assert_eq!(bench.world().largest_batch, 8);
 }
 
@@ -112,4 +119,17 @@ async fn a_report_waits_for_the_version_that_the_port_has_now() {
         pass(3.0).await;
         assert_eq!(bench.world().reported, [port]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_metadata_proxy_is_retried_and_holds_back_no_port() {
+    let (bench, network) = Bench::serving().await;
+    bench.world().failing.insert(("proxy", Some(network)));
+    let port = bench.boot(network, 5);
+    pass(1.0).await;
+    assert!(reported(&bench).contains(&port));
+
+    let tries = bench.world().count("enable");
+    pass(60.0).await;
+    assert!(bench.world().count("enable") > tries);
 }

@@ -117,3 +117,22 @@ async fn a_port_event_for_an_unknown_network_is_checked_against_the_list() {
         assert_eq!(bench.world().count("write"), usize::from(scheduled));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn networks_on_the_host_are_served_without_waiting_for_a_slow_list() {
+    for (sync_takes, fetches) in [(1.0, 0), (300.0, 500)] {
+        let mut bench = Bench::default();
+        for _ in 0..500 {
+            bench.world().add_network();
+        }
+        bench.start();
+        pass(10.0).await;
+        bench.stop().await;
+        bench.world().calls.clear();
+        bench.world().delays.extend([("sync", sync_takes), ("fetch", 0.02)]);
+        bench.start();
+        pass(6.0).await;
+        let world = bench.world();
+        assert_eq!([world.count("enable"), world.count("fetch")], [500, fetches]);
+    }
+}
