@@ -17,10 +17,24 @@ as_root() {
     fi
 }
 
-# Builds the daemons and the lab, and sets `lab` to the path of the latter.
+# Builds with these cargo arguments, and sets `lab` to the path of the lab's program.
 build() {
     say "Building"
-    cargo build --locked --workspace --bins
+    cargo build --locked --workspace "$@"
     # shellcheck disable=SC2034 # for the caller
     lab=${CARGO_TARGET_DIR:-target}/debug/lab
+}
+
+# Builds the tests and runs them beside one controller. Arguments go to `cargo test`.
+test_in_lab() {
+    local cargo_test=(cargo test --locked --workspace --features neutron-lab/lab)
+    build --bins --tests --features neutron-lab/lab
+    # This also builds the examples, which some tests run.
+    "${cargo_test[@]}" --no-run
+
+    # Lab tests mostly wait, so more of them run at once than there are cores. Past a few, though,
+    # they only queue for the one Neutron server.
+    say "Testing"
+    as_root env "RUST_TEST_THREADS=${RUST_TEST_THREADS:-4}" \
+        "$lab" run -- "${cargo_test[@]}" --no-fail-fast "$@"
 }
