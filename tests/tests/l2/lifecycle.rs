@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Direction, Ini, Signal, binary, eventually};
+use neutron_lab::{Agent, Cloud, Direction, Ini, Signal, binary, eventually, poll, within};
 use serde_json::json;
 
 use crate::{AGENT, CIDR, firewall, misreport_switch};
@@ -13,7 +14,7 @@ fn sigterm_ends_the_agent_and_removes_nothing_even_if_the_broker_hangs() {
     let cloud = Cloud::attach();
     let host = cloud.host();
     let proxy =
-        host.start_proxied(&firewall("iptables_hybrid").set("agent", "quitting_rpc_timeout", 1));
+        host.start_proxied(&firewall("iptables_hybrid").set("agent", "quitting_rpc_timeout", 2));
     let network = cloud.network("vlan", CIDR);
     let [a, b] = [(); 2].map(|()| host.vm(&network, json!({})));
     cloud.boot([&a]);
@@ -23,12 +24,13 @@ fn sigterm_ends_the_agent_and_removes_nothing_even_if_the_broker_hangs() {
     let state = || (host.vsctl("show"), host.all_flows(), host.sh("iptables -S"));
     let before = eventually("the host to settle", || {
         let before = state();
-        let changed = neutron_lab::poll(std::time::Duration::from_secs(1), || state() != before);
+        let changed = poll(Duration::from_secs(1), || state() != before);
         changed.is_none().then_some(before)
     });
 
-    // The lab kills after 15 s, long before a call to the stalled broker would time out.
-    assert!(host.stop(AGENT, Signal::SIGTERM).success());
+    host.signal(AGENT, Signal::SIGTERM);
+    within(Duration::from_secs(2), "the agent to exit", || !host.is_running(AGENT));
+    assert!(host.wait_exit(AGENT).success());
     let after = state();
     let connected =
         |show: &str| show.lines().filter(|it| !it.contains("is_connected")).collect::<String>();
