@@ -108,6 +108,7 @@ fn drift_is_found_and_put_right() {
         "iptables -F neutron-openvswi-sg-fallback",
         "iptables -F FORWARD",
         "iptables -F; iptables -X; iptables -t raw -F",
+        "iptables -t mangle -F",
         "ipset flush",
         "ipset add $(ipset list -n) 10.0.0.3",
         "echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables",
@@ -192,6 +193,23 @@ fn a_port_that_is_not_known_keeps_its_rules_and_zone_until_the_sweep() {
     assert!(before[1].contains("--zone 4098"));
     bench.sync();
     assert_eq!([1, 2].map(|end| rules_of(&bench, end)), [before[0].clone(), String::new()]);
+}
+
+#[test]
+fn a_cut_connection_stays_cut_under_upstreams_chains() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let exchange = |bench: &Bench, port| {
+        [udp(UPLINK, 1, port), udp_reply(1, UPLINK, port)].map(|packet| bench.delivers(packet))
+    };
+    bench.group(1, vec![allow_udp(53, 54, None)]);
+    bench.sync();
+    assert_eq!([53, 54].map(|port| exchange(&bench, port)), [[true; 2]; 2]);
+    bench.group(1, vec![allow_udp(53, 53, None)]);
+    bench.sync();
+    bench.switch.sh("for chain in neutron-openvswi-{i,o}01000abc-0; do
+             iptables -I $chain -m state --state RELATED,ESTABLISHED -j RETURN
+         done");
+    assert_eq!([53, 54].map(|port| exchange(&bench, port)), [[true; 2], [false; 2]]);
 }
 
 #[test]

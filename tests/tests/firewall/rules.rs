@@ -12,6 +12,7 @@ use crate::frames::{packet, udp, udp_reply};
 
 with_each_driver!(
     protocols_are_known_by_name_and_by_number,
+    a_fragment_does_not_pass_for_icmp_type_zero,
     overlapping_ranges_on_one_remote_allow_their_union,
     a_bad_rule_grants_nothing_and_harms_nothing,
     a_member_with_a_zero_prefix_makes_no_one_else_a_member,
@@ -53,6 +54,19 @@ fn protocols_are_known_by_name_and_by_number(driver: Driver) {
             assert_eq!(arrives, allowed.contains(&protocol), "{name}");
         }
         bench.assert_settled();
+    }
+}
+
+fn a_fragment_does_not_pass_for_icmp_type_zero(driver: Driver) {
+    let mut bench = Bench::populated(driver);
+    for (kind, expected) in [(Some(0), false), (None, true)] {
+        let mut icmp = rule("ingress", "IPv4");
+        (icmp.protocol, icmp.port_range_min) = (Some("icmp"), kind);
+        let stateless = Group::new(false, vec![icmp, rule("egress", "IPv4")]);
+        bench.policy.set_group(group_id(1), Some(stateless));
+        bench.sync();
+        let ping = format!("ping -n -c1 -i0.2 -w2 -s 2700 {}", bench.guest(1).ip());
+        assert_eq!(bench.guest(UPLINK).succeeds(&ping), expected, "type {kind:?}");
     }
 }
 

@@ -11,8 +11,13 @@ use neutron_types::MacAddr;
 use crate::cases::port_id;
 use crate::tracker::{Connection, State, Tracker};
 
-const BUILT_IN: [(&str, &str); 4] =
-    [("filter", "FORWARD"), ("filter", "INPUT"), ("raw", "PREROUTING"), ("nat", "PREROUTING")];
+const BUILT_IN: [(&str, &str); 5] = [
+    ("filter", "FORWARD"),
+    ("filter", "INPUT"),
+    ("raw", "PREROUTING"),
+    ("nat", "PREROUTING"),
+    ("mangle", "FORWARD"),
+];
 
 #[derive(Clone)]
 pub(crate) struct Kernel {
@@ -143,7 +148,8 @@ impl Kernel {
             Crossing { input, output, mac: frame.src, packet, zone: Some(0), tracked: None };
         self.walk("raw", "PREROUTING", &mut crossing);
         crossing.tracked = crossing.zone.map(|zone| self.tracker.look_up(zone, &packet));
-        let passes = self.walk("filter", "FORWARD", &mut crossing) == Some(true);
+        let passes = self.walk("mangle", "FORWARD", &mut crossing).is_none()
+            && self.walk("filter", "FORWARD", &mut crossing) == Some(true);
         if let Some((State::New, connection)) = crossing.tracked.filter(|_| passes) {
             self.tracker.commit(connection);
         }
@@ -189,8 +195,8 @@ impl Kernel {
             let holds = match (flag, packet.transport) {
                 ("-m", _) => true,
                 ("-i", _) => false,
-                ("--physdev-in", _) => value == crossing.input,
-                ("--physdev-out", _) => value == crossing.output,
+                ("--physdev-in", _) => crossing.input.starts_with(value.trim_end_matches('+')),
+                ("--physdev-out", _) => crossing.output.starts_with(value.trim_end_matches('+')),
                 ("--mac-source", _) => value == crossing.mac.to_string(),
                 ("-s", _) => within(value, packet.src),
                 ("-d", _) => within(value, packet.dst),

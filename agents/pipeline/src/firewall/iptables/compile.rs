@@ -32,15 +32,23 @@ pub(super) struct Wanted {
     pub(super) hooks: Vec<Hook>,
 }
 
-/// The jumps from the built-in chains, which hold other programs' rules too.
-pub(super) fn entries() -> [Hook; 4] {
+/// The rules in the built-in chains, which hold other programs' rules too.
+pub(super) fn entries() -> [Hook; 6] {
+    let jump = |table, chain, target| Hook { table, chain, rule: format!("-j {target}") };
+    // Neutron's agent leaves this table alone, so a cut connection stays cut after a hand-back.
+    let cut = |side| {
+        let link = format!("-m physdev --physdev-{side} qvb+ --physdev-is-bridged");
+        let rule = format!("{link} -m connmark --mark {MARK_REVOKED:#x}/{MARK_REVOKED:#x} -j DROP");
+        Hook { table: Table::Mangle, chain: "FORWARD", rule }
+    };
     [
-        (Table::Filter, "FORWARD", FORWARD),
-        (Table::Filter, "INPUT", INPUT),
-        (Table::Raw, "PREROUTING", PREROUTING),
-        (Table::Nat, "PREROUTING", PREROUTING),
+        jump(Table::Filter, "FORWARD", FORWARD),
+        jump(Table::Filter, "INPUT", INPUT),
+        jump(Table::Raw, "PREROUTING", PREROUTING),
+        jump(Table::Nat, "PREROUTING", PREROUTING),
+        cut("in"),
+        cut("out"),
     ]
-    .map(|(table, chain, target)| Hook { table, chain, rule: format!("-j {target}") })
 }
 
 pub(super) fn base() -> Wanted {
@@ -123,7 +131,6 @@ fn filter(
     let applicable = policy.rules_of(port, direction).filter(|rule| rule.family == family);
     let grants: BTreeSet<_> = applicable.flat_map(|rule| grants(policy, rule)).collect();
     if stateful {
-        rules.push(format!("-m connmark --mark {MARK_REVOKED:#x}/{MARK_REVOKED:#x} -j DROP"));
         if grants.iter().any(|grant| grant.contains("--mac-source")) {
             // Conntrack records no MAC address, so only the rules can tell a request's standing.
             rules.push("-m conntrack --ctstate RELATED -j RETURN".into());

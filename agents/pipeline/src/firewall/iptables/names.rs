@@ -32,16 +32,18 @@ pub(super) enum Table {
     Filter,
     Raw,
     Nat,
+    Mangle,
 }
 
 impl Table {
-    pub(super) const ALL: [Self; 3] = [Self::Filter, Self::Raw, Self::Nat];
+    pub(super) const ALL: [Self; 4] = [Self::Filter, Self::Raw, Self::Nat, Self::Mangle];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Filter => "filter",
             Self::Raw => "raw",
             Self::Nat => "nat",
+            Self::Mangle => "mangle",
         }
     }
 }

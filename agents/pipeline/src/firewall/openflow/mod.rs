@@ -7,7 +7,6 @@ mod rules;
 mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use neutron_types::{LocalVlan, PortId};
 
@@ -15,9 +14,9 @@ use self::delivery::Destination;
 use self::rules::{RuleSet, Search};
 use super::port::Address;
 use super::{Changes, FilteredPort, Policy, Remote};
-use crate::{Ledger, Owner};
+use crate::{Ledger, Owner, Subject};
 
-/// What a group of the firewall's flows is there for. It prints as a short description.
+/// What a group of the firewall's flows is there for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Part(Purpose);
 
@@ -37,23 +36,14 @@ impl From<Purpose> for Owner {
     }
 }
 
-impl fmt::Display for Part {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Part {
+    pub(crate) fn subject(self) -> Subject {
         match self.0 {
-            Purpose::Base => write!(out, "every port"),
-            Purpose::Port(id) => write!(out, "port {id}"),
-            Purpose::Segment(vlan) => write!(out, "local VLAN {vlan}"),
-            Purpose::Destination(vlan, Destination::Mac(mac)) => {
-                write!(out, "{mac} on local VLAN {vlan}")
-            }
-            Purpose::Destination(vlan, Destination::Disguised(ip)) => {
-                write!(out, "{ip} on local VLAN {vlan}")
-            }
-            Purpose::Rules(set) => write!(out, "the rules of group {}", set.group),
-            Purpose::Member(Remote::Group(id), at) => write!(out, "{} in group {id}", at.network),
-            Purpose::Member(Remote::Addresses(id), at) => {
-                write!(out, "{} in address group {id}", at.network)
-            }
+            Purpose::Base => Subject::Host,
+            Purpose::Port(id) => Subject::Port(id),
+            Purpose::Segment(vlan) | Purpose::Destination(vlan, _) => Subject::Segment(vlan),
+            Purpose::Rules(set) => Subject::Rules(set.group),
+            Purpose::Member(remote, _) => Subject::Members(remote),
         }
     }
 }

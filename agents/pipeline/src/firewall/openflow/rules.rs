@@ -189,7 +189,9 @@ fn packet_service(base: Match, family: Family, service: Service) -> Vec<Match> {
         Service::Icmp { kind, code } => {
             let v6 = [Field::ICMPV6_TYPE, Field::ICMPV6_CODE];
             let fields = family.pick([Field::ICMP_TYPE, Field::ICMP_CODE], v6);
-            vec![icmp(base.ip_proto(family.icmp()), fields, kind, code)]
+            // The switch reads every fragment as type 0, code 0.
+            let whole = base.ip_proto(family.icmp()).masked(Field::IP_FRAG, 0, 1);
+            vec![icmp(whole, fields, kind, code)]
         }
         Service::Ports { protocol, first, last } => {
             let field = match protocol {
