@@ -177,6 +177,12 @@ impl Policy {
         opened: Option<Direction>,
         request: &Datagram,
     ) -> bool {
+        // Every guest with no address sends the same tuple, so a neighbour's flooded DISCOVER makes
+        // the record that this port's own will use. It gets no reply, and so admits nothing.
+        if request.src.is_unspecified() && request.is_any(essential::unaddressed(request.family()))
+        {
+            return true;
+        }
         let could_be = |direction: &Direction| match (opened, direction) {
             (Some(opened), _) => opened == *direction,
             (None, Direction::Egress) => port.owns(None, request.src),
