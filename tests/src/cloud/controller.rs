@@ -65,9 +65,9 @@ impl Controller {
         this.start_database(&flags);
         this.wait_broker();
         let venv = venv.display();
-        this.0.start(
-            Self::API,
-            &format!(
+        let api = match is_eventlet_server() {
+            true => format!("env OS_DEFAULT__API_WORKERS=1 {venv}/bin/neutron-server {flags}"),
+            false => format!(
                 "env OS_NEUTRON_CONFIG_FILES='{}' uwsgi --plugin python3 --virtualenv {venv} \
                  --module neutron.wsgi.api:application --http-socket {} --need-app \
                  --master --lazy-apps --threads 4 --die-on-term --disable-logging \
@@ -75,7 +75,8 @@ impl Controller {
                 files.join(";"),
                 api::ADDRESS,
             ),
-        );
+        };
+        this.0.start(Self::API, &api);
         this.0.start(Self::RPC, &format!("{venv}/bin/neutron-rpc-server {flags}"));
         this.wait_server();
         // The server loads its policy on first use, and may deny a request that races with that.
@@ -227,6 +228,7 @@ impl Controller {
         ]
         .map(|rule| format!("\"{rule}\": \"@\"\n"));
         let vlans: Vec<_> = slot::all_physnets().map(|name| format!("{name}:100:129")).collect();
+        let hints = if is_eventlet_server() { "" } else { ",port_hints,port_hint_ovs_tx_steering" };
         Ini::new()
             .set("DEFAULT", "core_plugin", "ml2")
             .set("DEFAULT", "service_plugins", "router,qos,trunk,segments")
@@ -251,11 +253,7 @@ impl Controller {
             .set("ml2", "type_drivers", "local,flat,vlan,vxlan,gre,geneve")
             .set("ml2", "tenant_network_types", "vxlan")
             .set("ml2", "mechanism_drivers", "openvswitch,l2population")
-            .set(
-                "ml2",
-                "extension_drivers",
-                "port_security,qos,dns,port_hints,port_hint_ovs_tx_steering",
-            )
+            .set("ml2", "extension_drivers", format!("port_security,qos,dns{hints}"))
             .set("ml2_type_flat", "flat_networks", "*")
             .set("ml2_type_vlan", "network_vlan_ranges", vlans.join(","))
             .set("ml2_type_vxlan", "vni_ranges", "1:1000")
@@ -266,6 +264,12 @@ impl Controller {
 }
 
 const SQL_CLIENT: &str = "mariadb --no-defaults --socket=/run/mysql.sock";
+
+/// Whether this is a Neutron like 21, which has no port hints and serves its own API. Under uwsgi,
+/// that version holds back its pushes until the next request.
+fn is_eventlet_server() -> bool {
+    venv().join("bin/neutron-server").exists()
+}
 
 fn common_options() -> Ini {
     Ini::new()
