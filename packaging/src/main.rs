@@ -47,7 +47,13 @@ fn main() -> io::Result<()> {
     let name = command.get_name().to_owned();
     clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
     for (shell, place) in SHELLS {
-        clap_complete::generate_to(shell, &mut command, &name, folder(place)?)?;
+        let path = clap_complete::generate_to(shell, &mut command, &name, folder(place)?)?;
+        if shell == Shell::Bash {
+            // The script spells a hyphen in the program's name in two ways, and so would never
+            // complete a subcommand's flags.
+            let (wrong, right) = (name.replace('-', "__subcmd__"), name.replace('-', "__"));
+            fs::write(&path, fs::read_to_string(&path)?.replace(&wrong, &right))?;
+        }
     }
     Ok(())
 }
