@@ -124,7 +124,11 @@ impl ResourceCache {
             Lookup::Unknown => false,
             Lookup::Absent => true,
             Lookup::Found(port) => {
+                let network = self.networks.get(port.network_id);
+                let policy = port.qos_policy_id.or(network.and_then(|it| it.qos_policy_id));
                 self.networks.tracker.knows(port.network_id)
+                    && (!self.wants_qos
+                        || policy.is_none_or(|id| self.qos_policies.tracker.knows(id)))
                     && (!self.wants_groups
                         || port.security_groups.iter().all(|&id| is_group_complete(id)))
             }

@@ -266,7 +266,8 @@ impl ResourceCache {
         let reshaped = !(self.ports.dirty.is_empty()
             && self.networks.dirty.is_empty()
             && self.groups.dirty.is_empty()
-            && self.address_groups.dirty.is_empty());
+            && self.address_groups.dirty.is_empty()
+            && self.qos_policies.dirty.is_empty());
         if take(&mut self.review_due) || reshaped {
             self.review_completeness();
         }
@@ -280,8 +281,8 @@ impl ResourceCache {
         }
     }
 
-    /// Whether the server has answered, at least once, for a port, its network, its groups and
-    /// all that their rules name. A port that is absent is complete.
+    /// Whether the server has answered, at least once, for a port, its network, its QoS policy,
+    /// its groups and all that their rules name. A port that is absent is complete.
     ///
     /// [`Self::invalidate`] leaves this true. A new group or rule makes it false again until
     /// what that names has been pulled.
