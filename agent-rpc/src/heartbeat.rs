@@ -37,6 +37,7 @@ pub struct Heartbeat {
     /// How many events there have been: the registration, and each revival.
     events: watch::Receiver<u64>,
     seen: u64,
+    failure: watch::Receiver<Option<String>>,
     task: AbortHandle,
 }
 
@@ -58,8 +59,9 @@ impl Heartbeat {
         let client = StateClient::new(transport, interval.max(SHORTEST_DEADLINE));
         let (input, inputs) = watch::channel(Input { state, paused: false });
         let (counter, events) = watch::channel(0);
-        let task = tokio::spawn(beat(client, interval, versions, inputs, counter));
-        Self { input, events, seen: 0, task: task.abort_handle() }
+        let (failures, failure) = watch::channel(None);
+        let task = tokio::spawn(beat(client, interval, versions, inputs, counter, failures));
+        Self { input, events, seen: 0, failure, task: task.abort_handle() }
     }
 
     /// Replaces the `configurations` of the next reports.
@@ -76,6 +78,11 @@ impl Heartbeat {
     /// Whether a report has been accepted yet.
     pub fn is_registered(&self) -> bool {
         *self.events.borrow() > 0
+    }
+
+    /// Why the last report failed, unless it was accepted or there has been none.
+    pub fn failure(&self) -> Option<String> {
+        self.failure.borrow().clone()
     }
 
     /// Waits for the next event. Revivals that pile up are merged. It is cancel safe.
@@ -100,6 +107,7 @@ async fn beat(
     versions: Option<ResourceVersions>,
     mut inputs: watch::Receiver<Input>,
     events: watch::Sender<u64>,
+    failure: watch::Sender<Option<String>>,
 ) {
     let mut throttle = LogThrottle::default();
     let mut failures = 0u32;
@@ -113,6 +121,7 @@ async fn beat(
         let sent = Instant::now();
         let fault = match client.report(&state).await {
             Ok(Some(status)) => {
+                failure.send_replace(None);
                 if !registered {
                     info!("Registered with the server as {} on {}", state.agent_type, state.host);
                 } else if status != AgentStatus::Alive {
@@ -139,6 +148,7 @@ async fn beat(
         if throttle.admits(&fault) {
             warn!("State report failed, will keep trying: {fault}");
         }
+        failure.send_replace(Some(fault));
         failures = failures.saturating_add(1);
         sleep(pause_after(failures, LONGEST_RETRY)).await;
     }

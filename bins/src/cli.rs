@@ -9,6 +9,9 @@ use clap::Parser;
 pub struct OvsAgent {
     #[command(flatten)]
     pub args: Args,
+
+    #[command(flatten)]
+    pub tools: neutron_ovs_agent::Tools,
 }
 
 /// Serves DHCP, DNS and metadata for the Neutron networks that are scheduled to this host.

@@ -9,7 +9,6 @@ use agent_rpc::{
 use agent_runtime::{Capability, CapabilityError, Daemon};
 use dhcp_driver::{DhcpDriver, Dnsmasq};
 use futures_util::stream;
-use ovs_lib::ovsdb;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::sync::watch;
@@ -57,6 +56,9 @@ pub enum Error {
 pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let Settings { common, availability_zone, pacing, broker, ovsdb: switch, driver } = settings;
     Capability::require(&CAPABILITIES)?;
+    if driver.metadata.changes_account() {
+        Capability::require(&[Capability::SETUID, Capability::SETGID])?;
+    }
     raise_open_files();
 
     let lease_duration = driver.dnsmasq.lease_duration.map_or(-1, i64::from);
@@ -72,7 +74,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     };
 
     let host = common.host.as_str();
-    let switch = ovsdb::Client::with_options(switch.0, switch.1);
+    let switch = agent_runtime::connect_ovsdb(switch);
     let devices = devices::watch(&switch);
     let driver = Dnsmasq::new(driver, switch)?;
     let existing = driver.existing_networks().await?;

@@ -28,14 +28,11 @@ impl Extension for NoSmtp {
     fn plan(&self, port: &WiredPort<'_>) -> Result<Plan, Failure> {
         let mut plan = Plan::default();
         if port.record.is_compute() {
-            plan.flows
-                .extend([eth_type::IPV4, eth_type::IPV6].map(|family| {
-                    let tcp = Match::new()
-                        .in_port(port.ofport)
-                        .eth_type(family)
-                        .ip_proto(ip_proto::TCP);
-                    Flow::new(TableId(0), 1000, tcp.with(Field::TCP_DST, self.port), [])
-                }));
+            plan.flows.extend([eth_type::IPV4, eth_type::IPV6].map(|family| {
+                let tcp =
+                    Match::new().in_port(port.ofport).eth_type(family).ip_proto(ip_proto::TCP);
+                Flow::new(TableId(0), 1000, tcp.with(Field::TCP_DST, self.port), [])
+            }));
         }
         Ok(plan)
     }
@@ -55,13 +52,12 @@ fn settings(config: &Config) -> Result<Settings, ConfigError> {
 struct Cli {
     #[command(flatten)]
     args: agent_runtime::Args,
+
+    #[command(flatten)]
+    tools: neutron_ovs_agent::Tools,
 }
 
 fn main() -> ExitCode {
-    agent_runtime::run(
-        &PROGRAM,
-        &Cli::parse().args,
-        settings,
-        neutron_ovs_agent::run,
-    )
+    let Cli { args, tools } = Cli::parse();
+    tools.run(&PROGRAM, &args, settings)
 }

@@ -1,8 +1,10 @@
 //! The main loop: takes in all that is waiting, and then runs one pass.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use agent_rpc::Transport;
+use agent_runtime::admin::Admin;
 use agent_runtime::{Capability, Causes, Daemon};
 use ovs_polling::{AlwaysPoll, MonitorPolling, PollingManager};
 use tokio::time::MissedTickBehavior;
@@ -10,10 +12,12 @@ use tracing::warn;
 
 use crate::Error;
 use crate::backoff::Backoff;
-use crate::config::{LinkKind, Settings};
+use crate::config::Settings;
+use crate::operator::Operator;
 use crate::pass::{Progress, Reconciler};
 use crate::server::Server;
 use crate::switch::Switch;
+use crate::tools::metrics::Instruments;
 
 /// iptables cannot be monitored, and reading it takes several subprocesses.
 const IPTABLES_CHECK_INTERVAL: Duration = Duration::from_secs(60);
@@ -23,7 +27,7 @@ const IPTABLES_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// It fails only at the start, if the host or the switch cannot do what the settings ask. A broker,
 /// server or switch that is away is waited for.
 pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
-    Capability::require(needed_capabilities(&settings))?;
+    Capability::require(settings.capabilities())?;
     let transport = Transport::connect(settings.broker.clone())?;
     // A pass that is cut short leaves nothing half done: each of its steps is atomic, and safe alone.
     let overdue = async {
@@ -38,28 +42,15 @@ pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     outcome
 }
 
-fn needed_capabilities(settings: &Settings) -> &'static [Capability] {
-    if settings.uses_iptables() {
-        &[Capability::NET_ADMIN, Capability::NET_RAW]
-    } else if settings
-        .layout
-        .links()
-        .any(|(_, link)| link.kind != LinkKind::Patch)
-    {
-        &[Capability::NET_ADMIN]
-    } else {
-        &[]
-    }
-}
-
 async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Result<(), Error> {
-    let Some(switch) = daemon
-        .shutdown()
-        .run_until_cancelled(Switch::connect(settings))
-        .await
-        .transpose()?
-    else {
-        return Ok(());
+    let (instruments, metrics) = Instruments::new();
+    let mut operator = Operator::new(Admin::start(&settings.admin, metrics), instruments.clone());
+    let (obstacle, mut watchdog) = (RefCell::new(String::new()), daemon.watchdog());
+    let switch = tokio::select! {
+        switch = Switch::connect(settings, &instruments, &obstacle) => switch?,
+        never = operator.stand_by(|| obstacle.borrow().clone()) => never,
+        never = async { loop { watchdog.feed().await } } => never,
+        () = daemon.shutdown().cancelled() => return Ok(()),
     };
     let polling: Box<dyn PollingManager> = match settings.minimize_polling {
         true => Box::new(MonitorPolling::new(
@@ -69,11 +60,12 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
         )),
         false => Box::new(AlwaysPoll::new(settings.polling_interval)),
     };
-    let reconciler = Reconciler::new(settings, switch);
-    let server = Server::new(transport, settings, &reconciler.host);
+    let reconciler = Reconciler::new(settings, switch, instruments.clone());
+    let server = Server::new(transport, settings, &reconciler.host, instruments);
     let agent = Agent {
         reconciler,
         server,
+        operator,
         polling,
         is_due: true,
         retry: Backoff::default(),
@@ -86,6 +78,7 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
 struct Agent {
     reconciler: Reconciler,
     server: Server,
+    operator: Operator,
     polling: Box<dyn PollingManager>,
     /// Whether something has happened that calls for a pass.
     is_due: bool,
@@ -116,10 +109,7 @@ impl Agent {
             let now = Instant::now();
             let Reconciler { switch, host, .. } = &mut self.reconciler;
             let has_answered = self.server.has_answered();
-            let retry = self
-                .retry
-                .has_failed()
-                .then(|| self.retry.pending(now).unwrap_or(now));
+            let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
             let deadline = [self.is_due.then_some(now), retry, host.next_deadline(now)]
                 .into_iter()
                 .flatten()
@@ -131,7 +121,11 @@ impl Agent {
                 () = watchdog.feed() => {}
                 _ = self.polling.wait() => self.is_due = true,
                 () = switch.changed() => self.is_due = true,
-                _ = iptables_check.tick() => self.reconciler.recheck_iptables().await,
+                _ = iptables_check.tick() => self.is_due |= self.reconciler.recheck_iptables().await.is_some(),
+                errand = self.operator.next() => {
+                    let failure = self.failure.as_deref();
+                    self.is_due |= self.operator.answer(errand, &mut self.reconciler, &self.server, failure).await;
+                }
                 () = self.server.listen(host) => {}
                 () = sleep_until(deadline) => {}
             }
@@ -163,8 +157,7 @@ impl Agent {
 
     fn report_state(&mut self) {
         let Reconciler { switch, host, .. } = &self.reconciler;
-        self.server
-            .report_state(switch.is_up(), &switch.database.replica(), host);
+        self.server.report_state(switch.is_up(), &switch.database.replica(), host);
     }
 }
 

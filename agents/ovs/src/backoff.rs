@@ -27,6 +27,10 @@ impl Backoff {
         self.failures > 0
     }
 
+    pub(crate) fn failures(&self) -> u32 {
+        self.failures
+    }
+
     /// When the wait ends, unless it has.
     pub(crate) fn pending(&self, now: Instant) -> Option<Instant> {
         self.due.filter(|due| *due > now)

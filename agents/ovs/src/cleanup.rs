@@ -43,8 +43,7 @@ impl Settings {
 
 /// Removes the ports in one transaction, and then the veth devices of those that were VIFs.
 pub async fn run(settings: Settings) -> Result<(), Error> {
-    let (endpoint, options) = settings.ovsdb;
-    let database = ovsdb::Client::with_options(endpoint, options);
+    let database = agent_runtime::connect_ovsdb(settings.ovsdb);
     let replica = database.connected().await?;
 
     let mut batch = Batch::new();

@@ -18,13 +18,16 @@ mod error;
 pub mod extension;
 mod host;
 pub mod hybrid;
+mod operator;
 mod pass;
 mod server;
 mod switch;
+mod tools;
 
 pub use agent::run;
 pub use config::{OPTIONS, PROGRAM, Settings};
 pub use error::Error;
+pub use tools::Tools;
 
 /// The project's README, so that its example is compiled.
 #[cfg(doctest)]

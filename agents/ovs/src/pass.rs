@@ -21,6 +21,7 @@ use crate::config::{BridgeId, Layout, PerBridge, Role, Settings};
 use crate::host::Host;
 use crate::hybrid::{self, Hybrid, Protection};
 use crate::switch::{Fabric, Switch, Topology, WriteError, bridge_row};
+use crate::tools::metrics::Instruments;
 
 /// A cold start takes the most: add the links, join them and tag, then open the gates. Ports that
 /// keep coming wait for the next pass, so that notifications are heard meanwhile.
@@ -38,6 +39,9 @@ pub(crate) struct Reconciler {
     /// Whether this pass has changed anything.
     did_work: bool,
     passes: u64,
+    /// The snapshot of the database that the last pass saw. Each connection brings a new one.
+    generation: u64,
+    instruments: Instruments,
 }
 
 /// Whether a pass left the switch as it should be.
@@ -49,7 +53,7 @@ pub(crate) enum Progress {
 }
 
 impl Reconciler {
-    pub(crate) fn new(settings: &Settings, switch: Switch) -> Self {
+    pub(crate) fn new(settings: &Settings, switch: Switch, instruments: Instruments) -> Self {
         let layout = settings.layout.clone();
         Self {
             hybrid: settings.uses_iptables().then(Hybrid::new),
@@ -57,6 +61,8 @@ impl Reconciler {
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
             host: Host::new(settings),
             layout,
+            generation: switch.database.replica().generation(),
+            instruments,
             switch,
             fabric: Fabric::default(),
             did_work: false,
@@ -75,12 +81,23 @@ impl Reconciler {
                 break;
             }
         }
+        let generation = self.switch.database.replica().generation();
+        self.instruments
+            .reconnects
+            .add("database", generation - std::mem::replace(&mut self.generation, generation));
         if self.host.is_synced() {
             let tally = self.host.take_tally();
+            tally
+                .plugged_at
+                .iter()
+                .for_each(|seen| self.instruments.plug_time.observe("", seen.elapsed()));
+            self.instruments.repairs.add("tag", tally.repaired_tags);
+            self.instruments.repairs.add("port", std::mem::take(&mut self.fabric.repairs));
             let [added, updated, removed] =
                 [tally.added, tally.updated, tally.removed].map(|ids| ids.len());
             if std::mem::take(&mut self.did_work) || added + updated + removed > 0 {
                 self.passes += 1;
+                self.instruments.pass_time.observe("", start.elapsed());
                 let (number, ms) = (self.passes, start.elapsed().as_millis());
                 info!(
                     "pass {number}: added {added}, updated {updated}, removed {removed} in {ms} ms"
@@ -91,23 +108,25 @@ impl Reconciler {
     }
 
     /// Puts right what others have done to iptables, which has no monitor.
-    pub(crate) async fn recheck_iptables(&mut self) {
-        let Some(hybrid) = self.hybrid.as_mut().filter(|_| self.is_iptables_adopted) else {
-            return;
+    ///
+    /// If it looked, any port may have gained or lost its protection, and it returns what was wrong.
+    pub(crate) async fn recheck_iptables(&mut self) -> Option<Option<String>> {
+        let hybrid = self.hybrid.as_mut().filter(|_| self.is_iptables_adopted)?;
+        let fault = match hybrid.recheck(self.host.policy()).await {
+            Ok(false) => return Some(None),
+            Ok(true) => {
+                self.instruments.repairs.add("iptables", 1);
+                "repaired iptables rules or ipsets that were deleted or altered".into()
+            }
+            Err(error) => format!("cannot check iptables: {}", Causes(&error)),
         };
-        match hybrid.recheck(self.host.policy()).await {
-            Ok(true) => warn!("repaired iptables rules or ipsets that were deleted or altered"),
-            Ok(false) => {}
-            Err(error) => warn!("cannot check iptables: {}", Causes(&error)),
-        }
+        warn!("{fault}");
+        Some(Some(fault))
     }
 
     async fn round(&mut self, has_heard: bool) -> Result<Progress, Error> {
         let replica = self.switch.survey().await?;
-        if self.switch.writers[BridgeId::INTEGRATION]
-            .connection()
-            .is_err()
-        {
+        if self.switch.writers[BridgeId::INTEGRATION].connection().is_err() {
             return Ok(Progress::Done);
         }
         let topology = Topology::of(&replica, &self.layout);
@@ -146,8 +165,7 @@ impl Reconciler {
         let is_built = veths.is_ok() && batch.is_empty();
         let is_usable =
             |bridge| is_built && self.switch.is_guarded(bridge) && topology.links[bridge].is_joined;
-        self.host
-            .settle(protection(self.hybrid.as_ref()), is_usable);
+        self.host.settle(protection(self.hybrid.as_ref()), is_usable);
         self.host.plan_vifs(&mut batch, &replica);
         self.host.plan_trunks(&mut batch, &replica, now);
         self.host.plan_shaping(&mut batch, &replica);
@@ -202,17 +220,11 @@ impl Reconciler {
             return Ok(false);
         }
         let tunnel_flows = match self.tunnel_bridge() {
-            Some(id) => self.switch.writers[id]
-                .dump()
-                .await
-                .map_err(self.failed(id))?,
+            Some(id) => self.switch.writers[id].dump().await.map_err(self.failed(id))?,
             None => Vec::new(),
         };
         self.host.adopt(replica, topology, &tunnel_flows);
-        info!(
-            "the first sync is complete, with {} ports",
-            self.host.port_count()
-        );
+        info!("the first sync is complete, with {} ports", self.host.port_count());
         Ok(true)
     }
 
@@ -235,10 +247,7 @@ impl Reconciler {
         let mut others = Ok(());
         // These go first, so that a gate opens only after the way beyond it has.
         for (id, _) in self.layout.links() {
-            match self.switch.writers[id]
-                .write(&mut self.host.ledgers_mut()[id], None)
-                .await
-            {
+            match self.switch.writers[id].write(&mut self.host.ledgers_mut()[id], None).await {
                 Ok(count) => self.did_work |= count > 0,
                 // Its channel has said so, and wakes the loop when it is back.
                 Err(error) if error.source.is_disconnect() => {}
@@ -248,18 +257,13 @@ impl Reconciler {
         let id = BridgeId::INTEGRATION;
         loop {
             let meters = self.host.meters();
-            match self.switch.writers[id]
-                .write(&mut self.host.ledgers_mut()[id], meters)
-                .await
-            {
+            match self.switch.writers[id].write(&mut self.host.ledgers_mut()[id], meters).await {
                 Ok(count) => {
                     self.did_work |= count > 0;
                     return Ok(others);
                 }
-                Err(WriteError {
-                    source,
-                    culprit: Some(culprit),
-                }) if self.host.withdraw(&culprit, &source.to_string()) => {}
+                Err(WriteError { source, culprit: Some(culprit) })
+                    if self.host.withdraw(&culprit, &source.to_string()) => {}
                 Err(error) => return Err(self.failed(id)(error.source)),
             }
         }
@@ -271,16 +275,11 @@ impl Reconciler {
             self.flush_zone(vlan).await?;
             self.host.leftovers_mut().zones.remove(&vlan);
         }
-        if let Some(id) = self
-            .tunnel_bridge()
-            .filter(|&id| self.switch.writers[id].is_in_step())
+        if let Some(id) = self.tunnel_bridge().filter(|&id| self.switch.writers[id].is_in_step())
             && self.host.leftovers_mut().learned_flows
         {
             let is_valid = |learned| self.host.vouches_for(learned);
-            self.switch.writers[id]
-                .prune_learned(is_valid)
-                .await
-                .map_err(self.failed(id))?;
+            self.switch.writers[id].prune_learned(is_valid).await.map_err(self.failed(id))?;
             self.host.leftovers_mut().learned_flows = false;
         }
         Ok(())
@@ -309,18 +308,11 @@ impl Reconciler {
                 Ok(true) => info!("removed the rules that the iptables_hybrid driver left"),
                 Ok(false) => {}
                 Err(error) => {
-                    warn!(
-                        "cannot look for rules of the iptables_hybrid driver: {}",
-                        Causes(&error)
-                    )
+                    warn!("cannot look for rules of the iptables_hybrid driver: {}", Causes(&error))
                 }
             }
         }
-        Ok(if self.host.absorb(Instant::now()) {
-            Progress::More
-        } else {
-            Progress::Done
-        })
+        Ok(if self.host.absorb(Instant::now()) { Progress::More } else { Progress::Done })
     }
 
     async fn flush_zone(&self, vlan: LocalVlan) -> Result<(), Error> {
@@ -342,10 +334,7 @@ impl Reconciler {
     }
 
     fn failed(&self, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Error {
-        move |source| Error::Flows {
-            bridge: self.layout.bridges[bridge].name.clone(),
-            source,
-        }
+        move |source| Error::Flows { bridge: self.layout.bridges[bridge].name.clone(), source }
     }
 }
 

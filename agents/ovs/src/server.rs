@@ -7,13 +7,15 @@ use agent_rpc::notify::{self, Interest, Notification};
 use agent_rpc::{
     AgentState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription, Transport,
 };
+use agent_runtime::admin;
 use ovs_lib::ovsdb::Replica;
 use serde_json::{Map, Value, json};
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
 
 use crate::config::{PROGRAM, Settings};
-use crate::host::{Answer, Host, Request, Status, TrunkCall};
+use crate::host::{Answer, Host, Request, Status, TrunkCall, TrunkReply};
+use crate::tools::metrics::Instruments;
 
 /// The most notifications taken in before the switch gets a look again.
 const MAX_DRAIN: usize = 256;
@@ -28,28 +30,32 @@ pub(crate) struct Server {
     /// It starts once the switch has been seen to work.
     heartbeat: Option<Heartbeat>,
     subscription: Subscription<Notification>,
-    /// Whether pushes are arriving. A pull before that could be outdated without our hearing.
-    is_subscribed: bool,
+    /// A pull made while pushes are not arriving could be outdated without our hearing.
+    subscribed: Subscribed,
     has_answered: bool,
     calls: JoinSet<Option<Answer>>,
+    instruments: Instruments,
+}
+
+enum Subscribed {
+    NotYet,
+    Yes,
+    Interrupted(String),
 }
 
 impl Server {
-    pub(crate) fn new(transport: Transport, settings: &Settings, host: &Host) -> Self {
-        let plugin = PluginClient::new(
-            &transport,
-            &settings.host,
-            format!("ovs-agent-{}", settings.host),
-        );
+    pub(crate) fn new(
+        transport: Transport,
+        settings: &Settings,
+        host: &Host,
+        instruments: Instruments,
+    ) -> Self {
+        let plugin =
+            PluginClient::new(&transport, &settings.host, format!("ovs-agent-{}", settings.host));
         let mut interest = Interest::new(&settings.host)
             .resources(plugin.versions(), host.resource_types())
             .tunnels();
-        if settings
-            .layout
-            .overlay
-            .as_ref()
-            .is_some_and(|overlay| overlay.l2_population)
-        {
+        if settings.layout.overlay.as_ref().is_some_and(|overlay| overlay.l2_population) {
             interest = interest.l2population();
         }
         if settings.layout.routing == Routing::Distributed {
@@ -71,7 +77,8 @@ impl Server {
             report_interval: settings.report_interval,
             configurations: settings.configurations.clone(),
             heartbeat: None,
-            is_subscribed: false,
+            subscribed: Subscribed::NotYet,
+            instruments,
             has_answered: false,
             calls,
         }
@@ -80,6 +87,26 @@ impl Server {
     /// Whether the server has given this process any answer.
     pub(crate) fn has_answered(&self) -> bool {
         self.has_answered
+    }
+
+    pub(crate) fn plugin(&self) -> PluginClient {
+        self.plugin.clone()
+    }
+
+    pub(crate) fn calls_in_flight(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// The checks of the broker and the server.
+    pub(crate) fn status(&self) -> admin::Status {
+        let subscription = match &self.subscribed {
+            Subscribed::Yes => Ok(()),
+            Subscribed::NotYet => Err("not connected yet".into()),
+            Subscribed::Interrupted(cause) => Err(cause.clone()),
+        };
+        admin::Status::default()
+            .broker(&self.transport, subscription)
+            .server(self.heartbeat.as_ref())
     }
 
     /// Waits for news and gives it to the host, with all else that is waiting. It is cancel safe.
@@ -119,22 +146,22 @@ impl Server {
 
     /// Starts the calls that the host needs.
     pub(crate) fn start_calls(&mut self, host: &mut Host) {
-        if !self.is_subscribed {
+        if !matches!(self.subscribed, Subscribed::Yes) {
             return;
         }
         let mut requests: Vec<_> = host.start_pulls().collect();
         // The server announces a port at the endpoint that the agent's record has.
-        if self
-            .heartbeat
-            .as_ref()
-            .is_some_and(Heartbeat::is_registered)
-        {
+        if self.heartbeat.as_ref().is_some_and(Heartbeat::is_registered) {
             requests.extend(host.start_reports(self.report_size, Instant::now()));
         }
         for request in requests {
-            let plugin = self.plugin.clone();
-            self.calls
-                .spawn(async move { Some(call(&plugin, request).await) });
+            let (plugin, time) = (self.plugin(), self.instruments.rpc_time.clone());
+            self.calls.spawn(async move {
+                let (kind, start) = (request.kind(), Instant::now());
+                let answer = call(&plugin, request).await;
+                time.observe(kind, start.elapsed());
+                Some(answer)
+            });
         }
     }
 
@@ -154,12 +181,8 @@ impl Server {
             let mut state = AgentState::new(PROGRAM.name, "Open vSwitch agent", "N/A", &self.host);
             state.configurations = configurations.into();
             let versions = Some(self.plugin.versions());
-            self.heartbeat = Some(Heartbeat::start(
-                &self.transport,
-                state,
-                self.report_interval,
-                versions,
-            ));
+            self.heartbeat =
+                Some(Heartbeat::start(&self.transport, state, self.report_interval, versions));
         }
     }
 
@@ -167,10 +190,16 @@ impl Server {
         match event {
             Event::Message(notification) => host.notify(notification),
             Event::Established => {
-                self.is_subscribed = true;
+                self.instruments.reconnects.add(
+                    "broker",
+                    (!matches!(self.subscribed, Subscribed::NotYet) && self.has_answered).into(),
+                );
+                self.subscribed = Subscribed::Yes;
                 host.resync();
             }
-            _ => self.is_subscribed = false,
+            Event::Interrupted(cause) => {
+                self.subscribed = Subscribed::Interrupted(cause.to_string())
+            }
         }
     }
 
@@ -202,9 +231,7 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
             });
             Answer::TunnelSync(
                 kind,
-                reply
-                    .ok()
-                    .map(|all| all.iter().map(|peer| peer.ip_address).collect()),
+                reply.ok().map(|all| all.iter().map(|peer| peer.ip_address).collect()),
             )
         }
         Request::DvrMacs => {
@@ -216,38 +243,33 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
                 warn!("cannot fetch the DVR MAC addresses, and will try again: {error}")
             });
             Answer::DvrMacs(reply.ok().map(|(own, all)| {
-                (
-                    own.mac_address,
-                    all.iter().map(|host| host.mac_address).collect(),
-                )
+                (own.mac_address, all.iter().map(|host| host.mac_address).collect())
             }))
         }
         Request::Trunk(parent, call) => {
-            let reply = match &call {
-                TrunkCall::Fetch => plugin.trunk_of(parent).await,
-                TrunkCall::Bind(subports) => {
-                    plugin.update_subport_bindings(subports).await.map(|_| None)
+            let reply = match call {
+                TrunkCall::Fetch => plugin.trunk_of(parent).await.map(TrunkReply::Fetched),
+                TrunkCall::Bind(subport) => {
+                    let id = subport.port_id;
+                    plugin.update_subport_bindings(&[subport]).await.map(|bound| {
+                        TrunkReply::Bound(id, bound.values().any(|ports| !ports.items.is_empty()))
+                    })
                 }
-                TrunkCall::SetStatus(id, status) => plugin
-                    .update_trunk_status(*id, *status)
-                    .await
-                    .map(|()| None),
+                TrunkCall::SetStatus(id, status) => {
+                    let reply = plugin.update_trunk_status(id, status).await;
+                    reply.map(|()| TrunkReply::StatusSet(status))
+                }
             };
-            let reply = reply.map_err(|error| {
-                warn!(
-                    "a call about the trunk of port {parent} failed, and will be repeated: {error}"
-                )
+            let reply = reply.inspect_err(|error| {
+                warn!("a call for the trunk of port {parent} failed, and will be repeated: {error}")
             });
-            Answer::Trunk(parent, call, reply)
+            Answer::Trunk(parent, reply.ok())
         }
         Request::Report(report, segments) => {
             debug!("reporting {:?} for {:?}", report.status, report.ports);
             let (ports, none) = (report.ports.as_slice(), [].as_slice());
-            let (up, down) = if report.status == Status::Down {
-                (none, ports)
-            } else {
-                (ports, none)
-            };
+            let (up, down) =
+                if report.status == Status::Down { (none, ports) } else { (ports, none) };
             let failed = match plugin
                 .update_device_list(up, down, report.status == Status::UpAndRefresh)
                 .await
@@ -269,11 +291,7 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
                     ports.to_vec()
                 }
             };
-            Answer::Report {
-                report,
-                segments,
-                failed,
-            }
+            Answer::Report { report, segments, failed }
         }
     }
 }

@@ -14,9 +14,7 @@ pub(crate) fn from(port: OfPort) -> Match {
 }
 
 pub(crate) fn icmpv6(base: Match, kind: u8) -> Match {
-    base.eth_type(eth_type::IPV6)
-        .ip_proto(ip_proto::ICMPV6)
-        .with(Field::ICMPV6_TYPE, kind)
+    base.eth_type(eth_type::IPV6).ip_proto(ip_proto::ICMPV6).with(Field::ICMPV6_TYPE, kind)
 }
 
 pub(crate) fn goto(table: TableId, priority: u16, matches: Match, next: TableId) -> Flow {

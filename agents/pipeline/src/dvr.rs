@@ -32,11 +32,7 @@ pub enum Uplink {
 
 impl Uplink {
     fn pick(self, tunnel: TableId, physical: TableId) -> TableId {
-        if self == Self::Tunnel {
-            tunnel
-        } else {
-            physical
-        }
+        if self == Self::Tunnel { tunnel } else { physical }
     }
 
     fn routed_table(self) -> TableId {
@@ -60,20 +56,12 @@ pub struct Arrival {
 impl Arrival {
     /// A tunnel segment, and the integration bridge's end of the link to the tunnel bridge.
     pub fn from_tunnel(link: OfPort, vlan: LocalVlan) -> Self {
-        Self {
-            uplink: Uplink::Tunnel,
-            link,
-            segment: ProviderSegment::new(vlan, Some(vlan.get())),
-        }
+        Self { uplink: Uplink::Tunnel, link, segment: ProviderSegment::new(vlan, Some(vlan.get())) }
     }
 
     /// A flat or VLAN segment, and the integration bridge's end of the link to its bridge.
     pub fn from_physical(link: OfPort, segment: ProviderSegment) -> Self {
-        Self {
-            uplink: Uplink::Physical,
-            link,
-            segment,
-        }
+        Self { uplink: Uplink::Physical, link, segment }
     }
 
     fn matches(self) -> Match {
@@ -85,11 +73,7 @@ impl Arrival {
 pub fn integration_base() -> Vec<Flow> {
     let tables =
         [Uplink::Tunnel, Uplink::Physical].map(|kind| [kind.routed_table(), kind.reply_table()]);
-    tables
-        .as_flattened()
-        .iter()
-        .map(|&table| drop(table, 1, any()))
-        .collect()
+    tables.as_flattened().iter().map(|&table| drop(table, 1, any())).collect()
 }
 
 /// The defaults of the stages that another bridge gains.
@@ -112,30 +96,16 @@ pub fn uplink_base(uplink: Uplink) -> Vec<Flow> {
 /// On the integration bridge, picks out what other hosts have routed, and replies to our routers.
 pub fn classify(uplink: Uplink, link: OfPort, own: MacAddr, peers: &[MacAddr]) -> Vec<Flow> {
     let priority = if uplink == Uplink::Tunnel { 2 } else { 4 };
-    let routed = |&peer| {
-        goto(
-            int::CLASSIFY,
-            priority,
-            from(link).eth_src(peer),
-            uplink.routed_table(),
-        )
-    };
-    let replies = goto(
-        int::CLASSIFY,
-        5,
-        from(link).eth_dst(own),
-        uplink.reply_table(),
-    );
+    let routed =
+        |&peer| goto(int::CLASSIFY, priority, from(link).eth_src(peer), uplink.routed_table());
+    let replies = goto(int::CLASSIFY, 5, from(link).eth_dst(own), uplink.reply_table());
     peers.iter().map(routed).chain([replies]).collect()
 }
 
 /// On another bridge, passes what other hosts have routed straight to the integration bridge.
 pub fn bypass_learning(uplink: Uplink, link: OfPort, peers: &[MacAddr]) -> Vec<Flow> {
-    let (table, priority) = if uplink == Uplink::Tunnel {
-        (tun::DVR_IN, 1)
-    } else {
-        (phys::DVR_IN, 2)
-    };
+    let (table, priority) =
+        if uplink == Uplink::Tunnel { (tun::DVR_IN, 1) } else { (phys::DVR_IN, 2) };
     peers
         .iter()
         .map(|&peer| Flow::new(table, priority, any().eth_src(peer), [Action::output(link)]))
@@ -159,21 +129,11 @@ pub fn conceal(
         Flow::new(table, 1, on_segment().eth_src(gateway), disguise),
     ];
     // Each host's guests are answered, and advertised to, by that host's own router.
-    flows.extend(addresses.iter().map(|address| {
-        match *address {
-            IpAddr::V4(address) => drop(
-                table,
-                3,
-                on_segment()
-                    .eth_type(eth_type::ARP)
-                    .with(Field::ARP_TPA, address),
-            ),
-            IpAddr::V6(_) => drop(
-                table,
-                3,
-                icmpv6(on_segment(), ROUTER_ADVERT).eth_src(gateway),
-            ),
+    flows.extend(addresses.iter().map(|address| match *address {
+        IpAddr::V4(address) => {
+            drop(table, 3, on_segment().eth_type(eth_type::ARP).with(Field::ARP_TPA, address))
         }
+        IpAddr::V6(_) => drop(table, 3, icmpv6(on_segment(), ROUTER_ADVERT).eth_src(gateway)),
     }));
     flows
 }
@@ -184,24 +144,14 @@ pub fn conceal(
 pub fn replies(arrival: Arrival, interface: OfPort, gateway: MacAddr, first: bool) -> Vec<Flow> {
     let untag = arrival.segment.provider_vlan.map(|_| Action::PopVlan);
     let deliver = |priority, matches| {
-        let actions = untag.clone().into_iter().chain([
-            Action::set(Field::ETH_DST, gateway),
-            Action::output(interface),
-        ]);
+        let actions = untag
+            .clone()
+            .into_iter()
+            .chain([Action::set(Field::ETH_DST, gateway), Action::output(interface)]);
         Flow::new(arrival.uplink.reply_table(), priority, matches, actions)
     };
-    let arp = deliver(
-        6,
-        arrival
-            .matches()
-            .eth_type(eth_type::ARP)
-            .with(Field::ARP_THA, gateway),
-    );
-    first
-        .then(|| deliver(5, arrival.matches()))
-        .into_iter()
-        .chain([arp])
-        .collect()
+    let arp = deliver(6, arrival.matches().eth_type(eth_type::ARP).with(Field::ARP_THA, gateway));
+    first.then(|| deliver(5, arrival.matches())).into_iter().chain([arp]).collect()
 }
 
 /// Delivers what another host has routed to `mac`, as if the local gateway had sent it.
@@ -209,25 +159,13 @@ pub fn replies(arrival: Arrival, interface: OfPort, gateway: MacAddr, first: boo
 /// It goes through the ingress filter of a port that has one. It avoids ordinary switching, which
 /// would learn that the gateway is behind the link.
 pub fn deliver(arrival: Arrival, gateway: MacAddr, mac: MacAddr, vifs: &[OfPort]) -> [Flow; 2] {
-    let restore = [
-        Action::set(Field::ETH_SRC, gateway),
-        Action::GotoTable(int::PACKET_RATE),
-    ];
+    let restore = [Action::set(Field::ETH_SRC, gateway), Action::GotoTable(int::PACKET_RATE)];
     let restore = arrival.segment.localize().chain(restore);
-    let restored = from(arrival.link)
-        .vlan(arrival.segment.vlan.get())
-        .eth_src(gateway)
-        .eth_dst(mac);
-    let output = [Action::PopVlan]
-        .into_iter()
-        .chain(vifs.iter().copied().map(Action::output));
+    let restored =
+        from(arrival.link).vlan(arrival.segment.vlan.get()).eth_src(gateway).eth_dst(mac);
+    let output = [Action::PopVlan].into_iter().chain(vifs.iter().copied().map(Action::output));
     [
-        Flow::new(
-            arrival.uplink.routed_table(),
-            20,
-            arrival.matches().eth_dst(mac),
-            restore,
-        ),
+        Flow::new(arrival.uplink.routed_table(), 20, arrival.matches().eth_dst(mac), restore),
         Flow::new(int::DISPATCH, 20, restored, output),
     ]
 }

@@ -4,39 +4,10 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::{Action, Flow, FlowKey, FlowMod};
 
+use crate::Owner;
 use crate::tables::COOKIE;
-
-/// The feature and the object that a group of flows is there for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Owner {
-    /// What every packet on the bridge relies on.
-    Base,
-    /// The entry from each link and tunnel port.
-    Links,
-    /// The drops that hold back every VIF that is not wired.
-    Gate,
-    /// A segment's translation to and from its local VLAN.
-    Segment(LocalVlan),
-    /// Where a tunnel segment's remote ports and hosts are.
-    Forwarding(LocalVlan),
-    /// A port's delivery without flooding.
-    Direct(PortId),
-    /// Other hosts' distributed routers.
-    DvrHosts,
-    /// A segment's distributed routing.
-    Dvr(LocalVlan),
-    /// A part of the OpenFlow firewall.
-    Firewall(crate::firewall::Part),
-    /// The checks on what a port claims to be, where the firewall is not in the switch.
-    AntiSpoofing(PortId),
-    /// What the extension at this place in the configured list wants for a port. It comes last, so
-    /// that it never displaces a flow of the agent's own.
-    Extension(usize, PortId),
-}
 
 /// One bridge's desired flows, by owner.
 ///
@@ -63,10 +34,7 @@ impl Ledger {
     /// Replaces all that `owner` wants with `flows`. It costs work for that owner only.
     pub fn set(&mut self, owner: Owner, flows: impl IntoIterator<Item = Flow>) {
         self.remove(owner);
-        let keys: Box<[_]> = flows
-            .into_iter()
-            .map(|flow| self.claim(owner, flow))
-            .collect();
+        let keys: Box<[_]> = flows.into_iter().map(|flow| self.claim(owner, flow)).collect();
         if !keys.is_empty() {
             self.keys.insert(owner, keys);
         }
@@ -98,22 +66,15 @@ impl Ledger {
 
     /// Every desired flow, in key order.
     pub fn flows(&self) -> Vec<Flow> {
-        let mut flows: Vec<_> = self
-            .claims
-            .iter()
-            .map(|(key, claims)| flow(key, winner(claims)))
-            .collect();
+        let mut flows: Vec<_> =
+            self.claims.iter().map(|(key, claims)| flow(key, winner(claims))).collect();
         flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         flows
     }
 
     /// The owners that want a flow with this key.
     pub fn owners(&self, key: &FlowKey) -> impl Iterator<Item = Owner> {
-        self.claims
-            .get(key)
-            .into_iter()
-            .flatten()
-            .map(|claim| claim.owner)
+        self.claims.get(key).into_iter().flatten().map(|claim| claim.owner)
     }
 
     /// How many flows are desired.
@@ -127,21 +88,12 @@ impl Ledger {
     }
 
     fn claim(&mut self, owner: Owner, flow: Flow) -> Arc<FlowKey> {
-        let shared = self
-            .claims
-            .get_key_value(&flow.key)
-            .map(|(key, _)| Arc::clone(key));
+        let shared = self.claims.get_key_value(&flow.key).map(|(key, _)| Arc::clone(key));
         let key = shared.unwrap_or_else(|| Arc::new(flow.key));
         self.touch(&key);
         // Nearly every flow has one owner, and a `Vec` would start with room for four.
-        let claims = self
-            .claims
-            .entry(Arc::clone(&key))
-            .or_insert_with(|| Vec::with_capacity(1));
-        claims.push(Claim {
-            owner,
-            actions: flow.actions.into(),
-        });
+        let claims = self.claims.entry(Arc::clone(&key)).or_insert_with(|| Vec::with_capacity(1));
+        claims.push(Claim { owner, actions: flow.actions.into() });
         key
     }
 
@@ -184,11 +136,8 @@ mod tests {
     #[test]
     fn only_what_differs_is_sent() {
         let mut ledger = Ledger::default();
-        let (kept, old, new) = (
-            "priority=1,actions=drop",
-            "priority=2,actions=drop",
-            "priority=3,actions=drop",
-        );
+        let (kept, old, new) =
+            ("priority=1,actions=drop", "priority=2,actions=drop", "priority=3,actions=drop");
         ledger.set(Owner::Base, flows(&[kept, old]));
         assert_eq!(ledger.take_changes(), adds(&[kept, old]));
 
@@ -213,18 +162,12 @@ mod tests {
         ledger.remove(Owner::Base);
         assert_eq!(ledger.take_changes(), []);
         ledger.remove(Owner::Links);
-        assert_eq!(
-            ledger.take_changes(),
-            [FlowMod::DeleteStrict(shared[0].key.clone())]
-        );
+        assert_eq!(ledger.take_changes(), [FlowMod::DeleteStrict(shared[0].key.clone())]);
     }
 
     #[test]
     fn a_conflict_has_one_winner_in_either_order() {
-        let claims = [
-            (Owner::Base, "actions=drop"),
-            (Owner::Links, "actions=NORMAL"),
-        ];
+        let claims = [(Owner::Base, "actions=drop"), (Owner::Links, "actions=NORMAL")];
         for order in [[0, 1], [1, 0]] {
             let mut ledger = Ledger::default();
             for (owner, text) in order.map(|index| claims[index]) {

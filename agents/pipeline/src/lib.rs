@@ -11,11 +11,13 @@ pub mod firewall;
 pub mod integration;
 mod ledger;
 pub mod names;
+mod owner;
 pub mod physical;
 pub mod qos;
 pub mod tables;
 pub mod tunnel;
 
-pub use ledger::{Ledger, Owner};
+pub use ledger::Ledger;
 pub use neutron_types;
 pub use ovs_lib::flow;
+pub use owner::{Owner, Subject};

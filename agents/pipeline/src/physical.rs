@@ -17,16 +17,12 @@ pub struct ProviderSegment {
 impl ProviderSegment {
     /// A segment with this local VLAN, and this tag on the wire. A flat one has no tag.
     pub fn new(vlan: LocalVlan, provider_vlan: Option<u16>) -> Self {
-        Self {
-            vlan,
-            provider_vlan,
-        }
+        Self { vlan, provider_vlan }
     }
 
     /// Its packets, as they come over `link` from their physical bridge.
     pub(crate) fn arriving(self, link: OfPort) -> Match {
-        self.provider_vlan
-            .map_or_else(|| from(link).untagged(), |tag| from(link).vlan(tag))
+        self.provider_vlan.map_or_else(|| from(link).untagged(), |tag| from(link).vlan(tag))
     }
 
     /// Moves such a packet to the local VLAN.
@@ -46,30 +42,16 @@ pub fn base() -> Vec<Flow> {
 pub fn link(link: OfPort, routing: Routing) -> Vec<Flow> {
     let detour = (routing == Routing::Distributed)
         .then(|| goto(phys::CLASSIFY, 2, from(link), phys::DVR_OUT));
-    detour
-        .into_iter()
-        .chain([drop(translation_table(routing), 2, from(link))])
-        .collect()
+    detour.into_iter().chain([drop(translation_table(routing), 2, from(link))]).collect()
 }
 
 /// Moves what comes from the integration bridge on a local VLAN to its `segment`.
 pub fn segment(link: OfPort, segment: ProviderSegment, routing: Routing) -> Flow {
-    let translate = segment
-        .provider_vlan
-        .map_or(Action::PopVlan, Action::set_vlan);
+    let translate = segment.provider_vlan.map_or(Action::PopVlan, Action::set_vlan);
     let matches = from(link).vlan(segment.vlan.get());
-    Flow::new(
-        translation_table(routing),
-        4,
-        matches,
-        [translate, Action::NORMAL],
-    )
+    Flow::new(translation_table(routing), 4, matches, [translate, Action::NORMAL])
 }
 
 fn translation_table(routing: Routing) -> TableId {
-    if routing == Routing::Distributed {
-        phys::DVR_TRANSLATE
-    } else {
-        phys::CLASSIFY
-    }
+    if routing == Routing::Distributed { phys::DVR_TRANSLATE } else { phys::CLASSIFY }
 }

@@ -24,11 +24,7 @@ impl Rate {
     /// Its table, the next one, and the bit that says the sender's meter has been applied.
     fn stage(self) -> (TableId, TableId, Subfield) {
         match self {
-            Self::Packets => (
-                int::PACKET_RATE,
-                int::BANDWIDTH,
-                Subfield::new(REG_QOS, 13, 1),
-            ),
+            Self::Packets => (int::PACKET_RATE, int::BANDWIDTH, Subfield::new(REG_QOS, 13, 1)),
             Self::Bits => (int::BANDWIDTH, int::DISPATCH, Subfield::new(REG_QOS, 14, 1)),
         }
     }
@@ -37,10 +33,7 @@ impl Rate {
 /// Notes the segment that a VIF sends on, and perhaps the uplink's queue for what it sends.
 /// Every VIF needs this, so that its packets count against a local receiver's limits.
 pub fn sender(vif: OfPort, vlan: LocalVlan, queue: Option<u32>) -> Flow {
-    let again = [
-        Action::load(SENDER_VLAN, vlan.get()),
-        Action::resubmit(int::CLASSIFY),
-    ];
+    let again = [Action::load(SENDER_VLAN, vlan.get()), Action::resubmit(int::CLASSIFY)];
     let actions = queue.map(Action::SetQueue).into_iter().chain(again);
     Flow::new(int::CLASSIFY, 201, from(vif).bits(SENDER_VLAN, 0), actions)
 }
@@ -53,12 +46,7 @@ pub fn mark(vif: OfPort, dscp: u8) -> [Flow; 2] {
             Action::load(IS_MARKED, 1),
             Action::resubmit(int::CLASSIFY),
         ];
-        Flow::new(
-            int::CLASSIFY,
-            202,
-            from(vif).eth_type(family).bits(IS_MARKED, 0),
-            actions,
-        )
+        Flow::new(int::CLASSIFY, 202, from(vif).eth_type(family).bits(IS_MARKED, 0), actions)
     })
 }
 
@@ -89,14 +77,9 @@ pub fn limit_received(
     rate: Rate,
 ) -> Vec<Flow> {
     let (table, next, _) = rate.stage();
-    let actions = [
-        Action::Meter(meter_id(vif, rate, Direction::Ingress)),
-        Action::GotoTable(next),
-    ];
+    let actions = [Action::Meter(meter_id(vif, rate, Direction::Ingress)), Action::GotoTable(next)];
     let senders = [any().bits(SENDER_VLAN, vlan.get())]
         .into_iter()
         .chain(uplink.map(|link| from(link).vlan(vlan.get())));
-    senders
-        .map(|matches| Flow::new(table, 100, matches.eth_dst(mac), actions.clone()))
-        .collect()
+    senders.map(|matches| Flow::new(table, 100, matches.eth_dst(mac), actions.clone())).collect()
 }

@@ -36,30 +36,17 @@ impl TunnelSegment {
 
     fn send(self, tunnels: impl IntoIterator<Item = OfPort>) -> impl Iterator<Item = Action> {
         let encapsulate = [Action::PopVlan, Action::set_tunnel(self.key.0)];
-        encapsulate
-            .into_iter()
-            .chain(tunnels.into_iter().map(Action::output))
+        encapsulate.into_iter().chain(tunnels.into_iter().map(Action::output))
     }
 }
 
 /// What happens to a packet that no segment claims.
 pub fn base(arp_responder: bool) -> Vec<Flow> {
     let group_bit = |value| any().masked(Field::ETH_DST, value, MacAddr::GROUP_BIT);
-    let dead_ends = [
-        tun::CLASSIFY,
-        tun::FROM_GRE,
-        tun::FROM_VXLAN,
-        tun::FROM_GENEVE,
-        tun::FLOOD,
-    ];
+    let dead_ends = [tun::CLASSIFY, tun::FROM_GRE, tun::FROM_VXLAN, tun::FROM_GENEVE, tun::FLOOD];
     let mut flows = vec![
         goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::ZERO), tun::UNICAST),
-        goto(
-            tun::FROM_LOCAL,
-            0,
-            group_bit(MacAddr::GROUP_BIT),
-            tun::FLOOD,
-        ),
+        goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::GROUP_BIT), tun::FLOOD),
         goto(tun::UNICAST, 0, any(), tun::FLOOD),
     ];
     flows.extend(dead_ends.map(|table| drop(table, 0, any())));
@@ -85,29 +72,15 @@ pub fn link(link: OfPort, routing: Routing) -> Vec<Flow> {
         .load_field(Field::TUN_ID, Field::TUN_ID)
         .output(Field::IN_PORT);
     let deliver = |priority, matches| {
-        Flow::new(
-            tun::LEARN,
-            priority,
-            matches,
-            [learn.clone().into(), Action::output(link)],
-        )
+        Flow::new(tun::LEARN, priority, matches, [learn.clone().into(), Action::output(link)])
     };
-    let first = if routing == Routing::Distributed {
-        tun::DVR_OUT
-    } else {
-        tun::FROM_LOCAL
-    };
+    let first = if routing == Routing::Distributed { tun::DVR_OUT } else { tun::FROM_LOCAL };
     vec![
         goto(tun::CLASSIFY, 1, from(link), first),
         deliver(1, any()),
         // The datapath's cache hides most packets from the learn action for a while. A flow of
         // their own makes announcements of a moved address miss that cache, and count at once.
-        deliver(
-            2,
-            any()
-                .eth_type(eth_type::ARP)
-                .with(Field::ARP_THA, MacAddr::BROADCAST),
-        ),
+        deliver(2, any().eth_type(eth_type::ARP).with(Field::ARP_THA, MacAddr::BROADCAST)),
         deliver(2, icmpv6(any(), ROUTER_ADVERT)),
         deliver(2, icmpv6(any(), NEIGHBOUR_ADVERT)),
     ]
@@ -120,22 +93,10 @@ pub fn port(tunnel: OfPort, kind: TunnelType) -> Option<Flow> {
 
 /// Moves what arrives with a segment's key to its local VLAN.
 pub fn segment(segment: TunnelSegment, routing: Routing) -> Option<Flow> {
-    let next = if routing == Routing::Distributed {
-        tun::DVR_IN
-    } else {
-        tun::LEARN
-    };
-    let actions = [
-        Action::push_vlan(),
-        Action::set_vlan(segment.vlan.get()),
-        Action::GotoTable(next),
-    ];
-    Some(Flow::new(
-        key_table(segment.kind)?,
-        1,
-        any().with(Field::TUN_ID, segment.key.0),
-        actions,
-    ))
+    let next = if routing == Routing::Distributed { tun::DVR_IN } else { tun::LEARN };
+    let actions =
+        [Action::push_vlan(), Action::set_vlan(segment.vlan.get()), Action::GotoTable(next)];
+    Some(Flow::new(key_table(segment.kind)?, 1, any().with(Field::TUN_ID, segment.key.0), actions))
 }
 
 /// Sends a segment's packets where `fdb` says. An endpoint for which `tunnel_to` has no port, such
@@ -149,31 +110,15 @@ pub fn forwarding(
     let mut flows = Vec::new();
     let peers: Vec<_> = fdb.flood_endpoints().filter_map(&tunnel_to).collect();
     if !peers.is_empty() {
-        flows.push(Flow::new(
-            tun::FLOOD,
-            1,
-            segment.local(),
-            segment.send(peers),
-        ));
+        flows.push(Flow::new(tun::FLOOD, 1, segment.local(), segment.send(peers)));
     }
     for (&mac, &endpoint) in &fdb.endpoints {
         flows.extend(tunnel_to(endpoint).map(|tunnel| {
-            Flow::new(
-                tun::UNICAST,
-                2,
-                segment.local().eth_dst(mac),
-                segment.send([tunnel]),
-            )
+            Flow::new(tun::UNICAST, 2, segment.local().eth_dst(mac), segment.send([tunnel]))
         }));
     }
     if arp_responder {
-        let is_remote = |mac| {
-            fdb.endpoints
-                .get(mac)
-                .copied()
-                .and_then(&tunnel_to)
-                .is_some()
-        };
+        let is_remote = |mac| fdb.endpoints.get(mac).copied().and_then(&tunnel_to).is_some();
         let remote = fdb.arp.iter().filter(|(_, mac)| is_remote(mac));
         flows.extend(remote.map(|(&address, &mac)| answer_arp(segment, address, mac)));
     }
@@ -182,10 +127,7 @@ pub fn forwarding(
 
 /// Turns a request for `address` into its reply, and sends that back the way it came.
 fn answer_arp(segment: TunnelSegment, address: Ipv4Addr, mac: MacAddr) -> Flow {
-    let request = segment
-        .local()
-        .eth_type(eth_type::ARP)
-        .with(Field::ARP_TPA, address);
+    let request = segment.local().eth_type(eth_type::ARP).with(Field::ARP_TPA, address);
     let actions = [
         Action::set(Field::ARP_OP, ARP_REPLY),
         Action::copy(Field::ARP_SHA, Field::ARP_THA),
@@ -214,8 +156,7 @@ pub fn recover<'a>(
         match flow.key.table {
             tun::FLOOD => fdb.flood.extend(endpoints),
             tun::UNICAST if flow.key.priority != tun::LEARNED_PRIORITY => {
-                fdb.endpoints
-                    .extend(matched(Field::ETH_DST).map(mac_from).zip(endpoints.next()));
+                fdb.endpoints.extend(matched(Field::ETH_DST).map(mac_from).zip(endpoints.next()));
             }
             tun::ARP_RESPONDER => {
                 let address = matched(Field::ARP_TPA).and_then(|bits| u32::try_from(bits).ok());
@@ -303,9 +244,7 @@ mod tests {
 
     /// Host 1 is this one. Each other's tunnel port has its number.
     fn tunnel_to(endpoint: IpAddr) -> Option<OfPort> {
-        (2..9)
-            .find(|&n| host(n) == endpoint)
-            .map(|n| OfPort::new(n.into()))
+        (2..9).find(|&n| host(n) == endpoint).map(|n| OfPort::new(n.into()))
     }
 
     fn fdb(hosts: &[u8]) -> Fdb {
@@ -343,11 +282,8 @@ mod tests {
             actions=load:0->NXM_OF_VLAN_TCI[],load:0x46->NXM_NX_TUN_ID[],output:2"
             .parse()
             .unwrap();
-        let expected = Learned {
-            vlan: LocalVlan::MIN,
-            key: SegmentationId(70),
-            tunnel: OfPort::new(2),
-        };
+        let expected =
+            Learned { vlan: LocalVlan::MIN, key: SegmentationId(70), tunnel: OfPort::new(2) };
         assert_eq!(Learned::from_flow(&flow), Some(expected));
         assert_eq!(recover([&flow], |_| Some(host(2))), Fdb::default());
     }

@@ -1,11 +1,13 @@
 #![doc = include_str!("../README.md")]
 
+pub mod admin;
 mod args;
 mod broker;
 mod capability;
 mod config;
 mod daemon;
 mod logging;
+mod manager;
 mod ovsdb;
 mod shared;
 
@@ -16,5 +18,6 @@ pub use capability::{Capability, CapabilityError};
 pub use config::ViaFromStr;
 pub use config::{Config, ConfigError, Declaration, Options, Program, Secret, Unsupported, Value};
 pub use daemon::{Causes, Daemon, Watchdog, run};
+pub use manager::{connect_ovsdb, ovs_run_dir};
 pub use ovsdb::{OvsdbOptions, ovsdb_settings};
 pub use shared::{CommonOptions, Hostname};

@@ -35,6 +35,7 @@ pub(crate) const SHARED: Program = Program {
         OvsdbOptions::DECLARED,
         BrokerOptions::DECLARED,
         RabbitGroup::DECLARED,
+        crate::admin::AdminOptions::DECLARED,
     ],
     unsupported: &[
         Unsupported::refused_if(

@@ -7,5 +7,6 @@ use neutron_agents::cli::OvsAgent;
 use neutron_ovs_agent::{PROGRAM, Settings};
 
 fn main() -> ExitCode {
-    agent_runtime::run(&PROGRAM, &OvsAgent::parse().args, Settings::read, neutron_ovs_agent::run)
+    let OvsAgent { args, tools } = OvsAgent::parse();
+    tools.run(&PROGRAM, &args, Settings::read)
 }

@@ -38,6 +38,15 @@ fn sighup_reloads_logging_and_a_bad_file_changes_nothing() {
 }
 
 #[test]
+fn use_stderr_moves_the_log_from_standard_output() {
+    let node = Node::new("stderr");
+    let errors = node.dir().join("errors");
+    node.start(AGENT, &format!("{} 2>{}", command(&node, "use_stderr = true"), errors.display()));
+    eventually("a line", || fs::read_to_string(&errors).is_ok_and(|it| it.contains("is starting")));
+    assert_eq!(node.log(AGENT), "");
+}
+
+#[test]
 fn systemd_hears_of_readiness_life_and_stopping() {
     let node = Node::new("notify");
     let path = node.dir().join("notify");

@@ -30,17 +30,11 @@ pub(crate) struct PerBridge<T>(Vec<T>);
 
 impl<T> PerBridge<T> {
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = (BridgeId, &T)> {
-        self.0
-            .iter()
-            .enumerate()
-            .map(|(index, value)| (BridgeId(index), value))
+        self.0.iter().enumerate().map(|(index, value)| (BridgeId(index), value))
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl DoubleEndedIterator<Item = (BridgeId, &mut T)> {
-        self.0
-            .iter_mut()
-            .enumerate()
-            .map(|(index, value)| (BridgeId(index), value))
+        self.0.iter_mut().enumerate().map(|(index, value)| (BridgeId(index), value))
     }
 
     pub(crate) fn map<U>(&self, make: impl FnMut(&T) -> U) -> PerBridge<U> {
@@ -169,9 +163,6 @@ pub(crate) struct Layout {
 impl Layout {
     pub(super) fn read(config: &Config, options: &AgentOptions) -> Result<Self, ConfigError> {
         let ovsdb: OvsdbOptions = config.read()?;
-        if !["system", "netdev"].contains(&ovsdb.datapath_type.as_str()) {
-            return Err(config.error("ovs", "datapath_type", "expected system or netdev"));
-        }
         let mut bridges = Vec::<ManagedBridge>::new();
         let mut add = |option, name: &str, role, link| {
             if name.is_empty() || name.contains('/') {
@@ -180,58 +171,27 @@ impl Layout {
             if bridges.iter().any(|other| other.name == name) {
                 return Err(config.error("ovs", option, format!("bridge {name} is used twice")));
             }
-            bridges.push(ManagedBridge {
-                name: name.into(),
-                role,
-                link,
-            });
+            bridges.push(ManagedBridge { name: name.into(), role, link });
             Ok(BridgeId(bridges.len() - 1))
         };
 
-        add(
-            "integration_bridge",
-            &ovsdb.integration_bridge,
-            Role::Integration,
-            None,
-        )?;
+        add("integration_bridge", &ovsdb.integration_bridge, Role::Integration, None)?;
         let mut overlay = None;
         if !options.tunnel_types.is_empty() {
-            let (inner, outer) = (
-                options.int_peer_patch_port.clone(),
-                options.tun_peer_patch_port.clone(),
-            );
-            let link = Link {
-                inner,
-                outer,
-                kind: LinkKind::Patch,
-            };
-            let bridge = add(
-                "tunnel_bridge",
-                &options.tunnel_bridge,
-                Role::Tunnel,
-                Some(link),
-            )?;
+            let (inner, outer) =
+                (options.int_peer_patch_port.clone(), options.tun_peer_patch_port.clone());
+            let link = Link { inner, outer, kind: LinkKind::Patch };
+            let bridge = add("tunnel_bridge", &options.tunnel_bridge, Role::Tunnel, Some(link))?;
             overlay = Some(read_overlay(config, options, bridge)?);
         }
         let kind = match options.use_veth_interconnection {
-            true => LinkKind::Veth {
-                mtu: options.veth_mtu,
-            },
+            true => LinkKind::Veth { mtu: options.veth_mtu },
             false => LinkKind::Patch,
         };
         for (network, bridge) in &options.bridge_mappings {
             let inner = names::link_end(names::INTEGRATION_END, bridge);
-            let link = Link {
-                inner,
-                outer: names::link_end(names::PHYSICAL_END, bridge),
-                kind,
-            };
-            add(
-                "bridge_mappings",
-                bridge,
-                Role::Physical(network.clone()),
-                Some(link),
-            )?;
+            let link = Link { inner, outer: names::link_end(names::PHYSICAL_END, bridge), kind };
+            add("bridge_mappings", bridge, Role::Physical(network.clone()), Some(link))?;
         }
 
         Ok(Self {
@@ -261,24 +221,17 @@ impl Layout {
     }
 
     pub(crate) fn has_arp_responder(&self) -> bool {
-        self.overlay
-            .as_ref()
-            .is_some_and(|overlay| overlay.arp_responder)
+        self.overlay.as_ref().is_some_and(|overlay| overlay.arp_responder)
     }
 
     pub(crate) fn physical_bridge(&self, network: &str) -> Option<BridgeId> {
         let serves = |role: &Role| matches!(role, Role::Physical(name) if name == network);
-        self.bridges
-            .iter()
-            .find(|(_, bridge)| serves(&bridge.role))
-            .map(|(id, _)| id)
+        self.bridges.iter().find(|(_, bridge)| serves(&bridge.role)).map(|(id, _)| id)
     }
 
     /// Each bridge that has a link to the integration bridge.
     pub(crate) fn links(&self) -> impl Iterator<Item = (BridgeId, &Link)> {
-        self.bridges
-            .iter()
-            .filter_map(|(id, bridge)| Some((id, bridge.link.as_ref()?)))
+        self.bridges.iter().filter_map(|(id, bridge)| Some((id, bridge.link.as_ref()?)))
     }
 }
 
@@ -298,10 +251,7 @@ fn read_overlay(
             "with tunnels it needs l2_population",
         ));
     }
-    let fixed_tos = options
-        .dscp
-        .filter(|&dscp| dscp > 0)
-        .map(|dscp| (dscp << 2).to_string());
+    let fixed_tos = options.dscp.filter(|&dscp| dscp > 0).map(|dscp| (dscp << 2).to_string());
     Ok(Overlay {
         bridge,
         types: options.tunnel_types.clone(),

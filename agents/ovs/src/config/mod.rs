@@ -5,27 +5,27 @@ mod options;
 mod placement;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{self, Driver};
-use agent_runtime::{CommonOptions, Config, ConfigError};
+use agent_runtime::admin::Endpoints;
+use agent_runtime::{Capability, CommonOptions, Config, ConfigError};
 use ovs_lib::openflow;
 use ovs_lib::ovsdb::{self, Endpoint};
 use serde_json::{Map, Value, json};
 
-pub(crate) use self::layout::{BridgeId, Layout, Link, LinkKind, Overlay, PerBridge, Role};
+pub(crate) use self::layout::{
+    BridgeId, Layout, Link, LinkKind, ManagedBridge, Overlay, PerBridge, Role,
+};
 use self::options::AgentOptions;
 pub use self::options::{OPTIONS, PROGRAM};
 use crate::extension::{Extension, Qos};
 
 /// Each firewall driver's alias, and the class paths that deployments name it by.
 const DRIVERS: [(Driver, &[&str]); 3] = [
-    (
-        Driver::Noop,
-        &["noop", "neutron.agent.firewall.NoopFirewallDriver"],
-    ),
+    (Driver::Noop, &["noop", "neutron.agent.firewall.NoopFirewallDriver"]),
     (
         Driver::Hybrid,
         &[
@@ -56,7 +56,7 @@ pub struct Settings {
     pub(crate) ovsdb: (Endpoint, ovsdb::Options),
     pub(crate) openflow: openflow::Options,
     /// Where the bridges' management sockets are.
-    pub(crate) run_dir: PathBuf,
+    run_dir: PathBuf,
     pub(crate) layout: Layout,
     pub(crate) firewall: firewall::Settings,
     pub(crate) extensions: Vec<Arc<dyn Extension>>,
@@ -67,6 +67,7 @@ pub struct Settings {
     pub(crate) polling_interval: Duration,
     pub(crate) respawn_interval: Duration,
     pub(crate) quit_timeout: Duration,
+    pub(crate) admin: Endpoints,
 }
 
 impl Settings {
@@ -81,9 +82,7 @@ impl Settings {
         mut extensions: Vec<Arc<dyn Extension>>,
     ) -> Result<Self, ConfigError> {
         let (common, options): (CommonOptions, AgentOptions) = (config.read()?, config.read()?);
-        extensions.push(Arc::new(Qos {
-            meters_bandwidth: options.qos_meter_bandwidth,
-        }));
+        extensions.push(Arc::new(Qos { meters_bandwidth: options.qos_meter_bandwidth }));
         let extensions = choose_extensions(config, &options.extensions, &extensions)?;
         let layout = Layout::read(config, &options)?;
         let firewall = read_firewall(config, &options)?;
@@ -99,10 +98,7 @@ impl Settings {
             ("tunneling_ip", json!(options.local_ip)),
             ("l2_population", json!(options.l2_population)),
             ("arp_responder_enabled", json!(layout.has_arp_responder())),
-            (
-                "enable_distributed_routing",
-                json!(options.enable_distributed_routing),
-            ),
+            ("enable_distributed_routing", json!(options.enable_distributed_routing)),
             ("extensions", json!(options.extensions)),
             ("ovs_hybrid_plug", json!(firewall.driver == Driver::Hybrid)),
             ("baremetal_smartnic", json!(false)),
@@ -116,7 +112,7 @@ impl Settings {
             report_interval: common.report_interval,
             report_size: options.rpc_resources_processing_step.get(),
             configurations,
-            run_dir: run_dir(&ovsdb.0),
+            run_dir: agent_runtime::ovs_run_dir(&ovsdb.0),
             ovsdb,
             openflow: openflow::Options::default()
                 .timeout(options.of_request_timeout.clamp(MIN_SILENCE, MAX_SILENCE))
@@ -130,7 +126,29 @@ impl Settings {
             polling_interval: options.polling_interval,
             respawn_interval: options.ovsdb_monitor_respawn_interval,
             quit_timeout: options.quitting_rpc_timeout,
+            admin: Endpoints::read(config)?,
         })
+    }
+
+    pub(crate) fn management_socket(&self, bridge: &ManagedBridge) -> PathBuf {
+        self.run_dir.join(format!("{}.mgmt", bridge.name))
+    }
+
+    /// The flows on a bridge that are the agent's to keep.
+    pub(crate) fn scope(&self, bridge: &ManagedBridge) -> openflow::Scope {
+        let tables: Vec<_> =
+            self.extensions.iter().flat_map(|extension| extension.tables()).copied().collect();
+        bridge.role.scope(&tables)
+    }
+
+    pub(crate) fn capabilities(&self) -> &'static [Capability] {
+        if self.uses_iptables() {
+            &[Capability::NET_ADMIN, Capability::NET_RAW]
+        } else if self.layout.links().any(|(_, link)| link.kind != LinkKind::Patch) {
+            &[Capability::NET_ADMIN]
+        } else {
+            &[]
+        }
     }
 
     pub(crate) fn uses_iptables(&self) -> bool {
@@ -143,20 +161,6 @@ impl Settings {
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 
-/// The switch keeps all its sockets in one directory.
-fn run_dir(database: &Endpoint) -> PathBuf {
-    let beside_database = match database {
-        Endpoint::Unix(socket) => socket.parent(),
-        _ => None,
-    };
-    let default = || {
-        beside_database
-            .unwrap_or(Path::new("/var/run/openvswitch"))
-            .to_owned()
-    };
-    std::env::var_os("OVS_RUNDIR").map_or_else(default, PathBuf::from)
-}
-
 fn choose_extensions(
     config: &Config,
     names: &[String],
@@ -166,10 +170,8 @@ fn choose_extensions(
     for name in names {
         let Some(extension) = available.iter().find(|extension| extension.name() == name) else {
             let known: Vec<_> = available.iter().map(|extension| extension.name()).collect();
-            let problem = format!(
-                "there is no extension {name:?}; this agent has {}",
-                known.join(", ")
-            );
+            let problem =
+                format!("there is no extension {name:?}; this agent has {}", known.join(", "));
             return Err(config.error("agent", "extensions", problem));
         };
         if chosen.iter().all(|other| other.name() != name) {
@@ -184,19 +186,15 @@ fn read_firewall(
     options: &AgentOptions,
 ) -> Result<firewall::Settings, ConfigError> {
     let name = options.firewall_driver.as_deref().unwrap_or("noop");
-    let Some(&(driver, _)) = DRIVERS
-        .iter()
-        .find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
+    let Some(&(driver, _)) =
+        DRIVERS.iter().find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
     else {
         let problem =
             format!("there is no driver {name:?}; use openvswitch, iptables_hybrid or noop");
         return Err(config.error("securitygroup", "firewall_driver", problem));
     };
     let ethertype = |text: &String| {
-        let digits = text
-            .strip_prefix("0x")
-            .or(text.strip_prefix("0X"))
-            .unwrap_or(text);
+        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
         u16::from_str_radix(digits, 16).map_err(|_| {
             config.error(
                 "securitygroup",
@@ -208,11 +206,8 @@ fn read_firewall(
     let mut settings = firewall::Settings::new(driver);
     settings.enable_security_group = options.enable_security_group;
     settings.enable_ipset = options.enable_ipset;
-    settings.permitted_ethertypes = options
-        .permitted_ethertypes
-        .iter()
-        .map(ethertype)
-        .collect::<Result<BTreeSet<_>, _>>()?;
+    settings.permitted_ethertypes =
+        options.permitted_ethertypes.iter().map(ethertype).collect::<Result<BTreeSet<_>, _>>()?;
     settings.explicitly_egress_direct = options.explicitly_egress_direct;
     Ok(settings)
 }
@@ -244,52 +239,25 @@ pub(crate) mod tests {
         ] {
             let settings = settings(&format!("[securitygroup]\nfirewall_driver = {name}")).unwrap();
             assert_eq!(settings.firewall.driver, driver);
-            assert_eq!(
-                settings.configurations["ovs_hybrid_plug"],
-                driver == Driver::Hybrid
-            );
+            assert_eq!(settings.configurations["ovs_hybrid_plug"], driver == Driver::Hybrid);
         }
     }
 
     #[test]
     fn a_bad_value_is_refused_with_its_line_and_cause() {
         for (text, option, cause) in [
-            (
-                "[securitygroup]\nfirewall_driver = iptables",
-                "firewall_driver",
-                "\"iptables\"",
-            ),
-            (
-                "[securitygroup]\npermitted_ethertypes = 0x4008,zz",
-                "permitted_ethertypes",
-                "\"zz\"",
-            ),
-            (
-                "[agent]\nextensions = sfc",
-                "extensions",
-                "\"sfc\"; this agent has qos",
-            ),
+            ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver", "\"iptables\""),
+            ("[securitygroup]\npermitted_ethertypes = 0x4008,zz", "permitted_ethertypes", "\"zz\""),
+            ("[agent]\nextensions = sfc", "extensions", "\"sfc\"; this agent has qos"),
             (
                 "[agent]\nenable_distributed_routing = on\ntunnel_types = gre",
                 "enable_distributed_routing",
                 "l2_population",
             ),
-            (
-                "[agent]\ntunnel_types = stt",
-                "tunnel_types",
-                "vxlan, gre or geneve",
-            ),
+            ("[agent]\ntunnel_types = stt", "tunnel_types", "vxlan, gre or geneve"),
             ("[agent]\ndscp = 64\ntunnel_types = gre", "dscp", "0 to 63"),
-            (
-                "[ovs]\nbridge_mappings = a:br-x,b:br-x",
-                "bridge_mappings",
-                "used twice",
-            ),
-            (
-                "[ovs]\nbridge_mappings = a:br-int",
-                "bridge_mappings",
-                "used twice",
-            ),
+            ("[ovs]\nbridge_mappings = a:br-x,b:br-x", "bridge_mappings", "used twice"),
+            ("[ovs]\nbridge_mappings = a:br-int", "bridge_mappings", "used twice"),
             (
                 "[ovs]\nresource_provider_bandwidths = br-x:1:1",
                 "bandwidths",
@@ -298,9 +266,7 @@ pub(crate) mod tests {
         ] {
             let error = settings(text).unwrap_err().to_string();
             assert!(
-                ["agent.conf:2", option, cause]
-                    .iter()
-                    .all(|part| error.contains(part)),
+                ["agent.conf:2", option, cause].iter().all(|part| error.contains(part)),
                 "{error}"
             );
         }
@@ -309,10 +275,7 @@ pub(crate) mod tests {
     #[test]
     fn tunnels_need_an_endpoint() {
         assert!(
-            settings("[agent]\ntunnel_types = gre")
-                .unwrap_err()
-                .to_string()
-                .contains("local_ip")
+            settings("[agent]\ntunnel_types = gre").unwrap_err().to_string().contains("local_ip")
         );
         assert!(settings("[agent]\ntunnel_types = gre\n[ovs]\nlocal_ip = 2001:db8::1").is_ok());
     }

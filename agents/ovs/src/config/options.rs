@@ -23,11 +23,7 @@ pub const PROGRAM: Program = Program {
             "smart NIC ports are not supported",
         ),
         Unsupported::ignored("ovs", "enable_tunneling", "tunnel_types turns tunnels on"),
-        Unsupported::ignored(
-            "agent",
-            "prevent_arp_spoofing",
-            "each port's port security decides",
-        ),
+        Unsupported::ignored("agent", "prevent_arp_spoofing", "each port's port security decides"),
     ],
 };
 

@@ -37,20 +37,12 @@ pub(super) fn report(
         shared if shared.is_empty() || directed.is_empty() => rates(shared, ANY_DIRECTION, host),
         _ => Err("resource_provider_packet_processing_with_direction is set too".into()),
     };
-    let hypervisor = options
-        .resource_provider_default_hypervisor
-        .clone()
-        .unwrap_or_else(hypervisor_name);
+    let hypervisor =
+        options.resource_provider_default_hypervisor.clone().unwrap_or_else(hypervisor_name);
     let fields = [
         ("bandwidths", bandwidths),
-        (
-            "inventory_defaults",
-            inventory(&options.resource_provider_inventory_defaults),
-        ),
-        (
-            "packet_processing_with_direction",
-            rates(directed, BY_DIRECTION, host),
-        ),
+        ("inventory_defaults", inventory(&options.resource_provider_inventory_defaults)),
+        ("packet_processing_with_direction", rates(directed, BY_DIRECTION, host)),
         ("packet_processing_without_direction", shared),
         (
             "packet_processing_inventory_defaults",
@@ -58,11 +50,7 @@ pub(super) fn report(
         ),
         (
             "hypervisors",
-            Ok(hypervisors(
-                &devices,
-                &options.resource_provider_hypervisors,
-                &hypervisor,
-            )),
+            Ok(hypervisors(&devices, &options.resource_provider_hypervisors, &hypervisor)),
         ),
     ];
     // Each field has the name of the option that it comes from.
@@ -84,10 +72,7 @@ fn rates(
     let mut providers = Map::new();
     for item in items {
         let mut parts = item.split(':');
-        let name = parts
-            .next()
-            .filter(|name| !name.is_empty())
-            .unwrap_or(unnamed);
+        let name = parts.next().filter(|name| !name.is_empty()).unwrap_or(unnamed);
         let rates: Vec<_> = parts.collect();
         if !rates.is_empty() && rates.len() != directions.len() {
             return Err(format!("{item:?} is not name:{}", directions.join(":")));
@@ -95,10 +80,7 @@ fn rates(
         let mut by_direction = Map::new();
         for (index, &direction) in directions.iter().enumerate() {
             let rate = rates.get(index).filter(|rate| !rate.is_empty());
-            by_direction.insert(
-                direction.into(),
-                json!(rate.map(|rate| count(rate)).transpose()?),
-            );
+            by_direction.insert(direction.into(), json!(rate.map(|rate| count(rate)).transpose()?));
         }
         if providers.insert(name.into(), by_direction.into()).is_some() {
             return Err(format!("{name:?} is listed twice"));
@@ -129,31 +111,18 @@ fn hypervisors(
     named: &BTreeMap<String, String>,
     default: &str,
 ) -> Map<String, Value> {
-    let hypervisor = |device| {
-        named
-            .get(device)
-            .filter(|name| !name.is_empty())
-            .map_or(default, |name| name)
-    };
-    devices
-        .iter()
-        .map(|&device| (device.into(), hypervisor(device).into()))
-        .collect()
+    let hypervisor =
+        |device| named.get(device).filter(|name| !name.is_empty()).map_or(default, |name| name);
+    devices.iter().map(|&device| (device.into(), hypervisor(device).into())).collect()
 }
 
 /// The name that libvirt, and so Nova, gives this hypervisor: its fully qualified host name.
 fn hypervisor_name() -> String {
-    let short = nix::unistd::gethostname()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
+    let short = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
     if short.contains('.') || short.starts_with("localhost") {
         return short;
     }
-    let hints = dns_lookup::AddrInfoHints {
-        flags: nix::libc::AI_CANONNAME,
-        ..Default::default()
-    };
+    let hints = dns_lookup::AddrInfoHints { flags: nix::libc::AI_CANONNAME, ..Default::default() };
     dns_lookup::getaddrinfo(Some(&short), None, Some(hints))
         .ok()
         .and_then(|mut found| found.next()?.ok()?.canonname)
@@ -162,9 +131,7 @@ fn hypervisor_name() -> String {
 }
 
 fn count(text: &str) -> Result<u64, String> {
-    text.trim()
-        .parse()
-        .map_err(|_| format!("{text:?} is not a whole number of 0 or more"))
+    text.trim().parse().map_err(|_| format!("{text:?} is not a whole number of 0 or more"))
 }
 
 #[cfg(test)]
@@ -186,10 +153,7 @@ mod tests {
                 "br-c": {"egress": null, "ingress": null},
             })
         );
-        assert_eq!(
-            parse(&[":7"], ANY_DIRECTION).unwrap(),
-            json!({"node1": {"any": 7}})
-        );
+        assert_eq!(parse(&[":7"], ANY_DIRECTION).unwrap(), json!({"node1": {"any": 7}}));
     }
 
     #[test]
@@ -199,20 +163,14 @@ mod tests {
             (&["br-a:-1:1"], "is not a whole number"),
             (&["node1", "::"], "listed twice"),
         ] {
-            assert!(
-                parse(items, BY_DIRECTION).unwrap_err().contains(cause),
-                "{items:?}"
-            );
+            assert!(parse(items, BY_DIRECTION).unwrap_err().contains(cause), "{items:?}");
         }
     }
 
     #[test]
     fn an_inventory_takes_only_its_own_fields() {
         let one = |name: &str, value: &str| inventory(&[(name.into(), value.into())].into());
-        assert_eq!(
-            one("allocation_ratio", "1.5").unwrap()["allocation_ratio"],
-            1.5
-        );
+        assert_eq!(one("allocation_ratio", "1.5").unwrap()["allocation_ratio"], 1.5);
         assert_eq!(one("reserved", "3").unwrap()["reserved"], 3);
         assert!(one("total", "3").is_err() && one("allocation_ratio", "nan").is_err());
     }

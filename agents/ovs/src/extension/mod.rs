@@ -66,6 +66,9 @@ pub struct WiredPort<'a> {
     pub uplink: Option<OfPort>,
     /// Whether its segment is a flat or VLAN one.
     pub is_on_physical_network: bool,
+    /// Whether it is a trunk's parent or subport. Those are patch ports, which have no device for
+    /// [`Shaping`] to limit.
+    pub is_trunk_member: bool,
 }
 
 /// What one extension wants for one port.
@@ -75,8 +78,9 @@ pub struct Plan {
     /// Flows on the integration bridge. A flow that several ports want stays until none does. In
     /// table 0, priorities from 65534 up are the agent's.
     pub flows: Vec<Flow>,
-    /// The meters that those flows use. While any extension is on, the agent owns every meter of the
-    /// integration bridge.
+    /// Every meter that those flows use. While any extension is on, the agent owns all meters of
+    /// the integration bridge. If two extensions want one id, the first in `[agent] extensions` has
+    /// it. Those of `qos` are below 262,144.
     pub meters: Vec<Meter>,
     /// Limits that the switch's database holds.
     pub shaping: Shaping,
@@ -100,6 +104,6 @@ pub struct Shaping {
 pub struct Limit {
     /// The rate, in kbit/s.
     pub rate: u64,
-    /// The burst, in kbit. Zero is the switch's default.
+    /// The burst, in kbit. Zero asks for a default.
     pub burst: u64,
 }

@@ -32,32 +32,15 @@ impl Extension for Qos {
                 // A rate of zero is no limit.
                 QosRule::BandwidthLimit { max_kbps: 0, .. }
                 | QosRule::PacketRateLimit { max_kpps: 0, .. } => {}
-                QosRule::BandwidthLimit {
-                    direction,
-                    max_kbps: rate,
-                    max_burst_kbps: burst,
-                } => {
+                QosRule::BandwidthLimit { direction, max_kbps: rate, max_burst_kbps: burst } => {
                     self.limit_bandwidth(&mut plan, port, direction, Limit { rate, burst });
                 }
-                QosRule::PacketRateLimit {
-                    direction,
-                    max_kpps,
-                    max_burst_kpps,
-                } => {
+                QosRule::PacketRateLimit { direction, max_kpps, max_burst_kpps } => {
                     let [rate, burst] =
                         [max_kpps, max_burst_kpps].map(|kilo| kilo.saturating_mul(1000));
-                    meter(
-                        &mut plan,
-                        port,
-                        direction,
-                        Rate::Packets,
-                        Limit { rate, burst },
-                    );
+                    meter(&mut plan, port, direction, Rate::Packets, Limit { rate, burst });
                 }
-                QosRule::MinimumBandwidth {
-                    direction: Direction::Egress,
-                    min_kbps,
-                } => {
+                QosRule::MinimumBandwidth { direction: Direction::Egress, min_kbps } => {
                     plan.shaping.minimum_egress =
                         (port.is_on_physical_network && min_kbps > 0).then_some(min_kbps);
                 }
@@ -79,16 +62,11 @@ impl Qos {
         direction: Direction,
         limit: Limit,
     ) {
+        if self.meters_bandwidth || port.is_trunk_member {
+            return meter(plan, port, direction, Rate::Bits, limit);
+        }
         match direction {
-            _ if self.meters_bandwidth => meter(plan, port, direction, Rate::Bits, limit),
             Direction::Ingress => plan.shaping.ingress = Some(limit),
-            // A policer queues nothing, so without room for a burst TCP falls far short of the rate.
-            Direction::Egress if limit.burst == 0 => {
-                plan.shaping.egress = Some(Limit {
-                    burst: limit.rate * 4 / 5,
-                    ..limit
-                })
-            }
             Direction::Egress => plan.shaping.egress = Some(limit),
         }
     }
@@ -121,17 +99,9 @@ fn meter(plan: &mut Plan, port: &WiredPort<'_>, direction: Direction, rate: Rate
             Side::Ingress
         }
     };
-    let unit = if rate == Rate::Packets {
-        MeterUnit::Packets
-    } else {
-        MeterUnit::Kilobits
-    };
+    let unit = if rate == Rate::Packets { MeterUnit::Packets } else { MeterUnit::Kilobits };
     let [per_second, burst] =
         [limit.rate, limit.burst].map(|value| u32::try_from(value).unwrap_or(u32::MAX));
     let meter = Meter::new(qos::meter_id(port.ofport, rate, side), unit, per_second);
-    plan.meters.push(if burst > 0 {
-        meter.with_burst(burst)
-    } else {
-        meter
-    });
+    plan.meters.push(meter.with_burst(burst));
 }

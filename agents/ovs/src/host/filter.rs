@@ -14,6 +14,7 @@ use agent_pipeline::firewall::{
 use agent_rpc::cache::{Changes, Lookup, ResourceCache};
 use agent_rpc::resources::{self, Direction, EtherType, Rule};
 use neutron_types::{AddressGroupId, PortId, SecurityGroupId};
+use ovs_lib::ovsdb::Vif;
 use tracing::warn;
 
 #[derive(Debug)]
@@ -74,6 +75,18 @@ impl Filter {
         matches!(self.compiler, Compiler::Groups(_))
     }
 
+    /// Whether a port should be filtered by iptables, but is plugged where iptables cannot see it.
+    pub(super) fn is_blind_to(&self, vif: &Vif, port: &FilteredPort) -> bool {
+        self.policy.settings().driver == Driver::Hybrid
+            && self.policy.filters(port)
+            && !vif.name.starts_with("qvo")
+    }
+
+    /// The ports, on any host, that are in a group that rules name.
+    pub(super) fn member_ports(&self) -> impl Iterator<Item = PortId> {
+        self.memberships.values().flat_map(|copy| copy.ports.iter().copied())
+    }
+
     /// Takes in changed members and addresses. Changed rules wait for [`set_port`](Self::set_port).
     pub(super) fn absorb(&mut self, cache: &ResourceCache, changes: &Changes) {
         for id in &changes.security_groups {
@@ -116,6 +129,10 @@ impl Filter {
         mut port: FilteredPort,
     ) -> Result<(), OverLimit> {
         port.groups = self.users.get(&id).cloned().unwrap_or_default();
+        // A port that was open had no groups, and filtering by none would drop everything.
+        if let Some(old) = self.policy.port(id).filter(|old| !self.policy.filters(old)) {
+            (port.port_security, port.trusted) = (old.port_security, old.trusted);
+        }
         self.admit(id, port)
     }
 

@@ -9,6 +9,7 @@ mod adoption;
 mod binding;
 mod extensions;
 mod filter;
+mod inspect;
 mod peers;
 mod port;
 mod requests;
@@ -36,8 +37,10 @@ use ovs_lib::flow::MeterId;
 use ovs_lib::openflow::Meter;
 use vlan_manager::VlanManager;
 
+use self::adoption::Stall;
 use self::extensions::Extensions;
 use self::filter::Filter;
+pub(crate) use self::inspect::{Fetched, Unknowns};
 use self::peers::Peers;
 use self::port::LocalPort;
 pub(crate) use self::requests::{Answer, Request};
@@ -45,8 +48,8 @@ use self::routing::Routers;
 use self::segments::Segments;
 pub(crate) use self::status::Status;
 use self::status::StatusQueue;
-pub(crate) use self::trunks::TrunkCall;
 use self::trunks::Trunks;
+pub(crate) use self::trunks::{TrunkCall, TrunkReply};
 use self::vifs::Vifs;
 use crate::config::{BridgeId, Layout, PerBridge, Settings};
 use crate::switch::{Culprit, Peer, Topology};
@@ -58,6 +61,7 @@ pub(crate) struct Host {
     is_direct: bool,
     /// Whether the first complete sync has happened. Nothing is deleted before it.
     is_synced: bool,
+    stall: Stall,
 
     cache: ResourceCache,
     vifs: Vifs,
@@ -95,6 +99,9 @@ pub(crate) struct Tally {
     pub(crate) added: BTreeSet<String>,
     pub(crate) updated: BTreeSet<String>,
     pub(crate) removed: BTreeSet<String>,
+    /// When each VIF that now forwards for the first time was first seen.
+    pub(crate) plugged_at: Vec<Instant>,
+    pub(crate) repaired_tags: u64,
 }
 
 impl Host {
@@ -116,14 +123,13 @@ impl Host {
         Self {
             name: settings.host.clone(),
             routers: (layout.routing == Routing::Distributed).then(Routers::default),
-            trunks: settings
-                .trunk_enabled
-                .then(|| Trunks::new(!settings.uses_iptables())),
+            trunks: settings.trunk_enabled.then(|| Trunks::new(!settings.uses_iptables())),
             extensions,
             peers: Peers::new(layout.overlay.clone()),
             layout,
             is_direct,
             is_synced: false,
+            stall: Stall::default(),
             cache,
             vifs: Vifs::default(),
             ports: BTreeMap::new(),
@@ -144,24 +150,19 @@ impl Host {
         match notification {
             Notification::Pushes(pushes) => {
                 for push in pushes {
-                    self.trunks
-                        .iter_mut()
-                        .for_each(|trunks| trunks.notice(&push));
+                    self.trunks.iter_mut().for_each(|trunks| trunks.notice(&push));
                     self.cache.apply_push(push);
                 }
             }
-            Notification::DvrMacs(hosts) => self
-                .routers
-                .iter_mut()
-                .for_each(|routers| routers.announce(&hosts)),
+            Notification::DvrMacs(hosts) => {
+                self.routers.iter_mut().for_each(|routers| routers.announce(&hosts))
+            }
             Notification::TunnelUpdate(tunnel) => self.peers.add_host((tunnel.kind, tunnel.ip)),
             Notification::TunnelDelete(tunnel) => self.peers.remove_host((tunnel.kind, tunnel.ip)),
             Notification::FdbAdd(entries) => self.peers.add_entries(&entries),
             Notification::FdbRemove(entries) => self.peers.remove_entries(&entries),
             Notification::FdbUpdate(changes) => {
-                changes
-                    .iter()
-                    .for_each(|change| self.peers.change_addresses(change));
+                changes.iter().for_each(|change| self.peers.change_addresses(change));
             }
             _ => {}
         }
@@ -170,6 +171,7 @@ impl Host {
     /// Asks the server for everything again. What is known stays in use until the answers come.
     pub(crate) fn resync(&mut self) {
         self.cache.invalidate();
+        self.stall = Stall::default();
         self.peers.invalidate();
         self.routers.iter_mut().for_each(Routers::invalidate);
         self.trunks.iter_mut().for_each(Trunks::invalidate);
@@ -195,14 +197,9 @@ impl Host {
             }
         }
         let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
-        let routers_changed = self
-            .routers
-            .as_ref()
-            .is_some_and(|routers| routers.is_changed);
-        let trunks_changed = self
-            .trunks
-            .as_mut()
-            .is_some_and(|trunks| trunks.take_changed(&changes.ports, now));
+        let routers_changed = self.routers.as_ref().is_some_and(|routers| routers.is_changed);
+        let trunks_changed =
+            self.trunks.as_mut().is_some_and(|trunks| trunks.take_changed(&changes.ports, now));
         policy_changed
             || routers_changed
             || trunks_changed
@@ -214,8 +211,7 @@ impl Host {
     pub(crate) fn plan(&mut self, topology: &Topology, now: Instant) -> firewall::Changes {
         self.absorb(now);
         let links_changed =
-            self.segments
-                .write_links(&mut self.ledgers, &self.layout, topology, self.is_direct);
+            self.segments.write_links(&mut self.ledgers, &self.layout, topology, self.is_direct);
         if links_changed {
             self.leftovers.learned_flows = true;
             self.dirty.extend(self.ports.keys());
@@ -231,25 +227,17 @@ impl Host {
             &mut self.peers,
         );
         self.peers.planned();
-        self.route(topology, links_changed);
+        self.route_hosts(topology, links_changed);
         self.end_adoption();
-        self.filter
-            .compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
+        self.filter.compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
     }
 
     /// When something is next due without any input.
     pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let patience = self.ports.values().filter_map(|port| port.patience);
-        let routers = self
-            .routers
-            .as_ref()
-            .and_then(|routers| routers.next_deadline(now));
+        let routers = self.routers.as_ref().and_then(|routers| routers.next_deadline(now));
         let trunks = self.trunks.iter().flat_map(|trunks| trunks.deadlines(now));
-        let others = [
-            self.peers.next_deadline(now),
-            self.status.next_retry(now),
-            routers,
-        ];
+        let others = [self.peers.next_deadline(now), self.status.next_retry(now), routers];
         let deadlines = patience.chain(trunks).chain(others.into_iter().flatten());
         deadlines.filter(|deadline| *deadline > now).min()
     }
@@ -268,8 +256,7 @@ impl Host {
 
     /// Stops wanting something that the switch refused, if it is an extension's. Returns whether it was.
     pub(crate) fn withdraw(&mut self, culprit: &Culprit, reason: &str) -> bool {
-        self.extensions
-            .withdraw(culprit, reason, &mut self.ledgers[BridgeId::INTEGRATION])
+        self.extensions.withdraw(culprit, reason, &mut self.ledgers[BridgeId::INTEGRATION])
     }
 
     /// Whether a flow that the switch learned may stay.
@@ -284,10 +271,8 @@ impl Host {
 
     pub(crate) fn confirm_purged(&mut self, vlan: LocalVlan) {
         self.vlans.confirm_purged(vlan);
-        let starved = self
-            .ports
-            .iter()
-            .filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
+        let starved =
+            self.ports.iter().filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
         self.dirty.extend(starved.map(|(id, _)| id));
     }
 
@@ -324,9 +309,7 @@ impl Host {
 
     pub(crate) fn take_tally(&mut self) -> Tally {
         let mut tally = std::mem::take(&mut self.tally);
-        tally
-            .updated
-            .retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
+        tally.updated.retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
         tally
     }
 }

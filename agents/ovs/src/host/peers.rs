@@ -15,7 +15,7 @@ use crate::switch::Peer;
 
 /// The server sends no dump for a network that has no peers, so only silence can say so. Waiting
 /// too long costs a little needless flooding; giving up on a slow dump would cut tenants off.
-const DUMP_PATIENCE: Duration = Duration::from_secs(600);
+const DUMP_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug)]
 pub(super) struct Peers {
@@ -47,6 +47,9 @@ struct Joined {
     is_changed: bool,
     needs_dump: bool,
     dump_deadline: Option<Instant>,
+    /// Whether the last request went unanswered. So does one through a port that has just gone,
+    /// which is why it takes a second silence to mean that there are no peers.
+    was_silent: bool,
 }
 
 impl Peers {
@@ -85,8 +88,16 @@ impl Peers {
     ) {
         let fdb = self.recovered.remove(&vlan).unwrap_or_default();
         let needs_dump = self.is_populated();
-        let joined =
-            Joined { network, kind, key, fdb, is_changed: true, needs_dump, dump_deadline: None };
+        let joined = Joined {
+            network,
+            kind,
+            key,
+            fdb,
+            is_changed: true,
+            needs_dump,
+            dump_deadline: None,
+            was_silent: false,
+        };
         self.segments.insert(vlan, joined);
     }
 
@@ -138,16 +149,22 @@ impl Peers {
             mesh.retry.reset();
         }
         for joined in self.segments.values_mut() {
-            (joined.needs_dump, joined.dump_deadline) = (needs_dump, None);
+            (joined.needs_dump, joined.dump_deadline, joined.was_silent) =
+                (needs_dump, None, false);
         }
     }
 
-    /// Gives up on dumps that are overdue.
+    /// Asks again for dumps that are overdue, or gives up on them.
     pub(super) fn expire(&mut self, now: Instant) {
         for joined in self.segments.values_mut() {
-            if joined.dump_deadline.take_if(|deadline| *deadline <= now).is_some() {
+            if joined.dump_deadline.take_if(|deadline| *deadline <= now).is_none() {
+                continue;
+            }
+            if std::mem::take(&mut joined.was_silent) || joined.fdb.endpoints().is_empty() {
                 joined.fdb.apply_dump([]);
                 joined.is_changed = true;
+            } else {
+                (joined.needs_dump, joined.was_silent) = (true, true);
             }
         }
     }
@@ -226,7 +243,7 @@ impl Peers {
             let Some(joined) = self.addressee(network) else { continue };
             if message.direct {
                 joined.fdb.apply_dump(entries(network));
-                joined.dump_deadline = None;
+                (joined.dump_deadline, joined.was_silent) = (None, false);
             } else {
                 entries(network).for_each(|(endpoint, entry)| joined.fdb.add(endpoint, entry));
             }

@@ -1,9 +1,10 @@
 //! A Neutron port that is plugged into this host, and what the server has been told of it.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use agent_rpc::resources::{Port, PortStatus};
-use neutron_types::LocalVlan;
+use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::ovsdb::{Vif, VlanMode};
 
 use super::binding::{Dead, Path, Presence};
@@ -18,6 +19,8 @@ pub(super) struct LocalPort {
     pub(super) is_open: bool,
     /// Whether its filter is in place, where that is outside the switch.
     pub(super) is_protected: bool,
+    /// The MAC addresses of its address pairs, when it was last wired.
+    pub(super) paired_macs: BTreeSet<MacAddr>,
     /// While its new groups are on their way, how long it may keep the old ones.
     pub(super) patience: Option<Instant>,
     /// Whether it was bound here while this VIF was plugged.
@@ -25,6 +28,10 @@ pub(super) struct LocalPort {
     /// Whether its binding was activated on another host, so that the VIF must go.
     pub(super) is_evicted: bool,
     pub(super) told: Told,
+    /// When its VIF was first seen, until it forwards. One that was there at the start has none.
+    pub(super) plugged_at: Option<Instant>,
+    /// Whether its flows for direct delivery must be written again.
+    pub(super) is_direct_stale: bool,
 }
 
 /// A port that should carry traffic.
@@ -62,10 +69,13 @@ impl LocalPort {
             state: Err(Dead::Waiting),
             is_open: false,
             is_protected: false,
+            paired_macs: BTreeSet::new(),
             patience: None,
             was_bound: false,
             is_evicted: false,
             told: Told::Nothing,
+            plugged_at: None,
+            is_direct_stale: false,
         }
     }
 

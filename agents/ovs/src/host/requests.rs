@@ -7,14 +7,13 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use agent_rpc::cache::{PullRequest, Pulled};
-use agent_rpc::resources::Trunk;
 use neutron_types::{LocalVlan, MacAddr, PortId, TunnelType};
 
 use super::Host;
 use super::binding::Presence;
 use super::port::{Live, Told};
 use super::status::Report;
-use super::trunks::TrunkCall;
+use super::trunks::{TrunkCall, TrunkReply};
 
 /// More would only take the server's time from pulls, but one slow call must not hold up all others.
 const MAX_REPORTS_IN_FLIGHT: usize = 2;
@@ -42,7 +41,20 @@ pub(crate) enum Answer {
     },
     /// This host's DVR MAC and every host's, unless a call failed.
     DvrMacs(Option<(MacAddr, Vec<MacAddr>)>),
-    Trunk(PortId, TrunkCall, Result<Option<Trunk>, ()>),
+    Trunk(PortId, Option<TrunkReply>),
+}
+
+impl Request {
+    /// Its label in the metrics.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Pull(_) => "pull",
+            Self::TunnelSync(..) => "tunnel_sync",
+            Self::Report(..) => "status",
+            Self::DvrMacs => "dvr",
+            Self::Trunk(..) => "trunk",
+        }
+    }
 }
 
 impl Host {
@@ -54,14 +66,9 @@ impl Host {
     /// The calls that change the server's records and are due, with at most `limit` ports in each.
     pub(crate) fn start_reports(&mut self, limit: usize, now: Instant) -> Vec<Request> {
         let syncs = std::iter::from_fn(|| self.peers.start_sync(now));
-        let mut requests: Vec<_> = syncs
-            .map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip))
-            .collect();
-        if self
-            .routers
-            .as_mut()
-            .is_some_and(|routers| routers.start_fetch(now))
-        {
+        let mut requests: Vec<_> =
+            syncs.map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip)).collect();
+        if self.routers.as_mut().is_some_and(|routers| routers.start_fetch(now)) {
             requests.push(Request::DvrMacs);
         }
         requests.extend(
@@ -71,10 +78,7 @@ impl Host {
         );
         while self.reports_in_flight < MAX_REPORTS_IN_FLIGHT {
             let plain = |host: &mut Self| {
-                Some(Request::Report(
-                    host.status.start_next(limit, now)?,
-                    Vec::new(),
-                ))
+                Some(Request::Report(host.status.start_next(limit, now)?, Vec::new()))
             };
             let Some(request) = self.start_refresh(limit, now).or_else(|| plain(self)) else {
                 break;
@@ -87,7 +91,10 @@ impl Host {
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Instant) {
         match answer {
-            Answer::Pull(request, result) => self.cache.apply_pull(request, result),
+            Answer::Pull(request, result) => {
+                self.stall.note_pull(result.is_ok(), now);
+                self.cache.apply_pull(request, result);
+            }
             Answer::TunnelSync(kind, endpoints) => {
                 // Its ports have been waiting to be reported up.
                 if !self.peers.is_registered(kind) {
@@ -100,16 +107,12 @@ impl Host {
                     routers.finish_fetch(macs, now);
                 }
             }
-            Answer::Trunk(parent, call, outcome) => {
+            Answer::Trunk(parent, reply) => {
                 if let Some(trunks) = &mut self.trunks {
-                    trunks.finish(parent, call, outcome, now);
+                    trunks.finish(parent, reply, now);
                 }
             }
-            Answer::Report {
-                report,
-                segments,
-                failed,
-            } => {
+            Answer::Report { report, segments, failed } => {
                 self.reports_in_flight -= 1;
                 self.status.finish(&report, &failed, now);
                 for (port, vlan) in report.ports.iter().zip(segments) {
@@ -128,11 +131,7 @@ impl Host {
         }
         let mut carriers = BTreeMap::new();
         for (&id, port) in &self.ports {
-            let Ok(Live {
-                presence,
-                wiring: Some(wiring),
-            }) = port.state
-            else {
+            let Ok(Live { presence, wiring: Some(wiring) }) = port.state else {
                 continue;
             };
             let preference = match presence {
@@ -147,14 +146,9 @@ impl Host {
                 *best = (preference, id).min(*best);
             }
         }
-        let (segments, ports): (Vec<_>, Vec<_>) = carriers
-            .into_iter()
-            .take(limit)
-            .map(|(vlan, (_, id))| (vlan, id))
-            .unzip();
-        segments
-            .iter()
-            .for_each(|&vlan| self.peers.start_dump(vlan));
+        let (segments, ports): (Vec<_>, Vec<_>) =
+            carriers.into_iter().take(limit).map(|(vlan, (_, id))| (vlan, id)).unzip();
+        segments.iter().for_each(|&vlan| self.peers.start_dump(vlan));
         (!ports.is_empty()).then(|| Request::Report(self.status.start_refresh(ports), segments))
     }
 }

@@ -83,68 +83,64 @@ impl Routers {
     }
 }
 
-/// A wired port: Neutron's record, and its place on the switch.
-type Wired<'a> = (&'a Port, &'a FilteredPort);
+/// A wired port.
+struct Wired<'a> {
+    record: &'a Port,
+    place: &'a FilteredPort,
+    /// Its OpenFlow port, once its gate is open. Routed packets are output to it whatever its tag,
+    /// so until then they would reach a guest that may have no filter.
+    outlet: Option<OfPort>,
+}
 
 impl Host {
-    /// Writes the flows of distributed routing, where they may have changed.
-    pub(super) fn route(&mut self, topology: &Topology, links_changed: bool) {
-        let Some(routers) = &mut self.routers else {
-            return;
-        };
+    /// Writes the flows for the hosts' DVR MACs, if they may have changed.
+    pub(super) fn route_hosts(&mut self, topology: &Topology, links_changed: bool) {
+        let Some(routers) = &mut self.routers else { return };
         let Some(own) = routers.own else { return };
-        let mut dirty = std::mem::take(&mut routers.dirty);
-        if std::mem::take(&mut routers.is_changed) || links_changed {
-            let peers: Vec<_> = routers
-                .all
-                .iter()
-                .copied()
-                .filter(|&mac| mac != own)
-                .collect();
-            let mut classifiers = Vec::new();
-            for (id, bridge) in self.layout.bridges.iter() {
-                let (Some(uplink), ends) = (bridge.role.uplink(), topology.links[id]) else {
-                    continue;
-                };
-                classifiers.extend(
-                    ends.inner
-                        .into_iter()
-                        .flat_map(|end| dvr::classify(uplink, end, own, &peers)),
-                );
-                let bypasses = ends
-                    .outer
-                    .into_iter()
-                    .flat_map(|end| dvr::bypass_learning(uplink, end, &peers));
-                self.ledgers[id].set(Owner::DvrHosts, bypasses);
-            }
-            self.ledgers[BridgeId::INTEGRATION].set(Owner::DvrHosts, classifiers);
-            dirty.extend(self.vlans.iter().map(|mapping| mapping.vlan));
+        if !(std::mem::take(&mut routers.is_changed) || links_changed) {
+            return;
         }
+        let peers: Vec<_> = routers.all.iter().copied().filter(|&mac| mac != own).collect();
+        let mut classifiers = Vec::new();
+        for (id, bridge) in self.layout.bridges.iter() {
+            let (Some(uplink), ends) = (bridge.role.uplink(), topology.links[id]) else { continue };
+            let classify = |end| dvr::classify(uplink, end, own, &peers);
+            classifiers.extend(ends.inner.into_iter().flat_map(classify));
+            let bypass = |end| dvr::bypass_learning(uplink, end, &peers);
+            self.ledgers[id].set(Owner::DvrHosts, ends.outer.into_iter().flat_map(bypass));
+        }
+        self.ledgers[BridgeId::INTEGRATION].set(Owner::DvrHosts, classifiers);
+        routers.dirty.extend(self.vlans.iter().map(|mapping| mapping.vlan));
+    }
 
-        for vlan in dirty {
-            self.ledgers
-                .iter_mut()
-                .for_each(|(_, ledger)| ledger.remove(Owner::Dvr(vlan)));
-            let Some(mapping) = self.vlans.by_vlan(vlan) else {
-                continue;
-            };
+    /// Writes the flows of the segments whose ports or gates have changed.
+    pub(super) fn route_segments(&mut self) {
+        let Some(routers) = &mut self.routers else { return };
+        let Some(own) = routers.own else { return };
+        for vlan in std::mem::take(&mut routers.dirty) {
+            self.ledgers.iter_mut().for_each(|(_, ledger)| ledger.remove(Owner::Dvr(vlan)));
+            let Some(mapping) = self.vlans.by_vlan(vlan) else { continue };
             let (bridge, uplink, provider_vlan) = match Path::of(&mapping.segment, &self.layout) {
                 Ok(Path::Tunnel(bridge, ..)) => (bridge, Uplink::Tunnel, None),
                 Ok(Path::Provider(bridge, tag)) => (bridge, Uplink::Physical, tag),
                 _ => continue,
             };
-            let wired = |&id| Some((self.cache.port(id).found()?, self.filter.policy().port(id)?));
-            let (interfaces, others): (Vec<Wired<'_>>, Vec<_>) = mapping
+            let wired = |&id| {
+                let place = self.filter.policy().port(id)?;
+                let outlet = self.ports.get(&id)?.is_open.then_some(place.ofport);
+                Some(Wired { record: self.cache.port(id).found()?, place, outlet })
+            };
+            let (interfaces, others): (Vec<_>, Vec<_>) = mapping
                 .vif_ports
                 .iter()
                 .filter_map(wired)
-                .partition(|(record, _)| record.device_owner == ROUTER_INTERFACE);
+                .partition(|port| port.record.device_owner == ROUTER_INTERFACE);
 
-            let conceal = |(_, interface): &Wired<'_>| {
-                dvr::conceal(uplink, vlan, interface.mac, &interface.fixed_ips, own)
+            let conceal = |Wired { place, .. }: &Wired<'_>| {
+                dvr::conceal(uplink, vlan, place.mac, &place.fixed_ips, own)
             };
             self.ledgers[bridge].set(Owner::Dvr(vlan), interfaces.iter().flat_map(conceal));
-            let Some(link) = topology.links[bridge].inner else {
+            let Some(link) = interfaces.first().and_then(|first| first.place.uplink) else {
                 continue;
             };
             let arrival = match uplink {
@@ -159,51 +155,32 @@ impl Host {
     }
 }
 
-/// The flows for what other hosts send to a segment's router interfaces, and route to its other ports.
+/// The flows for what other hosts send to a segment's router interfaces, and route to its other
+/// ports.
 fn inbound(arrival: Arrival, interfaces: &[Wired<'_>], others: &[Wired<'_>]) -> Vec<Flow> {
     let mut flows = Vec::new();
-    for (index, (_, interface)) in interfaces.iter().enumerate() {
-        flows.extend(dvr::replies(
-            arrival,
-            interface.ofport,
-            interface.mac,
-            index == 0,
-        ));
+    for (index, Wired { place, .. }) in interfaces.iter().enumerate() {
+        flows.extend(dvr::replies(arrival, place.ofport, place.mac, index == 0));
     }
-    // A port's own address comes first, so that another's address pair cannot draw its packets away.
     let mut owned = BTreeMap::<MacAddr, (MacAddr, Vec<OfPort>)>::new();
     let mut paired = owned.clone();
-    for (record, port) in others {
-        let is_on = |subnet| {
-            record
-                .fixed_ips
-                .iter()
-                .any(|fixed| fixed.subnet_id == subnet)
+    for Wired { record, place, outlet } in others {
+        let is_on = |subnet| record.fixed_ips.iter().any(|fixed| fixed.subnet_id == subnet);
+        let serves = |interface: &&Wired<'_>| {
+            interface.record.fixed_ips.iter().any(|fixed| is_on(fixed.subnet_id))
         };
-        let serves = |(interface, _): &&Wired<'_>| {
-            interface
-                .fixed_ips
-                .iter()
-                .any(|fixed| is_on(fixed.subnet_id))
-        };
-        let Some((_, gateway)) = interfaces.iter().find(serves).or(interfaces.first()) else {
-            break;
-        };
-        owned.insert(port.mac, (gateway.mac, vec![port.ofport]));
-        let macs: BTreeSet<_> = port.address_pairs.iter().map(|pair| pair.mac()).collect();
+        let Some(gateway) = interfaces.iter().find(serves).or(interfaces.first()) else { break };
+        let gateway = gateway.place.mac;
+        owned.insert(place.mac, (gateway, Vec::from_iter(*outlet)));
+        let macs: BTreeSet<_> = place.address_pairs.iter().map(|pair| pair.mac()).collect();
         for mac in macs.into_iter().filter(|mac| !mac.is_multicast()) {
-            paired
-                .entry(mac)
-                .or_insert((gateway.mac, Vec::new()))
-                .1
-                .push(port.ofport);
+            paired.entry(mac).or_insert((gateway, Vec::new())).1.extend(*outlet);
         }
     }
+    // A port's own address wins, so that another's address pair cannot draw its packets away.
     paired.append(&mut owned);
-    flows.extend(
-        paired
-            .iter()
-            .flat_map(|(&mac, (gateway, vifs))| dvr::deliver(arrival, *gateway, mac, vifs)),
-    );
+    for (&mac, (gateway, vifs)) in paired.iter().filter(|(_, (_, vifs))| !vifs.is_empty()) {
+        flows.extend(dvr::deliver(arrival, *gateway, mac, vifs));
+    }
     flows
 }

@@ -42,12 +42,7 @@ pub(super) fn write_base(ledgers: &mut PerBridge<Ledger>, layout: &Layout, is_di
             Role::Physical(_) => physical::base(),
         };
         if layout.routing == Routing::Distributed {
-            flows.extend(
-                bridge
-                    .role
-                    .uplink()
-                    .map_or_else(dvr::integration_base, dvr::uplink_base),
-            );
+            flows.extend(bridge.role.uplink().map_or_else(dvr::integration_base, dvr::uplink_base));
         }
         ledgers[id].set(Owner::Base, flows);
     }
@@ -65,12 +60,8 @@ impl Segments {
         if self.topology.as_ref() == Some(topology) {
             return false;
         }
-        let mut inner: Vec<_> = topology
-            .strays
-            .iter()
-            .copied()
-            .map(integration::physical_link)
-            .collect();
+        let mut inner: Vec<_> =
+            topology.strays.iter().copied().map(integration::physical_link).collect();
         for (id, bridge) in layout.bridges.iter() {
             let ends = topology.links[id];
             inner.extend(ends.inner.filter(|_| is_direct).map(direct::link));
@@ -93,9 +84,7 @@ impl Segments {
                     inner.extend(ends.inner.map(integration::physical_link));
                     ledgers[id].set(
                         Owner::Links,
-                        ends.outer
-                            .into_iter()
-                            .flat_map(|end| physical::link(end, layout.routing)),
+                        ends.outer.into_iter().flat_map(|end| physical::link(end, layout.routing)),
                     );
                 }
             }
@@ -117,10 +106,7 @@ impl Segments {
         let wanted = vlans.iter().filter_map(|mapping| {
             Some((
                 mapping.vlan,
-                (
-                    mapping.segment.network,
-                    Path::of(&mapping.segment, layout).ok()?,
-                ),
+                (mapping.segment.network, Path::of(&mapping.segment, layout).ok()?),
             ))
         });
         let wanted: BTreeMap<_, _> = wanted.collect();
@@ -138,10 +124,7 @@ impl Segments {
         }
 
         for (vlan, (network, path)) in wanted {
-            let link = path
-                .bridge()
-                .map(|bridge| topology.links[bridge])
-                .unwrap_or_default();
+            let link = path.bridge().map(|bridge| topology.links[bridge]).unwrap_or_default();
             let is_new = !self.carried.contains_key(&vlan);
             let carried = (self.carried.entry(vlan)).or_insert_with(|| Carried {
                 network,
@@ -156,26 +139,21 @@ impl Segments {
                     ledgers[BridgeId::INTEGRATION].set(owner, inbound);
                     ledgers[bridge].set(
                         owner,
-                        link.outer
-                            .map(|end| physical::segment(end, segment, layout.routing)),
+                        link.outer.map(|end| physical::segment(end, segment, layout.routing)),
                     );
                     carried.link = link;
                 }
                 Path::Tunnel(bridge, kind, key) => {
                     let segment = TunnelSegment::new(vlan, kind, key);
                     if is_new {
-                        ledgers[bridge].set(
-                            Owner::Segment(vlan),
-                            tunnel::segment(segment, layout.routing),
-                        );
+                        ledgers[bridge]
+                            .set(Owner::Segment(vlan), tunnel::segment(segment, layout.routing));
                         peers.join(vlan, network, kind, key);
                         overlay_changed = true;
                     }
                     let port_to = |peer: &Peer| topology.tunnels.get(peer).copied();
-                    let is_rerouted = carried
-                        .tunnels
-                        .iter()
-                        .any(|(peer, &port)| port_to(peer) != port);
+                    let is_rerouted =
+                        carried.tunnels.iter().any(|(peer, &port)| port_to(peer) != port);
                     if (peers.take_changed(vlan) || is_rerouted)
                         && let Some(fdb) = peers.fdb(vlan)
                     {
@@ -195,26 +173,20 @@ impl Segments {
 
     /// The peers that some segment sends to.
     pub(super) fn peers(&self) -> BTreeSet<Peer> {
-        self.carried
-            .values()
-            .flat_map(|carried| carried.tunnels.keys().copied())
-            .collect()
+        self.carried.values().flat_map(|carried| carried.tunnels.keys().copied()).collect()
+    }
+
+    pub(super) fn peers_of(&self, vlan: LocalVlan) -> impl Iterator<Item = Peer> {
+        self.carried.get(&vlan).into_iter().flat_map(|carried| carried.tunnels.keys().copied())
     }
 
     /// Whether a learned flow still sends its VLAN's packets to that VLAN's segment, by a live tunnel.
     pub(super) fn vouches_for(&self, learned: Learned) -> bool {
-        let peer = self
-            .topology
-            .as_ref()
-            .and_then(|topology| topology.peer_at(learned.tunnel));
+        let peer = self.topology.as_ref().and_then(|topology| topology.peer_at(learned.tunnel));
         match (self.carried.get(&learned.vlan), peer) {
-            (
-                Some(Carried {
-                    path: Path::Tunnel(_, kind, key),
-                    ..
-                }),
-                Some((tunnel_kind, _)),
-            ) => (*kind, *key) == (tunnel_kind, learned.key),
+            (Some(Carried { path: Path::Tunnel(_, kind, key), .. }), Some((tunnel_kind, _))) => {
+                (*kind, *key) == (tunnel_kind, learned.key)
+            }
             _ => false,
         }
     }

@@ -78,6 +78,14 @@ impl StatusQueue {
         }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn is_failing(&self, port: PortId) -> bool {
+        self.entries.get(&port).is_some_and(|entry| entry.retry.has_failed())
+    }
+
     /// Whether an "up" has yet to be sent for this port.
     pub(crate) fn is_waiting(&self, port: PortId) -> bool {
         self.entries.get(&port).is_some_and(|entry| entry.up)
@@ -97,13 +105,15 @@ impl StatusQueue {
     /// Starts a call for the longest-waiting port, and others with the same news.
     pub(crate) fn start_next(&mut self, limit: usize, now: Instant) -> Option<Report> {
         let due = |(&port, entry): (_, &Entry)| {
-            Some((entry.retry.has_failed(), entry.arrival, port, entry.next(now)?))
+            Some((entry.retry.failures(), entry.arrival, port, entry.next(now)?))
         };
         let mut ready: Vec<_> = self.entries.iter().filter_map(due).collect();
-        ready.sort_unstable_by_key(|&(failed, arrival, ..)| (failed, arrival));
-        // Ports that failed travel apart, so that they cannot fail a healthy port's call.
-        let &(retrying, _, _, status) = ready.first()?;
-        let alike = ready.iter().filter(|other| (other.0, other.3) == (retrying, status));
+        ready.sort_unstable_by_key(|&(failures, arrival, ..)| (failures, arrival));
+        // Ports that failed travel apart, and in ever smaller calls, until one that fails its whole
+        // call is alone in it.
+        let &(failures, _, _, status) = ready.first()?;
+        let limit = limit.checked_shr(failures.saturating_sub(1)).unwrap_or(0).max(1);
+        let alike = ready.iter().filter(|other| (other.0, other.3) == (failures, status));
         let ports = alike.map(|&(_, _, port, _)| port).take(limit).collect();
         Some(self.start(Report { status, ports }))
     }
@@ -210,6 +220,19 @@ mod tests {
         let later = queue.next_retry(now).unwrap();
         assert_eq!(queue.start_next(20, later), Some(report(Status::Up, &[B])));
         assert_eq!(queue.start_next(20, later), Some(report(Status::Up, &[A])));
+    }
+
+    #[test]
+    fn a_port_that_fails_its_whole_call_ends_up_alone() {
+        let (mut queue, mut now) = (StatusQueue::default(), Instant::now());
+        (0..20).for_each(|n| queue.up(PortId::from_u128(n)));
+        for _ in 0..7 {
+            while let Some(call) = queue.start_next(20, now) {
+                queue.finish(&call, if call.ports.contains(&A) { &call.ports } else { &[] }, now);
+            }
+            now = queue.next_retry(now).unwrap();
+        }
+        assert_eq!(queue.entries.keys().collect::<Vec<_>>(), [&A]);
     }
 
     #[test]

@@ -7,24 +7,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use agent_rpc::cache::Lookup;
-use agent_rpc::resources::{Push, Resource, ResourceId, SubPort, Trunk, TrunkStatus};
+use agent_rpc::resources::{Port, Push, Resource, ResourceId, SubPort, Trunk, TrunkStatus};
 use neutron_types::{LocalVlan, PortId, TrunkId};
 use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif};
 use tracing::{info, warn};
 
 use super::Host;
 use super::binding::{Dead, is_bound_to};
+use super::port::Told;
 use crate::backoff::Backoff;
 use crate::switch::trunk::{self, Member, Wanted};
 
 /// The plugger makes a trunk's bridge and then adds its VIF, so an empty one may not be abandoned.
 const EMPTY_BRIDGE_GRACE: Duration = Duration::from_secs(60);
+const SUBPORT_OWNER: &str = "trunk:subport";
 
 #[derive(Debug)]
 pub(crate) enum TrunkCall {
     Fetch,
-    Bind(Vec<SubPort>),
+    /// One at a time, since the server gives up on the rest of a call when one cannot be bound.
+    Bind(SubPort),
     SetStatus(TrunkId, TrunkStatus),
+}
+
+#[derive(Debug)]
+pub(crate) enum TrunkReply {
+    /// The trunk, unless the port is no trunk's parent.
+    Fetched(Option<Trunk>),
+    /// A subport, and whether the server could bind it.
+    Bound(PortId, bool),
+    StatusSet(TrunkStatus),
 }
 
 #[derive(Debug, Default)]
@@ -46,48 +58,51 @@ struct LocalTrunk {
     /// One call at a time keeps a fetched status from being older than one that we set.
     is_calling: bool,
     retry: Backoff,
-    /// The subports that the server has been asked to bind, since the parent was last headed elsewhere.
-    bound: BTreeSet<PortId>,
+    /// The subports that the server has been asked to bind since the parent was last headed
+    /// elsewhere, and whether it could.
+    bound: BTreeMap<PortId, bool>,
     destination: Option<String>,
 }
 
 impl Trunks {
     pub(super) fn new(can_filter: bool) -> Self {
-        Self {
-            can_filter,
-            ..Self::default()
-        }
+        Self { can_filter, ..Self::default() }
     }
 
-    pub(super) fn observe(&mut self, replica: &Replica, now: Instant) {
-        let (mut before, was_empty) = (
-            std::mem::take(&mut self.by_parent),
-            std::mem::take(&mut self.empty),
-        );
+    /// Takes in the trunk bridges. Returns the parents whose VIF has been replaced.
+    fn observe(&mut self, replica: &Replica, now: Instant) -> Vec<PortId> {
+        let was_empty = std::mem::take(&mut self.empty);
+        let mut plugged = Vec::new();
         for bridge in trunk::bridges(replica) {
-            let Some((id, vif)) = trunk::parent(replica, bridge) else {
-                self.empty.insert(
-                    bridge.id,
-                    was_empty
-                        .get(&bridge.id)
-                        .copied()
-                        .unwrap_or(now + EMPTY_BRIDGE_GRACE),
-                );
-                continue;
-            };
+            plugged.extend(trunk::parent(replica, bridge).map(|parent| (parent, &bridge.name)));
+            if trunk::is_empty(replica, bridge) {
+                let deadline = was_empty.get(&bridge.id).copied();
+                self.empty.insert(bridge.id, deadline.unwrap_or(now + EMPTY_BRIDGE_GRACE));
+            }
+        }
+        // Of two VIFs that name one parent, the better comes last and so counts.
+        plugged.sort_by_key(|((_, vif), _)| vif.precedence());
+        let plugged: BTreeMap<_, _> =
+            plugged.into_iter().map(|((id, vif), bridge)| (id, (vif, bridge))).collect();
+
+        let mut before = std::mem::take(&mut self.by_parent);
+        let mut replugged = Vec::new();
+        for (id, (vif, bridge)) in plugged {
             let local = match before.remove(&id) {
                 Some(known) if known.vif.interface == vif.interface => LocalTrunk { vif, ..known },
-                _ => {
+                known => {
+                    replugged.extend(known.map(|_| id));
                     if !self.can_filter {
                         warn!(
-                            "the trunk of port {id} stays dead: iptables_hybrid cannot filter trunks"
+                            "the trunk of port {id} stays dead: iptables_hybrid cannot filter it"
                         );
                     }
-                    LocalTrunk::new(vif, &bridge.name)
+                    LocalTrunk::new(vif, bridge)
                 }
             };
             self.by_parent.insert(id, local);
         }
+        replugged
     }
 
     /// A push says only that some subport came or went. The trunk is fetched again, whole.
@@ -113,12 +128,9 @@ impl Trunks {
     }
 
     /// The parents and subports, whose records are needed before they have a VIF.
-    pub(super) fn ports(&self) -> impl Iterator<Item = PortId> {
-        let subports = self
-            .by_parent
-            .values()
-            .flat_map(LocalTrunk::subports)
-            .map(|subport| subport.port_id);
+    fn ports(&self) -> impl Iterator<Item = PortId> {
+        let subports =
+            self.by_parent.values().flat_map(LocalTrunk::subports).map(|subport| subport.port_id);
         self.by_parent.keys().copied().chain(subports)
     }
 
@@ -130,54 +142,44 @@ impl Trunks {
     }
 
     pub(super) fn deadlines(&self, now: Instant) -> impl Iterator<Item = Instant> {
-        self.empty.values().copied().chain(
-            self.by_parent
-                .values()
-                .filter_map(move |local| local.retry.pending(now)),
-        )
+        self.empty
+            .values()
+            .copied()
+            .chain(self.by_parent.values().filter_map(move |local| local.retry.pending(now)))
     }
 
-    /// Ends a call. A fetch that succeeded has a trunk, unless the port is no trunk's parent.
-    pub(super) fn finish(
-        &mut self,
-        parent: PortId,
-        call: TrunkCall,
-        answer: Result<Option<Trunk>, ()>,
-        now: Instant,
-    ) {
-        let Some(local) = self.by_parent.get_mut(&parent) else {
-            return;
-        };
+    /// Ends a call. One that failed has no reply.
+    pub(super) fn finish(&mut self, parent: PortId, reply: Option<TrunkReply>, now: Instant) {
+        let Some(local) = self.by_parent.get_mut(&parent) else { return };
         local.is_calling = false;
-        let Ok(fetched) = answer else {
+        let Some(reply) = reply else {
             local.is_current = false;
             return local.retry.failed(now);
         };
         self.is_changed = true;
-        match call {
-            TrunkCall::Fetch => local.record = fetched.map_or(Lookup::Absent, Lookup::Found),
-            // Binding changes the trunk's status, and so may have anything else meanwhile.
-            TrunkCall::Bind(subports) => {
-                local
-                    .bound
-                    .extend(subports.iter().map(|subport| subport.port_id));
+        match reply {
+            TrunkReply::Fetched(record) => {
+                local.record = record.map_or(Lookup::Absent, Lookup::Found);
+                let present: BTreeSet<_> = local.subports().iter().map(|sub| sub.port_id).collect();
+                local.bound.retain(|port, _| present.contains(port));
+            }
+            TrunkReply::Bound(subport, is_bound) => {
+                if !is_bound {
+                    warn!("the server cannot bind subport {subport} to this host");
+                }
+                local.bound.insert(subport, is_bound);
+                // Binding changes the trunk's status.
                 local.is_current = false;
                 local.retry.reset();
             }
-            TrunkCall::SetStatus(id, status) => {
-                info!("trunk {id} is {status:?}");
+            TrunkReply::StatusSet(status) => {
                 if let Lookup::Found(record) = &mut local.record {
+                    info!("trunk {} is {status:?}", record.id);
                     record.status = status;
                 }
                 local.retry.reset();
             }
         }
-        let present: BTreeSet<_> = local
-            .subports()
-            .iter()
-            .map(|subport| subport.port_id)
-            .collect();
-        local.bound.retain(|port| present.contains(port));
     }
 }
 
@@ -190,7 +192,7 @@ impl LocalTrunk {
             is_current: false,
             is_calling: false,
             retry: Backoff::default(),
-            bound: BTreeSet::new(),
+            bound: BTreeMap::new(),
             destination: None,
         }
     }
@@ -204,6 +206,19 @@ impl LocalTrunk {
 }
 
 impl Host {
+    /// Takes in the trunk bridges. Returns the ports whose records they need.
+    pub(super) fn observe_trunks(&mut self, replica: &Replica, now: Instant) -> Vec<PortId> {
+        let Some(trunks) = &mut self.trunks else { return Vec::new() };
+        // The parent's patch stayed as it was, but Nova waits to hear of each plug.
+        for id in trunks.observe(replica, now) {
+            if let Some(port) = self.ports.get_mut(&id) {
+                port.told = Told::Down;
+                self.status.down(id);
+            }
+        }
+        trunks.ports().collect()
+    }
+
     /// Adds the edits that give each trunk its patch ports, and remove those of any other.
     pub(crate) fn plan_trunks(&self, batch: &mut Batch, replica: &Replica, now: Instant) {
         let Some(trunks) = &self.trunks else { return };
@@ -223,11 +238,8 @@ impl Host {
             let wanted = match &local.record {
                 Lookup::Unknown => Wanted::Unchanged,
                 Lookup::Found(record) if trunks.can_filter => {
-                    let parent = Member {
-                        port: parent,
-                        mac: local.vif.mac.or(mac(parent)),
-                        tag: Some(0),
-                    };
+                    let parent =
+                        Member { port: parent, mac: local.vif.mac.or(mac(parent)), tag: Some(0) };
                     Wanted::Trunk {
                         id: record.id,
                         parent,
@@ -239,11 +251,7 @@ impl Host {
             (&local.vif, wanted)
         });
         trunk::plan(batch, replica, &self.layout, wanted);
-        for (&bridge, _) in trunks
-            .empty
-            .iter()
-            .filter(|(_, deadline)| **deadline <= now)
-        {
+        for (&bridge, _) in trunks.empty.iter().filter(|(_, deadline)| **deadline <= now) {
             batch.delete_bridge(bridge);
         }
     }
@@ -273,58 +281,58 @@ impl Host {
         local: &mut LocalTrunk,
         can_filter: bool,
     ) -> Option<TrunkCall> {
+        // The server binds subports to wherever the parent is, or is migrating to. It also resets
+        // the status when the parent is unbound, and sends no word of that.
+        let binding = self.cache.port(parent).found().and_then(Port::active_binding);
+        let destination = binding.map(|it| it.migrating_to.as_ref().unwrap_or(&it.host));
+        if local.destination.as_ref() != destination {
+            (local.destination, local.is_current) = (destination.cloned(), false);
+            local.bound.clear();
+        }
         if !std::mem::replace(&mut local.is_current, true) {
             return Some(TrunkCall::Fetch);
         }
-        let Lookup::Found(record) = &local.record else {
+        let Lookup::Found(record) = &local.record else { return None };
+        if destination != Some(&self.name) {
             return None;
-        };
+        }
         let set_status =
             |status| (record.status != status).then_some(TrunkCall::SetStatus(record.id, status));
         if !can_filter {
             return set_status(TrunkStatus::Error);
         }
 
-        // The server binds subports to wherever the parent is, or is migrating to.
-        let binding = self.cache.port(parent).found()?.active_binding()?;
-        let destination = binding.migrating_to.as_ref().unwrap_or(&binding.host);
-        if local.destination.as_ref() != Some(destination) {
-            local.destination = Some(destination.clone());
-            local.bound.clear();
-        }
-        if *destination != self.name {
-            return None;
-        }
-        let mut unbound = Vec::new();
-        for subport in record
-            .sub_ports
-            .iter()
-            .filter(|subport| !local.bound.contains(&subport.port_id))
-        {
-            if !is_bound_to(self.cache.port(subport.port_id).found()?, &self.name) {
-                unbound.push(subport.clone());
-            }
-        }
-        if !unbound.is_empty() {
-            return Some(TrunkCall::Bind(unbound));
-        }
-
         let mut status = TrunkStatus::Active;
-        for id in record
-            .sub_ports
-            .iter()
-            .map(|subport| subport.port_id)
-            .chain([parent])
-        {
-            let port = self.ports.get(&id)?;
-            match &port.state {
-                Ok(_) if port.is_open => {}
-                Ok(_) | Err(Dead::Waiting) => return None,
-                Err(Dead::AdminDown) => {}
-                Err(_) if id == parent => status = TrunkStatus::Error,
-                Err(_) => status = TrunkStatus::Degraded,
+        let mut is_pending = false;
+        for subport in &record.sub_ports {
+            let port = self.cache.port(subport.port_id).found()?;
+            let is_here = is_bound_to(port, &self.name) && port.device_owner == SUBPORT_OWNER;
+            let health = match local.bound.get(&port.id) {
+                _ if is_here => self.is_as_wanted(port.id),
+                None => return Some(TrunkCall::Bind(subport.clone())),
+                // The push of its binding is on its way.
+                Some(true) => None,
+                Some(false) => Some(false),
+            };
+            is_pending |= health.is_none();
+            if health == Some(false) {
+                status = TrunkStatus::Degraded;
             }
         }
-        set_status(status)
+        match self.is_as_wanted(parent)? {
+            false => set_status(TrunkStatus::Error),
+            true if is_pending => None,
+            true => set_status(status),
+        }
+    }
+
+    /// Whether a member works or is meant not to, once that is known.
+    fn is_as_wanted(&self, member: PortId) -> Option<bool> {
+        let port = self.ports.get(&member)?;
+        match &port.state {
+            Ok(_) => port.is_open.then_some(true),
+            Err(Dead::Waiting) => None,
+            Err(dead) => Some(*dead == Dead::AdminDown),
+        }
     }
 }

@@ -31,11 +31,7 @@ impl Vifs {
     /// Every VIF on the integration bridge.
     pub(super) fn all(&self) -> impl Iterator<Item = &Vif> {
         let scan = self.tracker.scan();
-        let vifs = scan
-            .ready
-            .values()
-            .chain(scan.not_ready.values())
-            .chain(&scan.duplicates);
+        let vifs = scan.ready.values().chain(scan.not_ready.values()).chain(&scan.duplicates);
         vifs.filter(|vif| self.is_ours(vif))
     }
 
@@ -43,19 +39,32 @@ impl Vifs {
     pub(super) fn strangers(&self) -> impl Iterator<Item = &Vif> {
         let scan = self.tracker.scan();
         let misnamed = scan.ready.values().filter(|vif| port_id(vif).is_none());
-        misnamed
-            .chain(&scan.duplicates)
-            .filter(|vif| self.is_ours(vif))
+        misnamed.chain(&scan.duplicates).filter(|vif| self.is_ours(vif))
+    }
+
+    /// Those that are no port's VIF at present, each with its state and the reason.
+    pub(super) fn unwired(&self) -> impl Iterator<Item = (&Vif, &'static str, &'static str)> {
+        let why = |vif| {
+            if port_id(vif).is_some() {
+                "another VIF has its iface-id"
+            } else {
+                "its iface-id is not a port's id"
+            }
+        };
+        let waiting = self
+            .tracker
+            .scan()
+            .not_ready
+            .values()
+            .map(|vif| (vif, "waiting", "the switch has no device for it"));
+        self.strangers().map(move |vif| (vif, "dead", why(vif))).chain(waiting)
     }
 
     /// Those whose device the switch could not open, as a rule because it does not exist yet.
     fn without_device<'a>(&'a self, replica: &'a Replica) -> impl Iterator<Item = &'a Vif> {
         // One that has neither an OpenFlow port nor an error is about to get one or the other.
-        let has_failed = |vif: &Vif| {
-            replica
-                .interface(vif.interface)
-                .is_some_and(|row| row.error.is_some())
-        };
+        let has_failed =
+            |vif: &Vif| replica.interface(vif.interface).is_some_and(|row| row.error.is_some());
         self.tracker
             .scan()
             .not_ready
@@ -77,16 +86,9 @@ impl Host {
         self.vifs.integration_bridge =
             bridge_row(replica, &self.layout, BridgeId::INTEGRATION).map(|row| row.id);
 
-        let mut present: BTreeSet<_> = scan
-            .ready
-            .values()
-            .chain(scan.not_ready.values())
-            .filter_map(port_id)
-            .collect();
-        if let Some(trunks) = &mut self.trunks {
-            trunks.observe(replica, now);
-            present.extend(trunks.ports());
-        }
+        let mut present: BTreeSet<_> =
+            scan.ready.values().chain(scan.not_ready.values()).filter_map(port_id).collect();
+        present.extend(self.observe_trunks(replica, now));
         let diff = self.vifs.tracker.begin(scan);
         // From here on the changes live in the host's state, which a failed pass does not roll back.
         self.vifs.tracker.complete();
@@ -96,42 +98,32 @@ impl Host {
         }
         for vif in diff.changed() {
             match port_id(vif) {
-                Some(id) => self.plugged(id, vif),
+                Some(id) => self.plugged(id, vif, now),
                 None if diff.added.contains_key(&vif.id) => {
                     info!("{:?} is dead: its iface-id is not a port's id", vif.name);
                 }
                 None => {}
             }
         }
-        present
-            .difference(&self.vifs.watched)
-            .for_each(|&id| self.cache.watch_port(id));
-        self.vifs
-            .watched
-            .difference(&present)
-            .for_each(|&id| self.cache.unwatch_port(id));
+        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
+        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
         self.vifs.watched = present;
 
         self.tally.added.extend(diff.added.into_keys());
-        self.tally
-            .updated
-            .extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
+        self.tally.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
         self.tally.removed.extend(diff.removed.into_keys());
     }
 
-    fn plugged(&mut self, id: PortId, vif: &Vif) {
-        let fresh = LocalPort::new(vif.clone(), !self.vifs.is_ours(vif));
+    fn plugged(&mut self, id: PortId, vif: &Vif, now: Instant) {
+        let mut fresh = LocalPort::new(vif.clone(), !self.vifs.is_ours(vif));
+        fresh.plugged_at = self.is_synced.then_some(now);
         match self.ports.get_mut(&id) {
             Some(port) if (port.vif.interface, port.vif.bridge) == (vif.interface, vif.bridge) => {
                 port.vif = fresh.vif;
             }
             // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
             Some(port) => {
-                *port = LocalPort {
-                    state: port.state.clone(),
-                    told: Told::Down,
-                    ..fresh
-                };
+                *port = LocalPort { state: port.state.clone(), told: Told::Down, ..fresh };
                 self.status.down(id);
             }
             None => {
@@ -152,10 +144,7 @@ impl Host {
 
     /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
     pub(crate) fn park_untagged(&self, batch: &mut Batch) {
-        self.vifs
-            .all()
-            .filter(|vif| vif.vlan.tag.is_none())
-            .for_each(|vif| park(batch, vif));
+        self.vifs.all().filter(|vif| vif.vlan.tag.is_none()).for_each(|vif| park(batch, vif));
     }
 
     /// Adds the edits that put each VIF on its local VLAN, or else on the dead one.
@@ -168,19 +157,12 @@ impl Host {
         for (&id, port) in self.ports.iter().filter(|(_, port)| !port.is_ancillary) {
             match self.vlans.by_port(id) {
                 _ if port.is_evicted => {
-                    info!(
-                        "removing {}: port {id} is now active on another host",
-                        port.vif.name
-                    );
+                    info!("removing {}: port {id} is now active on another host", port.vif.name);
                     batch.delete_port(port.vif.port);
                 }
                 Some(mapping) if port.is_protected => {
                     tag(batch, &port.vif, mapping);
-                    let hints = self
-                        .cache
-                        .port(id)
-                        .found()
-                        .map(|record| &record.other_config);
+                    let hints = self.cache.port(id).found().map(|record| &record.other_config);
                     steer(
                         batch,
                         replica,
@@ -196,11 +178,8 @@ impl Host {
     /// Adds the edits that give each VIF its rates, if an extension enforces QoS.
     pub(crate) fn plan_shaping(&self, batch: &mut Batch, replica: &Replica) {
         if self.extensions.enforce_qos() {
-            let ports = self
-                .ports
-                .iter()
-                .filter(|(_, port)| !port.is_ancillary)
-                .map(|(&id, port)| {
+            let ports =
+                self.ports.iter().filter(|(_, port)| !port.is_ancillary).map(|(&id, port)| {
                     (
                         &port.vif,
                         self.extensions.shaping(id),
@@ -214,10 +193,7 @@ impl Host {
 
 fn port_id(vif: &Vif) -> Option<PortId> {
     // Ids are compared as text elsewhere, so another spelling must not pass for the same port.
-    vif.id
-        .parse()
-        .ok()
-        .filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
+    vif.id.parse().ok().filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
 }
 
 /// As a trunk for the dead VLAN alone, a VIF can neither send nor receive, even with no flow to stop it.
@@ -233,21 +209,10 @@ fn tag(batch: &mut Batch, vif: &Vif, mapping: &LocalVlanMapping) {
         batch.edit(vif.port).vlan(Vlan::access(mapping.vlan.get()));
     }
     let record = record(mapping);
-    if record
-        .iter()
-        .any(|(key, value)| vif.other_config.get(key) != value.as_deref())
-    {
-        let absent = record
-            .iter()
-            .filter(|(_, value)| value.is_none())
-            .map(|(key, _)| key);
-        let present = record
-            .iter()
-            .filter_map(|(key, value)| Some((key, value.as_ref()?)));
-        batch
-            .edit(vif.port)
-            .remove_other_config(absent)
-            .other_config(present);
+    if record.iter().any(|(key, value)| vif.other_config.get(key) != value.as_deref()) {
+        let absent = record.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key);
+        let present = record.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        batch.edit(vif.port).remove_other_config(absent).other_config(present);
     }
 }
 
@@ -258,30 +223,20 @@ pub(super) fn record(mapping: &LocalVlanMapping) -> [(&'static str, Option<Strin
         (NETWORK_KEY, Some(segment.network.to_string())),
         ("network_type", Some(segment.network_type.to_string())),
         // Neutron's agent writes Python's word for no value here.
-        (
-            "physical_network",
-            Some(segment.physical_network.as_deref().unwrap_or("None").into()),
-        ),
-        (
-            SEGMENTATION_KEY,
-            segment.segmentation_id.map(|id| id.to_string()),
-        ),
+        ("physical_network", Some(segment.physical_network.as_deref().unwrap_or("None").into())),
+        (SEGMENTATION_KEY, segment.segmentation_id.map(|id| id.to_string())),
         ("tag", Some(mapping.vlan.to_string())),
     ]
 }
 
 /// The one port hint that the switch understands. Its value is a user's, so only known ones pass.
 fn steer(batch: &mut Batch, replica: &Replica, vif: &Vif, hint: Option<&String>) {
-    let wanted = hint
-        .map(String::as_str)
-        .filter(|mode| ["hash", "thread"].contains(mode));
+    let wanted = hint.map(String::as_str).filter(|mode| ["hash", "thread"].contains(mode));
     if replica
         .interface(vif.interface)
         .is_some_and(|row| row.other_config.get(STEERING_HINT) != wanted)
     {
-        let edit = batch
-            .edit(vif.interface)
-            .remove_other_config([STEERING_HINT]);
+        let edit = batch.edit(vif.interface).remove_other_config([STEERING_HINT]);
         edit.other_config(wanted.map(|mode| (STEERING_HINT, mode)));
     }
 }

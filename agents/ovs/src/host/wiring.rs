@@ -1,13 +1,15 @@
 //! Decides each port's fate, opens its gate, and reports it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::firewall::FilteredPort;
 use agent_pipeline::{Owner, direct, integration};
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::Port;
-use neutron_types::PortId;
+use neutron_types::{MacAddr, PortId};
 use ovs_lib::flow::Flow;
+use ovs_lib::ovsdb::Vif;
 use tracing::{debug, info, warn};
 use vlan_manager::Segment;
 
@@ -19,7 +21,7 @@ use super::status::Status;
 use crate::config::BridgeId;
 use crate::extension::WiredPort;
 use crate::hybrid::Protection;
-use crate::switch::Topology;
+use crate::switch::{Topology, trunk};
 
 /// How long a wired port keeps its old groups while a new one is fetched. After that it is filtered
 /// by what is known, so that a server that does not answer cannot put off a revocation for good.
@@ -31,21 +33,14 @@ impl Host {
         let state = self.decide(id, topology, now);
         self.touch_segment(id);
         if !state.as_ref().is_ok_and(|live| live.wiring.is_some()) {
-            self.unwire(
-                id,
-                state
-                    .as_ref()
-                    .is_err_and(|dead| matches!(dead, Dead::Policy(_))),
-            );
+            self.unwire(id, state.as_ref().is_err_and(|dead| matches!(dead, Dead::Policy(_))));
         }
         let Some(port) = self.ports.get_mut(&id) else {
             return;
         };
         if let Some(record) = self.cache.port(id).found() {
-            let is_inactive_here = record
-                .bindings
-                .iter()
-                .any(|binding| binding.host == self.name && !binding.active);
+            let is_inactive_here =
+                record.bindings.iter().any(|binding| binding.host == self.name && !binding.active);
             port.is_evicted = port.was_bound && is_inactive_here && state == Err(Dead::Elsewhere);
             port.was_bound |= is_bound_to(record, &self.name);
         }
@@ -54,10 +49,7 @@ impl Host {
         }
         let name = &port.vif.name;
         match &state {
-            Ok(Live {
-                wiring: Some(wiring),
-                ..
-            }) => {
+            Ok(Live { wiring: Some(wiring), .. }) => {
                 info!("port {id} ({name}) is on local VLAN {}", wiring.vlan)
             }
             Ok(_) => info!("port {id} ({name}) is on an ancillary bridge"),
@@ -78,8 +70,7 @@ impl Host {
     pub(super) fn unwire(&mut self, id: PortId, keep_groups: bool) {
         self.touch_segment(id);
         self.vlans.detach(id);
-        self.extensions
-            .remove_port(id, &mut self.ledgers[BridgeId::INTEGRATION]);
+        self.extensions.remove_port(id, &mut self.ledgers[BridgeId::INTEGRATION]);
         self.ledgers[BridgeId::INTEGRATION].remove(Owner::Direct(id));
         if !keep_groups {
             self.filter.remove_port(id);
@@ -98,10 +89,7 @@ impl Host {
         let local = self.ports.get(&id).ok_or(Dead::Unknown)?;
         let presence = presence_of(&self.cache, id, &self.name)?;
         if local.is_ancillary {
-            return Ok(Live {
-                presence,
-                wiring: None,
-            });
+            return Ok(Live { presence, wiring: None });
         }
         let segment = segment_of(&self.cache, id).ok_or(Dead::Unbound)?;
         let path = Path::of(&segment, &self.layout)?;
@@ -112,9 +100,7 @@ impl Host {
 
         self.follow_segmentation_id(id, &segment);
         let attached = self.vlans.attach(id, &segment)?;
-        self.leftovers
-            .zones
-            .extend(attached.is_new.then_some(attached.vlan));
+        self.leftovers.zones.extend(attached.is_new.then_some(attached.vlan));
 
         let (Some(local), Some(record)) = (self.ports.get_mut(&id), self.cache.port(id).found())
         else {
@@ -123,18 +109,19 @@ impl Host {
         let ofport = local.vif.ofport.ok_or(Dead::Waiting)?;
         let mut filtered =
             FilteredPort::new(ofport, attached.vlan, local.vif.mac.unwrap_or(record.mac));
-        filtered.uplink = path
-            .bridge()
-            .and_then(|bridge| topology.links[bridge].inner);
+        filtered.uplink = path.bridge().and_then(|bridge| topology.links[bridge].inner);
         describe(&mut filtered, record, presence);
-        if self.is_direct {
-            self.ledgers[BridgeId::INTEGRATION].set(Owner::Direct(id), direct_flows(&filtered));
+        local.paired_macs = filtered.address_pairs.iter().map(|pair| pair.mac()).collect();
+        if local.wiring().is_none() && self.filter.is_blind_to(&local.vif, &filtered) {
+            warn!(
+                "port {id} ({}) is NOT filtered: iptables_hybrid needs it plugged through a Linux bridge",
+                local.vif.name
+            );
         }
+        local.is_direct_stale = true;
 
         let network = self.cache.network(record.network_id).found();
-        let qos_policy = record
-            .qos_policy_id
-            .or(network.and_then(|network| network.qos_policy_id));
+        let qos_policy = record.qos_policy_id.or(network.and_then(|network| network.qos_policy_id));
         let qos_policy = qos_policy.map_or(Lookup::Absent, |policy| self.cache.qos_policy(policy));
         // While a new policy is fetched, the old one's limits hold.
         if qos_policy != Lookup::Unknown || !self.extensions.enforce_qos() {
@@ -147,9 +134,9 @@ impl Host {
                 vlan: filtered.vlan,
                 uplink: filtered.uplink,
                 is_on_physical_network: matches!(path, Path::Provider(..)),
+                is_trunk_member: trunk::is_patch_name(&local.vif.name),
             };
-            self.extensions
-                .set_port(&wired, &mut self.ledgers[BridgeId::INTEGRATION]);
+            self.extensions.set_port(&wired, &mut self.ledgers[BridgeId::INTEGRATION]);
         }
 
         let deadline = local.patience.unwrap_or(now + PATIENCE);
@@ -158,13 +145,7 @@ impl Host {
             Some(_) => self.filter.set_port_with_old_groups(id, filtered)?,
             None => self.filter.set_port(&self.cache, id, filtered)?,
         }
-        Ok(Live {
-            presence,
-            wiring: Some(Wiring {
-                vlan: attached.vlan,
-                path,
-            }),
-        })
+        Ok(Live { presence, wiring: Some(Wiring { vlan: attached.vlan, path }) })
     }
 
     /// When all of a segment's ports get another segmentation id, they keep their local VLAN, and
@@ -183,9 +164,8 @@ impl Host {
         };
         if mapping.segment != *wanted && renumbered == *wanted && all_move() {
             // If the new id already has a VLAN, the ports move to that one instead.
-            let _ = self
-                .vlans
-                .change_segmentation_id(mapping.segment.key(), wanted.segmentation_id);
+            let _ =
+                self.vlans.change_segmentation_id(mapping.segment.key(), wanted.segmentation_id);
         }
     }
 
@@ -193,22 +173,41 @@ impl Host {
     ///
     /// Call it only when the switch has applied all that its database says.
     pub(crate) fn gate<'a>(&mut self, protection: impl Fn(PortId) -> Protection<'a>) {
-        let mut shut: Vec<_> = self.vifs.strangers().filter_map(|vif| vif.ofport).collect();
+        let mut flows = Vec::new();
+        let mut shut = |vif: &Vif, paired_macs: &BTreeSet<MacAddr>| {
+            flows.extend(vif.ofport.map(integration::gate));
+            if let Some(vlan) = access_vlan(vif).filter(|_| self.filter.delivers()) {
+                let macs = vif.mac.iter().chain(paired_macs).filter(|mac| !mac.is_multicast());
+                flows.extend(macs.flat_map(|&mac| integration::shield(vlan, mac)));
+            }
+        };
+        self.vifs.strangers().for_each(|vif| shut(vif, &BTreeSet::new()));
         for (&id, port) in self.ports.iter_mut().filter(|(_, port)| !port.is_ancillary) {
             let vlan = port.wiring().map(|wiring| wiring.vlan);
             let is_tagged = vlan.is_some() && access_vlan(&port.vif) == vlan;
             if port.is_open && !is_tagged {
-                warn!(
-                    "repaired the VLAN of port {id} ({}), which was altered",
-                    port.vif.name
-                );
+                self.tally.repaired_tags += 1;
+                warn!("repaired the VLAN of port {id} ({}), which was altered", port.vif.name);
             }
             port.is_protected = protection(id).is_safe();
-            port.is_open = is_tagged && port.is_protected;
-            shut.extend(port.vif.ofport.filter(|_| !port.is_open));
+            let was_open = std::mem::replace(&mut port.is_open, is_tagged && port.is_protected);
+            if let Some(routers) = self.routers.as_mut().filter(|_| was_open != port.is_open) {
+                routers.dirty.extend(vlan);
+            }
+            // Direct delivery ignores tags, so it must not lead to a VIF that is shut out.
+            if self.is_direct
+                && (std::mem::take(&mut port.is_direct_stale) || was_open != port.is_open)
+            {
+                let filtered = self.filter.policy().port(id).filter(|_| port.is_open);
+                self.ledgers[BridgeId::INTEGRATION]
+                    .set(Owner::Direct(id), filtered.into_iter().flat_map(direct_flows));
+            }
+            if !port.is_open {
+                shut(&port.vif, &port.paired_macs);
+            }
         }
-        self.ledgers[BridgeId::INTEGRATION]
-            .set(Owner::Gate, shut.into_iter().map(integration::gate));
+        self.ledgers[BridgeId::INTEGRATION].set(Owner::Gate, flows);
+        self.route_segments();
     }
 
     /// Queues the status reports that are now true.
@@ -231,15 +230,15 @@ impl Host {
             let is_working = |wiring| {
                 port.is_open && protection(id) == Protection::Current && can_forward(wiring)
             };
+            let works = port.wiring().is_none_or(is_working);
+            self.tally.plugged_at.extend(port.plugged_at.take_if(|_| works && port.is_open));
             let is_broken = match &port.state {
                 Ok(_) => matches!(protection(id), Protection::Refused(_)),
                 Err(dead) => dead.is_failure() || *dead == Dead::AdminDown,
             };
             let report = match (self.cache.port(id).found(), port.state.as_ref()) {
                 (Some(record), _) if is_broken => port.report_broken(record),
-                (Some(record), Ok(&live)) if live.wiring.is_none_or(is_working) => {
-                    port.report_working(live, record)
-                }
+                (Some(record), Ok(&live)) if works => port.report_working(live, record),
                 (Some(_), Ok(_)) => None,
                 _ => {
                     self.status.withdraw(id);
@@ -251,8 +250,7 @@ impl Host {
                 Some(Status::Down) => self.status.down(id),
                 Some(_) => {
                     self.status.up(id);
-                    port.wiring()
-                        .inspect(|wiring| self.peers.port_came_up(wiring.vlan));
+                    port.wiring().inspect(|wiring| self.peers.port_came_up(wiring.vlan));
                 }
                 None => {}
             }
@@ -276,15 +274,9 @@ fn describe(filtered: &mut FilteredPort, record: &Port, presence: Presence) {
 }
 
 fn direct_flows(port: &FilteredPort) -> Vec<Flow> {
-    let pairs = port
-        .address_pairs
-        .iter()
-        .map(|pair| pair.mac())
-        .filter(|&mac| mac != port.mac);
+    let pairs = port.address_pairs.iter().map(|pair| pair.mac()).filter(|&mac| mac != port.mac);
     let shared = pairs.chain(port.replicated.then_some(port.mac));
-    let mut flows: Vec<_> = shared
-        .map(|mac| direct::shared_address(mac, port.vlan))
-        .collect();
+    let mut flows: Vec<_> = shared.map(|mac| direct::shared_address(mac, port.vlan)).collect();
     if !port.replicated {
         flows.extend(direct::port(port.ofport, port.mac, port.vlan, port.uplink));
     }

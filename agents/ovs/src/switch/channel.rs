@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agent_runtime::admin::Counter;
 use ovs_lib::openflow::{self, Connection, FlowEvent, Listener, Scope};
 use ovs_lib::ovsdb;
 use tokio::sync::{Notify, watch};
@@ -40,6 +41,7 @@ pub(super) struct Channel {
     pub(super) accepted: Accepted,
     pub(super) state: watch::Sender<ChannelState>,
     pub(super) wake: Arc<Notify>,
+    pub(super) reconnects: Counter,
 }
 
 impl Channel {
@@ -60,6 +62,7 @@ impl Channel {
             };
             if std::mem::replace(&mut was_lost, true) {
                 info!("reached bridge {} again", self.bridge);
+                self.reconnects.add("bridge", 1);
             }
             self.publish(|state| {
                 (state.connection, state.epoch) = (Some(connection.clone()), state.epoch + 1)

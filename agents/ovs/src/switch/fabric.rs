@@ -96,11 +96,47 @@ pub(super) fn datapath_id(bridge: &BridgeRow) -> Option<u64> {
     u64::from_str_radix(bridge.datapath_id.as_deref()?, 16).ok()
 }
 
+/// What setting the switch up would change, for a dry run.
+pub(crate) fn preview(
+    replica: &Replica,
+    layout: &Layout,
+    topology: &Topology,
+    peers: &BTreeSet<Peer>,
+) -> Vec<String> {
+    let mut changes = Vec::new();
+    let missing =
+        layout.bridges.iter().filter(|&(id, _)| bridge_row(replica, layout, id).is_none());
+    changes.extend(missing.map(|(_, bridge)| format!("bridge {} would be created", bridge.name)));
+    if !configure_bridges(replica, layout).is_empty() {
+        changes.push("bridge settings would be written; a first controller or a new fail mode clears that bridge's flows".into());
+    }
+    let mut fabric = Fabric::default();
+    fabric.plan(&mut Batch::new(), replica, layout, topology, peers, |_| true);
+    let ends = layout.links().flat_map(|(_, link)| [&link.inner, &link.outer]);
+    changes.extend(
+        ends.filter(|&name| !fabric.intact.contains(name))
+            .map(|name| format!("link port {name} would be added or changed")),
+    );
+    let tunnels =
+        tunnel_ports(replica, layout).filter(|tunnel| !fabric.intact.contains(&tunnel.port.name));
+    changes.extend(
+        tunnels
+            .map(|tunnel| format!("tunnel port {} would be changed or removed", tunnel.port.name)),
+    );
+    changes.extend(
+        stray_links(replica, layout)
+            .map(|port| format!("link port {} would be removed", port.name)),
+    );
+    changes
+}
+
 /// Plans the link and tunnel ports, and tells setting up from repairing.
 #[derive(Debug, Default)]
 pub(crate) struct Fabric {
     /// The ports that were last seen as they should be.
     intact: HashSet<String>,
+    /// The repairs that have been planned, for the caller to take.
+    pub(crate) repairs: u64,
 }
 
 impl Fabric {
@@ -123,6 +159,7 @@ impl Fabric {
             layout,
             was_intact: std::mem::take(&mut self.intact),
             intact: &mut self.intact,
+            repairs: &mut self.repairs,
         };
         for (bridge, _) in layout.links() {
             plan.link(bridge, topology.links[bridge].is_whole, is_guarded(bridge));
@@ -141,6 +178,7 @@ struct Plan<'a> {
     layout: &'a Layout,
     was_intact: HashSet<String>,
     intact: &'a mut HashSet<String>,
+    repairs: &'a mut u64,
 }
 
 impl Plan<'_> {
@@ -215,6 +253,7 @@ impl Plan<'_> {
             return;
         }
         if self.was_intact.contains(spec.name()) {
+            *self.repairs += 1;
             warn!("repaired port {} on {}, which was deleted or altered", spec.name(), bridge.name);
         }
         self.batch.ensure_port(self.replica, bridge.id, spec);

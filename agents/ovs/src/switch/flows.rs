@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use agent_pipeline::Ledger;
 use agent_pipeline::tunnel::Learned;
-use ovs_lib::flow::{Flow, FlowFilter, FlowKey, FlowMod, MeterId};
+use agent_runtime::admin::Counter;
+use ovs_lib::flow::{Flow, FlowFilter, FlowMod, MeterId};
 use ovs_lib::openflow::{Connection, Error, Meter, Scope};
 use tokio::sync::watch;
 use tracing::{debug, info, warn};
@@ -22,6 +23,7 @@ pub(crate) struct FlowWriter {
     in_step: Option<(u64, u64)>,
     /// The meters that it had then.
     meters: Meters,
+    repairs: Counter,
 }
 
 type Meters = BTreeMap<MeterId, Meter>;
@@ -29,7 +31,7 @@ type Meters = BTreeMap<MeterId, Meter>;
 /// Something that the switch will not take.
 #[derive(Debug)]
 pub(crate) enum Culprit {
-    Flow(FlowKey),
+    Flow(Flow),
     Meter(MeterId),
 }
 
@@ -52,15 +54,17 @@ impl WriteError {
 
 impl From<Error> for WriteError {
     fn from(source: Error) -> Self {
-        Self {
-            source,
-            culprit: None,
-        }
+        Self { source, culprit: None }
     }
 }
 
 impl FlowWriter {
-    pub(super) fn new(bridge: &str, scope: Scope, channel: watch::Receiver<ChannelState>) -> Self {
+    pub(super) fn new(
+        bridge: &str,
+        scope: Scope,
+        channel: watch::Receiver<ChannelState>,
+        repairs: Counter,
+    ) -> Self {
         Self {
             bridge: bridge.into(),
             scope,
@@ -68,6 +72,7 @@ impl FlowWriter {
             state: ChannelState::default(),
             in_step: None,
             meters: Meters::new(),
+            repairs,
         }
     }
 
@@ -84,11 +89,7 @@ impl FlowWriter {
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        self.channel
-            .borrow()
-            .connection
-            .as_ref()
-            .is_some_and(|connection| !connection.is_closed())
+        self.channel.borrow().connection.as_ref().is_some_and(|connection| !connection.is_closed())
     }
 
     /// Whether the bridge confirmed all that was last written.
@@ -118,7 +119,10 @@ impl FlowWriter {
             let diff = connection.diff_flows(&self.scope, ledger.flows()).await?;
             match before {
                 _ if diff.is_empty() => {}
-                Some(_) => warn!("repaired the flows of {}: {diff}", self.bridge),
+                Some(_) => {
+                    warn!("repaired the flows of {}: {diff}", self.bridge);
+                    self.repairs.add("flows", 1);
+                }
                 None => info!("syncing the flows of {}: {diff}", self.bridge),
             }
             changes = diff.into_mods();
@@ -144,7 +148,7 @@ impl FlowWriter {
             debug!("sending {} flow changes to {}", changes.len(), self.bridge);
         }
         let blame = |index: Option<usize>| match changes.get(index?)? {
-            FlowMod::Add(flow) => Some(Culprit::Flow(flow.key.clone())),
+            FlowMod::Add(flow) => Some(Culprit::Flow(flow.clone())),
             _ => None,
         };
         connection
@@ -165,9 +169,7 @@ impl FlowWriter {
     pub(crate) async fn seed(&self, flows: Vec<Flow>) -> Result<(), Error> {
         if self.dump().await?.is_empty() {
             info!("{} is empty, so it gets its base flows now", self.bridge);
-            self.connection()?
-                .commit(flows.into_iter().map(FlowMod::Add))
-                .await?;
+            self.connection()?.commit(flows.into_iter().map(FlowMod::Add)).await?;
         }
         Ok(())
     }
@@ -181,9 +183,7 @@ impl FlowWriter {
 
     /// Deletes every flow, in every table.
     pub(crate) async fn wipe(&self) -> Result<(), Error> {
-        self.connection()?
-            .commit([FlowMod::Delete(FlowFilter::all())])
-            .await
+        self.connection()?.commit([FlowMod::Delete(FlowFilter::all())]).await
     }
 
     /// Deletes the learned flows that `is_valid` rejects.
@@ -192,18 +192,11 @@ impl FlowWriter {
         is_valid: impl Fn(Learned) -> bool,
     ) -> Result<(), Error> {
         let connection = self.connection()?;
-        let flows = connection
-            .dump_flows(&Learned::candidates())
-            .await?
-            .into_iter();
+        let flows = connection.dump_flows(&Learned::candidates()).await?.into_iter();
         let stale =
             flows.filter(|flow| Learned::from_flow(flow).is_some_and(|learned| !is_valid(learned)));
         connection
-            .commit(
-                stale
-                    .map(|flow| FlowMod::DeleteStrict(flow.key))
-                    .collect::<Vec<_>>(),
-            )
+            .commit(stale.map(|flow| FlowMod::DeleteStrict(flow.key)).collect::<Vec<_>>())
             .await
     }
 }

@@ -9,6 +9,7 @@ mod topology;
 pub(crate) mod trunk;
 pub(crate) mod veth;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,13 +20,15 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 use self::channel::{Channel, ChannelState};
-pub(crate) use self::fabric::Fabric;
+pub(crate) use self::fabric::{Fabric, preview};
 pub(crate) use self::flows::{Culprit, FlowWriter, WriteError};
+pub(crate) use self::support::check_support;
 pub(crate) use self::topology::{
     Ends, Peer, Topology, ancillary_bridges, bridge_row, tunnel_ports,
 };
 use crate::Error;
 use crate::config::{BridgeId, Layout, LinkKind, PerBridge, Settings};
+use crate::tools::metrics::Instruments;
 
 const RETRY: Duration = Duration::from_millis(250);
 
@@ -36,65 +39,62 @@ pub(crate) struct Switch {
     /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
     /// and OpenFlow ports there cannot be trusted.
     is_unsettled: bool,
-    /// The veth links that are known to be up.
-    veth_is_up: PerBridge<bool>,
+    /// The links whose veth pair is known to be up or, for a patch, known to be gone.
+    is_tended: PerBridge<bool>,
     wake: Arc<Notify>,
     _tasks: JoinSet<()>,
 }
 
 impl Switch {
     /// Waits for the switch for as long as it takes, and refuses one that cannot do the job.
-    pub(crate) async fn connect(settings: &Settings) -> Result<Self, Error> {
+    /// Meanwhile, `obstacle` says what it is waiting for.
+    pub(crate) async fn connect(
+        settings: &Settings,
+        instruments: &Instruments,
+        obstacle: &RefCell<String>,
+    ) -> Result<Self, Error> {
         let layout = settings.layout.clone();
-        let (endpoint, options) = settings.ovsdb.clone();
-        let database = ovsdb::Client::with_options(endpoint, options);
-        let listener = patiently(
-            "the controller port; is another agent running?",
-            async || settings.openflow.bind(layout.controller).await,
-        )
-        .await;
-        patiently("Open vSwitch", async || {
+        let database = agent_runtime::connect_ovsdb(settings.ovsdb.clone());
+        let listener =
+            patiently(obstacle, "the controller port; is another agent running?", async || {
+                settings.openflow.bind(layout.controller).await
+            })
+            .await;
+        patiently(obstacle, "Open vSwitch", async || {
             database.connected().await?;
             database.apply(Batch::new()).await
         })
         .await;
-        support::check(&database.replica(), &layout, &support::host_addresses()?)?;
+        check_support(&database.replica(), &layout)?;
 
         let mut tasks = JoinSet::new();
         let (accepted_sender, accepted) = watch::channel(HashMap::new());
         tasks.spawn(channel::accept_controllers(listener, accepted_sender));
         let wake = Arc::new(Notify::new());
-        let tables: Vec<_> = settings
-            .extensions
-            .iter()
-            .flat_map(|extension| extension.tables())
-            .copied()
-            .collect();
+
         let writers = layout.bridges.map(|bridge| {
             let (state, receiver) = watch::channel(ChannelState::default());
             let channel = Channel {
                 bridge: bridge.name.clone(),
-                scope: bridge.role.scope(&tables),
-                socket: settings.run_dir.join(format!("{}.mgmt", bridge.name)),
+                scope: settings.scope(bridge),
+                socket: settings.management_socket(bridge),
                 options: settings.openflow,
                 database: database.clone(),
                 accepted: accepted.clone(),
                 state,
                 wake: Arc::clone(&wake),
+                reconnects: instruments.reconnects.clone(),
             };
             tasks.spawn(channel.run());
-            FlowWriter::new(&bridge.name, bridge.role.scope(&tables), receiver)
+            FlowWriter::new(
+                &bridge.name,
+                settings.scope(bridge),
+                receiver,
+                instruments.repairs.clone(),
+            )
         });
-        let veth_is_up = layout.bridges.map(|_| false);
-        Ok(Self {
-            layout,
-            database,
-            writers,
-            is_unsettled: false,
-            veth_is_up,
-            wake,
-            _tasks: tasks,
-        })
+        let is_tended = layout.bridges.map(|_| false);
+        Ok(Self { layout, database, writers, is_unsettled: false, is_tended, wake, _tasks: tasks })
     }
 
     /// Waits until a bridge connects, disconnects or has its flows changed. It is cancel safe.
@@ -106,6 +106,17 @@ impl Switch {
         self.database.replica().is_connected() && self.writers[BridgeId::INTEGRATION].is_connected()
     }
 
+    /// The parts of the switch that cannot be reached.
+    pub(crate) fn faults(&self) -> Vec<String> {
+        let database = (!self.database.replica().is_connected())
+            .then(|| format!("the database at {} cannot be reached", self.database.endpoint()));
+        let away = self.layout.bridges.iter().filter(|&(id, _)| !self.writers[id].is_connected());
+        database
+            .into_iter()
+            .chain(away.map(|(_, bridge)| format!("bridge {} cannot be reached", bridge.name)))
+            .collect()
+    }
+
     /// Sets the bridges up if they need it, and returns a view of the database that the switch has
     /// applied. While the database is away, that is the last one known.
     pub(crate) async fn survey(&mut self) -> Result<Replica, ovsdb::Error> {
@@ -114,9 +125,7 @@ impl Switch {
         if !setup.is_empty() {
             info!("setting up the bridges");
             // The switch may drop a bridge's flows as it applies this.
-            self.writers
-                .iter_mut()
-                .for_each(|(_, writer)| writer.doubt());
+            self.writers.iter_mut().for_each(|(_, writer)| writer.doubt());
             self.apply(setup).await?;
         }
         // A switch that restarted may have given its ports other numbers.
@@ -142,9 +151,7 @@ impl Switch {
 
     /// Whether a bridge and the integration bridge both have the flows for their link.
     pub(crate) fn is_guarded(&self, bridge: BridgeId) -> bool {
-        [BridgeId::INTEGRATION, bridge]
-            .into_iter()
-            .all(|id| self.writers[id].is_in_step())
+        [BridgeId::INTEGRATION, bridge].into_iter().all(|id| self.writers[id].is_in_step())
     }
 
     /// Makes the veth pairs that are missing. A pair is down until both its ends are guarded.
@@ -158,6 +165,13 @@ impl Switch {
         let mut stale = Batch::new();
         for (bridge, link) in self.layout.links() {
             let LinkKind::Veth { mtu } = link.kind else {
+                // A link that has become a patch leaves its veth pair behind.
+                if topology.links[bridge].is_joined
+                    && !std::mem::replace(&mut self.is_tended[bridge], true)
+                    && let Err(error) = veth::delete(&link.inner).await
+                {
+                    warn!("cannot delete the unused veth pair {}: {error}", link.inner);
+                }
                 continue;
             };
             let (ends, up) = ([&link.inner, &link.outer], topology.links[bridge].is_whole);
@@ -168,7 +182,7 @@ impl Switch {
             };
             let is_due = match up {
                 true => {
-                    !(self.veth_is_up[bridge] && ends.iter().all(is_running))
+                    !(self.is_tended[bridge] && ends.iter().all(is_running))
                         && self.is_guarded(bridge)
                 }
                 false => bridge_row(replica, &self.layout, bridge).is_some(),
@@ -176,15 +190,10 @@ impl Switch {
             if !is_due {
                 continue;
             }
-            let failed = |source| Error::Veth {
-                name: link.inner.clone(),
-                source,
-            };
+            let failed = |source| Error::Veth { name: link.inner.clone(), source };
             let is_new = veth::create(link).await.map_err(failed)?;
-            self.veth_is_up[bridge] = up && !is_new;
-            veth::configure(link, mtu, self.veth_is_up[bridge])
-                .await
-                .map_err(failed)?;
+            self.is_tended[bridge] = up && !is_new;
+            veth::configure(link, mtu, self.is_tended[bridge]).await.map_err(failed)?;
             // The userspace datapath goes on holding a device that has gone.
             if is_new && up {
                 ends.iter()
@@ -202,17 +211,19 @@ impl Switch {
 
 /// Tries until it works, and says once what it waits for.
 async fn patiently<T, E: std::fmt::Display>(
+    obstacle: &RefCell<String>,
     what: &str,
     attempt: impl AsyncFn() -> Result<T, E>,
 ) -> T {
     let mut has_warned = false;
+    obstacle.replace(format!("waiting for {what}"));
     loop {
         match attempt().await {
             Ok(value) => return value,
-            Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                warn!("waiting for {what} ({error})")
-            }
-            Err(_) => {}
+            Err(error) => obstacle.replace(format!("waiting for {what} ({error})")),
+        };
+        if !std::mem::replace(&mut has_warned, true) {
+            warn!("{}", obstacle.borrow());
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -52,12 +52,7 @@ pub(crate) fn plan<'a>(
             continue;
         };
         police(batch, interface, shaping.egress);
-        assign(
-            batch,
-            replica,
-            port,
-            shaping.ingress.map(|limit| limit_profile(interface, limit)),
-        );
+        assign(batch, replica, port, shaping.ingress.map(|limit| limit_profile(interface, limit)));
         if let (Some(kbps), Some(bridge), Some(ofport)) =
             (shaping.minimum_egress, bridge, vif.ofport)
         {
@@ -68,27 +63,23 @@ pub(crate) fn plan<'a>(
                 .insert(ofport.get(), queue(&vif.id, GUARANTEE, ofport.get(), rates));
         }
     }
-    for (id, bridge) in layout
-        .bridges
-        .iter()
-        .filter(|(_, bridge)| matches!(bridge.role, Role::Physical(_)))
+    for (id, bridge) in
+        layout.bridges.iter().filter(|(_, bridge)| matches!(bridge.role, Role::Physical(_)))
     {
-        let profile = guarantees
-            .remove(&id)
-            .map(|queues| htb(&bridge.name, GUARANTEE, queues));
-        let ports = bridge_row(replica, layout, id)
-            .into_iter()
-            .flat_map(|row| replica.ports_of(row));
+        let profile = guarantees.remove(&id).map(|queues| htb(&bridge.name, GUARANTEE, queues));
+        let ports =
+            bridge_row(replica, layout, id).into_iter().flat_map(|row| replica.ports_of(row));
         let is_device = |port: &&PortRow| {
-            replica
-                .interfaces_of(port)
-                .all(|end| ["", "system"].contains(&end.kind.as_str()))
+            replica.interfaces_of(port).all(|end| ["", "system"].contains(&end.kind.as_str()))
         };
         for uplink in ports
             .filter(is_device)
             .filter(|port| bridge.link.iter().all(|link| link.outer != port.name))
         {
-            assign(batch, replica, uplink, profile.clone());
+            // An operator's own queues on an uplink serve more than Neutron's ports.
+            if uplink.qos.and_then(|id| replica.qos(id)).is_none_or(is_ours) {
+                assign(batch, replica, uplink, profile.clone());
+            }
         }
     }
     collect_garbage(batch, replica);
@@ -96,13 +87,9 @@ pub(crate) fn plan<'a>(
 
 /// The switch polices what it receives, which is what the guest sends.
 fn police(batch: &mut Batch, interface: &InterfaceRow, limit: Option<Limit>) {
-    let wanted = limit.map_or([0, 0], |limit| [limit.rate, limit.burst]);
+    let wanted = limit.map_or([0, 0], |limit| [limit.rate, policer_burst(limit)]);
     let [rate, burst] = wanted.map(|value| i64::try_from(value).unwrap_or(i64::MAX));
-    if (
-        interface.ingress_policing_rate,
-        interface.ingress_policing_burst,
-    ) != (rate, burst)
-    {
+    if (interface.ingress_policing_rate, interface.ingress_policing_burst) != (rate, burst) {
         batch
             .edit(interface.id)
             .set("ingress_policing_rate", rate)
@@ -110,22 +97,18 @@ fn police(batch: &mut Batch, interface: &InterfaceRow, limit: Option<Limit>) {
     }
 }
 
+/// A policer queues nothing, so without room for a burst TCP falls far short of the rate.
+fn policer_burst(limit: Limit) -> u64 {
+    if limit.burst == 0 { limit.rate - limit.rate / 5 } else { limit.burst }
+}
+
 fn limit_profile(interface: &InterfaceRow, limit: Limit) -> Profile {
     let name = &interface.name;
     if interface.kind.starts_with("dpdk") {
-        let other_config = numbers([
-            ("cir", bits(limit.rate) / 8),
-            ("cbs", bits(limit.burst) / 8),
-        ]);
-        let columns = Columns {
-            other_config,
-            external_ids: [("id", name)].into_iter().collect(),
-        };
-        return Profile {
-            kind: DPDK_POLICER.into(),
-            columns,
-            queues: BTreeMap::new(),
-        };
+        let other_config =
+            numbers([("cir", bits(limit.rate) / 8), ("cbs", bits(policer_burst(limit)) / 8)]);
+        let columns = Columns { other_config, external_ids: [("id", name)].into_iter().collect() };
+        return Profile { kind: DPDK_POLICER.into(), columns, queues: BTreeMap::new() };
     }
     // Queue 0 takes every packet that no flow sends elsewhere.
     let rates = [("max-rate", bits(limit.rate)), ("burst", bits(limit.burst))];
@@ -134,50 +117,31 @@ fn limit_profile(interface: &InterfaceRow, limit: Limit) -> Profile {
 
 fn htb(id: &str, purpose: &str, queues: BTreeMap<u32, Columns>) -> Profile {
     let external_ids = [("id", id), ("_type", purpose)].into_iter().collect();
-    let columns = Columns {
-        other_config: numbers([("max-rate", NO_CEILING)]),
-        external_ids,
-    };
-    Profile {
-        kind: "linux-htb".into(),
-        columns,
-        queues,
-    }
+    let columns = Columns { other_config: numbers([("max-rate", NO_CEILING)]), external_ids };
+    Profile { kind: "linux-htb".into(), columns, queues }
 }
 
 fn queue(port: &str, purpose: &str, number: u32, rates: [(&str, u64); 2]) -> Columns {
-    let external_ids = [
-        ("port", port),
-        ("type", purpose),
-        ("queue-num", &number.to_string()),
-    ]
-    .into_iter()
-    .collect();
-    Columns {
-        other_config: numbers(rates),
-        external_ids,
-    }
+    let external_ids = [("port", port), ("type", purpose), ("queue-num", &number.to_string())]
+        .into_iter()
+        .collect();
+    Columns { other_config: numbers(rates), external_ids }
 }
 
-/// Points a port at new records. Those that it had are then garbage. An operator's own stay.
+/// Points a port at new records. Those of ours that it had are then garbage.
+///
+/// Nova plugs every VIF with a record of its own, which stays until a limit needs its place.
 fn assign(batch: &mut Batch, replica: &Replica, port: &PortRow, wanted: Option<Profile>) {
-    let present = port.qos.and_then(|id| replica.qos(id));
-    if present.is_some_and(|row| !is_ours(row)) || present.map(|row| read(replica, row)) == wanted {
+    let present = port.qos.and_then(|id| replica.qos(id)).filter(|row| is_ours(row));
+    if present.map(|row| read(replica, row)) == wanted {
         return;
     }
     let id = wanted.map(|profile| {
         let mut insert = |columns: &Columns| batch.insert::<QueueRow>(columns.row());
-        let queues: Vec<_> = profile
-            .queues
-            .iter()
-            .map(|(&number, columns)| (number, insert(columns)))
-            .collect();
+        let queues: Vec<_> =
+            profile.queues.iter().map(|(&number, columns)| (number, insert(columns))).collect();
         batch.insert::<QosRow>(
-            profile
-                .columns
-                .row()
-                .with("type", &profile.kind)
-                .with("queues", Datum::map(queues)),
+            profile.columns.row().with("type", &profile.kind).with("queues", Datum::map(queues)),
         )
     });
     batch.edit(port.id).set("qos", Datum::set(id));
@@ -186,9 +150,8 @@ fn assign(batch: &mut Batch, replica: &Replica, port: &PortRow, wanted: Option<P
 /// Unlike other rows, these outlive the last reference to them.
 fn collect_garbage(batch: &mut Batch, replica: &Replica) {
     let in_use: BTreeSet<_> = replica.ports().filter_map(|port| port.qos).collect();
-    let (unused, kept): (Vec<_>, Vec<_>) = replica
-        .qos_rows()
-        .partition(|row| is_ours(row) && !in_use.contains(&row.id));
+    let (unused, kept): (Vec<_>, Vec<_>) =
+        replica.qos_rows().partition(|row| is_ours(row) && !in_use.contains(&row.id));
     unused.iter().for_each(|row| delete(batch, row.id));
     let in_use: BTreeSet<_> = kept.iter().flat_map(|row| row.queues.values()).collect();
     for row in replica.queues().filter(|row| !in_use.contains(&row.id)) {
@@ -213,9 +176,7 @@ fn read(replica: &Replica, row: &QosRow) -> Profile {
         external_ids: external_ids.clone(),
     };
     let queues = row.queues.iter().filter_map(|(&number, &id)| {
-        replica
-            .queue(id)
-            .map(|queue| (number, columns(&queue.other_config, &queue.external_ids)))
+        replica.queue(id).map(|queue| (number, columns(&queue.other_config, &queue.external_ids)))
     });
     Profile {
         kind: row.kind.clone(),
@@ -226,21 +187,14 @@ fn read(replica: &Replica, row: &QosRow) -> Profile {
 
 impl Columns {
     fn row(&self) -> Row {
-        let (other_config, external_ids) = (
-            Datum::map(self.other_config.iter()),
-            Datum::map(self.external_ids.iter()),
-        );
-        Row::new()
-            .with("other_config", other_config)
-            .with("external_ids", external_ids)
+        let (other_config, external_ids) =
+            (Datum::map(self.other_config.iter()), Datum::map(self.external_ids.iter()));
+        Row::new().with("other_config", other_config).with("external_ids", external_ids)
     }
 }
 
 fn numbers<const N: usize>(pairs: [(&str, u64); N]) -> StringMap {
-    pairs
-        .into_iter()
-        .map(|(key, value)| (key, value.to_string()))
-        .collect()
+    pairs.into_iter().map(|(key, value)| (key, value.to_string())).collect()
 }
 
 fn bits(kilobits: u64) -> u64 {

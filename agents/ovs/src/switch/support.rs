@@ -12,7 +12,7 @@ use crate::config::{Layout, Role};
 const MINIMUM_VERSION: (u32, u32) = (3, 0);
 
 /// Checks a switch whose `ovs-vswitchd` has run, and so has written what it supports.
-pub(super) fn check(replica: &Replica, layout: &Layout, addresses: &[IpAddr]) -> Result<(), Error> {
+pub(crate) fn check_support(replica: &Replica, layout: &Layout) -> Result<(), Error> {
     if let Some(root) = replica.root() {
         check_features(root, layout)?;
     }
@@ -25,7 +25,7 @@ pub(super) fn check(replica: &Replica, layout: &Layout, addresses: &[IpAddr]) ->
         }
     }
     match &layout.overlay {
-        Some(overlay) if !addresses.contains(&overlay.local_ip) => {
+        Some(overlay) if !host_addresses()?.contains(&overlay.local_ip) => {
             Err(Error::LocalIp(overlay.local_ip))
         }
         _ => Ok(()),
@@ -61,7 +61,7 @@ fn major_and_minor(version: &str) -> Option<(u32, u32)> {
 }
 
 /// The addresses on this host's interfaces.
-pub(super) fn host_addresses() -> Result<Vec<IpAddr>, Error> {
+fn host_addresses() -> Result<Vec<IpAddr>, Error> {
     let interfaces = nix::ifaddrs::getifaddrs().map_err(|errno| Error::Addresses(errno.into()))?;
     let address = |socket: nix::sys::socket::SockaddrStorage| {
         let v4 = socket.as_sockaddr_in().map(|v4| v4.ip().into());

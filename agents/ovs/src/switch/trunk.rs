@@ -40,17 +40,13 @@ pub(crate) fn bridge_name(trunk: TrunkId) -> String {
 }
 
 pub(crate) fn bridges(replica: &Replica) -> impl Iterator<Item = &BridgeRow> {
-    replica
-        .bridges()
-        .filter(|bridge| bridge.name.starts_with(BRIDGE_PREFIX))
+    replica.bridges().filter(|bridge| bridge.name.starts_with(BRIDGE_PREFIX))
 }
 
 /// The instance's VIF on a trunk bridge.
 pub(crate) fn parent(replica: &Replica, bridge: &BridgeRow) -> Option<(PortId, Vif)> {
-    let vif = replica
-        .vifs(bridge)
-        .filter(|vif| !is_patch_name(&vif.name))
-        .max_by_key(Vif::precedence)?;
+    let vif =
+        replica.vifs(bridge).filter(|vif| !is_patch_name(&vif.name)).max_by_key(Vif::precedence)?;
     Some((vif.id.parse().ok()?, vif))
 }
 
@@ -78,11 +74,7 @@ pub(crate) fn plan<'a>(
                         .map(String::from),
                 );
             }
-            Wanted::Trunk {
-                id,
-                parent,
-                subports,
-            } => {
+            Wanted::Trunk { id, parent, subports } => {
                 for (kind, member) in [(PARENT, &parent)]
                     .into_iter()
                     .chain(subports.iter().map(|member| (SUBPORT, member)))
@@ -91,13 +83,7 @@ pub(crate) fn plan<'a>(
                         ['i', 't'].map(|end| format!("{kind}{end}-{}", member.port.prefix(11)));
                     // A port that two trunks claim for a moment stays with the first.
                     if kept.insert(inner.clone()) {
-                        join(
-                            batch,
-                            replica,
-                            member,
-                            (integration.id, &inner),
-                            (bridge.id, &outer),
-                        );
+                        join(batch, replica, member, (integration.id, &inner), (bridge.id, &outer));
                         kept.insert(outer);
                     }
                 }
@@ -105,10 +91,7 @@ pub(crate) fn plan<'a>(
             }
         }
     }
-    for port in bridges(replica)
-        .chain([integration])
-        .flat_map(|bridge| patches(replica, bridge))
-    {
+    for port in bridges(replica).chain([integration]).flat_map(|bridge| patches(replica, bridge)) {
         if !kept.contains(&port.name) {
             batch.delete_port(port.id);
         }
@@ -151,10 +134,7 @@ fn label(batch: &mut Batch, vif: &Vif, bridge: &str, trunk: TrunkId, subports: &
         ("trunk_id", trunk.to_string()),
         ("subport_ids", serde_json::json!(ids).to_string()),
     ];
-    if labels
-        .iter()
-        .any(|(key, value)| vif.external_ids.get(key) != Some(value))
-    {
+    if labels.iter().any(|(key, value)| vif.external_ids.get(key) != Some(value)) {
         batch.edit(vif.interface).external_ids(labels);
     }
 }
@@ -163,17 +143,17 @@ fn patches<'a>(
     replica: &'a Replica,
     bridge: &BridgeRow,
 ) -> impl Iterator<Item = &'a PortRow> + use<'a> {
-    let is_patch = |port: &PortRow| {
-        replica
-            .interfaces_of(port)
-            .all(|interface| interface.kind == "patch")
-    };
-    replica
-        .ports_of(bridge)
-        .filter(move |port| is_patch_name(&port.name) && is_patch(port))
+    let is_patch =
+        |port: &PortRow| replica.interfaces_of(port).all(|interface| interface.kind == "patch");
+    replica.ports_of(bridge).filter(move |port| is_patch_name(&port.name) && is_patch(port))
 }
 
-fn is_patch_name(name: &str) -> bool {
+/// Whether a trunk bridge has no port but its own and our patches.
+pub(crate) fn is_empty(replica: &Replica, bridge: &BridgeRow) -> bool {
+    replica.ports_of(bridge).all(|port| port.name == bridge.name || is_patch_name(&port.name))
+}
+
+pub(crate) fn is_patch_name(name: &str) -> bool {
     let end = name.strip_prefix(PARENT).or(name.strip_prefix(SUBPORT));
     end.is_some_and(|end| end.starts_with("i-") || end.starts_with("t-"))
 }

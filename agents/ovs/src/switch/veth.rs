@@ -22,9 +22,7 @@ pub(super) async fn create(link: &Link) -> io::Result<bool> {
         // The builder would bring one end up before it is safe to.
         (pair.header.flags, pair.header.change_mask) = Default::default();
         netlink.link().add(pair).execute().await?;
-        [&link.inner, &link.outer]
-            .into_iter()
-            .for_each(|name| silence_ipv6(name));
+        [&link.inner, &link.outer].into_iter().for_each(|name| silence_ipv6(name));
         Ok(true)
     })
     .await
@@ -49,12 +47,9 @@ pub(super) async fn configure(link: &Link, mtu: Option<u32>, up: bool) -> io::Re
 /// Deletes a device and its peer, if it exists and is a veth. Returns whether it did.
 pub(crate) async fn delete(name: &str) -> io::Result<bool> {
     with_netlink(async |netlink| match find(netlink, name).await? {
-        Some(device) if is_veth(&device) => netlink
-            .link()
-            .del(device.header.index)
-            .execute()
-            .await
-            .map(|()| true),
+        Some(device) if is_veth(&device) => {
+            netlink.link().del(device.header.index).execute().await.map(|()| true)
+        }
         _ => Ok(false),
     })
     .await
@@ -62,10 +57,7 @@ pub(crate) async fn delete(name: &str) -> io::Result<bool> {
 
 /// Without this, the host would solicit routers on a tenant's flat network, and be reachable from it.
 fn silence_ipv6(device: &str) {
-    match std::fs::write(
-        format!("/proc/sys/net/ipv6/conf/{device}/disable_ipv6"),
-        "1",
-    ) {
+    match std::fs::write(format!("/proc/sys/net/ipv6/conf/{device}/disable_ipv6"), "1") {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             warn!("cannot turn IPv6 off on {device}: {error}");
         }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use agent_rpc::plugin::Filter;
 use agent_rpc::resources::PortStatus;
 use neutron_types::LocalVlan;
 
 use super::World;
 use super::cloud::{NETWORKS, VLAN_NETWORK, group_id, port_id};
 use crate::config::BridgeId;
-use crate::host::Status;
+use crate::host::{Answer, Status};
 
 const OPENFLOW: &str = "l2_population = true\n[securitygroup]\nfirewall_driver = openvswitch";
 
@@ -113,4 +114,79 @@ fn running_out_of_vlans_fails_one_port_until_a_vlan_is_free() {
     world.host.vlans.detach(neutron_types::PortId::from_u128(1 << 64));
     world.settle();
     assert!(world.is_open(port_id(1)));
+}
+
+#[test]
+fn one_unanswered_request_for_a_dump_removes_no_entry() {
+    let mut world = World::new(OPENFLOW);
+    world.cloud.bind(NETWORKS, Some(1));
+    boot(&mut world, &[0]);
+    world.host.resync();
+    world.serve();
+    assert_eq!(world.dumps.drain(..).count(), 1);
+    assert_eq!(world.settle_for_good(), 0);
+    assert_eq!(world.tunnels.len(), 1);
+}
+
+#[test]
+fn a_dying_port_is_shielded_until_it_has_left_its_vlan() {
+    let mut world = World::new(OPENFLOW);
+    boot(&mut world, &[0]);
+    let shield = agent_pipeline::integration::shield(LocalVlan::MIN, super::cloud::mac(0));
+    let is_shielded = |world: &World| {
+        shield.iter().all(|flow| world.flows[BridgeId::INTEGRATION].contains_key(&flow.key))
+    };
+    world.cloud.change_port(0, |port| port.admin_state_up = false);
+    world.deliver_pushes();
+    world.round();
+    assert!(is_shielded(&world));
+    world.round();
+    assert!(!is_shielded(&world));
+}
+
+#[test]
+fn a_port_stays_open_until_its_first_groups_have_come() {
+    let mut world = World::new(OPENFLOW);
+    world.cloud.add_rule(0, 1111, None);
+    world.cloud.change_port(0, |port| port.port_security = false);
+    boot(&mut world, &[0]);
+    world.cloud.change_port(0, |port| {
+        (port.port_security, port.security_groups) = (true, vec![group_id(0)])
+    });
+    world.deliver_pushes();
+    assert_eq!(world.round(), 0);
+    world.settle();
+    assert!(admits(&world, 1111));
+}
+
+#[test]
+fn a_pull_that_keeps_failing_holds_up_the_first_sync_only_while_no_other_succeeds() {
+    let mut world = World::new(OPENFLOW);
+    world.cloud.add_rule(0, 1111, Some(1));
+    world.cloud.change_port(0, |port| port.security_groups = vec![group_id(0)]);
+    boot(&mut world, &[0, 1]);
+    world.restart();
+    let run_without_members = |world: &mut World| {
+        for _ in 0..20 {
+            world.now += Duration::from_secs(60);
+            world.round();
+            world.serve();
+            for answer in std::mem::take(&mut world.answers) {
+                let answer = match answer {
+                    Answer::Pull(request, _) if matches!(request.filter(), Filter::Members(_)) => {
+                        Answer::Pull(request, Err(agent_rpc::Error::Closed))
+                    }
+                    other => other,
+                };
+                world.host.answer(answer, world.now);
+            }
+        }
+    };
+    run_without_members(&mut world);
+    assert!(!world.host.is_synced());
+
+    world.cloud.bind(VLAN_NETWORK, Some(0));
+    world.plug(VLAN_NETWORK);
+    run_without_members(&mut world);
+    assert_eq!([0, 1, VLAN_NETWORK].map(|n| world.is_open(port_id(n))), [false, true, true]);
 }

@@ -32,11 +32,7 @@ pub(super) fn endpoint(host: u8) -> IpAddr {
 }
 
 fn host_name(host: u8) -> String {
-    if host == 0 {
-        "here".into()
-    } else {
-        format!("host{host}")
-    }
+    if host == 0 { "here".into() } else { format!("host{host}") }
 }
 
 fn network_id(n: u8) -> NetworkId {
@@ -77,9 +73,7 @@ impl Cloud {
         Self {
             ports: BTreeMap::new(),
             networks: networks.collect(),
-            groups: (0..GROUPS)
-                .map(|n| (group_id(n), SecurityGroup::new(group_id(n))))
-                .collect(),
+            groups: (0..GROUPS).map(|n| (group_id(n), SecurityGroup::new(group_id(n)))).collect(),
             addresses: AddressGroup::new(ADDRESSES),
             policy: QosPolicy::new(POLICY),
             deleted: BTreeSet::new(),
@@ -99,27 +93,21 @@ impl Cloud {
             let mut port = Port::new(port_id(n), network_id(n % NETWORKS), mac(n));
             (port.device_owner, port.admin_state_up, port.port_security) =
                 ("compute:nova".into(), true, true);
-            port.fixed_ips.push(FixedIp {
-                subnet_id: SubnetId::from_u128(1),
-                ip: [10, 0, 0, n].into(),
-            });
+            port.fixed_ips
+                .push(FixedIp { subnet_id: SubnetId::from_u128(1), ip: [10, 0, 0, n].into() });
             port.status = PortStatus::Down;
             port
         });
         port.revision += 1;
         change(port);
-        self.pushes
-            .push(Push::Updated(Resource::Port(Box::new(port.clone()))));
+        self.pushes.push(Push::Updated(Resource::Port(Box::new(port.clone()))));
     }
 
     pub(super) fn bind(&mut self, n: u8, host: Option<u8>) {
         let segment = self.networks[&network_id(n % NETWORKS)].segments[0].clone();
         self.announcing(n, |cloud| {
             cloud.change_port(n, |port| {
-                port.bindings = host
-                    .iter()
-                    .map(|&host| Binding::new(host_name(host)))
-                    .collect();
+                port.bindings = host.iter().map(|&host| Binding::new(host_name(host))).collect();
                 port.levels = host
                     .iter()
                     .map(|&host| BindingLevel::new(host_name(host), segment.clone()))
@@ -132,8 +120,7 @@ impl Cloud {
     pub(super) fn delete_port(&mut self, n: u8) {
         self.announcing(n, |cloud| drop(cloud.ports.remove(&port_id(n))));
         self.deleted.insert(port_id(n));
-        self.pushes
-            .push(Push::Deleted(ResourceId::Port(port_id(n))));
+        self.pushes.push(Push::Deleted(ResourceId::Port(port_id(n))));
     }
 
     /// `remote` is a group's number, or one past the last for the address group.
@@ -155,32 +142,27 @@ impl Cloud {
         let group = self.groups.get_mut(&group_id(group)).unwrap();
         if !group.rules.is_empty() {
             group.revision += 1;
-            self.pushes
-                .push(Push::Deleted(ResourceId::Rule(group.rules.remove(0).id)));
+            self.pushes.push(Push::Deleted(ResourceId::Rule(group.rules.remove(0).id)));
         }
     }
 
     pub(super) fn set_address(&mut self, n: u8) {
         self.addresses.revision += 1;
         self.addresses.addresses = vec![IpAddr::from([10, 1, 0, n]).into()];
-        self.pushes.push(Push::Updated(Resource::AddressGroup(
-            self.addresses.clone(),
-        )));
+        self.pushes.push(Push::Updated(Resource::AddressGroup(self.addresses.clone())));
     }
 
     pub(super) fn set_dscp(&mut self, dscp_mark: u8) {
         self.policy.revision += 1;
         self.policy.rules = vec![QosRule::DscpMarking { dscp_mark }];
-        self.pushes
-            .push(Push::Updated(Resource::QosPolicy(self.policy.clone())));
+        self.pushes.push(Push::Updated(Resource::QosPolicy(self.policy.clone())));
     }
 
     pub(super) fn renumber_vlan(&mut self, tag: u32) {
         let network = self.networks.get_mut(&network_id(VLAN_NETWORK)).unwrap();
         network.revision += 1;
         network.segments[0].segmentation_id = Some(SegmentationId(tag));
-        self.pushes
-            .push(Push::Updated(Resource::Network(network.clone())));
+        self.pushes.push(Push::Updated(Resource::Network(network.clone())));
     }
 
     /// The answer to a request, and the dumps that it causes.
@@ -190,14 +172,12 @@ impl Cloud {
                 let pulled = self.pull(request.filter());
                 (Answer::Pull(request, Ok(pulled)), Vec::new())
             }
-            Request::TunnelSync(kind, _) => (
-                Answer::TunnelSync(kind, Some((0..3).map(endpoint).collect())),
-                Vec::new(),
-            ),
-            Request::DvrMacs => (
-                Answer::DvrMacs(Some((mac(240), (240..243).map(mac).collect()))),
-                Vec::new(),
-            ),
+            Request::TunnelSync(kind, _) => {
+                (Answer::TunnelSync(kind, Some((0..3).map(endpoint).collect())), Vec::new())
+            }
+            Request::DvrMacs => {
+                (Answer::DvrMacs(Some((mac(240), (240..243).map(mac).collect()))), Vec::new())
+            }
             Request::Trunk(..) => unreachable!("the model switch has no trunk bridge"),
             Request::Report(report, segments) => {
                 let mut dumps = Vec::new();
@@ -222,14 +202,7 @@ impl Cloud {
                         dumps.push(Notification::FdbAdd(self.message(network, true, entries)));
                     }
                 }
-                (
-                    Answer::Report {
-                        report,
-                        segments,
-                        failed: Vec::new(),
-                    },
-                    dumps,
-                )
+                (Answer::Report { report, segments, failed: Vec::new() }, dumps)
             }
         }
     }
@@ -247,14 +220,12 @@ impl Cloud {
             Filter::Members(ids) => {
                 ports(&|port| port.security_groups.iter().any(|id| ids.contains(id)))
             }
-            Filter::Networks(ids) => ids
-                .iter()
-                .map(|id| Resource::Network(self.networks[id].clone()))
-                .collect(),
-            Filter::SecurityGroups(ids) => ids
-                .iter()
-                .map(|id| Resource::SecurityGroup(self.groups[id].clone()))
-                .collect(),
+            Filter::Networks(ids) => {
+                ids.iter().map(|id| Resource::Network(self.networks[id].clone())).collect()
+            }
+            Filter::SecurityGroups(ids) => {
+                ids.iter().map(|id| Resource::SecurityGroup(self.groups[id].clone())).collect()
+            }
             Filter::QosPolicies(_) => vec![Resource::QosPolicy(self.policy.clone())],
             _ => vec![Resource::AddressGroup(self.addresses.clone())],
         }
@@ -271,30 +242,16 @@ impl Cloud {
             false,
             &before - &after,
         )));
-        self.fdb_changes.push(Notification::FdbAdd(self.message(
-            network,
-            false,
-            &after - &before,
-        )));
+        self.fdb_changes.push(Notification::FdbAdd(self.message(network, false, &after - &before)));
     }
 
     /// What other hosts have on a network: each one's ports, and `None` for its place in the flood.
     fn entries(&self, network: NetworkId) -> BTreeSet<(u8, Option<FdbEntry>)> {
-        let ports = self
-            .ports
-            .values()
-            .filter(|port| port.network_id == network);
+        let ports = self.ports.values().filter(|port| port.network_id == network);
         let remote =
             ports.filter_map(|port| Some((host_of(port).filter(|&host| host != 0)?, port)));
-        let entry = |port: &Port| {
-            Some(FdbEntry {
-                mac: port.mac,
-                ip: port.fixed_ips[0].ip,
-            })
-        };
-        remote
-            .flat_map(|(host, port)| [(host, None), (host, entry(port))])
-            .collect()
+        let entry = |port: &Port| Some(FdbEntry { mac: port.mac, ip: port.fixed_ips[0].ip });
+        remote.flat_map(|(host, port)| [(host, None), (host, entry(port))]).collect()
     }
 
     fn message(
@@ -303,32 +260,18 @@ impl Cloud {
         direct: bool,
         entries: BTreeSet<(u8, Option<FdbEntry>)>,
     ) -> Fdb {
-        let Segment {
-            network_type,
-            segmentation_id,
-            ..
-        } = self.networks[&id].segments[0].clone();
+        let Segment { network_type, segmentation_id, .. } = self.networks[&id].segments[0].clone();
         let peer = |(host, entry): (u8, Option<FdbEntry>)| FdbPeer {
             endpoint: endpoint(host),
             flood: entry.is_none(),
             entries: entry.into_iter().collect(),
         };
         let peers = entries.into_iter().map(peer).collect();
-        Fdb {
-            direct,
-            networks: vec![FdbNetwork {
-                id,
-                network_type,
-                segmentation_id,
-                peers,
-            }],
-        }
+        Fdb { direct, networks: vec![FdbNetwork { id, network_type, segmentation_id, peers }] }
     }
 }
 
 pub(super) fn host_of(port: &Port) -> Option<u8> {
-    (0..3).find(|&host| {
-        port.active_binding()
-            .is_some_and(|binding| binding.host == host_name(host))
-    })
+    (0..3)
+        .find(|&host| port.active_binding().is_some_and(|binding| binding.host == host_name(host)))
 }

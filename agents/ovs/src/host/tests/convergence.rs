@@ -87,10 +87,8 @@ fn apply(world: &mut World, step: Step) {
         }
         Step::Bind(n, to) => cloud.bind(n, to),
         Step::SetGroups(n, bits) => cloud.change_port(n, |port| {
-            port.security_groups = (0..GROUPS)
-                .filter(|group| bits >> group & 1 == 1)
-                .map(group_id)
-                .collect();
+            port.security_groups =
+                (0..GROUPS).filter(|group| bits >> group & 1 == 1).map(group_id).collect();
         }),
         Step::SetAdminState(n, up) => cloud.change_port(n, |port| port.admin_state_up = up),
         Step::SetPair(n, pair) => cloud.change_port(n, |port| {
@@ -109,12 +107,8 @@ fn apply(world: &mut World, step: Step) {
             cloud.change_port(n, |port| port.qos_policy_id = has.then_some(POLICY))
         }
         Step::SetIsRouter(n, is) => cloud.change_port(n, |port| {
-            port.device_owner = if is {
-                "network:router_interface_distributed"
-            } else {
-                "compute:nova"
-            }
-            .into();
+            port.device_owner =
+                if is { "network:router_interface_distributed" } else { "compute:nova" }.into();
         }),
         Step::Renumber(tag) => cloud.renumber_vlan(tag),
         Step::Plug(n) => world.plug(n),
@@ -125,12 +119,10 @@ fn apply(world: &mut World, step: Step) {
             cloud.pushes.extend(push.clone().filter(|_| again));
             host.notify(Notification::Pushes(push.into_iter().collect()));
         }
-        Step::FdbChange => take(&mut cloud.fdb_changes, 0)
-            .into_iter()
-            .for_each(|change| host.notify(change)),
-        Step::Dump => take(&mut world.dumps, 0)
-            .into_iter()
-            .for_each(|dump| host.notify(dump)),
+        Step::FdbChange => {
+            take(&mut cloud.fdb_changes, 0).into_iter().for_each(|change| host.notify(change))
+        }
+        Step::Dump => take(&mut world.dumps, 0).into_iter().for_each(|dump| host.notify(dump)),
         Step::Answer(index) => take(&mut world.answers, index)
             .into_iter()
             .for_each(|answer| host.answer(answer, world.now)),

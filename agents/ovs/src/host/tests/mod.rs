@@ -4,6 +4,8 @@
 mod behaviour;
 mod cloud;
 mod convergence;
+mod limits;
+mod routing;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -65,14 +67,8 @@ impl World {
 
     fn plug(&mut self, n: u8) {
         self.plugs += 1;
-        self.vifs.insert(
-            n,
-            Plugged {
-                serial: 100 + self.plugs,
-                tag: None,
-                other_config: Vec::new(),
-            },
-        );
+        self.vifs
+            .insert(n, Plugged { serial: 100 + self.plugs, tag: None, other_config: Vec::new() });
     }
 
     /// Replaces the agent with one that remembers nothing.
@@ -122,12 +118,8 @@ impl World {
     }
 
     fn edit_database(&mut self) {
-        self.tunnels = self
-            .host
-            .wanted_tunnels()
-            .into_iter()
-            .map(|peer| (peer, tunnel_port(peer)))
-            .collect();
+        self.tunnels =
+            self.host.wanted_tunnels().into_iter().map(|peer| (peer, tunnel_port(peer))).collect();
         for (&n, vif) in &mut self.vifs {
             let Some(mapping) = self.host.vlans.by_port(port_id(n)) else {
                 vif.tag = Some(LocalVlan::DEAD_TAG);
@@ -135,24 +127,15 @@ impl World {
             };
             vif.tag = Some(mapping.vlan.get());
             let record = super::vifs::record(mapping).into_iter();
-            vif.other_config = record
-                .filter_map(|(key, value)| Some((key, value?)))
-                .collect();
+            vif.other_config = record.filter_map(|(key, value)| Some((key, value?))).collect();
         }
-        self.host
-            .unpurged_vlans()
-            .into_iter()
-            .for_each(|vlan| self.host.confirm_purged(vlan));
+        self.host.unpurged_vlans().into_iter().for_each(|vlan| self.host.confirm_purged(vlan));
     }
 
     /// Lets the server work through the host's requests. The answers stay on their way.
     fn serve(&mut self) {
         self.host.absorb(self.now);
-        for request in self
-            .host
-            .start_pulls()
-            .chain(self.host.start_reports(2, self.now))
-        {
+        for request in self.host.start_pulls().chain(self.host.start_reports(2, self.now)) {
             let (answer, dumps) = self.cloud.serve(request);
             self.answers.push(answer);
             self.dumps.extend(dumps);
@@ -160,8 +143,7 @@ impl World {
     }
 
     fn deliver_pushes(&mut self) {
-        self.host
-            .notify(Notification::Pushes(std::mem::take(&mut self.cloud.pushes)));
+        self.host.notify(Notification::Pushes(std::mem::take(&mut self.cloud.pushes)));
     }
 
     /// Runs until nothing is left to do. Returns how many flows changed meanwhile.
@@ -172,16 +154,10 @@ impl World {
             self.deliver_pushes();
             let news = self.cloud.fdb_changes.drain(..).chain(self.dumps.drain(..));
             news.for_each(|notification| self.host.notify(notification));
-            self.answers
-                .drain(..)
-                .for_each(|answer| self.host.answer(answer, self.now));
+            self.answers.drain(..).for_each(|answer| self.host.answer(answer, self.now));
             changed += self.round();
             self.serve();
-            quiet_rounds = if self.answers.is_empty() {
-                quiet_rounds + 1
-            } else {
-                0
-            };
+            quiet_rounds = if self.answers.is_empty() { quiet_rounds + 1 } else { 0 };
             if quiet_rounds == 3 {
                 return changed;
             }
@@ -207,18 +183,9 @@ impl World {
         let mut links = self.settings.layout.bridges.map(|_| Ends::default());
         for (number, (_, ends)) in (0..).zip(links.iter_mut()).skip(1) {
             let port = Some(OfPort::new(number));
-            *ends = Ends {
-                inner: port,
-                outer: port,
-                is_whole: true,
-                is_joined: true,
-            };
+            *ends = Ends { inner: port, outer: port, is_whole: true, is_joined: true };
         }
-        Topology {
-            links,
-            tunnels: self.tunnels.clone(),
-            strays: Vec::new(),
-        }
+        Topology { links, tunnels: self.tunnels.clone(), strays: Vec::new() }
     }
 
     fn replica(&self) -> Replica {
@@ -254,8 +221,6 @@ impl World {
 }
 
 fn tunnel_port((kind, remote): Peer) -> OfPort {
-    let host = (0..3)
-        .find(|&host| cloud::endpoint(host) == remote)
-        .unwrap();
+    let host = (0..3).find(|&host| cloud::endpoint(host) == remote).unwrap();
     OfPort::new(u32::from(host) + if kind == TunnelType::Gre { 10 } else { 20 })
 }

@@ -1,0 +1,112 @@
+//! The `flows` subcommand.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use agent_pipeline::firewall::Remote;
+use agent_pipeline::{Owner, Subject};
+use agent_runtime::admin::{Reply, by_prefix};
+use neutron_types::PortId;
+use ovs_lib::flow::{Field, Flow};
+use serde_json::json;
+
+use crate::config::BridgeId;
+use crate::host::Host;
+
+impl Host {
+    /// The desired flows, all of them or those for one port or one network.
+    pub(crate) fn list_flows(
+        &self,
+        port: Option<&str>,
+        network: Option<&str>,
+    ) -> Result<Reply, String> {
+        let mut ports = BTreeSet::new();
+        let mut subjects = BTreeSet::new();
+        if let Some(prefix) = port {
+            ports.insert(by_prefix("port", prefix, self.ports.keys().copied())?);
+        }
+        if let Some(prefix) = network {
+            let id = by_prefix(
+                "network",
+                prefix,
+                self.vlans.iter().map(|mapping| mapping.segment.network),
+            )?;
+            for mapping in self.vlans.by_network(id) {
+                subjects.insert(Subject::Segment(mapping.vlan));
+                ports.extend(&mapping.vif_ports);
+            }
+        }
+        subjects.extend(ports.iter().flat_map(|&id| self.subjects_of(id)));
+
+        let (mut text, mut rows) = (String::new(), Vec::new());
+        for (id, bridge) in self.layout.bridges.iter() {
+            for flow in self.ledgers[id].flows() {
+                let owners: BTreeSet<_> = self.ledgers[id].owners(&flow.key).collect();
+                let is_wanted = (port, network) == (None, None)
+                    || owners.iter().any(|owner| subjects.contains(&owner.subject()))
+                    || id == BridgeId::INTEGRATION
+                        && ports.iter().any(|&port| self.names(&flow, &owners, port));
+                let Some(owner) = owners.first().filter(|_| is_wanted) else { continue };
+                let (feature, object) = (self.feature_of(*owner), self.describe(owner.subject()));
+                let _ = writeln!(text, "{flow}  # {}: {feature}, {object}", bridge.name);
+                rows.push(json!({"bridge": bridge.name, "flow": flow.to_string(), "feature": feature, "object": object}));
+            }
+        }
+        Ok(Reply::new(text, json!({"flows": rows})))
+    }
+
+    /// A port, its groups, and the remotes that their rules name.
+    fn subjects_of(&self, id: PortId) -> Vec<Subject> {
+        let mut subjects = vec![Subject::Port(id)];
+        for &group in self.filter.policy().port(id).iter().flat_map(|port| &port.groups) {
+            subjects.push(Subject::Rules(group));
+            for rule in
+                self.cache.security_group(group).found().iter().flat_map(|group| &group.rules)
+            {
+                let remote = rule
+                    .remote_group
+                    .map(Remote::Group)
+                    .or(rule.remote_address_group.map(Remote::Addresses));
+                subjects.extend(remote.map(Subject::Members));
+            }
+        }
+        subjects
+    }
+
+    /// Whether a flow that is not a port's own picks that port out, as a gate or a delivery does.
+    fn names(&self, flow: &Flow, owners: &BTreeSet<Owner>, id: PortId) -> bool {
+        let Some(port) = self.ports.get(&id) else { return false };
+        let is_on_segment = port.wiring().is_some_and(|wiring| {
+            owners.iter().any(|owner| owner.subject() == Subject::Segment(wiring.vlan))
+        });
+        let is_addressed = port
+            .vif
+            .mac
+            .is_some_and(|mac| flow.key.matches.get(Field::ETH_DST) == Some(mac.to_u64().into()));
+        flow.key.matches.get_in_port() == port.vif.ofport || is_on_segment && is_addressed
+    }
+
+    fn feature_of(&self, owner: Owner) -> &'static str {
+        match owner {
+            Owner::Extension(index, _) => {
+                self.extensions.names().nth(index).unwrap_or(owner.feature())
+            }
+            _ => owner.feature(),
+        }
+    }
+
+    fn describe(&self, subject: Subject) -> String {
+        match subject {
+            Subject::Port(id) => format!("port {id}"),
+            Subject::Segment(vlan) => match self.vlans.by_vlan(vlan) {
+                Some(mapping) => format!("network {}", mapping.segment.network),
+                None => format!("local VLAN {vlan}"),
+            },
+            Subject::Rules(id) | Subject::Members(Remote::Group(id)) => {
+                format!("security group {id}")
+            }
+            Subject::Members(Remote::Addresses(id)) => format!("address group {id}"),
+            _ => "this host".into(),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Answers the operator's calls from the main loop's state.
+
+use std::time::Duration;
+
+use agent_rpc::PluginClient;
+use agent_rpc::plugin::Filter;
+use agent_rpc::resources::Resource;
+use agent_runtime::admin::{Admin, Call, Reply, Responder, Status};
+use serde_json::json;
+use tokio::task::JoinSet;
+
+use crate::host::{Fetched, Unknowns};
+use crate::pass::Reconciler;
+use crate::server::Server;
+use crate::tools::metrics::Instruments;
+use crate::tools::{Explain, Query};
+
+const LOOKUP_DEADLINE: Duration = Duration::from_secs(10);
+const MAX_LOOKUPS: usize = 8;
+
+/// A call, or an `explain` for which the server has now been heard.
+pub(crate) enum Errand {
+    Call(Call<Query>),
+    Explain(Explain, Result<Fetched, String>, Responder<Result<Reply, String>>),
+}
+
+pub(crate) struct Operator {
+    admin: Admin<Query>,
+    instruments: Instruments,
+    lookups: JoinSet<Errand>,
+}
+
+impl Operator {
+    pub(crate) fn new(admin: Admin<Query>, instruments: Instruments) -> Self {
+        Self { admin, instruments, lookups: JoinSet::new() }
+    }
+
+    /// Answers for an agent that is still waiting for its switch. It never returns.
+    pub(crate) async fn stand_by<T>(&mut self, cause: impl Fn() -> String) -> T {
+        loop {
+            match self.admin.next().await {
+                Call::Status(responder) => {
+                    responder.send(Status::default().check("switch", Err(cause())))
+                }
+                Call::Query(_, responder) => responder.send(Err(cause())),
+            }
+        }
+    }
+
+    /// It is cancel safe.
+    pub(crate) async fn next(&mut self) -> Errand {
+        tokio::select! {
+            call = self.admin.next() => Errand::Call(call),
+            Some(Ok(errand)) = self.lookups.join_next() => errand,
+        }
+    }
+
+    /// Returns whether a pass is due. `failure` is why the last one failed.
+    pub(crate) async fn answer(
+        &mut self,
+        errand: Errand,
+        reconciler: &mut Reconciler,
+        server: &Server,
+        failure: Option<&str>,
+    ) -> bool {
+        let host = &reconciler.host;
+        match errand {
+            Errand::Call(Call::Status(responder)) => {
+                responder.send(self.status(reconciler, server, failure))
+            }
+            Errand::Call(Call::Query(Query::Ports, responder)) => {
+                responder.send(Ok(host.list_ports()))
+            }
+            Errand::Call(Call::Query(Query::Networks, responder)) => {
+                responder.send(Ok(host.list_networks()))
+            }
+            Errand::Call(Call::Query(Query::Flows { port, network }, responder)) => {
+                responder.send(host.list_flows(port.as_deref(), network.as_deref()));
+            }
+            Errand::Call(Call::Query(Query::Explain(question), responder)) => match host
+                .unknowns(&question)
+            {
+                _ if self.lookups.len() >= MAX_LOOKUPS => {
+                    responder.send(Err("too many questions are waiting".into()))
+                }
+                Err(error) => responder.send(Err(error)),
+                Ok(unknowns) => {
+                    let lookup =
+                        tokio::time::timeout(LOOKUP_DEADLINE, look_up(server.plugin(), unknowns));
+                    self.lookups.spawn(async move {
+                        let fetched = lookup
+                            .await
+                            .map_err(|late| late.to_string())
+                            .and_then(|reply| reply.map_err(|error| error.to_string()));
+                        Errand::Explain(question, fetched, responder)
+                    });
+                }
+            },
+            Errand::Explain(_, Err(cause), responder) => {
+                responder.send(Err(format!(
+                    "cannot ask the server about the other end, so name it by its address: {cause}"
+                )));
+            }
+            Errand::Explain(question, Ok(fetched), responder) => {
+                let iptables = reconciler.recheck_iptables().await;
+                let mut differences = reconciler.switch.faults();
+                differences.extend(failure.map(|cause| {
+                    format!("the switch may differ from what the agent wants: {cause}")
+                }));
+                differences.extend(iptables.clone().flatten());
+                responder.send(reconciler.host.explain(&question, &fetched, differences));
+                return iptables.is_some();
+            }
+        }
+        false
+    }
+
+    fn status(
+        &self,
+        Reconciler { switch, host, .. }: &Reconciler,
+        server: &Server,
+        failure: Option<&str>,
+    ) -> Status {
+        host.measure(&self.instruments, |bridge| switch.writers[bridge].is_connected());
+        self.instruments.queue_depth.set("calls", server.calls_in_flight());
+        let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
+        let switch =
+            if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
+        let sync = match host.is_synced() {
+            true => Ok(format!("complete, with {} ports now", host.port_count())),
+            false => Err("the server has yet to answer for every port".into()),
+        };
+        server.status().check("switch", switch).check("first_sync", sync).failing(host.failures())
+    }
+}
+
+/// Makes no call at all for two ends on one network here.
+async fn look_up(plugin: PluginClient, unknowns: Unknowns) -> Result<Fetched, agent_rpc::Error> {
+    let Unknowns { ports, mut networks } = unknowns;
+    let mut fetched = Fetched::default();
+    for resource in plugin.bulk_pull(&Filter::Ports(ports)).await?.items {
+        if let Resource::Port(port) = resource {
+            networks.insert(port.network_id);
+            fetched.ports.push(*port);
+        }
+    }
+    if networks.len() > 1 {
+        let owners = [
+            "router_interface",
+            "router_interface_distributed",
+            "ha_router_replicated_interface",
+            "router_gateway",
+        ];
+        let filters = json!({"network_id": networks, "device_owner": owners.map(|owner| format!("network:{owner}"))});
+        let routers = plugin.ports(&filters).await?.items;
+        fetched.unrouted = networks
+            .into_iter()
+            .find(|&network| routers.iter().all(|port| port.network_id != network));
+    }
+    Ok(fetched)
+}

@@ -1,0 +1,56 @@
+//! The agent's metrics.
+
+use agent_runtime::admin::{Counter, Gauge, Histogram, Metrics};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Instruments {
+    pub(crate) plug_time: Histogram,
+    pub(crate) pass_time: Histogram,
+    pub(crate) rpc_time: Histogram,
+    pub(crate) ports: Gauge,
+    pub(crate) networks: Gauge,
+    pub(crate) flows: Gauge,
+    pub(crate) queue_depth: Gauge,
+    pub(crate) repairs: Counter,
+    pub(crate) reconnects: Counter,
+}
+
+impl Instruments {
+    pub(crate) fn new() -> (Self, Metrics) {
+        let mut metrics = Metrics::new("neutron_ovs_agent");
+        let instruments = Self {
+            plug_time: metrics.histogram(
+                "plug_to_wired_seconds",
+                "From first sight of a VIF until it forwards",
+                "",
+            ),
+            pass_time: metrics.histogram("pass_seconds", "The time of each pass that did work", ""),
+            rpc_time: metrics.histogram(
+                "rpc_seconds",
+                "The time of each call to the server",
+                "call",
+            ),
+            ports: metrics.gauge("ports", "The ports on this host", "state"),
+            networks: metrics.gauge("networks", "The network segments on this host", "state"),
+            flows: metrics.gauge("flows", "The flows that the agent wants", "bridge"),
+            queue_depth: metrics.gauge(
+                "queue_depth",
+                "The work that waits for the server",
+                "queue",
+            ),
+            repairs: metrics.counter(
+                "repairs",
+                "Changes by others that were put right",
+                "kind",
+                &["flows", "tag", "port", "iptables"],
+            ),
+            reconnects: metrics.counter(
+                "reconnects",
+                "Connections made again",
+                "peer",
+                &["broker", "bridge", "database"],
+            ),
+        };
+        (instruments, metrics)
+    }
+}

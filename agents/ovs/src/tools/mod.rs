@@ -1,0 +1,100 @@
+//! The operator's subcommands.
+
+mod check;
+pub(crate) mod metrics;
+
+use std::process::ExitCode;
+
+use agent_runtime::{Args, Config, ConfigError, Program, admin};
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+
+/// The subcommands and their flags. Flatten this into a program's `clap` parser.
+#[derive(Debug, clap::Args)]
+pub struct Tools {
+    #[command(subcommand)]
+    command: Option<Command>,
+
+    /// Print a subcommand's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Say whether the running agent is ready. Exits 0 if so, 1 if not, and 3 if it is not running
+    Status,
+    #[command(flatten)]
+    Query(Query),
+    /// Say what starting the agent would change, and change nothing. Exits 0 if it is safe to start
+    Check,
+}
+
+/// A question for the running agent.
+#[derive(Debug, clap::Subcommand, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Query {
+    /// List the ports on this host, and why any is dead
+    Ports,
+    /// List the network segments on this host
+    Networks,
+    /// Say whether a packet would pass, and which rules decide
+    Explain(Explain),
+    /// List the agent's flows, and what each is there for
+    Flows {
+        /// Only those for this port: its id, or a prefix of it
+        #[arg(long, conflicts_with = "network")]
+        port: Option<String>,
+        /// Only those for this network and its ports
+        #[arg(long)]
+        network: Option<String>,
+    },
+}
+
+#[derive(Debug, Clone, clap::Args, Serialize, Deserialize)]
+pub(crate) struct Explain {
+    /// The sender: a port's id, a prefix of one, or an IP address
+    #[arg(long)]
+    pub(crate) from: String,
+    /// The receiver, likewise
+    #[arg(long)]
+    pub(crate) to: String,
+    /// tcp, udp, sctp, icmp, or a protocol's number
+    #[arg(long, default_value = "icmp")]
+    pub(crate) proto: String,
+    /// The destination port
+    #[arg(long)]
+    pub(crate) port: Option<u16>,
+    /// The source port
+    #[arg(long, default_value_t = 49152)]
+    pub(crate) source_port: u16,
+    /// The ICMP type, if not an echo request
+    #[arg(long)]
+    pub(crate) icmp_type: Option<u8>,
+    /// The ICMP code
+    #[arg(long, default_value_t = 0)]
+    pub(crate) icmp_code: u8,
+    /// Use IPv6 between ports that have both kinds of address
+    #[arg(long)]
+    pub(crate) ipv6: bool,
+}
+
+impl Tools {
+    /// Runs the subcommand that was given, or else the agent itself.
+    pub fn run(
+        self,
+        program: &Program,
+        args: &Args,
+        settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
+    ) -> ExitCode {
+        match self.command {
+            None => agent_runtime::run(program, args, settings, crate::run),
+            Some(Command::Status) => admin::status(program, args, self.json),
+            Some(Command::Query(query)) => admin::ask(program, args, query, self.json),
+            Some(Command::Check) => {
+                admin::dry_run(program, args, self.json, settings, check::check)
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What each flow is there for.
+
+use neutron_types::{LocalVlan, PortId, SecurityGroupId};
+
+use crate::firewall::Remote;
+
+/// The feature and the object that a group of flows is there for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Owner {
+    /// What every packet on the bridge relies on.
+    Base,
+    /// The entry from each link and tunnel port.
+    Links,
+    /// The drops that hold back every VIF that is not wired.
+    Gate,
+    /// A segment's translation to and from its local VLAN.
+    Segment(LocalVlan),
+    /// Where a tunnel segment's remote ports and hosts are.
+    Forwarding(LocalVlan),
+    /// A port's delivery without flooding.
+    Direct(PortId),
+    /// Other hosts' distributed routers.
+    DvrHosts,
+    /// A segment's distributed routing.
+    Dvr(LocalVlan),
+    /// A part of the OpenFlow firewall.
+    Firewall(crate::firewall::Part),
+    /// The checks on what a port claims to be, where the firewall is not in the switch.
+    AntiSpoofing(PortId),
+    /// What the extension at this place in the configured list wants for a port. It comes last, so
+    /// that it never displaces a flow of the agent's own.
+    Extension(usize, PortId),
+}
+
+/// The Neutron object behind a flow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Subject {
+    /// None in particular.
+    Host,
+    /// A port.
+    Port(PortId),
+    /// The network segment with this local VLAN.
+    Segment(LocalVlan),
+    /// A security group's rules.
+    Rules(SecurityGroupId),
+    /// The addresses of a group that rules name as their remote.
+    Members(Remote),
+}
+
+impl Owner {
+    /// A short, stable name for its feature.
+    pub fn feature(self) -> &'static str {
+        match self {
+            Self::Base => "base",
+            Self::Links => "links",
+            Self::Gate => "gate",
+            Self::Segment(_) => "segment",
+            Self::Forwarding(_) => "tunnels",
+            Self::Direct(_) => "direct",
+            Self::DvrHosts | Self::Dvr(_) => "dvr",
+            Self::Firewall(_) => "firewall",
+            Self::AntiSpoofing(_) => "anti-spoofing",
+            Self::Extension(..) => "extension",
+        }
+    }
+
+    /// Its object.
+    pub fn subject(self) -> Subject {
+        match self {
+            Self::Base | Self::Links | Self::Gate | Self::DvrHosts => Subject::Host,
+            Self::Segment(vlan) | Self::Forwarding(vlan) | Self::Dvr(vlan) => {
+                Subject::Segment(vlan)
+            }
+            Self::Direct(id) | Self::AntiSpoofing(id) | Self::Extension(_, id) => Subject::Port(id),
+            Self::Firewall(part) => part.subject(),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The subcommands' side: asks, prints, and gives the exit code.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::ExitCode;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{CLIENT_DEADLINE, Endpoints, Findings, Reply, Request};
+use crate::logging::OneLine;
+use crate::{Args, Config, ConfigError, Program};
+
+const NOT_RUNNING: u8 = 3;
+
+/// Prints the running daemon's status. It exits with 0 if that is ready, 1 if not, and 3 if there is none.
+pub fn status(program: &Program, args: &Args, json: bool) -> ExitCode {
+    request(program, args, &Request::<()>::Status, json)
+}
+
+/// Prints the running daemon's answer to a query. It exits with 1 on an error, and 3 if there is no daemon.
+pub fn ask(program: &Program, args: &Args, query: impl Serialize, json: bool) -> ExitCode {
+    request(program, args, &Request::Query(query), json)
+}
+
+/// Runs a daemon's dry run and prints its findings. It exits with 0 if it is safe to start.
+///
+/// Nothing is logged, so not even the log file is touched.
+pub fn dry_run<Settings>(
+    program: &Program,
+    args: &Args,
+    json: bool,
+    settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
+    check: impl AsyncFnOnce(Settings) -> Findings,
+) -> ExitCode {
+    let run = || -> Result<Findings, Box<dyn std::error::Error>> {
+        let config = Config::load(program, args)?;
+        let settings = settings(&config)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut findings = runtime.block_on(check(settings));
+        runtime.shutdown_background();
+        findings.changes.extend(config.warnings());
+        Ok(findings)
+    };
+    let findings = run().unwrap_or_else(|error| Findings {
+        problems: vec![error.to_string()],
+        ..Findings::default()
+    });
+    print(&findings.into_reply(), json)
+}
+
+fn request(
+    program: &Program,
+    args: &Args,
+    request: &Request<impl Serialize>,
+    json: bool,
+) -> ExitCode {
+    let fail = |code: u8, message: String| {
+        if json {
+            println!("{:#}", json!({"error": message}));
+        }
+        eprintln!("{}: {}", program.name, OneLine(&message));
+        ExitCode::from(code)
+    };
+    let socket = match Config::load(program, args).and_then(|config| Endpoints::read(&config)) {
+        Ok(endpoints) => endpoints.socket,
+        Err(error) => return fail(1, error.to_string()),
+    };
+    match exchange(&socket, request) {
+        Ok(Ok(reply)) => print(&reply, json),
+        Ok(Err(message)) => fail(1, message),
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+        {
+            fail(NOT_RUNNING, format!("not running: nothing listens on {}", socket.display()))
+        }
+        Err(error) => fail(1, format!("no answer on {}: {error}", socket.display())),
+    }
+}
+
+pub(super) fn exchange(
+    socket: &Path,
+    request: &Request<impl Serialize>,
+) -> io::Result<Result<Reply, String>> {
+    let mut stream = UnixStream::connect(socket)?;
+    stream.set_read_timeout(Some(CLIENT_DEADLINE))?;
+    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+    let mut reply = Vec::new();
+    stream.read_to_end(&mut reply)?;
+    Ok(serde_json::from_slice(&reply)?)
+}
+
+fn print(reply: &Reply, json: bool) -> ExitCode {
+    // A reader such as `head` may close the pipe early, which is no failure.
+    let _ = match json {
+        true => writeln!(io::stdout(), "{:#}", reply.json),
+        false => write!(io::stdout(), "{}", reply.text),
+    };
+    ExitCode::from(u8::from(!reply.is_success))
+}

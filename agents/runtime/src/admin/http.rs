@@ -1,0 +1,86 @@
+//! `/metrics`, `/healthz` and `/readyz`: one request on each connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{Clients, Line, MAX_REQUEST, Metrics, STUCK_AFTER, listen_patiently, pause};
+
+const OK: &str = "200 OK";
+const UNAVAILABLE: &str = "503 Service Unavailable";
+const TEXT: &str = "text/plain; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(super) async fn serve<Q: Send + 'static>(
+    address: SocketAddr,
+    line: Arc<Line<Q>>,
+    metrics: Arc<Metrics>,
+) {
+    let listener = listen_patiently(address.to_string(), || TcpListener::bind(address)).await;
+    let mut clients = Clients::default();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                clients.admit(answer(stream, Arc::clone(&line), Arc::clone(&metrics)))
+            }
+            Err(_) => pause().await,
+        }
+    }
+}
+
+async fn answer<Q>(
+    mut stream: TcpStream,
+    line: Arc<Line<Q>>,
+    metrics: Arc<Metrics>,
+) -> io::Result<()> {
+    let (method, path) = read_request(&mut stream).await?.unwrap_or_default();
+    let (code, kind, body) = match (method.as_str(), path.split('?').next().unwrap_or_default()) {
+        ("GET" | "HEAD", "/metrics") => {
+            line.status().await;
+            (OK, OPEN_METRICS, metrics.encode())
+        }
+        ("GET" | "HEAD", "/healthz") => {
+            line.status().await;
+            match line.silence() < STUCK_AFTER {
+                true => (OK, TEXT, "ok\n".into()),
+                false => (UNAVAILABLE, TEXT, "the main loop is stuck\n".into()),
+            }
+        }
+        // Anyone may ask, so the causes, which name tenants' ports, are kept for the socket.
+        ("GET" | "HEAD", "/readyz") => match line.status().await.failed_checks() {
+            failed if failed.is_empty() => (OK, TEXT, "ready\n".into()),
+            failed => (UNAVAILABLE, TEXT, format!("not ready: {}\n", failed.join(", "))),
+        },
+        ("GET" | "HEAD", _) => {
+            ("404 Not Found", TEXT, "try /metrics, /healthz or /readyz\n".into())
+        }
+        _ => ("400 Bad Request", TEXT, "expected a GET request\n".into()),
+    };
+    let length = body.len();
+    let body = if method == "HEAD" { "" } else { &body };
+    let head = format!(
+        "HTTP/1.1 {code}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close"
+    );
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await
+}
+
+/// The method and the path, unless the request is malformed or too long.
+async fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
+    let (mut buffer, mut filled) = (vec![0; MAX_REQUEST], 0);
+    loop {
+        let count = stream.read(&mut buffer[filled..]).await?;
+        filled += count;
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(&buffer[..filled]) {
+            Ok(httparse::Status::Complete(_)) => {
+                return Ok(request.method.map(String::from).zip(request.path.map(String::from)));
+            }
+            Ok(httparse::Status::Partial) if count > 0 => {}
+            _ => return Ok(None),
+        }
+    }
+}

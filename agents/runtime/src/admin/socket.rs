@@ -1,0 +1,51 @@
+//! The unix socket: one line of JSON in, and one reply out.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::{Clients, Line, MAX_REQUEST, Request, listen_patiently, pause};
+
+pub(super) async fn serve<Q: DeserializeOwned + Send + 'static>(path: PathBuf, line: Arc<Line<Q>>) {
+    let listener = listen_patiently(path.display().to_string(), || bind(&path)).await;
+    let mut clients = Clients::default();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => clients.admit(answer(stream, Arc::clone(&line))),
+            Err(_) => pause().await,
+        }
+    }
+}
+
+/// Replaces the socket of a daemon that has gone, but not that of one that is running.
+async fn bind(path: &Path) -> io::Result<UnixListener> {
+    match UnixStream::connect(path).await {
+        Ok(_) => return Err(io::ErrorKind::AddrInUse.into()),
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+        Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all)?,
+    }
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+async fn answer<Q: DeserializeOwned>(mut stream: UnixStream, line: Arc<Line<Q>>) -> io::Result<()> {
+    // The socket's mode is set a moment after it is made, so it cannot be the only guard.
+    if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
+        return Ok(());
+    }
+    let mut request = Vec::new();
+    BufReader::new((&mut stream).take(MAX_REQUEST as u64)).read_until(b'\n', &mut request).await?;
+    let reply = match serde_json::from_slice(&request) {
+        Ok(Request::Status) => Ok(line.status().await.into_reply()),
+        Ok(Request::Query(query)) => line.query(query).await,
+        Err(error) => Err(format!("the agent does not understand the request: {error}")),
+    };
+    stream.write_all(&serde_json::to_vec(&reply)?).await
+}

@@ -1,0 +1,120 @@
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::*;
+
+/// A daemon that answers each query with its own text, and is ready unless told otherwise.
+async fn start(directory: &tempfile::TempDir, is_ready: bool) -> Endpoints {
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let endpoints = Endpoints { socket: directory.path().join("agent.sock"), http: Some(address) };
+    let mut metrics = Metrics::new("test");
+    metrics.counter("repairs", "Repairs", "kind", &["flow"]).add("flow", 2);
+    let mut admin = Admin::<String>::start(&endpoints, metrics);
+    tokio::spawn(async move {
+        loop {
+            match admin.next().await {
+                Call::Status(responder) => {
+                    let outcome =
+                        if is_ready { Ok("up".into()) } else { Err("a secret cause".into()) };
+                    responder.send(Status::default().check("switch", outcome));
+                }
+                Call::Query(text, responder) => responder.send(Ok(Reply::new(&text, json!(text)))),
+            }
+        }
+    });
+    while tokio::net::TcpStream::connect(address).await.is_err() || !endpoints.socket.exists() {
+        tokio::task::yield_now().await;
+    }
+    endpoints
+}
+
+async fn http(endpoints: &Endpoints, request: &str) -> String {
+    let (address, request) = (endpoints.http.unwrap(), request.to_owned());
+    let exchange = move || {
+        let (mut stream, mut reply) =
+            (std::net::TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        reply
+    };
+    spawn_blocking(exchange).await.unwrap()
+}
+
+async fn exchange(
+    endpoints: &Endpoints,
+    request: Request<serde_json::Value>,
+) -> Result<Reply, String> {
+    let socket = endpoints.socket.clone();
+    spawn_blocking(move || client::exchange(&socket, &request).unwrap()).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_probes_agree_with_status_and_keep_causes_to_themselves() {
+    for (is_ready, code) in [(true, "200"), (false, "503")] {
+        let directory = tempfile::tempdir().unwrap();
+        let endpoints = start(&directory, is_ready).await;
+        assert_eq!(exchange(&endpoints, Request::Status).await.unwrap().is_success, is_ready);
+        let ready = http(&endpoints, "GET /readyz HTTP/1.1\r\n\r\n").await;
+        assert!(
+            ready.starts_with(&format!("HTTP/1.1 {code}")) && !ready.contains("secret"),
+            "{ready}"
+        );
+        assert!(
+            http(&endpoints, "GET /healthz HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 200")
+        );
+        assert!(
+            http(&endpoints, "GET /metrics HTTP/1.1\r\n\r\n")
+                .await
+                .contains("test_repairs_total{kind=\"flow\"} 2")
+        );
+    }
+}
+
+#[tokio::test]
+async fn idle_and_malformed_clients_lock_nobody_out() {
+    let directory = tempfile::tempdir().unwrap();
+    let endpoints = start(&directory, true).await;
+    assert_eq!(std::fs::metadata(&endpoints.socket).unwrap().permissions().mode() & 0o777, 0o600);
+    let mut idle = Vec::new();
+    for _ in 0..2 * MAX_CLIENTS {
+        let unix = tokio::net::UnixStream::connect(&endpoints.socket).await.unwrap();
+        idle.push((unix, tokio::net::TcpStream::connect(endpoints.http.unwrap()).await.unwrap()));
+    }
+    assert!(http(&endpoints, "\0\r\n").await.starts_with("HTTP/1.1 400"));
+    assert!(
+        exchange(&endpoints, Request::Query(json!(7)))
+            .await
+            .unwrap_err()
+            .contains("does not understand")
+    );
+    assert!(http(&endpoints, "GET /readyz HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 200"));
+    assert_eq!(exchange(&endpoints, Request::Query(json!("hello"))).await.unwrap().text, "hello");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_loop_is_first_not_ready_and_then_stuck_until_it_answers() {
+    let (calls, mut unanswered) = mpsc::channel::<Call<()>>(MAX_CLIENTS);
+    let line = Line { calls, silent_since: Mutex::new(None) };
+    assert_eq!(line.status().await.failed_checks(), ["loop"]);
+    assert!(line.silence() < STUCK_AFTER);
+    tokio::time::advance(STUCK_AFTER).await;
+    line.status().await;
+    assert!(line.silence() >= STUCK_AFTER);
+
+    tokio::spawn(async move {
+        while let Some(Call::Status(responder)) = unanswered.recv().await {
+            responder.send(Status::default());
+        }
+    });
+    assert!(line.status().await.failed_checks().is_empty() && line.silence().is_zero());
+}
+
+#[test]
+fn a_prefix_must_name_one_id() {
+    let find = |prefix| by_prefix("port", prefix, ["ab1", "ab2", "cd3", "cd3"]);
+    assert_eq!(find("C"), Ok("cd3"));
+    assert!(find("ab").unwrap_err().contains("ab1 or ab2") && find("e").is_err());
+}
