@@ -4,6 +4,7 @@ mod dnsmasq;
 mod driver;
 mod error;
 mod host;
+mod inspect;
 mod metadata;
 mod network;
 mod process;
@@ -14,6 +15,7 @@ mod site;
 
 pub use driver::{DhcpDriver, Outcome};
 pub use error::Error;
+pub use inspect::Presence;
 pub use network::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
     Server, Subnet,

@@ -1,6 +1,7 @@
 //! The dnsmasq driver: gives each network its turn.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, fs, panic};
 
@@ -10,12 +11,12 @@ use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span, info_span};
 
-use crate::host::{Switch, files};
+use crate::host::{Switch, aside};
 use crate::metadata::Proxies;
 use crate::process::Supervisor;
 use crate::scope::Slot;
 use crate::site::{Care, Host, Site};
-use crate::{DhcpDriver, Error, Network, Outcome, Settings};
+use crate::{DhcpDriver, Error, Network, Outcome, Presence, Settings, inspect};
 
 /// How many networks are inspected, plugged or removed at once, which bounds threads, child
 /// processes and descriptors. Reloads and respawns do not queue behind them.
@@ -34,6 +35,7 @@ struct Inner {
     host: Host,
     sites: Mutex<HashMap<NetworkId, Turn>>,
     heavy: Semaphore,
+    respawns: Arc<AtomicU64>,
 }
 
 impl Dnsmasq {
@@ -48,7 +50,26 @@ impl Dnsmasq {
             settings,
         };
         let heavy = Semaphore::new(HEAVY_PASSES);
-        Ok(Self(Arc::new(Inner { host, sites: Mutex::default(), heavy })))
+        Ok(Self(Arc::new(Inner { host, sites: Mutex::default(), heavy, respawns: Arc::default() })))
+    }
+
+    /// What runs for each network that has state on this host. It changes nothing.
+    pub async fn inventory(&self) -> Result<BTreeMap<NetworkId, Presence>, Error> {
+        let inner = self.0.clone();
+        aside(move || inspect::inventory(&inner.host)).await
+    }
+
+    /// What [`enable`](DhcpDriver::enable) would do to the namespace, devices and daemons, in
+    /// lines for an operator. It changes nothing, so it is safe beside another agent.
+    ///
+    /// Addresses, routes and leases are not compared.
+    pub async fn preview(&self, network: &Network) -> Result<Vec<String>, Error> {
+        inspect::preview(&self.0.host, network).await
+    }
+
+    /// How many times a daemon has died and been brought back.
+    pub fn respawns(&self) -> u64 {
+        self.0.respawns.load(Ordering::Relaxed)
     }
 
     fn sites(&self) -> MutexGuard<'_, HashMap<NetworkId, Turn>> {
@@ -77,7 +98,8 @@ impl Dnsmasq {
                 Care::Trust => None,
                 Care::Inspect | Care::Restart => inner.heavy.acquire().await.ok(),
             };
-            site.converge(&inner.host, plan, care, Supervisor { turn }).await
+            let supervisor = Supervisor { turn, respawns: inner.respawns.clone() };
+            site.converge(&inner.host, plan, care, supervisor).await
         })
         .await
     }
@@ -133,13 +155,7 @@ impl DhcpDriver for Dnsmasq {
     }
 
     async fn existing_networks(&self) -> Result<BTreeSet<NetworkId>, Error> {
-        let host = &self.0.host;
-        let mut networks = BTreeSet::new();
-        for slot in host.slots()? {
-            let names = files::list(&host.settings.dhcp_confs.join(slot.directory()))?;
-            networks.extend(names.iter().filter_map(|name| name.parse::<NetworkId>().ok()));
-        }
-        Ok(networks)
+        Ok(self.0.host.servers_on_disk()?.into_iter().map(|(network, _)| network).collect())
     }
 }
 

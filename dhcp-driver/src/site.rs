@@ -26,7 +26,7 @@ pub(crate) struct Host {
 
 impl Host {
     /// The slots in which some network may have a directory.
-    pub(crate) fn slots(&self) -> Result<Vec<Slot>, Error> {
+    fn slots(&self) -> Result<Vec<Slot>, Error> {
         let names = files::list(&self.settings.dhcp_confs)?;
         Ok(names
             .iter()
@@ -35,7 +35,18 @@ impl Host {
             .collect())
     }
 
-    fn slots_on_disk(&self, network: NetworkId) -> Result<Vec<Slot>, Error> {
+    /// Each server that has a directory.
+    pub(crate) fn servers_on_disk(&self) -> Result<Vec<(NetworkId, Slot)>, Error> {
+        let mut servers = Vec::new();
+        for slot in self.slots()? {
+            let names = files::list(&self.settings.dhcp_confs.join(slot.directory()))?;
+            let networks = names.iter().filter_map(|name| name.parse::<NetworkId>().ok());
+            servers.extend(networks.map(|network| (network, slot)));
+        }
+        Ok(servers)
+    }
+
+    pub(crate) fn slots_on_disk(&self, network: NetworkId) -> Result<Vec<Slot>, Error> {
         let mut slots = self.slots()?;
         slots.retain(|slot| self.settings.dhcp_confs.join(slot.key(network)).exists());
         Ok(slots)
@@ -66,20 +77,24 @@ pub(crate) struct Pass {
 /// What a network should have.
 pub(crate) struct Plan {
     network: NetworkId,
-    layout: Layout,
+    pub(crate) layout: Layout,
     /// Other devices that may stay in the namespace.
     guests: Vec<String>,
-    servers: Vec<Server>,
-    proxy: Option<Proxy>,
+    pub(crate) servers: Vec<Server>,
+    pub(crate) proxy: Option<Proxy>,
     /// The network, if it has several servers, of which only some might get their device.
     divisible: Option<Network>,
 }
 
 impl Plan {
-    fn new(host: &Host, network: &Network, omissions: &mut Vec<Omission>) -> Result<Self, Error> {
-        let settings = &host.settings;
+    pub(crate) fn new(
+        settings: &Arc<Settings>,
+        has_ipv6: bool,
+        network: &Network,
+        omissions: &mut Vec<Omission>,
+    ) -> Result<Self, Error> {
         let scopes = Scope::all(network)?;
-        let layout = Layout::new(&scopes, settings, host.has_ipv6);
+        let layout = Layout::new(&scopes, settings, has_ipv6);
         let proxy = Proxy::wanted(&scopes, &layout, &settings.metadata, omissions);
         let servers = (scopes.iter().zip(&layout.devices).enumerate())
             .map(|(nth, (scope, device))| {
@@ -89,6 +104,11 @@ impl Plan {
         let guests = Layout::guests(network, settings);
         let divisible = (network.servers.len() > 1).then(|| network.clone());
         Ok(Self { network: network.id, layout, guests, servers, proxy, divisible })
+    }
+
+    /// Whether a device may stay in the namespace.
+    pub(crate) fn keeps(&self, name: &str) -> bool {
+        self.layout.devices.iter().map(|it| &it.name).chain(&self.guests).any(|it| it == name)
     }
 
     /// The plan for just the servers whose device is there, if any is. It is made anew, because
@@ -101,7 +121,7 @@ impl Plan {
         }
         let Some(mut network) = self.divisible else { return Ok(Some(self)) };
         network.servers.retain(|server| ports.contains(&server.port));
-        Self::new(host, &network, &mut Vec::new()).map(Some)
+        Self::new(&host.settings, host.has_ipv6, &network, &mut Vec::new()).map(Some)
     }
 }
 
@@ -129,7 +149,7 @@ impl Site {
 
     pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<Plan, Error> {
         let mut omissions = Vec::new();
-        let plan = Plan::new(host, network, &mut omissions)?;
+        let plan = Plan::new(&host.settings, host.has_ipv6, network, &mut omissions)?;
         for omission in omissions.iter().filter(|it| !self.omissions.contains(it)) {
             warn!("{omission}");
         }
@@ -246,7 +266,7 @@ impl Site {
         for name in
             survey.names().filter(|name| plan.layout.devices.iter().all(|it| it.name != *name))
         {
-            if plan.guests.iter().any(|guest| guest == name) {
+            if plan.keeps(name) {
                 guests.push(name.to_owned());
             } else {
                 info!(device = name, "removing a stale device");

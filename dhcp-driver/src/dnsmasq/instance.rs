@@ -83,8 +83,13 @@ impl Instance {
     /// Why a running dnsmasq is not this instance, if it is not.
     pub(super) fn mismatch(&self, running: &Running) -> Option<&'static str> {
         let process = running.process();
-        let mut args =
+        let args =
             if process.is_ours { running.daemon.daemon.args.clone() } else { process.arguments() };
+        self.mismatch_of(args)
+    }
+
+    /// Likewise, for the dnsmasq that runs with these arguments.
+    pub(super) fn mismatch_of(&self, mut args: Vec<String>) -> Option<&'static str> {
         // A wrapper that gives it a container of its own keeps it in the foreground.
         args.retain(|arg| !matches!(arg.as_str(), "-k" | "--keep-in-foreground"));
         if args != self.daemon.args {

@@ -1,5 +1,6 @@
 //! Makes one dnsmasq serve what is wanted: by doing nothing, by a reload, or by a restart.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::process::Signal;
@@ -16,6 +17,9 @@ use crate::{Error, Outcome, Settings};
 
 /// dnsmasq's socket buffer holds this many RELEASE messages with room to spare.
 const RELEASES_AT_ONCE: usize = 32;
+
+const ELSEWHERE: &str = "it is in another namespace";
+const RECONFIGURED: &str = "its configuration file has changed";
 
 pub(crate) type Running = Supervised<Instance>;
 
@@ -121,14 +125,46 @@ impl Server {
         self.start(running, pass, &ended).await.map(|()| Outcome::Restarted)
     }
 
+    /// What a first pass would do to dnsmasq. `reason` is one to restart it that is known already.
+    pub(crate) fn preview(
+        &self,
+        namespace: Option<&Namespace>,
+        reason: Option<&'static str>,
+    ) -> Result<Option<String>, Error> {
+        let instance = &self.instance;
+        let Some(process) = instance.daemon.find()? else {
+            return Ok(Some("dnsmasq would be started".into()));
+        };
+        let is_elsewhere = namespace.is_none_or(|it| it.id() != process.namespace);
+        let reason = reason
+            .or(is_elsewhere.then_some(ELSEWHERE))
+            .or(instance.config_changed_since(&process).then_some(RECONFIGURED))
+            .or_else(|| instance.mismatch_of(process.arguments()));
+        if let Some(reason) = reason {
+            return Ok(Some(format!("dnsmasq would be restarted: {reason}")));
+        }
+        let is_behind = !self.changed_tables()?.is_empty()
+            || instance.may_be_behind(&process)
+            || instance.directory.join(file::UNREAD).exists();
+        Ok(is_behind.then(|| "dnsmasq would reload its files".into()))
+    }
+
+    fn changed_tables(&self) -> Result<Vec<(PathBuf, &str)>, Error> {
+        let mut changed = Vec::new();
+        for (path, text) in self.tables.files(&self.instance.directory) {
+            if !files::read(&path)?.is_some_and(|old| same_table(&old, text)) {
+                changed.push((path, text));
+            }
+        }
+        Ok(changed)
+    }
+
     /// Stages the tables that differ, led by the mark that dnsmasq has yet to read them.
     fn stage(&self) -> Result<Vec<Staged>, Error> {
         let directory = &self.instance.directory;
         let mut staged = Vec::new();
-        for (path, text) in self.tables.files(directory) {
-            if !files::read(&path)?.is_some_and(|old| same_table(&old, text)) {
-                staged.push(Staged::new(&path, text)?);
-            }
+        for (path, text) in self.changed_tables()? {
+            staged.push(Staged::new(&path, text)?);
         }
         if !staged.is_empty() {
             staged.insert(0, Staged::new(&directory.join(file::UNREAD), "\n")?);
@@ -146,9 +182,9 @@ impl Server {
         if pass.care == Care::Restart {
             Some("that was asked for")
         } else if process.namespace != pass.namespace.id() {
-            Some("it is in another namespace")
+            Some(ELSEWHERE)
         } else if pass.care == Care::Inspect && self.instance.config_changed_since(&process) {
-            Some("its configuration file has changed")
+            Some(RECONFIGURED)
         } else if first.is_some_and(|it| it.started_after_boot() > process.started_after_boot()) {
             // Linux tries the newest socket on a shared port first, and the first server's is
             // bound to no device.

@@ -87,6 +87,37 @@ impl Proxies {
         Daemon { program: Program::Haproxy, args, pid_file, key }
     }
 
+    fn instance(&self, network: NetworkId, proxy: &Proxy) -> Instance {
+        let daemon = self.daemon(network);
+        let config =
+            config::render(proxy, &self.settings.metadata, &self.account, &daemon.pid_file);
+        Instance { daemon, network, config, settings: self.settings.clone() }
+    }
+
+    pub(crate) fn find(&self, network: NetworkId) -> Result<Option<Process>, Error> {
+        self.daemon(network).find()
+    }
+
+    /// What a first pass would do to the network's proxy.
+    pub(crate) fn preview(
+        &self,
+        network: NetworkId,
+        wanted: Option<&Proxy>,
+        namespace: Option<&Namespace>,
+    ) -> Result<Option<String>, Error> {
+        let fate = match (self.find(network)?, wanted) {
+            (None, None) => None,
+            (None, Some(_)) => Some("started"),
+            (Some(_), None) => Some("stopped"),
+            (Some(process), Some(proxy)) => {
+                let is_right = namespace.is_some_and(|it| it.id() == process.namespace)
+                    && self.instance(network, proxy).is_on_disk()?;
+                (!is_right).then_some("restarted")
+            }
+        };
+        Ok(fate.map(|fate| format!("its metadata proxy would be {fate}")))
+    }
+
     /// Whether the network's proxy has a socket that would not outlive this device.
     pub(crate) fn is_bound_to(&self, network: NetworkId, device: &str) -> Result<bool, Error> {
         let text = files::read(self.daemon(network).own_file())?;
@@ -110,11 +141,7 @@ impl Proxies {
             return Ok(());
         };
 
-        let daemon = self.daemon(network);
-        let config =
-            config::render(proxy, &self.settings.metadata, &self.account, &daemon.pid_file);
-        let instance =
-            Arc::new(Instance { daemon, network, config, settings: self.settings.clone() });
+        let instance = Arc::new(self.instance(network, proxy));
         let daemon = &instance.daemon;
         if running.is_none()
             && let Some(process) = daemon.find()?

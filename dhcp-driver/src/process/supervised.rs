@@ -1,5 +1,6 @@
 //! Bringing back a daemon that dies.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ pub(crate) trait Respawn: Send + Sync + 'static {
 pub(crate) struct Supervisor<T> {
     /// Dangling if daemons are not to be brought back.
     pub(crate) turn: Weak<tokio::sync::Mutex<T>>,
+    pub(crate) respawns: Arc<AtomicU64>,
 }
 
 /// A daemon under watch. Dropping this ends the watch and leaves the daemon running.
@@ -38,7 +40,12 @@ pub(crate) struct Supervised<D> {
 impl<T: Send + 'static> Supervisor<T> {
     pub(crate) fn watch<D: Respawn>(&self, daemon: Arc<D>, process: Process) -> Supervised<D> {
         let process = Arc::new(Mutex::new(Arc::new(process)));
-        let watch = keep_alive(daemon.clone(), Arc::downgrade(&process), self.turn.clone());
+        let watch = keep_alive(
+            daemon.clone(),
+            Arc::downgrade(&process),
+            self.turn.clone(),
+            self.respawns.clone(),
+        );
         Supervised { daemon, process, watch: tokio::spawn(watch.in_current_span()).abort_handle() }
     }
 }
@@ -69,6 +76,7 @@ async fn keep_alive<D: Respawn, T>(
     daemon: Arc<D>,
     cell: Weak<Mutex<Arc<Process>>>,
     turn: Weak<tokio::sync::Mutex<T>>,
+    respawns: Arc<AtomicU64>,
 ) -> Option<()> {
     let name = daemon.name();
     let mut pause = Duration::ZERO;
@@ -90,6 +98,7 @@ async fn keep_alive<D: Respawn, T>(
         let cell = cell.upgrade()?;
         match daemon.respawn().await {
             Ok(new) => {
+                respawns.fetch_add(1, Ordering::Relaxed);
                 warn!("{name} {} died, and is back as {}", process.pid, new.pid);
                 *cell.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
             }

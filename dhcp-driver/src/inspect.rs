@@ -1,0 +1,75 @@
+//! Looking at the host, and changing nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use neutron_types::NetworkId;
+
+use crate::dnsmasq::file;
+use crate::host::{Namespace, Wiring};
+use crate::process::{Process, Program};
+use crate::site::{Host, Plan};
+use crate::{Error, Network};
+
+/// What runs on this host for one network, whoever started it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Presence {
+    /// The name of its namespace.
+    pub namespace: Option<String>,
+    /// The process id of each live dnsmasq. A routed network has one for each local segment.
+    pub dnsmasq: Vec<i32>,
+    /// The process id of its metadata proxy.
+    pub proxy: Option<i32>,
+}
+
+/// Goes by the pid files, so it never waits for a network's turn.
+pub(crate) fn inventory(host: &Host) -> Result<BTreeMap<NetworkId, Presence>, Error> {
+    let mut inventory = BTreeMap::<_, Presence>::new();
+    for (network, slot) in host.servers_on_disk()? {
+        let pid_file = host.settings.dhcp_confs.join(slot.key(network)).join(file::PID);
+        let dnsmasq = Process::from_pid_file(&pid_file, Program::Dnsmasq, &pid_file)?;
+        let presence = inventory.entry(network).or_default();
+        presence.dnsmasq.extend(dnsmasq.map(|process| process.pid));
+        presence.namespace = Namespace::open(network)?.map(|namespace| namespace.to_string());
+        presence.proxy = host.proxies.find(network)?.map(|process| process.pid);
+    }
+    Ok(inventory)
+}
+
+pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String>, Error> {
+    // Planning would make a missing log directory. No dnsmasq can be logging to it yet.
+    let mut settings = host.settings.clone();
+    let logs = settings.dnsmasq.base_log_dir.as_ref().map(|it| it.join(network.id.to_string()));
+    let would_log = logs.is_some_and(|folder| !folder.is_dir());
+    if would_log {
+        Arc::make_mut(&mut settings).dnsmasq.base_log_dir = None;
+    }
+    let mut omissions = Vec::new();
+    let plan = Plan::new(&settings, host.has_ipv6, network, &mut omissions)?;
+
+    let mut changes = Vec::new();
+    let namespace = Namespace::open(network.id)?;
+    changes.extend(namespace.is_none().then(|| "its namespace would be made".to_owned()));
+    for slot in host.slots_on_disk(network.id)? {
+        if plan.servers.iter().all(|server| server.slot != slot) {
+            changes.push(format!("the server in {} would be removed", slot.key(network.id)));
+        }
+    }
+    let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
+    let survey = wiring.survey().await?;
+    let stale = survey.names().filter(|name| !plan.keeps(name));
+    changes.extend(stale.map(|name| format!("device {name} would be removed")));
+
+    for (server, device) in plan.servers.iter().zip(&plan.layout.devices) {
+        let mut reason = would_log.then_some("it would keep a log");
+        if !wiring.is_plugged(device, &survey).await? {
+            changes.push(format!("device {} would be plugged", device.name));
+            reason = Some("its device must be plugged again");
+        }
+        changes.extend(server.preview(namespace.as_ref(), reason)?);
+    }
+    changes.extend(host.proxies.preview(network.id, plan.proxy.as_ref(), namespace.as_ref())?);
+    changes.extend(omissions.iter().map(|omission| format!("it would have {omission}")));
+    Ok(changes)
+}
