@@ -20,6 +20,9 @@ pub struct OvsAgent {
 pub struct DhcpAgent {
     #[command(flatten)]
     pub args: Args,
+
+    #[command(flatten)]
+    pub tools: neutron_dhcp_agent::Tools,
 }
 
 /// Removes Neutron's VIFs from the integration bridge, and deletes their veth devices.

@@ -109,6 +109,12 @@ impl Transport {
         self.shared.state.subscribe()
     }
 
+    /// Why there is no connection, while the state is [`ConnectionState::Connecting`].
+    pub fn fault(&self) -> Option<String> {
+        let is_away = *self.shared.state.borrow() == ConnectionState::Connecting;
+        is_away.then(|| lock(&self.shared.fault).clone())
+    }
+
     /// Calls a method and waits for its result. `args` must serialize as a map.
     ///
     /// If the connection is lost, the call fails at once.

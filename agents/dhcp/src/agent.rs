@@ -15,6 +15,7 @@ use tracing::{info, warn};
 
 use crate::neutron::{Event, Load, Neutron, PortRecord, ServerError};
 use crate::state::{Job, JobResult, PortChange, State, Step, StepResult};
+use crate::tools::metrics::Instruments;
 
 /// Waiting events are taken in together, so that they merge, but no more than this at a time.
 const EVENTS_PER_TURN: usize = 1024;
@@ -27,26 +28,44 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 pub(crate) struct Backends {
     pub(crate) neutron: Arc<dyn Neutron>,
     pub(crate) driver: Arc<dyn DhcpDriver>,
+    pub(crate) instruments: Instruments,
+}
+
+/// A look at the state, which answers an operator. It never waits.
+pub(crate) type Visit = Box<dyn FnOnce(&State) + Send>;
+
+pub(crate) enum Input {
+    Event(Event),
+    Visit(Visit),
+}
+
+impl Input {
+    fn deliver(self, state: &mut State, now: Instant) {
+        match self {
+            Self::Event(event) => state.handle(event, now),
+            Self::Visit(visit) => visit(state),
+        }
+    }
 }
 
 /// Runs until the daemon is told to stop, which removes nothing. Keeps `load` current.
 pub(crate) async fn run(
     mut state: State,
     backends: Backends,
-    events: impl Stream<Item = Event>,
+    inputs: impl Stream<Item = Input>,
     load: watch::Sender<Load>,
     daemon: &Daemon,
 ) {
-    let mut events = std::pin::pin!(events.fuse());
+    let mut inputs = std::pin::pin!(inputs.fuse());
     let (mut on_host, mut on_server) = (JoinSet::new(), JoinSet::new());
     let mut watchdog = daemon.watchdog();
     let mut progress = Progress::default();
 
     loop {
         let now = Instant::now();
-        let waiting = std::iter::from_fn(|| events.next().now_or_never().flatten());
-        for event in waiting.take(EVENTS_PER_TURN) {
-            state.handle(event, now);
+        let waiting = std::iter::from_fn(|| inputs.next().now_or_never().flatten());
+        for input in waiting.take(EVENTS_PER_TURN) {
+            input.deliver(&mut state, now);
         }
         while let Some(result) = on_host.try_join_next().or_else(|| on_server.try_join_next()) {
             result.into_iter().for_each(|result| state.finished(result, now));
@@ -64,7 +83,7 @@ pub(crate) async fn run(
             biased;
             () = daemon.shutdown().cancelled() => break,
             () = watchdog.feed() => {}
-            Some(event) = events.next() => state.handle(event, Instant::now()),
+            Some(input) = inputs.next() => input.deliver(&mut state, Instant::now()),
             Some(Ok(result)) = on_host.join_next() => state.finished(result, Instant::now()),
             Some(Ok(result)) = on_server.join_next() => state.finished(result, Instant::now()),
             () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
@@ -96,8 +115,25 @@ impl Progress {
 }
 
 impl Backends {
-    /// A panic, which the panic hook has logged, fails only its own job.
     async fn perform(self, job: Job) -> JobResult {
+        let Instruments { rpc_time, serve_time, .. } = &self.instruments;
+        let (histogram, label) = match &job {
+            Job::Sync => (rpc_time, "sync"),
+            Job::Report(_) => (rpc_time, "ready"),
+            Job::Step(_, Step::Fetch(_)) => (rpc_time, "fetch"),
+            Job::Step(_, Step::ChangePort(_) | Step::Release(_)) => (rpc_time, "dhcp_port"),
+            Job::Step(_, Step::Serve { inspect: true, .. }) => (serve_time, "inspect"),
+            Job::Step(_, Step::Serve { inspect: false, .. }) => (serve_time, "update"),
+            Job::Step(_, Step::Disable) => (serve_time, "remove"),
+        };
+        let start = Instant::now();
+        let result = self.attempt(job).await;
+        histogram.observe(label, start.elapsed());
+        result
+    }
+
+    /// A panic, which the panic hook has logged, fails only its own job.
+    async fn attempt(&self, job: Job) -> JobResult {
         let panicked = || ServerError::Other("the attempt panicked".to_owned());
         match job {
             Job::Sync => {
@@ -137,7 +173,7 @@ impl Backends {
     }
 
     async fn step(&self, id: NetworkId, step: Step) -> StepResult {
-        let Self { neutron, driver } = self;
+        let Self { neutron, driver, .. } = self;
         match step {
             Step::Fetch(started) => StepResult::Fetched(started, neutron.network(id).await),
             Step::ChangePort(change) => {

@@ -3,12 +3,16 @@
 mod agent;
 mod devices;
 mod neutron;
+mod operator;
 mod rpc;
 mod serve;
 mod settings;
 mod state;
+mod switch;
 #[cfg(test)]
 mod tests;
+mod tools;
 
 pub use serve::{Error, serve};
 pub use settings::{PROGRAM, Settings};
+pub use tools::Tools;

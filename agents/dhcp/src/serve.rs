@@ -6,18 +6,23 @@ use std::time::Duration;
 use agent_rpc::{
     AgentState, DhcpClient, Heartbeat, HeartbeatEvent, SettingsError, Transport, dhcp,
 };
+use agent_runtime::admin::Admin;
 use agent_runtime::{Capability, CapabilityError, Daemon};
 use dhcp_driver::{DhcpDriver, Dnsmasq};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::agent::{self, Backends};
+use crate::agent::{self, Backends, Input};
 use crate::neutron::{Event, Load};
+use crate::operator::Operator;
 use crate::settings::DNSMASQ_DRIVER;
 use crate::state::{Identity, State};
+use crate::switch::SwitchWatch;
+use crate::tools::Query;
+use crate::tools::metrics::Instruments;
 use crate::{PROGRAM, Settings, devices, rpc};
 
 /// For namespaces and devices, for dnsmasq's own sockets, and for watching and signalling
@@ -54,11 +59,9 @@ pub enum Error {
 
 /// Runs the agent until `daemon` is told to stop. What it has set up stays in service.
 pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
-    let Settings { common, availability_zone, pacing, broker, ovsdb: switch, driver } = settings;
-    Capability::require(&CAPABILITIES)?;
-    if driver.metadata.changes_account() {
-        Capability::require(&[Capability::SETUID, Capability::SETGID])?;
-    }
+    let Settings { common, availability_zone, pacing, broker, ovsdb: switch, driver, admin } =
+        settings;
+    require_capabilities(&driver)?;
     raise_open_files();
 
     let lease_duration = driver.dnsmasq.lease_duration.map_or(-1, i64::from);
@@ -76,7 +79,10 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let host = common.host.as_str();
     let switch = agent_runtime::connect_ovsdb(switch);
     let devices = devices::watch(&switch);
-    let driver = Dnsmasq::new(driver, switch)?;
+    let (instruments, metrics) = Instruments::new();
+    let bridge = driver.integration_bridge.clone();
+    let driver = Dnsmasq::new(driver, switch.clone())?;
+    let switch = SwitchWatch::start(switch, bridge, instruments.reconnects.clone());
     let existing = driver.existing_networks().await?;
     info!("found {} networks in the state directory", existing.len());
     let state = State::new(Identity::new(host), pacing, existing);
@@ -89,34 +95,52 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let heartbeat = Heartbeat::start(&transport, report, common.report_interval, None);
 
     let (load, loads) = watch::channel(state.load());
-    let events = stream::unfold((messages, heartbeat, loads), async |mut sources| {
-        let (messages, heartbeat, loads) = &mut sources;
+    let admin = Admin::<Query>::start(&admin, metrics);
+    let operator = Operator::new(transport.clone(), switch, driver.clone(), instruments.clone());
+    let sources = (messages, heartbeat, loads, admin, operator);
+    let inputs = stream::unfold(sources, async |mut sources| {
+        let (messages, heartbeat, loads, admin, operator) = &mut sources;
         loop {
-            let event = tokio::select! {
-                message = messages.next() => rpc::event(message?),
-                beat = heartbeat.next() => Some(match beat {
+            let input = tokio::select! {
+                message = messages.next() => {
+                    let message = message?;
+                    operator.notice(&message);
+                    rpc::event(message).map(Input::Event)
+                }
+                beat = heartbeat.next() => Some(Input::Event(match beat {
                     HeartbeatEvent::Registered => Event::Registered,
                     _ => Event::Resync,
-                }),
+                })),
                 Ok(()) = loads.changed() => {
                     heartbeat.set_configurations(configurations(*loads.borrow_and_update()));
                     None
                 }
+                call = admin.next() => Some(Input::Visit(operator.answer(call, heartbeat))),
             };
-            if let Some(event) = event {
-                return Some((event, sources));
+            if let Some(input) = input {
+                return Some((input, sources));
             }
         }
     });
+    let inputs = stream::select(inputs, devices.map(Input::Event));
 
     let backends = Backends {
         neutron: Arc::new(rpc::Server::new(DhcpClient::new(&transport, host))),
         driver: Arc::new(driver),
+        instruments,
     };
     daemon.ready();
-    agent::run(state, backends, stream::select(events, devices), load, &daemon).await;
+    agent::run(state, backends, inputs, load, &daemon).await;
     if tokio::time::timeout(CLOSE_DEADLINE, transport.close()).await.is_err() {
         warn!("the broker did not answer; this agent's queues are left to expire");
+    }
+    Ok(())
+}
+
+pub(crate) fn require_capabilities(driver: &dhcp_driver::Settings) -> Result<(), CapabilityError> {
+    Capability::require(&CAPABILITIES)?;
+    if driver.metadata.changes_account() {
+        Capability::require(&[Capability::SETUID, Capability::SETGID])?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
+use agent_runtime::admin::Endpoints;
 use agent_runtime::{
     CommonOptions, Config, ConfigError, Options, OvsdbOptions, Program, Unsupported,
 };
@@ -148,6 +149,7 @@ pub struct Settings {
     pub(crate) broker: agent_rpc::Settings,
     pub(crate) ovsdb: (ovsdb::Endpoint, ovsdb::Options),
     pub(crate) driver: dhcp_driver::Settings,
+    pub(crate) admin: Endpoints,
 }
 
 impl Settings {
@@ -181,6 +183,7 @@ impl Settings {
             broker: agent_runtime::broker_settings(config)?,
             ovsdb: agent_runtime::ovsdb_settings(config)?,
             driver,
+            admin: Endpoints::read(config)?,
         })
     }
 }

@@ -85,6 +85,8 @@ impl Operator {
                 }
                 Err(error) => responder.send(Err(error)),
                 Ok(unknowns) => {
+                    // Two ends that are here can be judged without word of the routers between them.
+                    let fallback = unknowns.ports.is_empty().then(Fetched::default);
                     let lookup =
                         tokio::time::timeout(LOOKUP_DEADLINE, look_up(server.plugin(), unknowns));
                     self.lookups.spawn(async move {
@@ -92,6 +94,7 @@ impl Operator {
                             .await
                             .map_err(|late| late.to_string())
                             .and_then(|reply| reply.map_err(|error| error.to_string()));
+                        let fetched = fetched.or_else(|cause| fallback.ok_or(cause));
                         Errand::Explain(question, fetched, responder)
                     });
                 }
@@ -127,10 +130,16 @@ impl Operator {
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
         let sync = match host.is_synced() {
-            true => Ok(format!("complete, with {} ports now", host.port_count())),
+            true => Ok("complete".into()),
             false => Err("the server has yet to answer for every port".into()),
         };
-        server.status().check("switch", switch).check("first_sync", sync).failing(host.failures())
+        let pulls = server.pull_failure().filter(|_| host.waits_for_server());
+        server
+            .status()
+            .check("switch", switch)
+            .check("first_sync", sync)
+            .failing(pulls.map(|cause| ("fetching details".to_owned(), cause.to_owned())))
+            .failing(host.failures())
     }
 }
 

@@ -33,6 +33,7 @@ pub(crate) struct Server {
     /// A pull made while pushes are not arriving could be outdated without our hearing.
     subscribed: Subscribed,
     has_answered: bool,
+    pull_failure: Option<String>,
     calls: JoinSet<Option<Answer>>,
     instruments: Instruments,
 }
@@ -80,6 +81,7 @@ impl Server {
             subscribed: Subscribed::NotYet,
             instruments,
             has_answered: false,
+            pull_failure: None,
             calls,
         }
     }
@@ -87,6 +89,11 @@ impl Server {
     /// Whether the server has given this process any answer.
     pub(crate) fn has_answered(&self) -> bool {
         self.has_answered
+    }
+
+    /// Why the last pull failed, if it did.
+    pub(crate) fn pull_failure(&self) -> Option<&str> {
+        self.pull_failure.as_deref()
     }
 
     pub(crate) fn plugin(&self) -> PluginClient {
@@ -211,7 +218,10 @@ impl Server {
         // No call is ever cancelled, so one that did not finish has panicked.
         let answer = joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
         if let Some(answer) = answer {
-            self.has_answered |= matches!(answer, Answer::Pull(_, Ok(_)));
+            if let Answer::Pull(_, result) = &answer {
+                self.has_answered |= result.is_ok();
+                self.pull_failure = result.as_ref().err().map(ToString::to_string);
+            }
             host.answer(answer, Instant::now());
         }
     }

@@ -71,7 +71,7 @@ impl PortChange {
         }
     }
 
-    pub(super) fn verb(&self) -> &'static str {
+    pub(crate) fn verb(&self) -> &'static str {
         match self.request {
             PortRequest::Create { .. } if self.undo.is_some() => "replaced",
             PortRequest::Create { .. } => "created",

@@ -7,6 +7,7 @@ mod dhcp_port;
 mod network;
 mod ready;
 mod retry;
+mod summary;
 mod turns;
 
 use std::collections::{HashMap, HashSet};
@@ -24,6 +25,7 @@ use self::network::NetworkState;
 pub(crate) use self::network::{Step, StepResult};
 use self::ready::{Batch, ReadyQueue};
 use self::retry::Retry;
+pub(crate) use self::summary::{Phase, Summary};
 #[cfg(test)]
 pub(crate) use self::turns::BACKLOG_WINDOW;
 use self::turns::{Priority, Turns};
@@ -95,6 +97,9 @@ pub(crate) struct State {
     /// Networks from the state directory that neither a sync nor an early visit has reached.
     unvisited: Vec<NetworkId>,
     visits_from: Option<Instant>,
+    /// The networks that the first sync has yet to settle, once it has its list.
+    unsettled: Option<HashSet<NetworkId>>,
+    sync_failure: Option<String>,
 }
 
 impl State {
@@ -124,6 +129,8 @@ impl State {
             next_sync: None,
             unvisited,
             visits_from: None,
+            unsettled: None,
+            sync_failure: None,
         }
     }
 
@@ -245,6 +252,12 @@ impl State {
         if self.sync.is_some() {
             self.shared.sync_needed = needed_before;
         }
+        if let Some(unsettled) = &mut self.unsettled
+            && step.is_none()
+            && (network.is_gone() || network.is_settled(now))
+        {
+            unsettled.remove(&id);
+        }
         if step.is_none() && network.is_gone() {
             self.networks.remove(&id);
         } else if let (None, Some(time)) = (&step, network.wakes_at(now)) {
@@ -282,6 +295,7 @@ impl State {
             JobResult::Synced(Err(error)) => {
                 self.sync = None;
                 self.shared.sync_needed = true;
+                self.sync_failure = Some(error.to_string());
                 let wait = self.sync_retry.failed(now, self.shared.resync_interval);
                 warn!("cannot fetch this host's networks: {error}; trying again in {wait:?}");
             }
@@ -304,6 +318,7 @@ impl State {
     fn synced(&mut self, Listing { networks: listed, unreadable }: Listing) {
         let Some(RunningSync { started, news, unbroken }) = self.sync.take() else { return };
         self.sync_retry.reset();
+        self.sync_failure = None;
         self.unvisited = Vec::new();
         let distrusted = mem::replace(&mut self.catching_up, !unbroken);
         let shared = &mut self.shared;
@@ -333,5 +348,6 @@ impl State {
             }
             self.turns.request(id, Priority::Backlog);
         }
+        self.unsettled.get_or_insert_with(|| self.networks.keys().copied().collect());
     }
 }

@@ -3,16 +3,17 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::mem;
+use std::time::Duration;
 
 use dhcp_driver::{Network, Outcome, Port, Server};
 use neutron_types::{NetworkId, PortId, SegmentationId};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
-use super::Shared;
 use super::cache::{Cache, Stamp};
 use super::dhcp_port::{PortChange, Post, is_in, posts};
 use super::retry::Retry;
+use super::{Phase, Shared, Summary};
 use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
 
 /// One call to the server or the driver.
@@ -84,6 +85,9 @@ pub(super) struct NetworkState {
     /// These are apart so that what can be served is, while the server refuses the rest.
     server_retry: Retry,
     host_retry: Retry,
+    last_error: Option<String>,
+    /// Whether the driver has served it since it was last removed.
+    is_served: bool,
 }
 
 impl NetworkState {
@@ -104,6 +108,8 @@ impl NetworkState {
             may_replace: true,
             server_retry: Retry::default(),
             host_retry: Retry::default(),
+            last_error: None,
+            is_served: false,
         }
     }
 
@@ -114,6 +120,26 @@ impl NetworkState {
 
     pub(super) fn is_failing(&self) -> bool {
         self.server_retry.is_failing() || self.host_retry.is_failing()
+    }
+
+    /// Whether a network with no step to take has stopped holding up the first sync. A lasting
+    /// failure may be one tenant's doing, and must not keep the whole host unready.
+    pub(super) fn is_settled(&self, now: Instant) -> bool {
+        self.wakes_at(now).is_none()
+            || self.server_retry.is_lasting()
+            || self.host_retry.is_lasting()
+    }
+
+    pub(super) fn summary(&self) -> Summary {
+        let phase = match self.scheduled {
+            _ if self.is_failing() => Phase::Failing,
+            Scheduled::No => Phase::Leaving,
+            _ if self.is_served => Phase::Served,
+            _ if self.on_host || self.dirty || self.cache.layout().is_none() => Phase::Waiting,
+            _ => Phase::Idle,
+        };
+        let error = self.last_error.clone().filter(|_| self.is_failing());
+        Summary { phase, ports: self.cache.ports().len(), error }
     }
 
     pub(super) fn load(&self) -> Option<Load> {
@@ -359,6 +385,7 @@ impl NetworkState {
                     debug!(%network, ?outcome, "serving the network");
                 }
                 self.host_retry.reset();
+                self.is_served = true;
                 self.report_ports(now, shared);
             }
             StepResult::Served(Err(error @ dhcp_driver::Error::Metadata { .. })) => {
@@ -371,6 +398,7 @@ impl NetworkState {
                 let segments = segments.into_iter().map(Some).chain([None]);
                 self.device_ids.extend(segments.map(|s| shared.identity.device_id(network, s)));
                 self.host_retry.reset();
+                self.is_served = false;
                 (self.on_host, self.dirty, self.inspect) = (false, true, true);
             }
             StepResult::Disabled(Err(error)) => self.host_failed("remove it", error, now, shared),
@@ -440,13 +468,19 @@ impl NetworkState {
 
     fn server_failed(&mut self, action: &str, cause: impl Display, now: Instant, shared: &Shared) {
         let wait = self.server_retry.failed(now, shared.resync_interval);
-        warn!("network {}: cannot {action}: {cause}; trying again in {wait:?}", self.id);
+        self.note_failure(action, cause, wait);
     }
 
     fn host_failed(&mut self, action: &str, cause: impl Display, now: Instant, shared: &Shared) {
         (self.dirty, self.inspect) = (true, true);
         let wait = self.host_retry.failed(now, shared.resync_interval);
-        warn!("network {}: cannot {action}: {cause}; trying again in {wait:?}", self.id);
+        self.note_failure(action, cause, wait);
+    }
+
+    fn note_failure(&mut self, action: &str, cause: impl Display, wait: Duration) {
+        let error = format!("cannot {action}: {cause}");
+        warn!("network {}: {error}; trying again in {wait:?}", self.id);
+        self.last_error = Some(error);
     }
 }
 

@@ -96,6 +96,10 @@ pub(super) struct ReadyQueue {
 }
 
 impl ReadyQueue {
+    pub(super) fn len(&self) -> usize {
+        self.pending.len()
+    }
+
     pub(super) fn push(&mut self, port: PortId, lane: Lane, now: Instant) {
         let lane = self.forget(port).map_or(lane, |earlier| earlier.min(lane));
         self.tickets += 1;

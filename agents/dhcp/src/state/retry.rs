@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 /// The back-off stops growing here, unless it starts higher.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LASTING_FAILURES: u32 = 3;
 
 /// The back-off of one piece of work. The wait doubles with each failure in a row.
 #[derive(Debug, Default)]
@@ -48,6 +49,11 @@ impl Retry {
 
     pub(super) fn allows(&self, now: Instant) -> bool {
         self.waits_until(now).is_none()
+    }
+
+    /// Whether it has failed too often in a row for the fault to be a passing one.
+    pub(super) fn is_lasting(&self) -> bool {
+        self.failures >= LASTING_FAILURES
     }
 
     pub(super) fn is_failing(&self) -> bool {

@@ -9,17 +9,19 @@ use std::time::Duration;
 use agent_runtime::Daemon;
 use async_trait::async_trait;
 use dhcp_driver::{DhcpDriver, Error, FixedIp, Network, Outcome, Port, Segment, Subnet};
+use futures_util::{StreamExt, stream};
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, SubnetId};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use crate::agent::{self, Backends};
+use crate::agent::{self, Backends, Input};
 use crate::neutron::{
     Event, Layout, Listing, Load, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
     WantedAddress,
 };
 use crate::state::{Identity, Pacing, State};
+use crate::tools::metrics::Instruments;
 
 pub(super) const RESERVED: &str = "reserved_dhcp_port";
 const HOST: &str = "node1";
@@ -382,6 +384,7 @@ impl DhcpDriver for Fakes {
 pub(super) struct Bench {
     fakes: Arc<Fakes>,
     pub(super) parallel: Option<NonZeroUsize>,
+    visits: Option<mpsc::UnboundedSender<Input>>,
     agent: Option<(mpsc::UnboundedSender<Event>, Daemon, JoinHandle<()>)>,
 }
 
@@ -409,6 +412,8 @@ impl Bench {
 
     pub(super) fn start_unconnected(&mut self) {
         let (sender, mut receiver) = mpsc::unbounded_channel();
+        let (visits, mut visitors) = mpsc::unbounded_channel();
+        self.visits = Some(visits);
         let (fakes, daemon) = (self.fakes.clone(), Daemon::default());
         let pacing = Pacing {
             resync_interval: Duration::from_secs(5),
@@ -420,10 +425,13 @@ impl Bench {
             async move {
                 let existing = fakes.existing_networks().await.unwrap();
                 let state = State::new(Identity::new(HOST), pacing, existing);
-                let backends = Backends { neutron: fakes.clone(), driver: fakes.clone() };
-                let events = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
+                let (instruments, _) = Instruments::new();
+                let backends =
+                    Backends { neutron: fakes.clone(), driver: fakes.clone(), instruments };
+                let events = stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Input::Event);
+                let visits = stream::poll_fn(move |cx| visitors.poll_recv(cx));
                 let load = fakes.world().load.clone();
-                agent::run(state, backends, events, load, &daemon).await;
+                agent::run(state, backends, stream::select(events, visits), load, &daemon).await;
             }
         });
         self.agent = Some((sender, daemon, task));
@@ -433,6 +441,14 @@ impl Bench {
         let (_events, daemon, task) = self.agent.take().unwrap();
         daemon.shutdown().cancel();
         task.await.unwrap();
+    }
+
+    /// Looks at the running agent's state, as an operator's call does.
+    pub(super) async fn look<T: Send + 'static>(&self, read: fn(&State) -> T) -> T {
+        let (sender, answer) = oneshot::channel();
+        let visit = Box::new(move |state: &State| drop(sender.send(read(state))));
+        assert!(self.visits.as_ref().unwrap().send(Input::Visit(visit)).is_ok());
+        answer.await.unwrap()
     }
 
     pub(super) fn sender(&self) -> mpsc::UnboundedSender<Event> {

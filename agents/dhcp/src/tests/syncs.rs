@@ -2,6 +2,30 @@
 
 use super::fakes::{Bench, RESERVED, pass};
 use crate::neutron::Event;
+use crate::state::{Phase, State};
+
+#[tokio::test(start_paused = true)]
+async fn the_first_sync_is_complete_once_each_network_is_served_or_keeps_failing() {
+    let mut bench = Bench::default();
+    let good = bench.world().add_network();
+    bench.world().delays.insert("enable", 4.0);
+    bench.start();
+    pass(3.0).await;
+    assert!(bench.look(State::first_sync).await.unwrap_err().ends_with("served: 1"));
+    pass(3.0).await;
+    assert!(bench.look(State::first_sync).await.is_ok());
+
+    bench.stop().await;
+    let bad = bench.world().add_network();
+    bench.world().unreadable.insert(bad);
+    bench.start();
+    pass(12.0).await;
+    assert!(bench.look(State::first_sync).await.is_err(), "it has failed only at 0 and 5 s");
+    pass(6.0).await;
+    assert!(bench.look(State::first_sync).await.is_ok());
+    let networks = bench.look(State::summaries).await;
+    assert_eq!([networks[&good].phase, networks[&bad].phase], [Phase::Served, Phase::Failing]);
+}
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_removed_until_a_registered_agent_gets_a_list() {

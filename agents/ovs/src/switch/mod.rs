@@ -14,6 +14,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
+use ovs_lib::openflow::Connection;
 use ovs_lib::ovsdb::{self, Batch, Replica};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -126,7 +128,8 @@ impl Switch {
             info!("setting up the bridges");
             // The switch may drop a bridge's flows as it applies this.
             self.writers.iter_mut().for_each(|(_, writer)| writer.doubt());
-            self.apply(setup).await?;
+            // That may cut the bridges' connections too.
+            self.apply_while(setup, None).await?;
         }
         // A switch that restarted may have given its ports other numbers.
         for (_, writer) in self.writers.iter_mut() {
@@ -138,13 +141,29 @@ impl Switch {
         Ok(self.database.replica())
     }
 
-    /// Commits edits, and waits until the switch has applied them.
+    /// Commits edits, and waits until the switch has applied them, or has gone.
     pub(crate) async fn apply(&mut self, batch: Batch) -> Result<(), ovsdb::Error> {
+        let bridge = self.writers[BridgeId::INTEGRATION].connection().ok().cloned();
+        self.apply_while(batch, bridge).await
+    }
+
+    /// Waiting on a switch that has gone would keep the heartbeat and the probes from saying so.
+    async fn apply_while(
+        &mut self,
+        batch: Batch,
+        bridge: Option<Connection>,
+    ) -> Result<(), ovsdb::Error> {
         if !self.database.replica().is_connected() {
             return Err(ovsdb::Error::Disconnected);
         }
+        let mut replicas = self.database.subscribe();
         self.is_unsettled = true;
-        self.database.apply(batch).await?;
+        tokio::select! {
+            biased;
+            applied = self.database.apply(batch) => drop(applied?),
+            _ = replicas.wait_for(|replica| !replica.is_connected()) => return Err(ovsdb::Error::Disconnected),
+            Some(_) = OptionFuture::from(bridge.as_ref().map(Connection::closed)) => return Err(ovsdb::Error::Disconnected),
+        }
         self.is_unsettled = false;
         Ok(())
     }

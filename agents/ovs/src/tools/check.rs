@@ -2,10 +2,10 @@
 //!
 //! It takes neither the controller port nor any notification, and makes only calls that write nothing.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use agent_pipeline::dvr::Routing;
-use agent_rpc::{PluginClient, StateClient, Transport};
+use agent_rpc::{PluginClient, Transport};
 use agent_runtime::admin::Findings;
 use agent_runtime::{Capability, Causes};
 use futures_util::future::join_all;
@@ -19,8 +19,6 @@ use crate::config::{PerBridge, Role};
 use crate::host::{Answer, Host, Request};
 use crate::hybrid::Protection;
 use crate::switch::{self, Topology, bridge_row};
-
-const SERVER_DEADLINE: Duration = Duration::from_secs(15);
 
 type Failure = Box<dyn std::error::Error>;
 
@@ -38,26 +36,13 @@ pub(super) async fn check(settings: Settings) -> Findings {
     };
     let (endpoint, options) = settings.ovsdb.clone();
     let database = ovsdb::Client::with_options(endpoint, options);
-    match tokio::join!(database.connected(), ask_server(&transport)) {
-        (Ok(replica), Ok(())) => {
-            if let Err(error) = predict(&settings, &transport, &replica, &mut findings).await {
-                findings.problems.push(Causes(&*error).to_string());
-            }
-        }
-        (switch, server) => {
-            findings.problems.extend(switch.err().map(|error| format!("the switch: {error}")));
-            findings.problems.extend(server.err().map(|error| format!("the server: {error}")));
-        }
+    if let Some(replica) = findings.reach(&transport, &database).await
+        && let Err(error) = predict(&settings, &transport, &replica, &mut findings).await
+    {
+        findings.problems.push(Causes(&*error).to_string());
     }
     transport.close().await;
     findings
-}
-
-async fn ask_server(transport: &Transport) -> Result<(), Failure> {
-    match StateClient::new(transport, SERVER_DEADLINE).has_alive_server().await? {
-        true => Ok(()),
-        false => Err("it cannot reach its database".into()),
-    }
 }
 
 async fn predict(

@@ -7,6 +7,7 @@
 mod client;
 mod http;
 mod metrics;
+mod reach;
 mod report;
 mod socket;
 #[cfg(test)]

@@ -42,6 +42,7 @@ impl Status {
         transport: &agent_rpc::Transport,
         subscription: Result<(), String>,
     ) -> Self {
+        let subscription = transport.fault().map_or(subscription, Err);
         let outcome = match (*transport.state().borrow(), subscription) {
             (agent_rpc::ConnectionState::Blocked, _) => {
                 Err("it is short of memory or disk, and takes no messages".into())

@@ -153,7 +153,7 @@ impl Host {
             trace.unseen.push("the routers between their two networks".into());
         } else if let (Some(id), None) | (None, Some(id)) = (from.local, to.local) {
             self.cross_uplink(trace, id, networks.is_some())?;
-        } else {
+        } else if networks.is_some() {
             trace.steps.push(("both are on one network on this host".into(), Vec::new()));
         }
 
@@ -251,7 +251,7 @@ impl Host {
             }
             Path::Local => "the network is local to this host".into(),
             Path::Tunnel(_, kind, key) => {
-                format!("local VLAN {} is {kind} {key}, to {peers} other hosts", wiring.vlan)
+                format!("local VLAN {} is {kind} {key}; tunnel peers: {peers}", wiring.vlan)
             }
             Path::Provider(bridge, tag) => {
                 let wire = tag.map_or("untagged".into(), |tag| format!("VLAN {tag}"));

@@ -42,11 +42,13 @@ impl Host {
         for (id, bridge) in self.layout.bridges.iter() {
             for flow in self.ledgers[id].flows() {
                 let owners: BTreeSet<_> = self.ledgers[id].owners(&flow.key).collect();
+                // Of a flow that several objects share, name the one that was asked about.
+                let asked = owners.iter().find(|owner| subjects.contains(&owner.subject()));
                 let is_wanted = (port, network) == (None, None)
-                    || owners.iter().any(|owner| subjects.contains(&owner.subject()))
+                    || asked.is_some()
                     || id == BridgeId::INTEGRATION
                         && ports.iter().any(|&port| self.names(&flow, &owners, port));
-                let Some(owner) = owners.first().filter(|_| is_wanted) else { continue };
+                let Some(owner) = asked.or(owners.first()).filter(|_| is_wanted) else { continue };
                 let (feature, object) = (self.feature_of(*owner), self.describe(owner.subject()));
                 let _ = writeln!(text, "{flow}  # {}: {feature}, {object}", bridge.name);
                 rows.push(json!({"bridge": bridge.name, "flow": flow.to_string(), "feature": feature, "object": object}));

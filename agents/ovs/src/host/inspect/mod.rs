@@ -84,6 +84,11 @@ impl Host {
         Reply::new(table, json!({"networks": rows}))
     }
 
+    /// Whether some port cannot be decided on until the server answers.
+    pub(crate) fn waits_for_server(&self) -> bool {
+        self.ports.values().any(|port| matches!(port.state, Err(Dead::Waiting)))
+    }
+
     /// The ports that should work and do not, each with its cause.
     pub(crate) fn failures(&self) -> impl Iterator<Item = (String, String)> {
         self.ports.iter().filter_map(|(id, port)| match self.state_of(port) {
