@@ -1,10 +1,13 @@
-//! A tour of the main path: wiring, DHCP, a ping across hosts, and a security group.
+//! A tour of the main path: wiring, DHCP, a ping across hosts, a security group, and the
+//! operator's view of it all.
 
 use std::fmt::Write;
 use std::process::Command;
 use std::time::Instant;
 
-use neutron_lab::{Agent, Cloud, Controller, Host, Ini, Network, Vm, eventually, id, quote};
+use neutron_lab::{
+    Agent, Cloud, Controller, Host, Ini, Network, Vm, binary, eventually, id, quote,
+};
 use serde_json::json;
 
 const PORT: u16 = 8080;
@@ -52,6 +55,15 @@ pub(crate) fn run(shell: bool) {
     eventually("the new rule to apply", || probe.udp());
     println!("    delivered");
 
+    step("Asking each daemon how it is");
+    show(&one, Agent::Dhcp, &Ini::new(), "status");
+    show(&two, Agent::Ovs, &options, "status");
+
+    step("Asking the receiver's host why that datagram now passes");
+    let (from, to) = (a.ip(), &b.id()[..8]);
+    let question = format!("explain --from {from} --to {to} --proto udp --port {PORT}");
+    show(&two, Agent::Ovs, &options, &question);
+
     if shell {
         step("The cloud stays up until you leave this shell");
         explore(&one, &a);
@@ -86,6 +98,15 @@ fn boot(host: &Host, network: &Network, group: &str) -> Vm {
         lease["mtu"],
     );
     vm
+}
+
+/// Runs a subcommand of a daemon that was started with `options`, and prints its answer.
+fn show(host: &Host, agent: Agent, options: &Ini, subcommand: &str) {
+    let (program, flags) = (binary(agent.name()), host.configure(agent, options));
+    println!("    {}# {} {subcommand}", host.name(), agent.name());
+    for line in host.sh(&format!("{} {flags} {subcommand}", program.display())).lines() {
+        println!("    {line}");
+    }
 }
 
 fn explore(host: &Host, vm: &Vm) {
