@@ -146,6 +146,10 @@ impl ResourceCache {
     pub fn watch_port(&mut self, id: PortId) {
         if self.watched.insert(id) {
             self.ports.tracker.hold(id, self.clock.tick());
+            // A port is plugged after it is bound, so the push that said so is late, or lost.
+            if self.port(id).found().is_some_and(|port| port.levels.is_empty()) {
+                self.ports.tracker.doubt(id, self.clock.now());
+            }
         }
     }
 

@@ -1,13 +1,13 @@
 mod convergence;
 mod server;
 
-use neutron_types::{MacAddr, RuleId};
+use neutron_types::{MacAddr, NetworkType, RuleId, SegmentId};
 
 use self::server::*;
 use super::*;
 use crate::Error;
 use crate::plugin::Filter;
-use crate::resources::{Binding, PortStatus};
+use crate::resources::{Binding, BindingLevel, PortStatus};
 
 /// Port 0 is here, in group 0, whose one rule admits group 1. Port 1 is elsewhere, in group 1.
 fn cloud() -> Server {
@@ -84,11 +84,27 @@ fn a_port_that_is_bound_here_is_ready_before_it_is_watched() {
     let mut cache = settled(&server);
     server.change_port(2, |port| {
         port.bindings = vec![Binding { migrating_to: Some(HOST.into()), ..Binding::new("other") }];
+        let segment = Segment::new(SegmentId::from_u128(1), NetworkType::Local);
+        port.levels = vec![BindingLevel::new("other", segment)];
         port.security_groups = vec![group(0)];
     });
     server.deliver(&mut cache);
     cache.watch_port(port(2));
     assert!(cache.is_complete(port(2)) && cache.next_pulls().is_empty());
+}
+
+#[test]
+fn a_port_that_seems_unbound_when_it_is_watched_is_pulled_again() {
+    let mut server = cloud();
+    let mut cache = settled(&server);
+    server.change_port(2, |port| port.bindings = vec![Binding::new(HOST)]);
+    server.deliver(&mut cache);
+    cache.watch_port(port(2));
+    let requests = cache.next_pulls();
+    assert_eq!(
+        requests.iter().map(PullRequest::filter).collect::<Vec<_>>(),
+        [&Filter::Ports(vec![port(2)])]
+    );
 }
 
 #[test]
