@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// How long [`eventually`] waits. It is generous because tests share a busy machine.
+/// How long one step may take. It is generous because tests share a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a probe says: `true` or `Some` ends the wait.
@@ -31,11 +31,11 @@ impl<T> Outcome for Option<T> {
     }
 }
 
-/// Repeats `probe` until it succeeds, and panics naming `what` after [`PATIENCE`], or after
-/// `$NEUTRON_LAB_PATIENCE` seconds.
+/// Repeats `probe` until it succeeds, and panics naming `what` after twice [`PATIENCE`], or after
+/// `$NEUTRON_LAB_PATIENCE` seconds. It may be waiting for upstream's agents to start.
 #[track_caller]
 pub fn eventually<O: Outcome>(what: &str, probe: impl FnMut() -> O) -> O::Value {
-    let limit = std::env::var("NEUTRON_LAB_PATIENCE").map_or(PATIENCE, |seconds| {
+    let limit = std::env::var("NEUTRON_LAB_PATIENCE").map_or(2 * PATIENCE, |seconds| {
         Duration::from_secs(seconds.parse().expect("NEUTRON_LAB_PATIENCE in whole seconds"))
     });
     within(limit, what, probe)

@@ -1,5 +1,6 @@
 //! Restarting or replacing the agent, and restarting the switch, under traffic.
 
+use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -72,6 +73,9 @@ with_each_firewall!(upstreams_agent_can_be_replaced_and_brought_back);
 fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
     /// Upstream's start drops traffic even after itself. This is half a second of it.
     const UPSTREAM_LOSS: u64 = 100;
+    // Upstream's agent takes a core to start, and several at once starve the switches.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let scene = Scene::build(driver, Agent::UpstreamOvs, &Ini::new());
     let (host, tags) = (&scene.host, scene.tags());
     let cookies = || {

@@ -241,9 +241,12 @@ fn the_switchs_own_columns_arrive_but_its_statistics_do_not() {
         let absent = replica.interface_named("absent").unwrap();
         assert!(absent.ofport.is_none() && absent.error.as_ref().unwrap().contains("absent"));
 
-        let changes = client.subscribe();
         switch.sh("ip link set br0 up");
         eventually("the link state", || switch.vsctl("get Interface br0 link_state") == "up");
+        let replica = client.refresh().await.unwrap();
+        assert_eq!(replica.interface_named("br0").unwrap().link_state.as_deref(), Some("up"));
+
+        let changes = client.subscribe();
         switch.vsctl("--no-wait set Interface br0 statistics:rx_packets=7");
         client.refresh().await.unwrap();
         assert!(!changes.has_changed().unwrap());
