@@ -82,3 +82,25 @@ fn a_device_that_the_switch_remakes_or_loses_is_plugged_again() {
     vm.lease();
     assert_eq!(host.log(AGENT).matches("the server lists").count(), 1);
 }
+
+/// Launchpad bug 1891469: a container takes its children with it.
+#[test]
+fn a_restart_that_kills_the_children_too_brings_them_back_before_it_is_in_sync() {
+    let cloud = Cloud::attach();
+    let options = options().set("DEFAULT", "enable_isolated_metadata", true);
+    let host = unwired_host(&cloud, &options);
+    let network = served_network(&host, "10.0.0.0/24");
+    wait_ready(&host, &network.id, &host.port(&network, json!({})));
+    let running = || ["dnsmasq", "haproxy"].map(|program| processes(&host, program, &network.id));
+    let (before, ports) = (running(), dhcp_ports(&cloud, &network));
+
+    host.stop(AGENT, Signal::SIGKILL);
+    for process in before.concat() {
+        host.sh(&format!("kill -KILL {}", process.split(' ').next().unwrap()));
+    }
+    eventually("the children to die", || running().iter().all(Vec::is_empty));
+
+    start(&host, &options);
+    assert_eq!(running().map(|processes| processes.len()), [1, 1]);
+    assert_eq!(dhcp_ports(&cloud, &network), ports);
+}
