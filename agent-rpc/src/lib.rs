@@ -24,6 +24,9 @@ pub use neutron_types;
 pub use plugin::PluginClient;
 pub use settings::{LoginMethod, RabbitOptions, Settings, SettingsError, TransportUrl};
 pub use state::{AgentState, AgentStatus, StateClient};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use transport::fuzzing;
 pub use transport::{
     ConnectionState, Endpoint, Event, Request, Source, Subscription, Target, Transport,
 };

@@ -13,6 +13,9 @@ mod service;
 mod settings;
 mod site;
 
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use dnsmasq::fuzzing;
 pub use driver::{DhcpDriver, Outcome};
 pub use error::Error;
 pub use inspect::Presence;

@@ -3,6 +3,8 @@
 mod declare;
 mod dial;
 mod envelope;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod inbox;
 mod link;
 mod request;
@@ -88,17 +90,7 @@ impl Transport {
                  ssl_ca_file and ssl_enforce_hostname_verification"
             );
         }
-        let shared = Arc::new(Shared {
-            settings,
-            state: watch::Sender::new(ConnectionState::Connecting),
-            link: Mutex::default(),
-            fault: Mutex::new("still connecting".into()),
-            timeouts: Mutex::default(),
-            random_queues: Mutex::default(),
-            fanout_subscriptions: Mutex::default(),
-            subscriptions: watch::Sender::new(()),
-            closing: CancellationToken::new(),
-        });
+        let shared = Arc::new(Shared::new(settings));
         tokio::spawn(supervisor::run(shared.clone()));
         let guard = Arc::new(shared.closing.clone().drop_guard());
         Ok(Self { shared, _closes_when_unused: guard })
@@ -212,6 +204,20 @@ impl fmt::Debug for Transport {
 }
 
 impl Shared {
+    fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            state: watch::Sender::new(ConnectionState::Connecting),
+            link: Mutex::default(),
+            fault: Mutex::new("still connecting".into()),
+            timeouts: Mutex::default(),
+            random_queues: Mutex::default(),
+            fanout_subscriptions: Mutex::default(),
+            subscriptions: watch::Sender::new(()),
+            closing: CancellationToken::new(),
+        }
+    }
+
     /// Waits for a link that takes messages.
     async fn link(&self) -> Result<Arc<Link>, Error> {
         let mut state = self.state.subscribe();

@@ -2,6 +2,9 @@
 
 mod agent;
 mod devices;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod neutron;
 mod operator;
 mod rpc;

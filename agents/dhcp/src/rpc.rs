@@ -108,7 +108,7 @@ pub(crate) fn event(event: agent_rpc::Event<DhcpEvent>) -> Option<Event> {
     })
 }
 
-fn listing(listed: Items<api::Network>) -> Result<Listing, ServerError> {
+pub(crate) fn listing(listed: Items<api::Network>) -> Result<Listing, ServerError> {
     let mut listing = Listing::default();
     for malformed in listed.malformed {
         let id = malformed.id.and_then(|id| id.parse().ok());

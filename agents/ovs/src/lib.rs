@@ -16,6 +16,9 @@ pub mod cleanup;
 mod config;
 mod error;
 pub mod extension;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 pub mod hybrid;
 mod operator;

@@ -100,7 +100,7 @@ pub(super) fn binds_to(text: &str, device: &str) -> bool {
 }
 
 /// Whether two configurations, each of one proxy, make haproxy do the same.
-pub(super) fn same_meaning(one: &str, other: &str) -> bool {
+pub(crate) fn same_meaning(one: &str, other: &str) -> bool {
     one == other || Meaning::of(one) == Meaning::of(other)
 }
 

@@ -1,6 +1,6 @@
 //! The metadata proxy: a haproxy that tells the metadata agent who is asking.
 
-mod config;
+pub(crate) mod config;
 mod proxy;
 
 use std::fmt;

@@ -33,6 +33,9 @@ mod ct;
 mod entry;
 mod error;
 mod field;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod ids;
 mod learn;
 mod matches;

@@ -51,6 +51,9 @@ pub use rows::{
     BridgeRow, ControllerRow, FailMode, InterfaceRow, PortRow, QosRow, QueueRow, RootRow, RowId,
     Table, Vlan, VlanMode,
 };
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use session::fuzzing;
 pub use string_map::StringMap;
 #[cfg(feature = "tls")]
 pub use tls::Tls;

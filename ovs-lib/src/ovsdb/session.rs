@@ -1,5 +1,8 @@
 //! The task that owns the socket: connecting, JSON-RPC, echoes and the monitor.
 
+#[cfg(fuzzing)]
+pub mod fuzzing;
+
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::io;

@@ -4,8 +4,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpListener;
 
 use super::{Clients, Line, MAX_REQUEST, Metrics, STUCK_AFTER, listen_patiently, pause};
 
@@ -31,8 +31,8 @@ pub(super) async fn serve<Q: Send + 'static>(
     }
 }
 
-async fn answer<Q>(
-    mut stream: TcpStream,
+pub(super) async fn answer<Q>(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
     line: Arc<Line<Q>>,
     metrics: Arc<Metrics>,
 ) -> io::Result<()> {
@@ -68,7 +68,9 @@ async fn answer<Q>(
 }
 
 /// The method and the path, unless the request is malformed or too long.
-async fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
+async fn read_request(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Option<(String, String)>> {
     let (mut buffer, mut filled) = (vec![0; MAX_REQUEST], 0);
     loop {
         let count = stream.read(&mut buffer[filled..]).await?;

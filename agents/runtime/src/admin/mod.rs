@@ -5,6 +5,9 @@
 //! main loop sees only whole, well-formed [`Call`]s, so no client can hold it up.
 
 mod client;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod http;
 mod metrics;
 mod reach;

@@ -35,7 +35,10 @@ async fn bind(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn answer<Q: DeserializeOwned>(mut stream: UnixStream, line: Arc<Line<Q>>) -> io::Result<()> {
+pub(super) async fn answer<Q: DeserializeOwned>(
+    mut stream: UnixStream,
+    line: Arc<Line<Q>>,
+) -> io::Result<()> {
     // The socket's mode is set a moment after it is made, so it cannot be the only guard.
     if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
         return Ok(());

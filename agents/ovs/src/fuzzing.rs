@@ -1,0 +1,8 @@
+//! Entry points for the targets in `fuzz/`.
+
+use tokio::net::UnixStream;
+
+/// Serves one client of the admin socket, echoing the agent's own kind of query.
+pub async fn socket(client: UnixStream) -> std::io::Result<()> {
+    agent_runtime::admin::fuzzing::socket::<crate::tools::Query>(client).await
+}

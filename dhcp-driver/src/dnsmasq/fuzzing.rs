@@ -1,0 +1,45 @@
+//! Entry points for the targets in `fuzz/`.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::arguments::{self, Pool};
+use super::{Tables, leases};
+use crate::scope::Scope;
+use crate::{Network, Settings};
+
+/// The first server's `host`, `addn_hosts` and `opts`, and its arguments.
+pub fn render(
+    network: &Network,
+    settings: &Settings,
+    previous: &str,
+) -> Option<([String; 3], Vec<String>)> {
+    let scope = Scope::all(network).ok()?.into_iter().next()?;
+    let Tables { host, addn_hosts, opts } =
+        Tables::render(&scope, settings, previous, &mut Vec::new());
+    let args = arguments::render(&scope, &settings.dnsmasq, &settings.dhcp_confs, None);
+    Some(([host, addn_hosts, opts], args))
+}
+
+/// The addresses whose leases end when `host` replaces `previous`, and the next lease file.
+pub fn leases(
+    file: &str,
+    [previous, host]: [&str; 2],
+    ranges: Vec<IpNet>,
+    capacity: u32,
+) -> (Vec<IpAddr>, String) {
+    let ended = leases::stale(file, previous, host);
+    let seed = leases::seed(file, host, &Pool { ranges, capacity }, &ended);
+    (ended.iter().map(|lease| lease.address).collect(), seed)
+}
+
+/// Whether dnsmasq would need no reload.
+pub fn same_table(one: &str, other: &str) -> bool {
+    super::same_table(one, other)
+}
+
+/// Whether haproxy would need no reload.
+pub fn same_proxy(one: &str, other: &str) -> bool {
+    crate::metadata::config::same_meaning(one, other)
+}
