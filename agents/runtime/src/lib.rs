@@ -18,6 +18,9 @@ pub use capability::{Capability, CapabilityError};
 pub use config::ViaFromStr;
 pub use config::{Config, ConfigError, Declaration, Options, Program, Secret, Unsupported, Value};
 pub use daemon::{Causes, Daemon, Watchdog, run};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use logging::fuzzing;
 pub use manager::{connect_ovsdb, ovs_run_dir};
 pub use ovsdb::{OvsdbOptions, ovsdb_settings};
 pub use shared::{CommonOptions, Hostname};

@@ -1,5 +1,7 @@
 //! `tracing` events, written where and how oslo.log's options say.
 
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod record;
 mod sink;
 #[cfg(test)]
