@@ -125,7 +125,23 @@ impl Guest {
 
     /// Whether a raw frame shows up at `target`, judged by its last 16 bytes.
     pub fn frame_reaches(&self, target: &Guest, frame: &[u8]) -> bool {
-        self.wire().delivers(&target.wire(), frame)
+        let (near, far) = (self.wire(), target.wire());
+        near.delivers(&far, frame) || {
+            self.await_switches(target);
+            far.hears(frame)
+        }
+    }
+
+    /// Waits until the switches on the way to `target` have had a turn, so that a packet which is
+    /// late on a busy machine is not taken for one that was dropped. The thread that answers
+    /// `ovs-appctl` is the one that forwards.
+    pub(crate) fn await_switches(&self, target: &Guest) {
+        let far = (target.node.pid() != self.node.pid()).then_some(&target.node);
+        for node in std::iter::once(&self.node).chain(far) {
+            if node.path("/run/openvswitch/ovs-vswitchd.pid").exists() {
+                node.succeeds("ovs-appctl --timeout=5 version");
+            }
+        }
     }
 
     /// A new broadcast frame that port security lets this guest send.

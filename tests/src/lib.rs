@@ -15,6 +15,7 @@ mod proxy;
 mod scratch;
 mod stream;
 mod switch;
+mod systemd;
 mod wait;
 pub mod wire;
 
@@ -30,4 +31,5 @@ pub use probe::{Connection, Probe};
 pub use proxy::{Direction, Proxy};
 pub use stream::{Stream, Tally};
 pub use switch::Switch;
-pub use wait::{Outcome, PATIENCE, eventually, poll, throughout, within};
+pub use systemd::NotifySocket;
+pub use wait::{Outcome, PATIENCE, eventually, poll, settled, throughout, within};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use crate::guest::Guest;
-use crate::stream::Stream;
+use crate::stream::{self, Stream};
 
 /// A one-off probe is sent this many times, [`ATTEMPT`] apart, before it counts as blocked.
 pub(crate) const ATTEMPTS: u32 = 5;
@@ -61,7 +61,10 @@ impl<'a> Probe<'a> {
         let (sender, receiver) = self.datagram_pair();
         receiver.set_read_timeout(Some(ATTEMPT)).expect("setting a timeout");
         let token = fastrand::u64(..).to_be_bytes();
-        (0..ATTEMPTS).any(|_| {
+        (1..=ATTEMPTS).any(|attempt| {
+            if attempt == ATTEMPTS {
+                self.sender.await_switches(self.target);
+            }
             let mut heard = [0; 8];
             let _ = sender.send_to(&token, self.address());
             receiver.recv(&mut heard).is_ok() && heard == token
@@ -81,8 +84,13 @@ impl<'a> Probe<'a> {
 
     /// Starts a steady stream of datagrams. Streams to one target need different ports.
     pub fn stream(self) -> Stream {
+        self.stream_every(stream::INTERVAL)
+    }
+
+    /// As [`Probe::stream`], with this pause between datagrams.
+    pub fn stream_every(self, interval: Duration) -> Stream {
         let (sender, receiver) = self.datagram_pair();
-        Stream::start(sender, receiver, self.address())
+        Stream::start(sender, receiver, self.address(), interval)
     }
 
     fn address(&self) -> SocketAddr {

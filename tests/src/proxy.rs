@@ -30,9 +30,12 @@ struct State {
     open: Vec<TcpStream>,
     accepted: usize,
     /// These two are indexed by [`Direction`].
-    edits: [Vec<(String, String)>; 2],
+    edits: [Vec<Edit>; 2],
     heard: [Vec<u8>; 2],
 }
+
+/// Some bytes, and what replaces them.
+type Edit = (Vec<u8>, Vec<u8>);
 
 /// Which way bytes travel through a [`Proxy`].
 #[derive(Clone, Copy, Debug)]
@@ -87,7 +90,13 @@ impl Proxy {
     /// or routing key makes a real peer fail or lose one kind of message. Text that is split
     /// between two reads is missed, which on these links takes a message of many kilobytes.
     #[track_caller]
-    pub fn tamper(&self, direction: Direction, from: &str, to: &str) {
+    pub fn tamper(
+        &self,
+        direction: Direction,
+        from: &(impl AsRef<[u8]> + ?Sized),
+        to: &(impl AsRef<[u8]> + ?Sized),
+    ) {
+        let (from, to) = (from.as_ref(), to.as_ref());
         assert_eq!(from.len(), to.len(), "an edit must keep the framing");
         self.change(|state| state.edits[direction as usize].push((from.into(), to.into())));
     }
@@ -112,13 +121,25 @@ impl Proxy {
 
     /// The arguments of each oslo.messaging request for `method` in the transcript.
     pub fn requests(&self, direction: Direction, method: &str) -> Vec<Value> {
+        self.messages(direction, method).iter_mut().map(|message| message["args"].take()).collect()
+    }
+
+    /// For each call of `method` in the transcript, in order, whether its reply is there too.
+    pub fn answered(&self, method: &str) -> Vec<bool> {
+        let calls = self.messages(Direction::Out, method);
+        let replies = self.transcript(Direction::In);
+        let ids = calls.iter().filter_map(|call| call["_msg_id"].as_str());
+        ids.map(|id| replies.contains(id)).collect()
+    }
+
+    fn messages(&self, direction: Direction, method: &str) -> Vec<Value> {
         let payload = |rest: &str| -> Option<Value> {
             let mut values = Deserializer::from_str(rest).into_iter::<String>();
             serde_json::from_str(&values.next()?.ok()?).ok()
         };
         let transcript = self.transcript(direction);
         let payloads = transcript.split(r#""oslo.message":"#).filter_map(payload);
-        payloads.filter(|it| it["method"] == method).map(|mut it| it["args"].take()).collect()
+        payloads.filter(|it| it["method"] == method).collect()
     }
 
     /// Empties the transcripts.
@@ -172,7 +193,7 @@ impl Shared {
             let mut state = state.unwrap_or_else(PoisonError::into_inner);
             state.heard[direction as usize].extend_from_slice(bytes);
             for (old, new) in &state.edits[direction as usize] {
-                replace(bytes, old.as_bytes(), new.as_bytes());
+                replace(bytes, old, new);
             }
             drop(state);
             if length == 0 || to.write_all(bytes).is_err() {

@@ -1,10 +1,10 @@
 //! A steady stream of datagrams, for counting loss and leaks.
 
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{setsockopt, sockopt};
 
@@ -12,10 +12,10 @@ use crate::wait::{eventually, poll};
 
 /// Slow enough that a switch which is kept from the CPU for a second does not overflow the
 /// buffer of its packet socket.
-const INTERVAL: Duration = Duration::from_millis(5);
+pub(crate) const INTERVAL: Duration = Duration::from_millis(5);
 
-/// About 200 datagrams a second on one UDP flow. The first to arrive is answered, which makes
-/// the flow an established connection.
+/// Datagrams on one UDP flow, by default about 200 a second. The first to arrive is answered,
+/// which makes the flow an established connection.
 pub struct Stream {
     shared: Arc<Shared>,
     sender: Option<JoinHandle<()>>,
@@ -25,7 +25,7 @@ pub struct Stream {
 #[derive(Default)]
 struct Shared {
     sent: AtomicU64,
-    received: AtomicU64,
+    arrivals: Mutex<Vec<Instant>>,
     stop_sending: AtomicBool,
     stop_receiving: AtomicBool,
 }
@@ -42,13 +42,18 @@ pub struct Tally {
 }
 
 impl Stream {
-    pub(crate) fn start(sender: UdpSocket, receiver: UdpSocket, target: SocketAddr) -> Self {
+    pub(crate) fn start(
+        sender: UdpSocket,
+        receiver: UdpSocket,
+        target: SocketAddr,
+        interval: Duration,
+    ) -> Self {
         setsockopt(&receiver, sockopt::RcvBufForce, &(1 << 23)).expect("growing a buffer");
         receiver.set_read_timeout(Some(Duration::from_millis(100))).expect("setting a timeout");
         let shared = Arc::new(Shared::default());
         let (sending, receiving) = (shared.clone(), shared.clone());
         let receiver = Some(thread::spawn(move || receiving.receive(&receiver)));
-        let sender = Some(thread::spawn(move || sending.send(&sender, target)));
+        let sender = Some(thread::spawn(move || sending.send(&sender, target, interval)));
         Self { shared, sender, receiver }
     }
 
@@ -59,7 +64,18 @@ impl Stream {
 
     /// How many datagrams have arrived.
     pub fn received(&self) -> u64 {
-        self.shared.received.load(SeqCst)
+        self.shared.arrivals().len() as u64
+    }
+
+    /// When the first datagram after `moment` arrived, if one has.
+    pub fn arrival_after(&self, moment: Instant) -> Option<Instant> {
+        let arrivals = self.shared.arrivals();
+        arrivals.get(arrivals.partition_point(|&arrival| arrival <= moment)).copied()
+    }
+
+    /// When the latest datagram arrived, if any has.
+    pub fn last_arrival(&self) -> Option<Instant> {
+        self.shared.arrivals().last().copied()
     }
 
     /// Waits for 20 more datagrams to arrive.
@@ -104,12 +120,16 @@ impl Drop for Stream {
 }
 
 impl Shared {
-    fn send(&self, socket: &UdpSocket, target: SocketAddr) {
+    fn arrivals(&self) -> MutexGuard<'_, Vec<Instant>> {
+        self.arrivals.lock().expect("a list of arrivals")
+    }
+
+    fn send(&self, socket: &UdpSocket, target: SocketAddr, interval: Duration) {
         loop {
             let number = self.sent.fetch_add(1, SeqCst);
             // A datagram that the guest cannot send counts as lost.
             let _ = socket.send_to(&number.to_be_bytes(), target);
-            thread::sleep(INTERVAL);
+            thread::sleep(interval);
             if self.stop_sending.load(SeqCst) {
                 return;
             }
@@ -121,11 +141,12 @@ impl Shared {
         let mut number = [0; 8];
         while !self.stop_receiving.load(SeqCst) {
             let Ok((_, sender)) = socket.recv_from(&mut number) else { continue };
+            let arrival = Instant::now();
             if seen.is_empty() {
                 let _ = socket.send_to(&number, sender);
             }
             if u64::from_be_bytes(number) < self.sent.load(SeqCst) && seen.insert(number) {
-                self.received.fetch_add(1, SeqCst);
+                self.arrivals().push(arrival);
             }
         }
     }

@@ -70,3 +70,12 @@ pub fn poll<O: Outcome>(limit: Duration, mut probe: impl FnMut() -> O) -> Option
 pub fn throughout(period: Duration, what: &str, mut probe: impl FnMut() -> bool) {
     assert!(poll(period, || !probe()).is_none(), "did not hold for {period:?}: {what}");
 }
+
+/// What `read` gives, once it has been the same for `period`.
+#[track_caller]
+pub fn settled<T: PartialEq>(period: Duration, read: impl Fn() -> T) -> T {
+    eventually("things to settle", || {
+        let first = read();
+        poll(period, || read() != first).is_none().then_some(first)
+    })
+}

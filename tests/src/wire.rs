@@ -45,26 +45,33 @@ impl Wire {
         let deadline = Instant::now() + limit;
         let mut buffer = [0; 9216];
         loop {
-            let left = deadline.checked_duration_since(Instant::now())?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            // What came while this thread was kept from the CPU still counts.
+            self.0.set_nonblocking(left.is_zero()).expect("setting a socket's mode");
             // A timeout that rounds to zero would mean none.
-            let left = left.max(Duration::from_millis(1));
-            self.0.set_read_timeout(Some(left)).expect("setting a timeout");
-            if let Ok((length, from)) = recvfrom::<LinkAddr>(self.0.as_raw_fd(), &mut buffer)
-                && from.is_none_or(|from| from.pkttype() != PACKET_OUTGOING)
-                && wanted(&buffer[..length])
-            {
-                return Some(buffer[..length].to_vec());
+            let timeout = left.max(Duration::from_millis(1));
+            self.0.set_read_timeout(Some(timeout)).expect("setting a timeout");
+            match recvfrom::<LinkAddr>(self.0.as_raw_fd(), &mut buffer) {
+                Ok((_, Some(from))) if from.pkttype() == PACKET_OUTGOING => {}
+                Ok((length, _)) if wanted(&buffer[..length]) => {
+                    return Some(buffer[..length].to_vec());
+                }
+                Err(_) if left.is_zero() => return None,
+                _ => {}
             }
         }
     }
 
     /// Whether a frame sent here shows up at `other`, judged by its last 16 bytes.
     pub fn delivers(&self, other: &Wire, frame: &[u8]) -> bool {
-        let tail = &frame[frame.len() - 16..];
         (0..ATTEMPTS).any(|_| {
             self.send(frame);
-            other.receive(ATTEMPT, |heard| contains(heard, tail)).is_some()
+            other.hears(frame)
         })
+    }
+
+    pub(crate) fn hears(&self, frame: &[u8]) -> bool {
+        self.receive(ATTEMPT, |heard| contains(heard, &frame[frame.len() - 16..])).is_some()
     }
 }
 
