@@ -58,8 +58,12 @@ fn an_upstream_router_routes_between_our_networks() {
 /// The agent's record, which is then deleted so that the next agent starts afresh.
 fn take_record(host: &Host, agent: Agent) -> Value {
     let path = format!("agents/{}", host.wait_registered(agent));
-    let first = host.agent_row(agent, "heartbeat_timestamp");
-    eventually("another heartbeat", || host.agent_row(agent, "heartbeat_timestamp") != first);
+    // The record may be the last agent's, brought back by a late report, and then comes this one's
+    // first report, which is unlike the rest.
+    for _ in 0..2 {
+        let last = host.agent_row(agent, "heartbeat_timestamp");
+        eventually("another heartbeat", || host.agent_row(agent, "heartbeat_timestamp") != last);
+    }
     host.stop(agent.name(), Signal::SIGKILL);
     let mut record = host.cloud().get(&path);
     for varying in ["id", "created_at", "started_at", "heartbeat_timestamp"] {

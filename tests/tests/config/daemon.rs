@@ -1,9 +1,8 @@
 //! A daemon on a node of its own, where neither a broker nor a switch listens.
 
 use std::fs;
-use std::os::unix::net::UnixDatagram;
 
-use neutron_lab::{Node, PATIENCE, Signal, binary, eventually};
+use neutron_lab::{Node, NotifySocket, Signal, binary, eventually};
 
 const AGENT: &str = "dhcp-agent";
 
@@ -50,15 +49,8 @@ fn use_stderr_moves_the_log_from_standard_output() {
 fn systemd_hears_of_readiness_life_and_stopping() {
     let node = Node::new("notify");
     let path = node.dir().join("notify");
-    let systemd = UnixDatagram::bind(&path).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    let hear = |expected: &str| {
-        eventually(expected, || {
-            let mut buffer = [0; 256];
-            let length = systemd.recv(&mut buffer).unwrap();
-            buffer[..length].starts_with(expected.as_bytes())
-        });
-    };
+    let systemd = NotifySocket::bind(&path);
+    let hear = |expected| systemd.hear(expected);
 
     let variables = format!("NOTIFY_SOCKET={} WATCHDOG_USEC=300000", path.display());
     node.start(AGENT, &format!("env {variables} WATCHDOG_PID=$BASHPID {}", command(&node, "")));

@@ -9,7 +9,7 @@ mod trunks;
 
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Host, Ini, Signal, eventually, id, poll};
+use neutron_lab::{Agent, Cloud, Host, Ini, Signal, id};
 use serde_json::json;
 
 const AGENT: &str = "ovs-agent";
@@ -41,8 +41,5 @@ fn restart(host: &Host, options: &Ini) {
 
 /// What `read` gives, once it has been the same for a second.
 fn settled<T: PartialEq>(read: impl Fn() -> T) -> T {
-    eventually("the switch to settle", || {
-        let first = read();
-        poll(Duration::from_secs(1), || read() != first).is_none().then_some(first)
-    })
+    neutron_lab::settled(Duration::from_secs(1), read)
 }

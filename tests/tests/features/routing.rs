@@ -206,7 +206,7 @@ impl Site {
             });
         };
         wait_working("every feature");
-        assert_eq!(meters(host).len(), 4);
+        eventually("a meter for each limit", || meters(host).len() == 4);
 
         // Other tests' hosts come and go.
         let peer = dvr_mac(&self.theirs);

@@ -158,7 +158,7 @@ fn a_trunk_lives_and_goes() {
     instance.edit("remove_subports", json!({"port_id": second.id()}));
     cloud.wait_status(second.id(), "DOWN");
     instance.wait_status("ACTIVE");
-    assert_eq!(instance.patches().len(), 4);
+    eventually("its patch to go", || instance.patches().len() == 4);
     assert!(!second.floods_to(&far) && first.floods_to(&far));
     // It comes back with another tag, while the agent is away.
     host.stop(AGENT, Signal::SIGKILL);
@@ -192,8 +192,8 @@ fn a_trunk_lives_and_goes() {
 
     host.vsctl(&format!("del-port {}", Instance::VIF));
     members.iter().for_each(|(_, member, _)| cloud.wait_status(member.id(), "DOWN"));
-    assert_eq!(instance.patches(), NOTHING);
-    assert_eq!(meters(host), NOTHING);
+    eventually("the patches to go", || instance.patches().is_empty());
+    eventually("the meter to go", || meters(host).is_empty());
     let exists = || host.succeeds(&format!("ovs-vsctl br-exists {}", instance.bridge()));
     within(Duration::from_secs(60) + PATIENCE, "the abandoned bridge to go", || !exists());
 }

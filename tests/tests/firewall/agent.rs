@@ -30,24 +30,25 @@ fn allow(cloud: &Cloud, group: &str, protocol: &str, port: u16, remote: Option<&
 }
 
 /// A server and a client, each in a group of its own, with the server not yet plugged.
-fn scene(host: &Host) -> ([String; 2], [Vm; 2]) {
+fn guests(host: &Host, groups: [&str; 2]) -> [Vm; 2] {
     let cloud = host.cloud();
     let network = cloud.network("local", "10.0.0.0/24");
-    let groups = [group(cloud, true), group(cloud, true)];
-    let vms = groups.each_ref().map(|group| host.vm(&network, json!({"security_groups": [group]})));
+    let vms = groups.map(|group| host.vm(&network, json!({"security_groups": [group]})));
     cloud.boot([&vms[1]]);
-    (groups, vms)
+    vms
 }
 
 fn a_port_is_filtered_from_the_start_and_follows_its_groups(driver: Driver) {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(&options(driver));
-    let ([servers, clients], [server, client]) = scene(&host);
-    assert_eq!(server.ovs_port().starts_with("qvo"), driver == Driver::Hybrid);
+    let [servers, clients] = [(); 2].map(|()| group(&cloud, true));
     // Neutron accepts both, but neither driver can enforce its own.
     let (protocol, number) = if driver == Driver::Hybrid { ("icmp", 255) } else { ("dccp", 9) };
     let bad = allow(&cloud, &servers, protocol, number, None);
     let good = allow(&cloud, &servers, "udp", 53, Some(&clients));
+    // The rules are older than the ports, so the agent pulls them, and no push can be late.
+    let [server, client] = guests(&host, [&servers, &clients]);
+    assert_eq!(server.ovs_port().starts_with("qvo"), driver == Driver::Hybrid);
     let denied = client.probe(&server).port(54).stream();
     cloud.boot([&server]);
     assert!(client.probe(&server).port(53).udp(), "the port was reported up before it worked");
@@ -61,10 +62,10 @@ fn a_port_is_filtered_from_the_start_and_follows_its_groups(driver: Driver) {
     allow(&cloud, &servers, "tcp", 80, None);
     allow(&cloud, &servers, "udp", 80, None);
     eventually("a new rule", || client.probe(&server).port(80).udp());
-    assert!(client.probe(&server).port(80).tcp().is_none());
+    eventually("no way back", || client.probe(&server).port(80).tcp().is_none());
     cloud.update("port", client.id(), json!({"security_groups": [clients]}));
     stream.wait_flowing();
-    assert!(client.probe(&server).port(80).tcp().is_some());
+    eventually("a way back", || client.probe(&server).port(80).tcp().is_some());
     cloud.delete("security_group_rule", id(&good));
     stream.wait_cut();
 
@@ -76,7 +77,7 @@ fn without_security_groups_nothing_is_filtered(driver: Driver) {
     let cloud = Cloud::attach();
     let [host] =
         cloud.ovs_hosts(&options(driver).set("securitygroup", "enable_security_group", false));
-    let (_, [server, client]) = scene(&host);
+    let [server, client] = guests(&host, [&group(&cloud, true), &group(&cloud, true)]);
     cloud.boot([&server]);
     assert!(client.reaches(&server));
 }
@@ -95,7 +96,8 @@ fn upstreams_chains_are_adopted_and_removed_on_a_move_to_openflow() {
     let host = cloud.host();
     host.start_agent(Agent::UpstreamOvs, &options(Driver::Hybrid));
     host.wait_registered(Agent::UpstreamOvs);
-    let ([servers, clients], [server, client]) = scene(&host);
+    let [servers, clients] = [(); 2].map(|()| group(&cloud, true));
+    let [server, client] = guests(&host, [&servers, &clients]);
     allow(&cloud, &servers, "udp", 53, Some(&clients));
     let old_rule = allow(&cloud, &servers, "udp", 55, None);
     cloud.boot([&server]);

@@ -8,7 +8,9 @@ use serde_json::json;
 use crate::scene::Scene;
 use crate::{AGENT, CIDR, STALE_FLOW, firewall, tunnel_ports};
 
-const PROMISE: Duration = Duration::from_secs(2);
+/// Ample for a busy machine, yet a third of the period of the agent's only timer: the damage itself
+/// must be what wakes the agent.
+const PROMPTLY: Duration = Duration::from_secs(20);
 
 fn learned_flows(host: &Host) -> Vec<String> {
     host.flows("br-tun", "table=20").into_iter().filter(|flow| is_learned(flow)).collect()
@@ -29,10 +31,10 @@ with_each_firewall!(drift_is_repaired_and_logged);
 fn drift_is_repaired_and_logged(driver: &str) {
     let scene = Scene::new(driver);
     let host = &scene.host;
+    scene.proxy.cut();
     host.ofctl("add-flow br-int table=150,actions=drop");
     let (flows, tags, learned) = (scene.settled_flows(), scene.tags(), learned_flows(host));
     assert!(!learned.is_empty());
-    scene.proxy.cut();
 
     for change in [
         "del-flows br-int table=60",
@@ -42,14 +44,14 @@ fn drift_is_repaired_and_logged(driver: &str) {
         "del-flows br-phys1",
     ] {
         let damage = format!("ovs-ofctl -O OpenFlow14 {change}");
-        repairs(host, &damage, || scene.wait_flows_for(PROMISE, &flows));
+        repairs(host, &damage, || scene.wait_flows_for(PROMPTLY, &flows));
     }
     assert_eq!(learned_flows(host), learned);
 
     let vif = scene.vm.ovs_port();
     for change in [format!("set Port {vif} tag=999"), format!("clear Port {vif} tag")] {
         let damage = format!("ovs-vsctl {change}");
-        repairs(host, &damage, || within(PROMISE, "the tag", || scene.tags() == tags));
+        repairs(host, &damage, || within(PROMPTLY, "the tag", || scene.tags() == tags));
     }
     scene.wait_forwarding();
 
@@ -63,7 +65,7 @@ fn drift_is_repaired_and_logged(driver: &str) {
             [format!("set Interface {name} options:{option}=false"), format!("del-port {name}")]
         {
             let damage = format!("ovs-vsctl {change}");
-            repairs(host, &damage, || within(PROMISE, name, || options() == wanted));
+            repairs(host, &damage, || within(PROMPTLY, name, || options() == wanted));
         }
     }
     scene.wait_forwarding();
@@ -71,7 +73,7 @@ fn drift_is_repaired_and_logged(driver: &str) {
 
     let flows = scene.settled_flows();
     assert!(flows.iter().any(|flow| flow.contains("table=150")));
-    throughout(PROMISE, "no more repairs", || host.all_flows() == flows);
+    throughout(Duration::from_secs(2), "no more repairs", || host.all_flows() == flows);
 }
 
 with_each_firewall!(a_reclaimed_vlan_leaves_nothing_to_inherit);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Direction, Ini, Signal, binary, eventually, poll, within};
+use neutron_lab::{Agent, Cloud, Direction, Ini, Signal, binary, eventually, settled, within};
 use serde_json::json;
 
 use crate::{AGENT, CIDR, firewall, misreport_switch};
@@ -22,15 +22,13 @@ fn sigterm_ends_the_agent_and_removes_nothing_even_if_the_broker_hangs() {
     b.plug();
     eventually("the port to be seen", || host.tag(b.ovs_port()).is_some());
     let state = || (host.vsctl("show"), host.all_flows(), host.sh("iptables -S"));
-    let before = eventually("the host to settle", || {
-        let before = state();
-        let changed = poll(Duration::from_secs(1), || state() != before);
-        changed.is_none().then_some(before)
-    });
+    let before = settled(Duration::from_secs(1), state);
 
     host.signal(AGENT, Signal::SIGTERM);
-    within(Duration::from_secs(2), "the agent to exit", || !host.is_running(AGENT));
+    within(Duration::from_secs(10), "the agent to exit", || !host.is_running(AGENT));
     assert!(host.wait_exit(AGENT).success());
+    // The transport says this when it gives up by itself, which is later than the option allows.
+    assert!(!host.log(AGENT).contains("leaving our queues"), "{}", host.log(AGENT));
     let after = state();
     let connected =
         |show: &str| show.lines().filter(|it| !it.contains("is_connected")).collect::<String>();

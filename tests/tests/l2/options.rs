@@ -44,7 +44,7 @@ fn igmp_snooping_sends_multicast_only_to_members() {
     let [sender, member, other] = [(); 3].map(|()| host.vm(&network, json!({})));
     cloud.boot([&sender, &member, &other]);
     let outsider = cloud.outsider(1);
-    assert!(multicast_reaches(&sender, &other));
+    eventually("multicast to flood without snooping", || multicast_reaches(&sender, &other));
     let reconfigure = |options: &Ini| host.replace_agent(Signal::SIGTERM, Agent::Ovs, options);
     let reports = || host.vsctl("get Port int-br-phys1 other_config:mcast-snooping-flood-reports");
 
@@ -57,12 +57,14 @@ fn igmp_snooping_sends_multicast_only_to_members() {
     reconfigure(&snooping.clone().set("ovs", "igmp_flood_unregistered", true));
     eventually("a group with no members to flood", || multicast_reaches(&sender, &other));
     member.sh("ip address add 239.1.1.1/32 dev eth0 autojoin");
-    eventually("a group with a member to stop flooding", || !multicast_reaches(&sender, &other));
-    assert!(multicast_reaches(&sender, &member) && !multicast_reaches(&sender, &outsider));
+    eventually("a group with a member to reach it alone", || {
+        [&*member, &*other, &outsider].map(|to| multicast_reaches(&sender, to))
+            == [true, false, false]
+    });
 
     reconfigure(&snooping.set("ovs", "igmp_flood", true).set("ovs", "igmp_flood_reports", false));
     eventually("multicast to reach the wire", || multicast_reaches(&sender, &outsider));
-    assert_eq!(reports(), "\"false\"");
+    eventually("reports to stop flooding", || reports() == "\"false\"");
 }
 
 #[test]

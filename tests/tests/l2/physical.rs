@@ -107,17 +107,21 @@ fn uplinks_stay_apart_from_a_cold_boot(options: &Ini) {
         sender.send(&tagged(&frame, 1));
         !sender.delivers(&listener, &frame)
     };
+    let wait_apart = |what: &str, holds: &dyn Fn() -> bool| {
+        eventually(what, || {
+            assert!(apart(), "joined while waiting for {what}");
+            holds()
+        });
+    };
+    let is_reachable = || first.pings("192.0.2.20".parse().unwrap());
 
     proxy.cut();
     host.start_agent(Agent::Ovs, &options.clone().through(&proxy));
     throughout(Duration::from_secs(2), "a first boot with no server", apart);
-    assert_eq!(host.vsctl("get-fail-mode br-phys1"), "secure");
-    eventually("the host's address to answer", || first.pings("192.0.2.20".parse().unwrap()));
+    wait_apart("a secure bridge", &|| host.vsctl("get-fail-mode br-phys1") == "secure");
+    wait_apart("the host's address to answer", &is_reachable);
     proxy.restore();
-    eventually("the agent to register", || {
-        assert!(apart());
-        host.agent_row(Agent::Ovs, "id")
-    });
+    wait_apart("the agent to register", &|| host.agent_row(Agent::Ovs, "id").is_some());
     eventually("the links", || host.ofport("int-br-phys2").is_some());
     assert!(apart());
 
@@ -128,7 +132,7 @@ fn uplinks_stay_apart_from_a_cold_boot(options: &Ini) {
     host.start_again(AGENT);
     throughout(Duration::from_secs(2), "a reboot with no server", apart);
     eventually("base flows", || !host.flows("br-phys1", "").is_empty());
-    eventually("the host's address to answer", || first.pings("192.0.2.20".parse().unwrap()));
+    eventually("the host's address to answer", is_reachable);
     assert!(apart());
 }
 

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use neutron_lab::{
-    Agent, Cloud, Direction, Ini, Proxy, Signal, Switch, eventually, poll, throughout,
-};
+use neutron_lab::{Agent, Cloud, Direction, Ini, Proxy, Signal, Switch, eventually, poll};
 use serde_json::{Value, json};
 
 use crate::{CIDR, misreport_switch};
@@ -74,18 +72,25 @@ fn heartbeats_stop_while_the_switch_is_down() {
     let host = Cloud::attach().host();
     let proxy = host.start_proxied(&Ini::new().set("agent", "report_interval", 0.5));
     let beats = || proxy.requests(Direction::Out, "report_state").len();
-    let beating = || {
+    let wait_beat = |what: &str| {
         let before = beats();
-        poll(Duration::from_millis(1500), || beats() > before).is_some()
+        eventually(what, || beats() > before);
+    };
+    // No beat is due while the last awaits its reply, which a busy server holds back until the
+    // call's deadline. Only the time after that is silence.
+    let is_silent = || {
+        let before = beats();
+        let is_answered = || proxy.answered("report_state").last() == Some(&true);
+        poll(Duration::from_secs(10), || is_answered() || beats() > before);
+        poll(Duration::from_secs(3), || beats() > before).is_none()
     };
     for daemon in [Switch::VSWITCHD, Switch::OVSDB] {
-        eventually("heartbeats", beating);
+        wait_beat("heartbeats");
         host.stop(daemon, Signal::SIGKILL);
-        eventually(&format!("silence without {daemon}"), || !beating());
-        throughout(Duration::from_secs(1), "silence", || !beating());
+        eventually(&format!("silence without {daemon}"), is_silent);
         host.start_again(daemon);
     }
-    eventually("heartbeats again", beating);
+    wait_beat("heartbeats again");
 }
 
 #[test]

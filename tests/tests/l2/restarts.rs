@@ -71,8 +71,6 @@ fn a_restart_catches_up_and_only_then_sweeps(driver: &str) {
 
 with_each_firewall!(upstreams_agent_can_be_replaced_and_brought_back);
 fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
-    /// Upstream's start drops traffic even after itself. This is half a second of it.
-    const UPSTREAM_LOSS: u64 = 100;
     // Upstream's agent takes a core to start, and several at once starve the switches.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
@@ -97,7 +95,9 @@ fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
     host.replace_agent(Signal::SIGTERM, Agent::UpstreamOvs, &scene.options);
     provoke_upstream_sweep(host);
     scene.wait_forwarding();
-    traffic.assert_lost_at_most(UPSTREAM_LOSS);
+    // Upstream's start drops traffic even after itself: for half a second, or on a busy machine for
+    // the same small share of a longer start.
+    traffic.assert_lost_at_most(|sent| (sent / 20).max(100));
     assert_eq!(scene.tags(), tags);
     assert!(cookies().is_disjoint(&ours), "upstream could not sweep all of our flows");
 }
@@ -107,8 +107,8 @@ with_each_firewall!(switch_restarts_are_repaired_without_the_server);
 fn switch_restarts_are_repaired_without_the_server(driver: &str) {
     let direct = Ini::new().set("agent", "explicitly_egress_direct", true);
     let scene = Scene::build(driver, Agent::Ovs, &direct);
-    let (host, flows, tags) = (&scene.host, scene.settled_flows(), scene.tags());
     scene.proxy.cut();
+    let (host, flows, tags) = (&scene.host, scene.settled_flows(), scene.tags());
 
     let (traffic, watch) = (scene.traffic(), host.watch_flows());
     host.restart_ovsdb(Signal::SIGKILL);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use neutron_lab::{
     Agent, Cloud, Connection, Direction, Host, Ini, Network, PATIENCE, Proxy, Stream, Vm,
-    eventually, poll,
+    eventually, poll, settled,
 };
 use serde_json::json;
 
@@ -60,6 +60,8 @@ impl Scene {
             cloud.update("port", intruder.id(), json!({"security_groups": [egress_only(&cloud)]}));
         }
         eventually("the intruder to be kept out", || !intruder.reaches(&vm));
+        // That took only the push. The intruder's own filter changes once its new group is here.
+        eventually("every pull to be answered", || !proxy.answered("bulk_pull").contains(&false));
         let scene =
             Self { cloud, host, peer, proxy, options, network, vm, near, far, intruder, vlan };
         scene.wait_forwarding();
@@ -116,11 +118,7 @@ impl Scene {
 
     /// The host's flows, once they have been the same for a second.
     pub(crate) fn settled_flows(&self) -> Vec<String> {
-        eventually("the flows to settle", || {
-            let flows = self.host.all_flows();
-            let changed = poll(Duration::from_secs(1), || self.host.all_flows() != flows);
-            changed.is_none().then_some(flows)
-        })
+        settled(Duration::from_secs(1), || self.host.all_flows())
     }
 
     #[track_caller]
@@ -168,14 +166,15 @@ impl Traffic {
     /// Asserts that nothing was lost, nothing leaked, and the connections are alive.
     #[track_caller]
     pub(crate) fn assert_undisturbed(self) {
-        self.assert_lost_at_most(0);
+        self.assert_lost_at_most(|_| 0);
     }
 
+    /// The same, with an allowance for each stream that depends on how many datagrams it sent.
     #[track_caller]
-    pub(crate) fn assert_lost_at_most(self, allowance: u64) {
+    pub(crate) fn assert_lost_at_most(self, allowance: fn(u64) -> u64) {
         self.assert_connected_and_tight();
-        let losses = self.streams.map(|(name, stream)| (name, stream.finish().lost));
-        assert!(losses.iter().all(|(_, lost)| *lost <= allowance), "datagrams lost: {losses:?}");
+        let tallies = self.streams.map(|(name, stream)| (name, stream.finish()));
+        assert!(tallies.iter().all(|(_, it)| it.lost <= allowance(it.sent)), "{tallies:?}");
     }
 
     /// Asserts that the connections are alive and that nothing has leaked.

@@ -1,6 +1,8 @@
 //! The dry runs, beside upstream's agents.
 
-use neutron_lab::{Agent, Cloud, Direction, Host, Ini, Network, Signal, eventually};
+use std::time::Duration;
+
+use neutron_lab::{Agent, Cloud, Direction, Host, Ini, Network, Signal, eventually, settled};
 use serde_json::json;
 
 use crate::{Tool, dhcp_network, mentions};
@@ -42,12 +44,13 @@ fn it_says_what_would_change_and_changes_nothing() {
     host.serve_dhcp(&network);
     let vm = host.boot_vm(&network, json!({}));
     vm.lease();
+    let inactive =
+        format!("select id from ports where network_id = '{}' and status != 'ACTIVE'", network.id);
+    eventually("the DHCP port to be reported", || cloud.sql(&inactive).is_empty());
     // They keep their ports and queues, but whatever changes from here on is not their doing.
     upstream.into_iter().for_each(|agent| host.signal_group(agent.name(), Signal::SIGSTOP));
-    let mut before = snapshot(&host, &network);
-    eventually("their last calls to end", || {
-        std::mem::replace(&mut before, snapshot(&host, &network)) == before
-    });
+    // Their last calls may still be waiting for the server.
+    let before = settled(Duration::from_secs(5), || snapshot(&host, &network));
 
     let (proxy, watch) = (host.broker_proxy(), host.watch_flows());
     let check = |agent, options: Ini| {

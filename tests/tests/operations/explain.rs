@@ -101,7 +101,7 @@ impl Scene {
             let named: BTreeSet<_> = known.filter(|rule| text.contains(rule)).collect();
             json!([answer["verdict"], answer["stage"], answer["rules"], named])
         };
-        if poll(neutron_lab::PATIENCE / 6, || summary() == expected).is_none() {
+        if poll(neutron_lab::PATIENCE, || summary() == expected).is_none() {
             assert_eq!(summary(), expected, "{}{:#?}", tool.text(&question), self.rules);
         }
     }

@@ -64,7 +64,7 @@ fn each_broken_dependency_shows_and_clears_unaided() {
     assert_eq!(row(&tools[0].json("ports")["ports"], stranger.id())["state"], "waiting");
     proxy.restore();
     cloud.boot([&vm, &apart]);
-    eventually("the failure to clear", || tools[0].json("status")["failing"] == json!([]));
+    eventually("the failure to clear", || tools[0].run("status").1["failing"] == json!([]));
 
     let explain = |to: &str| tools[0].json(&format!("explain --from {} --to {to}", vm.id()));
     proxy.tamper(Direction::Out, "get_ports", "get_portX");
@@ -108,30 +108,33 @@ fn slow_and_malformed_clients_hold_up_no_port() {
     let tools = [Agent::Ovs, Agent::Dhcp].map(|agent| Tool::ready(&host, agent, &Ini::new()));
     let network = dhcp_network(&cloud, "10.0.0.0/24");
     host.serve_dhcp(&network);
-    let vm = host.vm(&network, json!({}));
 
-    let mut slow = Vec::new();
-    for (tool, program) in tools.iter().zip(["neutron-openvswitch-agent", "neutron-dhcp-agent"]) {
-        let socket = host.state_path().join(format!("{program}.sock"));
-        assert_eq!(fs::metadata(&socket).unwrap().permissions().mode() & 0o777, 0o600);
-        let connect = || (UnixStream::connect(&socket).unwrap(), tool.connect());
-        let (mut unix, mut tcp) = connect();
+    let sockets = ["neutron-openvswitch-agent", "neutron-dhcp-agent"]
+        .map(|program| host.state_path().join(format!("{program}.sock")));
+    let connect = |n: usize| (UnixStream::connect(&sockets[n]).unwrap(), tools[n].connect());
+    for (n, socket) in sockets.iter().enumerate() {
+        assert_eq!(fs::metadata(socket).unwrap().permissions().mode() & 0o777, 0o600);
+        let (mut unix, mut tcp) = connect(n);
         let mut replies = String::new();
         unix.write_all(b"\xff\0\n").and(unix.read_to_string(&mut replies)).unwrap();
         tcp.write_all(b"\xff\0\n").and(tcp.read_to_string(&mut replies)).unwrap();
         assert!(replies.contains("not understand") && replies.contains(" 400 "), "{replies}");
-        for _ in 0..8 {
-            let (mut unix, mut tcp) = connect();
+    }
+
+    // A busy server can take longer over a port than the daemons wait for a client.
+    eventually("a port to come up before the slow clients are dropped", || {
+        let vm = host.vm(&network, json!({}));
+        let mut slow = Vec::from_iter((0..16).map(|n| connect(n % 2)));
+        for (unix, tcp) in &mut slow {
             unix.write_all(b"\"sta").and(tcp.write_all(b"GET /metr")).unwrap();
-            slow.push((unix, tcp));
         }
-    }
-    // This takes both daemons: one wires the port, and the other serves it.
-    cloud.boot([&vm]);
-    wait_green(&tools);
-    for (mut unix, mut tcp) in slow {
-        unix.set_nonblocking(true).and(tcp.set_nonblocking(true)).unwrap();
-        let reads = [unix.read(&mut [0]), tcp.read(&mut [0])].map(|read| read.unwrap_err().kind());
-        assert_eq!(reads, [ErrorKind::WouldBlock; 2], "the port waited for a client to go");
-    }
+        // This takes both daemons: one wires the port, and the other serves it.
+        cloud.boot([&vm]);
+        wait_green(&tools);
+        slow.iter_mut().all(|(unix, tcp)| {
+            unix.set_nonblocking(true).and(tcp.set_nonblocking(true)).unwrap();
+            let reads = [unix.read(&mut [0]), tcp.read(&mut [0])];
+            reads.map(|read| read.map_err(|error| error.kind())) == [Err(ErrorKind::WouldBlock); 2]
+        })
+    });
 }

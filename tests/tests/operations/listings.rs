@@ -35,7 +35,9 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
         "state": "up", "reason": null,
     });
     assert_eq!(row(&ports, vm.id()), expected);
-    assert_eq!(row(&ports, stranger.id())["state"], "dead");
+    eventually("the stranger to be dead", || {
+        row(&tool.json("ports")["ports"], stranger.id())["state"] == "dead"
+    });
     assert!(tool.text("ports").contains("Neutron has no such port"));
 
     let expected = json!({
@@ -118,7 +120,7 @@ fn the_dhcp_agent_tells_of_its_networks_and_is_ready_despite_one_that_fails() {
         "dnsmasq": [pid("dnsmasq")], "proxy": pid("haproxy"), "ports": 1, "last_error": null,
     });
     assert_eq!(listed(&good.id), expected);
-    let (failing, cause) = (tool.json("status")["failing"].take(), "IpAddressGenerationFailure");
+    let (failing, cause) = (tool.run("status").1["failing"].take(), "IpAddressGenerationFailure");
     assert!(mentions(&failing, &full.id) && mentions(&failing, cause), "{failing}");
     assert!(!mentions(&failing, &good.id) && mentions(&listed(&full.id)["last_error"], cause));
     assert!(tool.text("status").contains(cause) && tool.text("networks").contains(cause));
@@ -140,5 +142,5 @@ fn the_dhcp_agent_tells_of_its_networks_and_is_ready_despite_one_that_fails() {
     cloud.delete("port", id(&hog));
     eventually("the failure to clear", || listed(&full.id)["state"] == "served");
     assert_eq!(listed(&full.id)["last_error"], Value::Null);
-    assert_eq!(tool.json("status")["failing"], json!([]));
+    assert_eq!(tool.run("status").1["failing"], json!([]));
 }

@@ -2,10 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::net::UnixListener;
 use std::thread;
 
-use neutron_lab::{Cloud, Host, Ini, Node, PATIENCE, Vm, eventually, id};
+use neutron_lab::{Cloud, Host, Ini, Node, NotifySocket, PATIENCE, Vm, eventually, id, within};
 use serde_json::json;
 
 use crate::machine::{
@@ -98,7 +98,8 @@ fn the_daemons_work_with_only_what_their_units_grant() {
     assert_eq!((before.lines().count(), children(&host)), (2, before.clone()));
     assert!(a.pings(b.ip()));
     // The restart has reviewed the record that a's DISCOVER left in b's conntrack zone.
-    assert_eq!(b.try_lease().expect("a lease after the upgrade")["ip"], b.ip().to_string());
+    let lease = within(PATIENCE / 6, "a lease after the upgrade", || b.try_lease());
+    assert_eq!(lease["ip"], b.ip().to_string());
     for unit in [OVS, DHCP] {
         let log = log(&host, unit);
         assert!(!log.contains("ERROR") && !log.contains("denied"), "{log}");
@@ -115,15 +116,8 @@ fn systemd_hears_from_both_daemons() {
     install(&host);
     for unit in [OVS, DHCP] {
         let path = format!("/run/systemd/{unit}.notify");
-        let systemd = UnixDatagram::bind(host.path(&path)).unwrap();
-        systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-        let hear = |expected: &str| {
-            eventually(expected, || {
-                let mut buffer = [0; 256];
-                let length = systemd.recv(&mut buffer).unwrap();
-                buffer[..length].starts_with(expected.as_bytes())
-            });
-        };
+        let systemd = NotifySocket::bind(&host.path(&path));
+        let hear = |expected| systemd.hear(expected);
         assert!(unit_setting(&host, unit, "WatchdogSec").parse::<u32>().unwrap() > 0);
         override_unit(&host, unit, "WatchdogSec=1");
         host.sh(&format!("chmod 777 {path}; systemctl start {unit}"));

@@ -89,10 +89,19 @@ fn a_heartbeat_registers_retries_pauses_and_tells_of_a_revival() {
         let sent = reports().len();
         tokio::time::sleep(5 * INTERVAL).await;
         assert!(reports().len() <= sent + 1);
-        cloud.sql(&format!(
-            "update agents set heartbeat_timestamp = '2001-01-01' where host = '{host}'"
-        ));
         heartbeat.set_paused(false);
-        assert_eq!(soon("revival", heartbeat.next()).await, HeartbeatEvent::Revived);
+
+        // A report that the server is working on can overwrite the date unseen.
+        let backdate =
+            format!("update agents set heartbeat_timestamp = '2001-01-01' where host = '{host}'");
+        let revival = async {
+            loop {
+                cloud.sql(&backdate);
+                if let Ok(event) = tokio::time::timeout(5 * INTERVAL, heartbeat.next()).await {
+                    break event;
+                }
+            }
+        };
+        assert_eq!(soon("revival", revival).await, HeartbeatEvent::Revived);
     });
 }
