@@ -33,6 +33,7 @@ pub enum PortUpdate {
 
 /// An address to keep or to allocate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct IpRequest {
     /// The subnet.
     pub subnet_id: SubnetId,

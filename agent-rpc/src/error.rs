@@ -74,7 +74,7 @@ impl Error {
 
 /// An exception that crossed the wire.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
-#[error("the server raised {class}: {}", excerpt(.message))]
+#[error("the server raised {}: {}", excerpt(.class), excerpt(.message))]
 #[non_exhaustive]
 pub struct RemoteError {
     /// The exception's class, without its module.

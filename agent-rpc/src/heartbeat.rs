@@ -123,11 +123,11 @@ async fn beat(
             Ok(Some(status)) => {
                 failure.send_replace(None);
                 if !registered {
-                    info!("Registered with the server as {} on {}", state.agent_type, state.host);
+                    info!("registered with the server as {} on {}", state.agent_type, state.host);
                 } else if status != AgentStatus::Alive {
-                    warn!("The server had given this agent up");
+                    warn!("the server had given this agent up");
                 } else if failures > 0 {
-                    info!("The server takes state reports again");
+                    info!("the server takes state reports again");
                 }
                 if !registered || status != AgentStatus::Alive {
                     events.send_modify(|count| *count += 1);
@@ -146,7 +146,7 @@ async fn beat(
             Err(error) => error.to_string(),
         };
         if throttle.admits(&fault) {
-            warn!("State report failed, will keep trying: {fault}");
+            warn!("state report failed, will keep trying: {fault}");
         }
         failure.send_replace(Some(fault));
         failures = failures.saturating_add(1);

@@ -12,6 +12,9 @@ use tracing::warn;
 
 use crate::error::excerpt;
 
+/// A list with more unreadable items than this fails whole. Each costs more to keep than to send.
+const MAX_MALFORMED: usize = 10_000;
+
 /// A list from the server. What could not be read is set apart, so that it neither fails the
 /// rest nor passes for deleted.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,6 +78,10 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Listing<T> {
                         Ok(item) => listing.items.push(item),
                         Err(error) => listing.malformed.push(Malformed::new(&item, &error)),
                     }
+                    if listing.malformed.len() > MAX_MALFORMED {
+                        let reason = format!("over {MAX_MALFORMED} items of a list are malformed");
+                        return Err(serde::de::Error::custom(reason));
+                    }
                 }
                 Ok(listing)
             }
@@ -101,7 +108,7 @@ where
 {
     let Listing { items, malformed } = or_default(deserializer)?;
     if let Some(first) = malformed.first() {
-        warn!("Left {} of a list's items out: {first}", malformed.len());
+        warn!("left {} of a list's items out: {first}", malformed.len());
     }
     Ok(items)
 }
@@ -119,4 +126,17 @@ pub(crate) fn prefix<'de, D: Deserializer<'de>>(deserializer: D) -> Result<IpNet
 
 pub(crate) fn yes() -> bool {
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_little_but_malformed_items_fails_whole() {
+        let read =
+            |bad| serde_json::from_str::<Listing<bool>>(&format!("[{}true]", "0,".repeat(bad)));
+        assert_eq!(read(MAX_MALFORMED).unwrap().items, [true]);
+        assert!(read(MAX_MALFORMED + 1).unwrap_err().to_string().contains("over 10000 items"));
+    }
 }

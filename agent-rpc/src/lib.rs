@@ -24,7 +24,7 @@ pub use neutron_types;
 pub use plugin::PluginClient;
 pub use settings::{LoginMethod, RabbitOptions, Settings, SettingsError, TransportUrl};
 pub use state::{AgentState, AgentStatus, StateClient};
-#[cfg(fuzzing)]
+#[cfg(any(fuzzing, feature = "internals"))]
 #[doc(hidden)]
 pub use transport::fuzzing;
 pub use transport::{

@@ -19,7 +19,7 @@ impl Version {
     }
 
     /// Whether an interface of this version can serve a request for `wanted`.
-    pub const fn serves(self, wanted: Self) -> bool {
+    pub(crate) const fn serves(self, wanted: Self) -> bool {
         self.major == wanted.major && self.minor >= wanted.minor
     }
 }

@@ -97,10 +97,10 @@ impl PluginClient {
         let listing = self.bulk_pull(request.filter()).await.inspect_err(|error| match error {
             // These have been logged where they happened.
             Error::Closed | Error::Unavailable(_) | Error::Broker(_) => {}
-            _ => warn!("Cannot pull {kind} objects, will ask again: {error}"),
+            _ => warn!("cannot pull {kind} objects, will ask again: {error}"),
         })?;
         for malformed in &listing.malformed {
-            warn!("Treated as absent: {kind} {malformed}");
+            warn!("treated as absent: {kind} {malformed}");
         }
         Ok(listing.items)
     }

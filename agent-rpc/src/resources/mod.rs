@@ -204,7 +204,7 @@ impl Primitive<'_> {
             return id().map(Push::Deleted);
         }
         self.read().map(Push::Updated).or_else(|malformed| {
-            warn!("Pushed {} {malformed}", self.kind);
+            warn!("pushed {} {malformed}", self.kind);
             id().map(Push::Unreadable)
         })
     }
@@ -216,14 +216,17 @@ impl Primitive<'_> {
             #[serde(borrow)]
             rules: Vec<Primitive<'a>>,
         }
-        if let Ok(version) = self.version.parse() {
-            versions.learn(self.kind, version);
-        }
+        let learn = |object: &Primitive<'_>| {
+            if let Ok(version) = object.version.parse() {
+                versions.learn(object.kind, version);
+            }
+        };
+        learn(self);
         if self.kind == ResourceType::SecurityGroup
             && let Ok(Rules { rules }) = serde_json::from_str(self.data.get())
             && let Some(rule) = rules.first()
         {
-            rule.teach(versions);
+            learn(rule);
         }
     }
 }
@@ -246,13 +249,16 @@ fn optional_child<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     Ok(Option::<Child<T>>::deserialize(child)?.map(|child| child.data))
 }
 
-/// The children that can be read. The others are logged.
-fn readable_children<T: DeserializeOwned>(
-    kind: ResourceType,
-    children: Vec<&RawValue>,
-) -> impl Iterator<Item = T> {
-    children.into_iter().filter_map(move |child| {
-        let report = |error: &_| warn!("Ignored: {kind} {}", Malformed::new(child, error));
-        serde_json::from_str(child.get()).inspect_err(report).ok()
-    })
+/// The children that can be read. The others share one line of the log.
+fn readable_children<T: DeserializeOwned>(kind: ResourceType, children: &[&RawValue]) -> Vec<T> {
+    let mut first = None;
+    let read = children.iter().filter_map(|child| {
+        let note = |error: &_| _ = first.get_or_insert_with(|| Malformed::new(child, error));
+        serde_json::from_str(child.get()).inspect_err(note).ok()
+    });
+    let readable: Vec<T> = read.collect();
+    if let Some(first) = first {
+        warn!("ignored {} {kind} objects: {first}", children.len() - readable.len());
+    }
+    readable
 }

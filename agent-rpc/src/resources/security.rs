@@ -135,8 +135,8 @@ pub(super) struct GroupFields<'a> {
 
 impl From<GroupFields<'_>> for SecurityGroup {
     fn from(fields: GroupFields<'_>) -> Self {
-        let rules = readable_children::<RuleFields>(ResourceType::SecurityGroupRule, fields.rules);
-        let mut rules: Vec<Rule> = rules.map(Rule::from).collect();
+        let rules = readable_children::<RuleFields>(ResourceType::SecurityGroupRule, &fields.rules);
+        let mut rules: Vec<Rule> = rules.into_iter().map(Rule::from).collect();
         rules.sort_by_key(|rule| rule.id);
         let revision = fields.revision_number.unwrap_or_default();
         Self { id: fields.id, revision, stateful: fields.stateful.unwrap_or(true), rules }
@@ -190,7 +190,7 @@ impl From<AddressGroupFields> for AddressGroup {
         let read = |AddressFields { address }| {
             let prefix = parse_prefix(&address);
             if prefix.is_none() {
-                warn!("Left {:?} out of address group {id}: not a prefix", excerpt(&address));
+                warn!("left {:?} out of address group {id}: not a prefix", excerpt(&address));
             }
             prefix
         };

@@ -87,3 +87,25 @@ fn an_unreadable_object_is_named() {
     let unreadable = Push::Unreadable(ResourceId::Port(PortId::from_u128(1)));
     assert_eq!(push("Port", json!({"id": id(1), "mac_address": 7})), unreadable);
 }
+
+#[test]
+fn no_depth_of_nesting_overflows_the_stack() {
+    const DEPTH: usize = 20_000;
+    let hollow = object("SecurityGroup", json!({"rules": ["@"]})).to_string();
+    let (open, close) = hollow.split_once(r#""@""#).unwrap();
+    let groups = open.repeat(DEPTH) + &close.repeat(DEPTH);
+    let group: Primitive<'_> = serde_json::from_str(&groups).unwrap();
+    let versions = ResourceVersions::default();
+    group.teach(&versions);
+    assert!(versions.known().contains_key(&ResourceType::SecurityGroup) && group.read().is_err());
+
+    let data = json!({"id": id(1), "network_id": id(2), "mac_address": "fa163e000001",
+    "admin_state_up": true, "device_owner": "", "bindings": [object("PortBinding", json!({"profile": "@"}))]});
+    let read = |depth| {
+        let profile = "[".repeat(depth) + &"]".repeat(depth);
+        let text = object("Port", data.clone()).to_string().replace(r#""@""#, &profile);
+        serde_json::from_str::<Primitive<'_>>(&text).unwrap().read().map(drop)
+    };
+    assert_eq!(read(100), Ok(()));
+    assert!(read(DEPTH).unwrap_err().reason.contains("recursion"));
+}

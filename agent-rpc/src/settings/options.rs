@@ -5,12 +5,76 @@ use std::str::FromStr;
 
 use super::SettingsError;
 
-/// Declares each option once, for the struct, its default and its setter.
+/// Hands the list of options to a macro, so that `agent-runtime` declares the very same ones.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_rabbit_options {
+    ($declare:ident) => {
+        $declare! {
+            /// Durable topic queues. It must equal the server's.
+            amqp_durable_queues: bool = false,
+            /// Topic queues that go when unused. It must equal the server's.
+            amqp_auto_delete: bool = false,
+            /// Mirrored classic queues. It must equal the server's.
+            rabbit_ha_queues: bool = false,
+            /// Quorum topic queues. It must equal the server's.
+            rabbit_quorum_queue: bool = false,
+            /// Quorum reply and fanout queues. It must equal the server's.
+            rabbit_transient_quorum_queue: bool = false,
+            /// Streams for fanouts. It must equal the server's.
+            rabbit_stream_fanout: bool = false,
+            /// A quorum queue's limit on redeliveries, or 0 for none.
+            rabbit_quorum_delivery_limit: u32 = 0,
+            /// A quorum queue's limit on messages in memory, or 0 for none.
+            rabbit_quorum_max_memory_length: u32 = 0,
+            /// A quorum queue's limit on bytes in memory, or 0 for none.
+            rabbit_quorum_max_memory_bytes: u64 = 0,
+            /// Seconds until an unused reply or fanout queue, or a stream's message, expires. 0 is never.
+            rabbit_transient_queues_ttl: u32 = 1800,
+            /// The prefetch window of each queue, up to 256. 0 means 64.
+            rabbit_qos_prefetch_count: u32 = 0,
+            /// Consume afresh when a mirrored queue fails over.
+            enable_cancel_on_failover: bool = false,
+            /// Give the reply and fanout queues fixed names, made of `hostname` and `processname`.
+            use_queue_manager: bool = false,
+            /// The host in those names.
+            hostname: Option<String> = "" [system_hostname],
+            /// The process in those names, unique on its host. The agents default to upstream's names.
+            processname: Option<String>,
+            /// The AMQP heartbeat, in seconds. A broker that is silent for twice as long is left.
+            heartbeat_timeout_threshold: u16 = 60,
+            /// `AMQPLAIN`, `PLAIN` or `EXTERNAL`.
+            rabbit_login_method: LoginMethod = "AMQPLAIN",
+            /// The first pause between rounds of connection attempts, in seconds.
+            rabbit_retry_interval: u32 = 1,
+            /// How many seconds longer each further pause is.
+            rabbit_retry_backoff: u32 = 2,
+            /// The longest pause, in seconds.
+            rabbit_interval_max: u32 = 30,
+            /// Refused if set: messages are never compressed.
+            kombu_compression: Option<String>,
+            /// Connect with TLS.
+            ssl: bool = false,
+            /// The oldest TLS version to use: `1.2` or `1.3`.
+            tls_minimum_version: Option<String>,
+            /// The newest.
+            tls_maximum_version: Option<String>,
+            /// The CA of the brokers' certificates. The default is the system's trust store.
+            ssl_ca_file: Option<PathBuf>,
+            /// Our certificate, if the broker asks for one.
+            ssl_cert_file: Option<PathBuf>,
+            /// Its key, if that is in a file of its own.
+            ssl_key_file: Option<PathBuf>,
+            /// With `ssl_ca_file`, require the broker's certificate to name its host in `transport_url`.
+            ssl_enforce_hostname_verification: bool = true,
+        }
+    };
+}
+
+/// Makes the struct, its default and its setter.
 macro_rules! options {
-    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
+    ($($(#[$doc:meta])* $name:ident: $type:ty $(= $default:literal $([$mark:ident])?)?,)*) => {
         /// The `[oslo_messaging_rabbit]` options, under their own names and with their defaults.
-        ///
-        /// Those that shape queues and exchanges must equal the server's.
         #[derive(Debug, Clone, PartialEq)]
         #[non_exhaustive]
         pub struct RabbitOptions {
@@ -19,16 +83,15 @@ macro_rules! options {
 
         impl Default for RabbitOptions {
             fn default() -> Self {
-                Self { $($name: $default,)* }
+                Self {
+                    $($name: OptionValue::parse(concat!($($default)?)).expect("a valid default"),)*
+                }
             }
         }
 
         impl RabbitOptions {
-            /// The names of all the options.
-            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
-
-            /// Sets an option from its text. A name that is not in [`Self::NAMES`] is ignored.
-            pub fn set(&mut self, name: &str, text: &str) -> Result<(), SettingsError> {
+            /// Sets an option from its text. An unknown name is ignored.
+            pub(super) fn set(&mut self, name: &str, text: &str) -> Result<(), SettingsError> {
                 match name {
                     $(stringify!($name) => {
                         self.$name = OptionValue::parse(text.trim())
@@ -42,61 +105,7 @@ macro_rules! options {
     };
 }
 
-options! {
-    /// Make the control exchange and the topic queues durable.
-    amqp_durable_queues: bool = false,
-    /// Have the broker delete the control exchange and the topic queues once they are unused.
-    amqp_auto_delete: bool = false,
-    /// Ask for mirrored classic queues.
-    rabbit_ha_queues: bool = false,
-    /// Make the topic queues quorum queues.
-    rabbit_quorum_queue: bool = false,
-    /// Make the reply and fanout queues quorum queues.
-    rabbit_transient_quorum_queue: bool = false,
-    /// Read each fanout from one stream that the whole cloud shares.
-    rabbit_stream_fanout: bool = false,
-    /// How often a quorum queue redelivers a message. 0 sets no limit.
-    rabbit_quorum_delivery_limit: u32 = 0,
-    /// How many messages a quorum queue holds in memory. 0 sets no limit.
-    rabbit_quorum_max_memory_length: u32 = 0,
-    /// How many bytes a quorum queue holds in memory. 0 sets no limit.
-    rabbit_quorum_max_memory_bytes: u64 = 0,
-    /// Seconds that an unused reply or fanout queue lives, and that a stream keeps a message.
-    /// 0 is for ever.
-    rabbit_transient_queues_ttl: u32 = 1800,
-    /// Unacknowledged messages for each queue. 0 means 64; at most 256 are used.
-    rabbit_qos_prefetch_count: u32 = 0,
-    /// Have the broker cancel a consumer when its mirrored queue fails over.
-    enable_cancel_on_failover: bool = false,
-    /// Name the reply and fanout queues after `hostname` and `processname`, not at random.
-    use_queue_manager: bool = false,
-    /// The host's part of a queue manager name.
-    hostname: Option<String> = None,
-    /// The process's part of a queue manager name. No two processes on a host may share it.
-    processname: Option<String> = None,
-    /// The AMQP heartbeat, in seconds. A broker that is silent for twice as long is left.
-    heartbeat_timeout_threshold: u16 = 60,
-    /// How to log in.
-    rabbit_login_method: LoginMethod = LoginMethod::AmqPlain,
-    /// Seconds to wait after every broker has failed once.
-    rabbit_retry_interval: u32 = 1,
-    /// Seconds added to that wait after each further round.
-    rabbit_retry_backoff: u32 = 2,
-    /// The longest such wait, in seconds.
-    rabbit_interval_max: u32 = 30,
-    /// Not supported: any value is refused.
-    kombu_compression: Option<String> = None,
-    /// Use TLS 1.2 or 1.3.
-    ssl: bool = false,
-    /// The only authorities to trust, as PEM. Without it, the system's are trusted.
-    ssl_ca_file: Option<PathBuf> = None,
-    /// The client's certificate chain, as PEM.
-    ssl_cert_file: Option<PathBuf> = None,
-    /// The client's private key, as PEM. Without it, the key is read from `ssl_cert_file`.
-    ssl_key_file: Option<PathBuf> = None,
-    /// With `ssl_ca_file`, require the broker's certificate to name the host in the URL.
-    ssl_enforce_hostname_verification: bool = true,
-}
+with_rabbit_options!(options);
 
 /// A SASL mechanism.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

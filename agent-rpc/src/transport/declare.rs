@@ -1,12 +1,17 @@
 //! Declaring exchanges and queues, and explaining a refusal.
 
+use std::time::Duration;
+
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::topology::{Exchange, Queue};
 use crate::Error;
+use crate::retry::pause_after;
+
+const LONGEST_LOOK_AWAY: Duration = Duration::from_secs(2);
 
 /// A name as AMQP carries it: 255 bytes at most.
 pub(super) fn short(name: &str) -> Result<ShortString, Error> {
@@ -53,16 +58,28 @@ impl<'a> Declarer<'a> {
         }
     }
 
-    /// Declares a queue, with the same tolerance.
-    pub(super) async fn queue(&mut self, queue: &Queue) -> Result<(), Error> {
+    /// Declares a queue, with the same tolerance, and says how many consumers it has.
+    ///
+    /// A classic queue lives on one node of a cluster. While that node is down or silent, the
+    /// others answer that the queue is not found, and it can only be replaced.
+    pub(super) async fn queue(&mut self, queue: &Queue) -> Result<u32, Error> {
         let Queue { mut durable, auto_delete, .. } = *queue;
+        let mut may_replace = !queue.is_replicated();
         loop {
             let options = QueueDeclareOptions { durable, auto_delete, ..Default::default() };
             let (name, channel) = (short(&queue.name)?, self.channel().await?);
             let declared = channel.queue_declare(name, options, queue.arguments.clone());
-            let Err(error) = declared.await else { return Ok(()) };
+            let error = match declared.await {
+                Ok(found) => return Ok(found.consumer_count()),
+                Err(error) => error,
+            };
+            if is_not_found(&error) && std::mem::take(&mut may_replace) {
+                warn!("replacing queue {}, whose node is away: {error}", queue.name);
+                self.delete(&queue.name).await;
+                continue;
+            }
             match differing_property(&error) {
-                Some("durable") if durable && !queue.must_be_durable() => durable = false,
+                Some("durable") if durable && !queue.is_replicated() => durable = false,
                 property => {
                     let options = property.map(|property| queue.options_for(property));
                     return Err(refusal("queue", &queue.name, options, &error));
@@ -71,35 +88,52 @@ impl<'a> Declarer<'a> {
         }
     }
 
-    /// Declares a queue and has an exchange feed it.
+    /// Declares a queue, has an exchange feed it, and says how many consumers it has.
     pub(super) async fn bound_queue(
         &mut self,
         exchange: &Exchange,
         queue: &mut Queue,
         key: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<u32, Error> {
         let mut may_retry = true;
         loop {
             // oslo.messaging makes the queue transient too, and may come to use it after us.
-            queue.durable &= self.exchange(exchange).await? || queue.must_be_durable();
-            self.queue(queue).await?;
+            queue.durable &= self.exchange(exchange).await? || queue.is_replicated();
+            let consumers = self.queue(queue).await?;
             let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
             let (options, arguments) = Default::default();
             match self.channel().await?.queue_bind(queue, exchange, key, options, arguments).await {
                 // The exchange went with another process's queue in the meantime.
                 Err(error) if may_retry && is_not_found(&error) => may_retry = false,
-                bound => return bound.map_err(Error::broker),
+                bound => return bound.map(|()| consumers).map_err(Error::broker),
             }
         }
     }
 
-    /// Deletes a queue if it can. One that stays expires by itself.
+    /// Waits until a queue has no consumer but ours. The broker gives no notice of that.
+    pub(super) async fn until_alone(&mut self, name: &str) -> Result<(), Error> {
+        for looks in 1.. {
+            tokio::time::sleep(pause_after(looks, LONGEST_LOOK_AWAY)).await;
+            let options = QueueDeclareOptions { passive: true, ..Default::default() };
+            let (name, channel) = (short(name)?, self.channel().await?);
+            let found = channel.queue_declare(name, options, FieldTable::default()).await;
+            if found.map_err(Error::broker)?.consumer_count() <= 1 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes a queue if it can, and says whether the broker answered. Asking again after a
+    /// refusal would not help, and a queue that stays expires by itself.
     pub(super) async fn delete(&mut self, name: &str) -> bool {
         let deleted = async {
             let (name, channel) = (short(name)?, self.channel().await?);
             channel.queue_delete(name, QueueDeleteOptions::default()).await.map_err(Error::broker)
         };
-        deleted.await.inspect_err(|error| debug!("Cannot delete queue {name}: {error}")).is_ok()
+        let Err(error) = deleted.await else { return true };
+        debug!("cannot delete queue {name}: {error}");
+        self.connection.status().connected()
     }
 }
 

@@ -10,6 +10,9 @@ use uuid::Uuid;
 use super::Target;
 use crate::{Error, RemoteError, Version};
 
+/// The longest method, namespace, id or queue name in a request. Ids outlive their messages.
+const MAX_NAME: usize = 255;
+
 /// 32 random hex digits, the form of message ids and of random queue names.
 pub(super) fn random_id() -> String {
     Uuid::new_v4().simple().to_string()
@@ -127,6 +130,10 @@ pub(super) fn decode_request(body: Vec<u8>) -> Result<RequestMessage, Error> {
     let message = open(body)?;
     let Fields { method, version, namespace, args, _unique_id, _msg_id, _reply_q } =
         serde_json::from_str(&message).map_err(unreadable)?;
+    let names = [&namespace, &_unique_id, &_msg_id, &_reply_q].into_iter().flatten();
+    if names.chain([&method]).any(|name| name.len() > MAX_NAME) {
+        return Err(Error::invalid("message", format!("a name or id is over {MAX_NAME} bytes")));
+    }
     let range = range_in(&message, args);
     Ok(RequestMessage {
         method,
@@ -198,6 +205,27 @@ mod tests {
         assert_eq!((request.method.as_str(), request.version), ("m", Version::new(1, 0)));
         assert_eq!(request.args.parse::<serde_json::Value>().unwrap(), json!({"a": [1]}));
         assert!(request.reply_to.is_none());
+    }
+
+    #[test]
+    fn an_overlong_name_is_refused() {
+        for key in ["method", "namespace", "_unique_id", "_msg_id", "_reply_q"] {
+            let decode = |length| {
+                let mut message = json!({"method": "m"});
+                message[key] = "x".repeat(length).into();
+                decode_request(seal(&message).unwrap()).map(drop)
+            };
+            assert_eq!(decode(MAX_NAME), Ok(()));
+            assert!(decode(MAX_NAME + 1).unwrap_err().to_string().contains("over 255"), "{key}");
+        }
+    }
+
+    #[test]
+    fn deep_nesting_is_skipped_where_it_is_not_read_and_refused_where_it_is() {
+        let deep = "[".repeat(100_000) + &"]".repeat(100_000);
+        let body = format!(r#"{{"method": "m", "_context_x": {deep}, "args": {deep}}}"#);
+        let args = decode_request(body.into()).unwrap().args;
+        assert!(args.parse::<serde_json::Value>().unwrap_err().to_string().contains("recursion"));
     }
 
     #[test]

@@ -172,10 +172,10 @@ impl Link {
         match envelope::decode_reply(body) {
             Ok(Some(reply)) => match lock(&self.calls).remove(&reply.call_id) {
                 Some(answer) => drop(answer.send(reply.outcome)),
-                None => debug!("Dropped a reply that no call waits for"),
+                None => debug!("dropped a reply that no call waits for"),
             },
             Ok(None) => {}
-            Err(error) => warn!("Dropped a reply: {error}"),
+            Err(error) => warn!("dropped a reply: {error}"),
         }
     }
 

@@ -3,7 +3,7 @@
 mod declare;
 mod dial;
 mod envelope;
-#[cfg(fuzzing)]
+#[cfg(any(fuzzing, feature = "internals"))]
 pub mod fuzzing;
 mod inbox;
 mod link;
@@ -86,7 +86,7 @@ impl Transport {
         let settings = settings.resolve()?;
         if tls::connector(&settings.rabbit)?.is_some() && !tls::checks_host_name(&settings.rabbit) {
             tracing::warn!(
-                "The broker's certificate may be for any name: that is checked only with \
+                "the broker's certificate may be for any name: that is checked only with \
                  ssl_ca_file and ssl_enforce_hostname_verification"
             );
         }

@@ -94,6 +94,7 @@ impl Transport {
             events: sender,
             ordinals: HashMap::new(),
             random_queues: Vec::new(),
+            contested: Vec::new(),
             recent_ids: VecDeque::new(),
             throttle: LogThrottle::default(),
             _running: self.shared.subscriptions.subscribe(),
@@ -112,6 +113,8 @@ struct Listener<T> {
     /// For each fanout, which of the transport's subscriptions to it this is.
     ordinals: HashMap<String, u32>,
     random_queues: Vec<String>,
+    /// The host queues that had another consumer when they were declared.
+    contested: Vec<String>,
     recent_ids: VecDeque<String>,
     throttle: LogThrottle,
     _running: watch::Receiver<()>,
@@ -141,7 +144,7 @@ impl<T: Incoming> Listener<T> {
             // The supervisor reports a lost connection, and paces the way back.
             let own_fault = link.is_up();
             if own_fault && self.throttle.admits(&error) {
-                error!("Not receiving messages, will keep trying: {error}");
+                error!("not receiving messages, will keep trying: {error}");
             }
             self.emit(Event::Interrupted(error)).await;
             if own_fault {
@@ -158,6 +161,7 @@ impl<T: Incoming> Listener<T> {
         let mut inbox = inbox.map_err(|_| Error::broker("it does not declare our queues"))??;
         self.emit(Event::Established).await;
 
+        let rivals = outlast_rivals(link, std::mem::take(&mut self.contested), self.events.clone());
         let mut sources = self.sources.clone();
         let extended = async {
             let is_extended = |now: &Vec<Source>| now.iter().any(|new| !current.contains(new));
@@ -165,6 +169,7 @@ impl<T: Incoming> Listener<T> {
         };
         tokio::select! {
             Err(error) = self.forward(&mut inbox) => Err(error),
+            Err(error) = rivals => Err(error),
             true = extended => Ok(()),
         }
     }
@@ -172,9 +177,14 @@ impl<T: Incoming> Listener<T> {
     async fn open(&mut self, link: &Link, sources: &[Source]) -> Result<Inbox, Error> {
         let shared = self.shared.clone();
         let mut declarer = Declarer::new(&link.connection);
+        self.contested.clear();
         let outdated = self.random_queues.clone();
         let mut queues = Vec::new();
         let mut declared = Ok(());
+        // Queues that others declare too are the ones that can be refused. With those first, a
+        // lasting refusal does not make and delete every fanout queue at each attempt.
+        let mut sources = Vec::from_iter(sources);
+        sources.sort_by_key(|source| matches!(source, Source::Fanout(_)));
         for source in sources {
             match self.declare(&mut declarer, source).await {
                 Ok(queue) => queues.push((source.clone(), queue)),
@@ -218,7 +228,10 @@ impl<T: Incoming> Listener<T> {
             self.random_queues.push(queue.name.clone());
             lock(&self.shared.random_queues).insert(queue.name.clone());
         }
-        declarer.bound_queue(&exchange, &mut queue, &key).await?;
+        let consumers = declarer.bound_queue(&exchange, &mut queue, &key).await?;
+        if consumers > 0 && matches!(source, Source::Host { .. }) {
+            self.contested.push(queue.name.clone());
+        }
         if queue.kind == QueueKind::Managed {
             // The subscriber is about to pull the present state. A backlog would replay the past.
             let channel = declarer.channel().await?;
@@ -235,7 +248,7 @@ impl<T: Incoming> Listener<T> {
                 Ok(None) => {}
                 Err(error) => {
                     if self.throttle.admits(&error) {
-                        warn!("Dropped a message: {error}");
+                        warn!("dropped a message: {error}");
                     }
                     self.emit(Event::Interrupted(error)).await;
                     self.emit(Event::Established).await;
@@ -262,10 +275,10 @@ impl<T: Incoming> Listener<T> {
         let request = Request { method, args, source, reply_to, shared: self.shared.clone() };
         let Some(refusal) = refusal else { return T::accept(request).await.map(Some) };
         if !request.is_call() && self.throttle.admits(&refusal) {
-            warn!("Ignored a cast: {}", excerpt(&refusal.message));
+            warn!("ignored a cast: {}", excerpt(&refusal.message));
         }
         if let Err(error) = request.fail(&refusal).await {
-            debug!("Cannot refuse a call: {error}");
+            debug!("cannot refuse a call: {error}");
         }
         Ok(None)
     }
@@ -274,4 +287,26 @@ impl<T: Incoming> Listener<T> {
         // If the subscriber is gone, `run` is about to notice.
         let _ = self.events.send(event).await;
     }
+}
+
+/// Another consumer of a host's queue takes a share of its messages, so its leaving ends a gap. It
+/// may be a worker of the agent that this one replaces, or our own last connection.
+async fn outlast_rivals<T>(
+    link: &Link,
+    queues: Vec<String>,
+    events: mpsc::Sender<Event<T>>,
+) -> Result<(), Error> {
+    if queues.is_empty() {
+        return Ok(());
+    }
+    warn!(
+        "another process takes messages from {}; will catch up once it has gone",
+        queues.join(", ")
+    );
+    let mut declarer = Declarer::new(&link.connection);
+    for queue in &queues {
+        declarer.until_alone(queue).await?;
+    }
+    let _ = events.send(Event::Established).await;
+    Ok(())
 }

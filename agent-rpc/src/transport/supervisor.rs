@@ -30,7 +30,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
     let link = lock(&shared.link).take();
     if let Some(link) = link {
         if timeout(CLOSE_TIMEOUT, say_goodbye(&shared, &link)).await.is_err() {
-            warn!("The broker does not answer; leaving our queues to expire");
+            warn!("the broker does not answer; leaving our queues to expire");
         }
         link.fail(Error::Closed);
     }
@@ -60,7 +60,7 @@ async fn stay_connected(shared: &Shared) {
                 Err(error) => {
                     let fault = format!("cannot connect to {broker}: {}", reason(&error));
                     if throttle.admits(&fault) {
-                        warn!("Broker unavailable, will keep trying: {fault}");
+                        warn!("broker unavailable, will keep trying: {fault}");
                     }
                     *lock(&shared.fault) = fault;
                 }
@@ -108,7 +108,7 @@ async fn connect(
 /// Offers a link to callers until it fails.
 async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies: Consumer) {
     let mut events = pin!(link.connection.events_listener());
-    info!("Connected to the broker at {broker}");
+    info!("connected to the broker at {broker}");
     *lock(&shared.link) = Some(link.clone());
     shared.state.send_replace(ConnectionState::Connected);
     let cause = loop {
@@ -120,12 +120,12 @@ async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies
             },
             Some(event) = events.next() => match event {
                 lapin::Event::ConnectionBlocked(why) => {
-                    warn!("The broker at {broker} takes no messages for now: {why}");
+                    warn!("the broker at {broker} takes no messages for now: {why}");
                     *lock(&shared.fault) = format!("{broker} is blocked: {why}");
                     shared.state.send_replace(ConnectionState::Blocked);
                 }
                 lapin::Event::ConnectionUnblocked => {
-                    info!("The broker at {broker} takes messages again");
+                    info!("the broker at {broker} takes messages again");
                     shared.state.send_replace(ConnectionState::Connected);
                 }
                 lapin::Event::Error(error) if !link.is_up() => break error.to_string(),
@@ -133,7 +133,7 @@ async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies
             },
         }
     };
-    warn!("Lost the broker at {broker}, reconnecting: {cause}");
+    warn!("lost the broker at {broker}, reconnecting: {cause}");
     *lock(&shared.link) = None;
     *lock(&shared.fault) = format!("lost {broker}: {cause}");
     shared.state.send_replace(ConnectionState::Connecting);

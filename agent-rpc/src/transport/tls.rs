@@ -11,6 +11,7 @@ use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    SupportedProtocolVersion, version,
 };
 
 use crate::{RabbitOptions, SettingsError};
@@ -20,6 +21,7 @@ pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnecto
     if !options.ssl {
         return Ok(None);
     }
+    let versions = versions(options)?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &options.ssl_ca_file {
         Some(path) => certificates("ssl_ca_file", path)?,
@@ -33,7 +35,7 @@ pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnecto
     let verifier: Arc<dyn ServerCertVerifier> =
         if checks_host_name(options) { strict } else { Arc::new(AnyName(strict)) };
     let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
+        .with_protocol_versions(versions)
         .map_err(|error| SettingsError::new("ssl", error.to_string()))?
         .dangerous()
         .with_custom_certificate_verifier(verifier);
@@ -52,6 +54,24 @@ pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnecto
         }
     };
     Ok(Some(config.into()))
+}
+
+fn versions(
+    options: &RabbitOptions,
+) -> Result<&'static [&'static SupportedProtocolVersion], SettingsError> {
+    static OLDEST_FIRST: [&SupportedProtocolVersion; 2] = [&version::TLS12, &version::TLS13];
+    let index = |option, text: &Option<String>, default: usize| match text.as_deref() {
+        None => Ok(default),
+        Some("1.2") => Ok(0),
+        Some("1.3") => Ok(1),
+        Some(_) => Err(SettingsError::new(option, "must be 1.2 or 1.3")),
+    };
+    let oldest = index("tls_minimum_version", &options.tls_minimum_version, 0)?;
+    let newest = index("tls_maximum_version", &options.tls_maximum_version, 1)?;
+    if oldest > newest {
+        return Err(SettingsError::new("tls_minimum_version", "is above tls_maximum_version"));
+    }
+    Ok(&OLDEST_FIRST[oldest..=newest])
 }
 
 /// oslo.messaging checks the name only against a configured authority. Brokers that work with
@@ -124,5 +144,30 @@ impl ServerCertVerifier for AnyName {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_verify_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::ProtocolVersion::{TLSv1_2, TLSv1_3};
+
+    use super::*;
+
+    #[test]
+    fn only_the_versions_in_the_range_are_offered() {
+        let offered = |oldest: Option<&str>, newest: Option<&str>| {
+            let options = RabbitOptions {
+                tls_minimum_version: oldest.map(String::from),
+                tls_maximum_version: newest.map(String::from),
+                ..RabbitOptions::default()
+            };
+            let versions = versions(&options).map_err(|error| error.option);
+            versions.map(|all| Vec::from_iter(all.iter().map(|it| it.version)))
+        };
+        assert_eq!(offered(None, None), Ok(vec![TLSv1_2, TLSv1_3]));
+        assert_eq!(offered(Some("1.3"), None), Ok(vec![TLSv1_3]));
+        assert_eq!(offered(None, Some("1.2")), Ok(vec![TLSv1_2]));
+        assert_eq!(offered(Some("1.3"), Some("1.2")), Err("tls_minimum_version"));
+        assert_eq!(offered(None, Some("1.1")), Err("tls_maximum_version"));
     }
 }

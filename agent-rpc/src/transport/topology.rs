@@ -53,7 +53,7 @@ pub(super) enum QueueKind {
     Stream,
     /// Ours, under a name that the next process will use again.
     Managed,
-    /// Ours alone. These are the only queues that we ever delete.
+    /// Ours alone. These are the only queues that we delete when we have done with them.
     Random,
 }
 
@@ -112,8 +112,8 @@ impl Queue {
         Self { name, kind, durable, auto_delete: false, arguments }
     }
 
-    /// Quorum queues and streams cannot be transient.
-    pub(super) fn must_be_durable(&self) -> bool {
+    /// Whether it is a quorum queue or a stream, which cannot be transient.
+    pub(super) fn is_replicated(&self) -> bool {
         self.arguments.contains_key("x-queue-type")
     }
 

@@ -18,12 +18,12 @@ type AnyError = Box<dyn Error + Send + Sync>;
 /// A running daemon's link to whatever started it.
 #[derive(Debug, Clone, Default)]
 pub struct Daemon {
-    shutdown: CancellationToken,
+    shutdown: Shutdown,
 }
 
 impl Daemon {
     /// Cancelled by SIGTERM or SIGINT. A second such signal ends the daemon without waiting.
-    pub fn shutdown(&self) -> &CancellationToken {
+    pub fn shutdown(&self) -> &Shutdown {
         &self.shutdown
     }
 
@@ -43,6 +43,32 @@ impl Daemon {
             sd_notify::watchdog_enabled()
                 .map(|limit| tokio::time::interval((limit / 3).max(Duration::from_millis(1)))),
         )
+    }
+}
+
+/// The request to stop. Clones share it.
+#[derive(Debug, Clone, Default)]
+pub struct Shutdown(CancellationToken);
+
+impl Shutdown {
+    /// Asks the daemon to stop, as a signal does.
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    /// Whether the daemon has been asked to stop.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
+    /// Waits until it has. It is cancel safe.
+    pub async fn cancelled(&self) {
+        self.0.cancelled().await;
+    }
+
+    /// Does `work`, unless the daemon is asked to stop first.
+    pub async fn run_until_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.0.run_until_cancelled(work).await
     }
 }
 

@@ -17,7 +17,7 @@ pub use capability::{Capability, CapabilityError};
 #[doc(hidden)]
 pub use config::ViaFromStr;
 pub use config::{Config, ConfigError, Declaration, Options, Program, Secret, Unsupported, Value};
-pub use daemon::{Causes, Daemon, Watchdog, run};
+pub use daemon::{Causes, Daemon, Shutdown, Watchdog, run};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use logging::fuzzing;

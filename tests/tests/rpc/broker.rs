@@ -63,10 +63,11 @@ fn tls_a_blocked_broker_and_a_restart() {
         for transport in [&transport, &stopping] {
             // The broker blocks a connection when it next publishes.
             soon("a block", async {
-                while transport.cast(&nowhere, "echo", &args).await.is_ok() {}
+                while *transport.state().borrow() != ConnectionState::Blocked {
+                    let _ = transport.cast(&nowhere, "echo", &args).await;
+                }
             })
             .await;
-            reach(transport, ConnectionState::Blocked).await;
         }
         let outcome = transport.call::<()>(&hurried, "echo", &args).await;
         assert!(
@@ -95,7 +96,7 @@ async fn tls(dir: &str) {
     for url in [
         url("guest:guest@localhost", "ca", &client),
         url("no:one@localhost", "ca", &format!("{client}&rabbit_login_method=EXTERNAL")),
-        url("guest:guest@127.0.0.1", "ca", &any_name),
+        url("guest:guest@127.0.0.1", "ca", &format!("{any_name}&tls_maximum_version=1.2")),
     ] {
         let transport = connect(&url);
         let (mut server, target) = server(&transport).await;

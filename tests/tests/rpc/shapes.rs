@@ -1,7 +1,7 @@
 //! Queues of every shape, shared with the real oslo.messaging.
 
 use agent_rpc::{Error, Event, Source, Target, Transport};
-use neutron_lab::{Cloud, quote, venv};
+use neutron_lab::{Cloud, Direction, quote, venv};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -198,5 +198,28 @@ fn transient_queues_are_accepted_where_durable_ones_are_configured() {
         let mut server =
             established(serve(&second, Source::fanout_and_host(&topic, "host0"))).await;
         round_trip(&second, &mut server, &Target::new(&topic).host("host0")).await;
+    });
+}
+
+/// One broker has no node to lose, so the proxy gives its refusal the code that a cluster's has.
+#[test]
+fn a_refused_queue_costs_no_other_and_one_whose_node_is_away_is_replaced() {
+    in_cloud(async |cloud| {
+        let (proxy, topic) = (cloud.broker_proxy(), unique());
+        Amqp::connect(cloud).await.declare_durable(&format!("{topic}.host0")).await;
+        let transport = connect(&proxy.transport_url());
+        let mut server = serve(&transport, Source::fanout_and_host(&topic, "host0"));
+        assert!(matches!(next(&mut server).await, Event::Interrupted(Error::Mismatch { .. })));
+        let fanout_queues = || random_queues(&proxy, &format!("{topic}_fanout_")).len();
+        assert_eq!(fanout_queues(), 0);
+
+        let channel_close = |code: u16| [20, 40, code].map(u16::to_be_bytes).concat();
+        proxy.tamper(Direction::In, &channel_close(406), &channel_close(404));
+        soon("the subscription", async {
+            while !matches!(next(&mut server).await, Event::Established) {}
+        })
+        .await;
+        round_trip(&transport, &mut server, &Target::new(&topic).host("host0")).await;
+        assert_eq!(fanout_queues(), 1);
     });
 }

@@ -151,6 +151,12 @@ impl Amqp {
         queue.ok().map(|queue| queue.message_count())
     }
 
+    pub(crate) async fn declare_durable(&self, queue: &str) {
+        let options = QueueDeclareOptions { durable: true, ..Default::default() };
+        let channel = self.0.create_channel().await.unwrap();
+        channel.queue_declare(queue.into(), options, Default::default()).await.unwrap();
+    }
+
     pub(crate) async fn delete(&self, queue: &str) {
         let channel = self.0.create_channel().await.unwrap();
         channel.queue_delete(queue.into(), Default::default()).await.unwrap();

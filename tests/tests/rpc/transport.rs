@@ -184,6 +184,21 @@ fn a_deleted_queue_and_an_unreadable_message_are_gaps() {
 }
 
 #[test]
+fn sharing_a_hosts_queue_is_a_gap_that_ends_when_the_other_goes() {
+    in_cloud(async |cloud| {
+        let ([old, new], topic) = ([(); 2].map(|()| connect(&cloud.transport_url())), unique());
+        let listen =
+            |transport| established(serve(transport, Source::fanout_and_host(&topic, "host0")));
+        let (_rival, mut server) = (listen(&old).await, listen(&new).await);
+        assert!(tokio::time::timeout(3 * BRIEF, server.next()).await.is_err());
+
+        old.close().await;
+        assert!(matches!(next(&mut server).await, Event::Established));
+        round_trip(&new, &mut server, &Target::new(&topic).host("host0")).await;
+    });
+}
+
+#[test]
 fn an_oversized_reply_fails_its_call_alone() {
     in_cloud(async |cloud| {
         let mut settings = settings(&cloud.transport_url());

@@ -13,22 +13,8 @@ use crate::Settings;
 /// The subcommands and their flags. Flatten this into a program's `clap` parser.
 #[derive(Debug, clap::Args)]
 pub struct Tools {
-    #[command(subcommand)]
-    command: Option<Command>,
-
-    /// Print a subcommand's answer as JSON
-    #[arg(long, global = true)]
-    json: bool,
-}
-
-#[derive(Debug, clap::Subcommand)]
-enum Command {
-    /// Say whether the running agent is ready. Exits 0 if so, 1 if not, and 3 if it is not running
-    Status,
     #[command(flatten)]
-    Query(Query),
-    /// Say what starting the agent would change, and change nothing. Exits 0 if it is safe to start
-    Check,
+    subcommands: admin::Subcommands<Query>,
 }
 
 /// A question for the running agent.
@@ -88,13 +74,6 @@ impl Tools {
         args: &Args,
         settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
     ) -> ExitCode {
-        match self.command {
-            None => agent_runtime::run(program, args, settings, crate::run),
-            Some(Command::Status) => admin::status(program, args, self.json),
-            Some(Command::Query(query)) => admin::ask(program, args, query, self.json),
-            Some(Command::Check) => {
-                admin::dry_run(program, args, self.json, settings, check::check)
-            }
-        }
+        self.subcommands.run(program, args, settings, crate::run, check::check)
     }
 }

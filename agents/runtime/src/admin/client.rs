@@ -10,24 +10,56 @@ use serde_json::json;
 
 use super::{CLIENT_DEADLINE, Endpoints, Findings, Reply, Request};
 use crate::logging::OneLine;
-use crate::{Args, Config, ConfigError, Program};
+use crate::{Args, Config, ConfigError, Daemon, Program};
 
 const NOT_RUNNING: u8 = 3;
 
-/// Prints the running daemon's status. It exits with 0 if that is ready, 1 if not, and 3 if there is none.
-pub fn status(program: &Program, args: &Args, json: bool) -> ExitCode {
-    request(program, args, &Request::<()>::Status, json)
+/// A daemon's subcommands: `status`, `check`, and its own queries, `Q`. Flatten this into its
+/// `clap` parser.
+#[derive(Debug, clap::Args)]
+pub struct Subcommands<Q: clap::Subcommand> {
+    #[command(subcommand)]
+    command: Option<Command<Q>>,
+
+    /// Print a subcommand's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
 }
 
-/// Prints the running daemon's answer to a query. It exits with 1 on an error, and 3 if there is no daemon.
-pub fn ask(program: &Program, args: &Args, query: impl Serialize, json: bool) -> ExitCode {
-    request(program, args, &Request::Query(query), json)
+#[derive(Debug, clap::Subcommand)]
+enum Command<Q: clap::Subcommand> {
+    /// Say whether the running agent is ready. Exits 0 if so, 1 if not, and 3 if it is not running
+    Status,
+    #[command(flatten)]
+    Query(Q),
+    /// Say what starting the agent would change, and change nothing. Exits 0 if it is safe to start
+    Check,
 }
 
-/// Runs a daemon's dry run and prints its findings. It exits with 0 if it is safe to start.
-///
+impl<Q: clap::Subcommand + Serialize> Subcommands<Q> {
+    /// Runs the subcommand that was given, or else the daemon, as [`run`](crate::run) does.
+    /// `check` is its dry run.
+    pub fn run<Settings, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
+        self,
+        program: &Program,
+        args: &Args,
+        settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
+        main: impl AsyncFnOnce(Settings, Daemon) -> Result<(), E>,
+        check: impl AsyncFnOnce(Settings) -> Findings,
+    ) -> ExitCode {
+        match self.command {
+            None => crate::run(program, args, settings, main),
+            Some(Command::Status) => request(program, args, &Request::<Q>::Status, self.json),
+            Some(Command::Query(query)) => {
+                request(program, args, &Request::Query(query), self.json)
+            }
+            Some(Command::Check) => dry_run(program, args, self.json, settings, check),
+        }
+    }
+}
+
 /// Nothing is logged, so not even the log file is touched.
-pub fn dry_run<Settings>(
+fn dry_run<Settings>(
     program: &Program,
     args: &Args,
     json: bool,
@@ -85,6 +117,7 @@ pub(super) fn exchange(
 ) -> io::Result<Result<Reply, String>> {
     let mut stream = UnixStream::connect(socket)?;
     stream.set_read_timeout(Some(CLIENT_DEADLINE))?;
+    stream.set_write_timeout(Some(CLIENT_DEADLINE))?;
     stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
     let mut reply = Vec::new();
     stream.read_to_end(&mut reply)?;

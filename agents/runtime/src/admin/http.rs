@@ -4,11 +4,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpListener;
 
-use super::{Clients, Line, MAX_REQUEST, Metrics, STUCK_AFTER, listen_patiently, pause};
+use super::{Clients, Line, MAX_REQUEST, Metrics, STUCK_AFTER, finish, listen_patiently, pause};
 
+const MAX_HEADERS: usize = 64;
 const OK: &str = "200 OK";
 const UNAVAILABLE: &str = "503 Service Unavailable";
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -57,14 +58,20 @@ pub(super) async fn answer<Q>(
         ("GET" | "HEAD", _) => {
             ("404 Not Found", TEXT, "try /metrics, /healthz or /readyz\n".into())
         }
-        _ => ("400 Bad Request", TEXT, "expected a GET request\n".into()),
+        _ => (
+            "400 Bad Request",
+            TEXT,
+            format!(
+                "expected a GET request of up to {MAX_REQUEST} bytes and {MAX_HEADERS} headers\n"
+            ),
+        ),
     };
     let length = body.len();
     let body = if method == "HEAD" { "" } else { &body };
     let head = format!(
         "HTTP/1.1 {code}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close"
     );
-    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await
+    finish(stream, format!("{head}\r\n\r\n{body}").as_bytes()).await
 }
 
 /// The method and the path, unless the request is malformed or too long.
@@ -75,7 +82,7 @@ async fn read_request(
     loop {
         let count = stream.read(&mut buffer[filled..]).await?;
         filled += count;
-        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(&buffer[..filled]) {
             Ok(httparse::Status::Complete(_)) => {

@@ -24,11 +24,12 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout};
 
-pub use self::client::{ask, dry_run, status};
+pub use self::client::Subcommands;
 pub use self::metrics::{Counter, Gauge, Histogram, Metrics};
 pub use self::report::{Findings, Reply, Status, Table, by_prefix};
 use crate::{CommonOptions, Config, ConfigError};
@@ -42,6 +43,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(60);
 const CLIENT_DEADLINE: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 32;
 const MAX_REQUEST: usize = 8192;
+/// How much of an overlong request is read and thrown away, so that its sender hears the refusal.
+const MAX_DISCARDED: u64 = 1 << 20;
 
 crate::options! {
     pub(crate) struct AdminOptions {
@@ -100,6 +103,7 @@ enum Request<Q> {
 #[derive(Debug)]
 pub struct Admin<Q> {
     calls: mpsc::Receiver<Call<Q>>,
+    line: Arc<Line<Q>>,
     _listeners: JoinSet<()>,
 }
 
@@ -111,24 +115,25 @@ impl<Q: DeserializeOwned + Send + 'static> Admin<Q> {
         let mut listeners = JoinSet::new();
         listeners.spawn(socket::serve(endpoints.socket.clone(), Arc::clone(&line)));
         if let Some(address) = endpoints.http {
-            listeners.spawn(http::serve(address, line, Arc::new(metrics)));
+            listeners.spawn(http::serve(address, Arc::clone(&line), Arc::new(metrics)));
         }
-        Self { calls, _listeners: listeners }
+        Self { calls, line, _listeners: listeners }
     }
 
     /// Waits for the next call. It is cancel safe, so it can be a branch of the main loop's `select!`.
     pub async fn next(&mut self) -> Call<Q> {
-        match self.calls.recv().await {
-            Some(call) => call,
-            None => std::future::pending().await,
-        }
+        let Some(call) = self.calls.recv().await else { return std::future::pending().await };
+        // The loop is alive, even if this call's client has given up.
+        self.line.set_silence(|_| None);
+        call
     }
 }
 
 /// The listeners' line to the main loop.
+#[derive(Debug)]
 struct Line<Q> {
     calls: mpsc::Sender<Call<Q>>,
-    /// When the first of the calls that have gone unanswered since the last answer was made.
+    /// When the first of the calls that the loop has yet to take was made.
     silent_since: Mutex<Option<Instant>>,
 }
 
@@ -139,7 +144,6 @@ impl<Q> Line<Q> {
             let busy = format!("it has not answered for {} s", self.silence().as_secs());
             return Status::default().check("loop", Err(busy));
         };
-        self.set_silence(|_| None);
         status
     }
 
@@ -191,6 +195,16 @@ impl Clients {
         let task = self.tasks.spawn(async { drop(timeout(CLIENT_DEADLINE, client).await) });
         self.oldest_first.push_back(task);
     }
+}
+
+/// Sends the whole of a reply. Closing with some of the request unread would reset the connection.
+async fn finish(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    reply: &[u8],
+) -> std::io::Result<()> {
+    stream.write_all(reply).await?;
+    stream.shutdown().await?;
+    tokio::io::copy(&mut stream.take(MAX_DISCARDED), &mut tokio::io::sink()).await.map(drop)
 }
 
 /// Tries until it can listen, and says once why it cannot.

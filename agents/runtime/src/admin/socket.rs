@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Clients, Line, MAX_REQUEST, Request, listen_patiently, pause};
+use super::{Clients, Line, MAX_REQUEST, Request, finish, listen_patiently, pause};
 
 pub(super) async fn serve<Q: DeserializeOwned + Send + 'static>(path: PathBuf, line: Arc<Line<Q>>) {
     let listener = listen_patiently(path.display().to_string(), || bind(&path)).await;
@@ -48,7 +48,10 @@ pub(super) async fn answer<Q: DeserializeOwned>(
     let reply = match serde_json::from_slice(&request) {
         Ok(Request::Status) => Ok(line.status().await.into_reply()),
         Ok(Request::Query(query)) => line.query(query).await,
+        Err(_) if request.len() == MAX_REQUEST => {
+            Err(format!("the request is over {MAX_REQUEST} bytes"))
+        }
         Err(error) => Err(format!("the agent does not understand the request: {error}")),
     };
-    stream.write_all(&serde_json::to_vec(&reply)?).await
+    finish(stream, &serde_json::to_vec(&reply)?).await
 }

@@ -94,22 +94,39 @@ async fn idle_and_malformed_clients_lock_nobody_out() {
     assert_eq!(exchange(&endpoints, Request::Query(json!("hello"))).await.unwrap().text, "hello");
 }
 
+#[tokio::test]
+async fn an_overlong_request_is_told_the_limit() {
+    let directory = tempfile::tempdir().unwrap();
+    let endpoints = start(&directory, true).await;
+    let get = |length| format!("GET /readyz?{} HTTP/1.1\r\n\r\n", "x".repeat(length));
+    let query = |length| Request::Query(json!("x".repeat(length)));
+    let (short, long) = (MAX_REQUEST - 100, 50 * MAX_REQUEST);
+    assert!(http(&endpoints, &get(long)).await.contains("up to 8192 bytes"));
+    assert!(exchange(&endpoints, query(long)).await.unwrap_err().contains("over 8192 bytes"));
+    assert!(http(&endpoints, &get(short)).await.starts_with("HTTP/1.1 200"));
+    assert_eq!(exchange(&endpoints, query(short)).await.unwrap().text.len(), short);
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_silent_loop_is_first_not_ready_and_then_stuck_until_it_answers() {
-    let (calls, mut unanswered) = mpsc::channel::<Call<()>>(MAX_CLIENTS);
-    let line = Line { calls, silent_since: Mutex::new(None) };
+async fn a_silent_loop_is_first_not_ready_and_then_stuck_until_it_takes_a_call() {
+    let (sender, calls) = mpsc::channel::<Call<()>>(MAX_CLIENTS);
+    let line = Arc::new(Line { calls: sender, silent_since: Mutex::new(None) });
+    let mut admin = Admin { calls, line: Arc::clone(&line), _listeners: JoinSet::new() };
     assert_eq!(line.status().await.failed_checks(), ["loop"]);
     assert!(line.silence() < STUCK_AFTER);
     tokio::time::advance(STUCK_AFTER).await;
     line.status().await;
     assert!(line.silence() >= STUCK_AFTER);
 
+    // Nobody waits for this answer any more, but the next delay must not count from the last.
+    admin.next().await;
+    assert!(line.silence().is_zero());
     tokio::spawn(async move {
-        while let Some(Call::Status(responder)) = unanswered.recv().await {
+        while let Call::Status(responder) = admin.next().await {
             responder.send(Status::default());
         }
     });
-    assert!(line.status().await.failed_checks().is_empty() && line.silence().is_zero());
+    assert!(line.status().await.failed_checks().is_empty());
 }
 
 #[test]

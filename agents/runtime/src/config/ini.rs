@@ -1,10 +1,15 @@
 //! The syntax of one configuration file.
 
+use std::sync::Arc;
+
+/// Every lookup reads through them all.
+pub(super) const MAX_ASSIGNMENTS: usize = 10_000;
+
 /// One `key = value`, with its continuation lines joined.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Assignment {
     /// Already folded by [`fold_group`].
-    pub(super) group: String,
+    pub(super) group: Arc<str>,
     pub(super) key: String,
     pub(super) value: String,
     pub(super) line: usize,
@@ -26,7 +31,7 @@ pub(super) fn fold_group(name: &str) -> String {
 pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Assignment>, SyntaxError> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let mut assignments: Vec<Assignment> = Vec::new();
-    let mut group = None;
+    let mut group: Option<Arc<str>> = None;
     // Whether an indented line would continue the last assignment.
     let mut open = false;
 
@@ -50,7 +55,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Assignment>, SyntaxError> {
             if name.is_empty() {
                 return Err(fail("the section has no name"));
             }
-            group = Some(fold_group(name));
+            group = Some(fold_group(name).into());
             open = false;
         } else {
             let (key, value) = text.split_once(['=', ':']).ok_or(fail("expected key = value"))?;
@@ -59,6 +64,9 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Assignment>, SyntaxError> {
                 return Err(fail("the value has no key"));
             }
             let group = group.clone().ok_or(fail("a section such as [DEFAULT] must come first"))?;
+            if assignments.len() == MAX_ASSIGNMENTS {
+                return Err(fail("the file sets over 10,000 options"));
+            }
             let value = unquote(value.trim()).to_owned();
             assignments.push(Assignment { group, key: key.to_owned(), value, line });
             open = true;

@@ -21,6 +21,8 @@ use crate::logging::OneLine;
 
 /// How many `$name` references one value may follow in all. It ends loops.
 const MAX_REFERENCES: usize = 100;
+/// How long one value may be, with the text of all that it refers to.
+const MAX_VALUE_SIZE: usize = 64 << 10;
 
 /// A fault in the configuration: one line that says where it is, and holds no secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -48,6 +50,7 @@ pub struct Config {
 #[derive(Default)]
 struct Trail {
     references: usize,
+    size: usize,
     secret: bool,
 }
 
@@ -196,10 +199,14 @@ impl Config {
             (None, Some(option)) if option.system_hostname => return system_hostname(),
             (None, option) => option.map_or("", |option| option.default),
         };
+        trail.size += text.len();
+        if trail.size > MAX_VALUE_SIZE {
+            return Err(format!("the value is over {} KiB", MAX_VALUE_SIZE >> 10));
+        }
         template::expand(text, |reference| {
             trail.references += 1;
             if trail.references > MAX_REFERENCES {
-                return Err("its $references form a loop".to_owned());
+                return Err(format!("its $references form a loop, or are over {MAX_REFERENCES}"));
             }
             let candidates = match reference.split_once('.') {
                 Some(qualified) => [qualified; 2],

@@ -1,7 +1,7 @@
 //! Finding and reading the layers of a configuration.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
@@ -9,6 +9,9 @@ use std::{fmt, fs};
 use super::ConfigError;
 use super::ini::{self, Assignment};
 use crate::args::{Args, Source};
+
+pub(super) const MAX_FILE_SIZE: usize = 4 << 20;
+pub(super) const MAX_FILES_IN_DIRECTORY: usize = 256;
 
 /// Where a value came from.
 #[derive(Debug, Clone, Copy)]
@@ -48,13 +51,21 @@ impl Layer {
     }
 
     fn last(&self, group: &str, is_key: impl Fn(&str) -> bool) -> Option<(&str, Origin<'_>)> {
-        let found = self.assignments.iter().rfind(|a| is_key(&a.key) && a.group == group)?;
+        let found = self.assignments.iter().rfind(|a| is_key(&a.key) && *a.group == *group)?;
         let in_file = |path| Origin::File(path, found.line);
         Some((&found.value, self.file.as_deref().map_or(Origin::CommandLine, in_file)))
     }
 
     fn read(path: PathBuf) -> Result<Self, ConfigError> {
-        let bytes = fs::read(&path).map_err(|error| ConfigError::new(path.display(), error))?;
+        // The size cannot be asked of a pipe or a device.
+        let mut bytes = Vec::new();
+        fs::File::open(&path)
+            .and_then(|file| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| ConfigError::new(path.display(), error))?;
+        if bytes.len() > MAX_FILE_SIZE {
+            let problem = format!("the file is over {} MiB", MAX_FILE_SIZE >> 20);
+            return Err(ConfigError::new(path.display(), problem));
+        }
         let assignments = ini::parse(&bytes)
             .map_err(|error| ConfigError::new(Origin::File(&path, error.line), error.problem))?;
         Ok(Self { file: Some(path), assignments })
@@ -140,6 +151,10 @@ fn conf_files(directory: &Path) -> Result<Vec<PathBuf>, ConfigError> {
         let name = entry.map_err(fail)?.file_name();
         if name.as_bytes().ends_with(b".conf") && !name.as_bytes().starts_with(b".") {
             files.push(directory.join(name));
+        }
+        if files.len() > MAX_FILES_IN_DIRECTORY {
+            let problem = format!("it has over {MAX_FILES_IN_DIRECTORY} *.conf files");
+            return Err(ConfigError::new(directory.display(), problem));
         }
     }
     files.sort();

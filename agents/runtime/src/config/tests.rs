@@ -166,6 +166,34 @@ fn an_error_is_one_line_that_gives_its_place() {
 }
 
 #[test]
+fn each_limit_can_be_reached_but_not_passed() {
+    type File = fn(usize) -> String;
+    let cases: [(usize, File, &str); 5] = [
+        (sources::MAX_FILE_SIZE, |n| "#".repeat(n), " the file is over 4 MiB"),
+        (ini::MAX_ASSIGNMENTS, |n| format!("[x]\n{}", "a=\n".repeat(n)), "over 10,000 options"),
+        (MAX_VALUE_SIZE, |n| format!("[ovs]\nname = {}", "x".repeat(n)), "over 64 KiB"),
+        (MAX_REFERENCES, |n| format!("[ovs]\nname = {}", "$flood".repeat(n)), "or are over 100"),
+        (63, |n| format!("[ovs]\na = {}\nname = {}", "x".repeat(1024), "$a".repeat(n)), "64 KiB"),
+    ];
+    for (limit, file, expected) in cases {
+        sample(&file(limit));
+        assert!(error(&file(limit + 1)).contains(expected), "{expected}");
+    }
+
+    let load = |args: &Args| Config::load_with_environment(&PROGRAM, args, []).map(drop);
+    let dir = TempDir::new().unwrap();
+    let endless = Args::default().config_file("/dev/zero").config_dir(dir.path());
+    assert!(load(&endless).unwrap_err().to_string().ends_with("over 4 MiB"));
+
+    let crowded = Args::default().config_file("/dev/null").config_dir(dir.path());
+    let add = |n: usize| fs::write(dir.path().join(format!("{n}.conf")), "").unwrap();
+    (1..=sources::MAX_FILES_IN_DIRECTORY).for_each(add);
+    assert_eq!(load(&crowded), Ok(()));
+    add(0);
+    assert!(load(&crowded).unwrap_err().to_string().ends_with("over 256 *.conf files"));
+}
+
+#[test]
 fn no_error_shows_a_secret() {
     for text in [
         "[DEFAULT]\ntransport_url = rabbit://u:a$hunter2@h",
