@@ -1,0 +1,123 @@
+//! Measures our agents beside upstream's, in the lab.
+
+mod chart;
+mod dhcp;
+mod figure;
+mod growth;
+mod ovs;
+mod report;
+mod subject;
+mod timing;
+mod usage;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, FromArgMatches, Parser, Subcommand};
+
+use chart::Chart;
+use report::Report;
+use subject::Comparison;
+
+/// Measures our agents beside upstream's, each on a cloud of its own. It needs root, and
+/// `scripts/setup`.
+///
+/// It fails if a measurement does not finish, or if one of our agents loses a datagram in a
+/// restart, lets one past policy, or replaces a dnsmasq. `growth` also fails if it misses any
+/// other target.
+#[derive(Parser)]
+#[command(name = "bench")]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Save the figures here, each as it is measured.
+    #[arg(long, global = true, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Draw upstream's figures against ours here, as SVG.
+    #[arg(long, global = true, value_name = "FILE")]
+    chart: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run `ovs`, `dhcp` and `growth`. This is the default.
+    All(Comparison),
+    /// Compare the OVS agents.
+    Ovs(ovs::Args),
+    /// Compare the DHCP agents.
+    Dhcp(dhcp::Args),
+    /// Measure our agents at sizes that the real server is too slow to drive.
+    Growth(growth::Args),
+    /// Measure nothing, and show saved runs as one. With `--chart`, draw them.
+    #[command(visible_alias = "chart")]
+    Show {
+        /// Files that `--json` wrote. A later figure replaces an earlier one of the same name.
+        #[arg(required = true)]
+        runs: Vec<PathBuf>,
+    },
+}
+
+fn main() -> ExitCode {
+    let faults = run(Cli::parse()).unwrap_or_else(|error| vec![error]);
+    for fault in &faults {
+        eprintln!("bench: {fault}");
+    }
+    if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Returns the faults that it found in the agents, or fails with one of its own.
+fn run(cli: Cli) -> Result<Vec<String>, String> {
+    let command = cli.command.unwrap_or_else(|| Command::All(defaults()));
+    let is_strict = matches!(command, Command::Growth(_));
+    let mut report = Report::default();
+    if let Command::Show { runs } = &command {
+        for file in runs {
+            report.load(file).map_err(cannot("read", file))?;
+        }
+    }
+    if let Some(file) = &cli.json {
+        report.save_to(file).map_err(cannot("write", file))?;
+    }
+    match command {
+        Command::All(comparison) => {
+            ovs::run(&ovs::Args { size: ovs::PORTS, comparison }, &mut report);
+            dhcp::run(&dhcp::Args { size: dhcp::NETWORKS, comparison }, &mut report);
+            growth::run(&defaults(), &mut report);
+        }
+        Command::Ovs(args) => ovs::run(&args, &mut report),
+        Command::Dhcp(args) => dhcp::run(&args, &mut report),
+        Command::Growth(args) => growth::run(&args, &mut report),
+        Command::Show { .. } => {}
+    }
+    print!("{report}");
+    if let Some(file) = &cli.chart {
+        let chart = Chart::of(&report).ok_or("a chart needs figures of both upstream and ours")?;
+        fs::write(file, chart.to_string()).map_err(cannot("write", file))?;
+    }
+    Ok(report.faults(is_strict))
+}
+
+fn cannot(verb: &str, file: &Path) -> impl Fn(std::io::Error) -> String {
+    move |error| format!("cannot {verb} {}: {error}", file.display())
+}
+
+/// The arguments of an empty command line.
+fn defaults<T: Args + FromArgMatches>() -> T {
+    let matches = T::augment_args(clap::Command::new("bench")).get_matches_from(["bench"]);
+    T::from_arg_matches(&matches).expect("a default for every argument")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent_and_has_defaults() {
+        Cli::command().debug_assert();
+        assert_eq!(defaults::<ovs::Args>().size, ovs::PORTS);
+        defaults::<growth::Args>();
+    }
+}
