@@ -11,4 +11,5 @@ pub mod ovsdb;
 
 #[cfg(feature = "client")]
 pub use bridge::{Bridge, BridgeError, BridgeSpec};
-pub use neutron_types::MacAddr;
+pub use ipnet::IpNet;
+pub use neutron_types::{MacAddr, TunnelType};

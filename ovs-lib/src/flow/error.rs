@@ -1,5 +1,7 @@
 //! What can be wrong with a flow, or with its text.
 
+use super::matches::MAX_UNKNOWN_FIELDS;
+use super::text::MAX_TEXT;
 use super::wire::MAX_DEPTH;
 use super::{Field, Flow};
 
@@ -45,7 +47,7 @@ pub enum InvalidFlow {
     TooLong,
 }
 
-/// Why text is not a match, an action or a flow.
+/// Why text is not a match, an action or a flow. It quotes only the start of a long word.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParseFlowError {
@@ -70,6 +72,12 @@ pub enum ParseFlowError {
     /// Actions are nested too deep.
     #[error("actions are nested more than {MAX_DEPTH} deep")]
     TooDeep,
+    /// The match, or the list of actions, is longer than any that fits a message.
+    #[error("the text is longer than {MAX_TEXT} bytes")]
+    TooLong,
+    /// A match has more fields than any switch knows.
+    #[error("a match has more than {MAX_UNKNOWN_FIELDS} unknown fields")]
+    TooManyFields,
     /// A flow has no `actions=`.
     #[error("a flow needs \"actions=\"")]
     MissingActions,
@@ -77,6 +85,10 @@ pub enum ParseFlowError {
 
 impl ParseFlowError {
     pub(super) fn bad(what: &str, text: &str) -> Self {
-        Self::BadValue { what: what.to_owned(), text: text.to_owned() }
+        Self::BadValue { what: excerpt(what), text: excerpt(text) }
     }
+}
+
+pub(super) fn excerpt(text: &str) -> String {
+    text.chars().take(100).collect()
 }

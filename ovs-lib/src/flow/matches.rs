@@ -10,6 +10,9 @@ pub(crate) const VLAN_PRESENT: u128 = 0x1000;
 /// The priority bits of `vlan_tci`.
 pub(crate) const VLAN_PRIORITY: u128 = 0xe000;
 
+/// How many fields with no name here a match may have. Open vSwitch 3.7 knows about 120.
+pub(crate) const MAX_UNKNOWN_FIELDS: usize = 256;
+
 /// The payload length that marks a value too wide for its field. No real entry has it.
 const OVERSIZED: usize = 17;
 
@@ -197,9 +200,11 @@ impl Match {
         })
     }
 
-    /// Adds a whole wire entry whose field has no name here.
-    pub(crate) fn with_unknown(self, entry: &[u8]) -> Self {
-        Self { entries: [&self.entries, entry].concat().into() }
+    /// Adds a whole wire entry whose field has no name here, unless there are too many.
+    pub(crate) fn with_unknown(self, entry: &[u8]) -> Option<Self> {
+        let count = self.split().filter(|(field, _)| field.is_none()).count();
+        (count < MAX_UNKNOWN_FIELDS)
+            .then(|| Self { entries: [&self.entries, entry].concat().into() })
     }
 
     /// For a match on untagged packets, the one that also matches their absent priority, as

@@ -44,7 +44,7 @@ impl Scope {
     }
 
     /// Whether any of a table is in the scope.
-    pub fn has_table(&self, table: TableId) -> bool {
+    pub(super) fn has_table(&self, table: TableId) -> bool {
         self.tables.as_ref().is_none_or(|tables| tables.contains(&table))
     }
 

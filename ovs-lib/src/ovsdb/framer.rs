@@ -20,6 +20,9 @@ impl Framer {
     /// A buffer that a large message has grown past this size is given back afterwards.
     const KEEP: usize = 64 << 10;
 
+    /// How deep objects and arrays may be nested. A schema, the deepest message, needs about ten.
+    const MAX_DEPTH: usize = 32;
+
     /// A framer that refuses messages of more than `limit` bytes.
     pub(super) fn new(limit: usize) -> Self {
         let buffer = BytesMut::new();
@@ -35,7 +38,7 @@ impl Framer {
                 return Err(Error::protocol("expected a JSON object"));
             }
         }
-        let ended = self.scan();
+        let ended = self.scan()?;
         if self.scanned > self.limit {
             return Err(Error::protocol(format!("longer than {} bytes", self.limit)));
         }
@@ -50,7 +53,7 @@ impl Framer {
     }
 
     /// Advances to the end of the message or of the buffer, and says which it was.
-    fn scan(&mut self) -> bool {
+    fn scan(&mut self) -> Result<bool, Error> {
         for &byte in &self.buffer[self.scanned..] {
             self.scanned += 1;
             match byte {
@@ -58,17 +61,20 @@ impl Framer {
                 b'"' => self.in_string = !self.in_string,
                 b'\\' if self.in_string => self.escaped = true,
                 _ if self.in_string => {}
-                b'{' => self.depth += 1,
-                b'}' => {
+                b'{' | b'[' if self.depth == Self::MAX_DEPTH => {
+                    return Err(Error::protocol(format!("nested more than {} deep", self.depth)));
+                }
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' => {
                     self.depth -= 1;
                     if self.depth == 0 {
-                        return true;
+                        return Ok(true);
                     }
                 }
                 _ => {}
             }
         }
-        false
+        Ok(false)
     }
 }
 
@@ -102,6 +108,15 @@ mod tests {
         assert_eq!(framer.next(), Ok(None));
         framer.buffer.extend_from_slice(b"4");
         assert_eq!(framer.next(), Err(Error::protocol("longer than 8 bytes")));
+    }
+
+    #[test]
+    fn nesting_is_refused_as_soon_as_it_is_too_deep() {
+        let mut framer = Framer::new(1000);
+        framer.buffer.extend_from_slice(format!(r#"{{"a":{}"#, "[".repeat(31)).as_bytes());
+        assert_eq!(framer.next(), Ok(None));
+        framer.buffer.extend_from_slice(b"{");
+        assert_eq!(framer.next(), Err(Error::protocol("nested more than 32 deep")));
     }
 
     #[test]

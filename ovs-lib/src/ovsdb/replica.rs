@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::column::members;
 use super::rows::Replicated;
+use super::value::parse_part;
 use super::{
     BridgeRow, ControllerRow, Error, InterfaceRow, PortRow, QosRow, QueueRow, RootRow, Row, RowId,
     Table,
@@ -172,8 +173,7 @@ impl Replica {
         let mut next = self.clone();
         for (table, rows) in tables {
             for (id, update) in rows {
-                serde_json::from_str(update.get())
-                    .map_err(|cause| cause.to_string())
+                parse_part(update)
                     .and_then(|update| next.apply_row(&table, id, update))
                     .map_err(|cause| Error::Protocol(format!("{table} row {id}: {cause}")))?;
             }
@@ -410,6 +410,7 @@ mod tests {
             (2, json!({"modify": {"interfaces": 1}}), "column interfaces has the wrong type"),
             (2, json!({"insert": {}}), "inserted twice"),
             (2, json!({"upsert": {}}), "unknown variant"),
+            (2, json!({"modify": {"name": "x".repeat(4 << 20)}}), "longer than 4194304 bytes"),
             (3, json!({"modify": {}}), "modified, but unknown"),
             (3, json!({"delete": null}), "deleted, but unknown"),
         ] {

@@ -1,6 +1,6 @@
 //! The replicated part of the `Open_vSwitch` schema. See ovs-vswitchd.conf.db(5).
 //!
-//! Statistics and link state are left out: they change all the time, and would keep an idle
+//! Statistics are left out: they change all the time, and would keep an idle
 //! program awake.
 
 use std::cmp::Ordering;

@@ -23,6 +23,7 @@ use tracing::{debug, info, trace, warn};
 
 use super::framer::Framer;
 use super::transaction::DATABASE;
+use super::value::parse_part;
 use super::{Endpoint, Error, Options, Replica};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(50);
@@ -166,14 +167,15 @@ enum Broken {
 
 #[derive(Deserialize)]
 struct Message<'a> {
-    #[serde(default)]
-    id: Value,
+    #[serde(borrow)]
+    id: Option<&'a RawValue>,
     method: Option<String>,
     #[serde(borrow)]
     params: Option<&'a RawValue>,
     #[serde(borrow)]
     result: Option<&'a RawValue>,
-    error: Option<Value>,
+    #[serde(borrow)]
+    error: Option<&'a RawValue>,
 }
 
 /// One connection. Dropping it fails the transactions in flight.
@@ -269,10 +271,11 @@ impl<'a> Session<'a> {
         trace!("received {}", String::from_utf8_lossy(bytes));
         let message: Message<'_> = serde_json::from_slice(bytes).map_err(Error::protocol)?;
         let params = message.params.map_or("[]", RawValue::get);
-        match (message.method.as_deref(), message.id.as_u64()) {
+        let id = message.id.map_or("null", RawValue::get);
+        match (message.method.as_deref(), id.parse::<u64>().ok()) {
             // Behind a backlog an answer adds nothing: any bytes tell the server that we live.
             (Some("echo"), _) if self.output.len() < BACKLOG => {
-                let reply = format!(r#"{{"id":{},"result":{params},"error":null}}"#, message.id);
+                let reply = format!(r#"{{"id":{id},"result":{params},"error":null}}"#);
                 self.output.extend_from_slice(reply.as_bytes());
             }
             (Some("update2"), _) if self.monitoring => {
@@ -332,9 +335,10 @@ impl<'a> Session<'a> {
 
 impl<'a> Message<'a> {
     fn result(&self, operation: &str) -> Result<&'a str, Error> {
-        match (&self.error, self.result) {
+        match (self.error, self.result) {
             (Some(error), _) => {
-                let class = error.get("error").unwrap_or(error);
+                let error: Value = parse_part(error).map_err(Error::Protocol)?;
+                let class = error.get("error").unwrap_or(&error);
                 Err(Error::Refused {
                     operation: operation.into(),
                     error: class.as_str().map_or_else(|| class.to_string(), String::from),

@@ -1,8 +1,10 @@
 //! Transactions on any table (RFC 7047, section 5.2).
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 use uuid::Uuid;
 
+use super::value::parse_part;
 use super::{Atom, Datum, Error, Row};
 
 pub(super) const DATABASE: &str = "Open_vSwitch";
@@ -219,9 +221,12 @@ impl Transaction {
 
     /// Reads the server's answer. An error past the last operation belongs to the commit.
     pub(super) fn decode(&self, result: &str) -> Result<Results, Error> {
-        let answers: Vec<Option<Answer>> = serde_json::from_str(result).map_err(Error::protocol)?;
-        let mut results = Vec::with_capacity(answers.len());
-        for (index, answer) in answers.into_iter().map_while(|answer| answer).enumerate() {
+        let answers: Vec<Option<&RawValue>> =
+            serde_json::from_str(result).map_err(Error::protocol)?;
+        let mut results = Vec::with_capacity(self.operations.len());
+        let answers = answers.into_iter().take(self.operations.len() + 1);
+        for (index, answer) in answers.map_while(|answer| answer).enumerate() {
+            let answer: Answer = serde_json::from_str(answer.get()).map_err(Error::protocol)?;
             if let Some(error) = answer.error {
                 let operation = self.operations.get(index);
                 return Err(Error::Refused {
@@ -243,9 +248,15 @@ impl Transaction {
 #[serde(default)]
 struct Answer {
     count: usize,
+    #[serde(deserialize_with = "bounded_rows")]
     rows: Vec<Row>,
     error: Option<String>,
     details: String,
+}
+
+fn bounded_rows<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Row>, D::Error> {
+    let rows = Vec::<&RawValue>::deserialize(deserializer)?;
+    rows.into_iter().map(|row| parse_part(row).map_err(serde::de::Error::custom)).collect()
 }
 
 /// What the operations of a committed [`Transaction`] found.
@@ -261,5 +272,22 @@ impl Results {
     /// The rows that a selection found.
     pub fn rows(&self, step: Step) -> &[Row] {
         self.0.get(step.0).map_or(&[], |answer| &answer.rows)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selected_row_is_bounded() {
+        let mut transaction = Transaction::new();
+        let step = transaction.select("Port", [], &["name"]);
+        let answer = |length| {
+            transaction.decode(&format!(r#"[{{"rows":[{{"name":"{}"}}]}}]"#, "x".repeat(length)))
+        };
+        assert_eq!(answer(1).unwrap().rows(step), [Row::new().with("name", "x")]);
+        let error = answer(4 << 20).unwrap_err().to_string();
+        assert!(error.contains("longer than 4194304 bytes"), "{error}");
     }
 }

@@ -2,10 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::DeserializeOwned;
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use uuid::Uuid;
+
+/// The most bytes of JSON that become a tree at once, which takes many times their size. The
+/// longest real row is that of a bridge with every port number in use, at 3 MiB.
+const MAX_ROW: usize = 4 << 20;
+
+/// Parses a row, or some other small part of a message.
+pub(super) fn parse_part<T: DeserializeOwned>(json: &RawValue) -> Result<T, String> {
+    if json.get().len() > MAX_ROW {
+        return Err(format!("longer than {MAX_ROW} bytes"));
+    }
+    serde_json::from_str(json.get()).map_err(|cause| cause.to_string())
+}
 
 /// A single value.
 #[derive(Debug, Clone, PartialEq)]

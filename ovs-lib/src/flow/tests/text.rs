@@ -109,3 +109,19 @@ fn bad_text_names_its_fault() {
         assert_eq!(text.parse::<Flow>().unwrap_err().to_string(), message);
     }
 }
+
+#[test]
+fn text_is_bounded_and_so_is_its_quotation() {
+    let padded = |length| " ".repeat(length).parse::<Match>();
+    assert_eq!(padded(1 << 20), Ok(Match::new()));
+    assert_eq!(padded((1 << 20) + 1), Err(ParseFlowError::TooLong));
+    assert_eq!("1,".repeat(1 << 20).parse::<Action>(), Err(ParseFlowError::TooLong));
+
+    let unknown = |count| "unknown_field(12340000),".repeat(count).parse::<Match>().map(drop);
+    assert_eq!([256, 257].map(unknown), [Ok(()), Err(ParseFlowError::TooManyFields)]);
+
+    for start in ["", "tp_dst=", "actions=", "actions=output:"] {
+        let error = format!("{start}{} actions=", "x".repeat(9999)).parse::<Flow>().unwrap_err();
+        assert!(error.to_string().len() < 200, "{error}");
+    }
+}

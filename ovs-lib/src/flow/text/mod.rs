@@ -11,6 +11,9 @@ pub use print::DisplayActions;
 use super::eth_type::{ARP, IPV4, IPV6, RARP};
 use super::ip_proto::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
+/// The most bytes in a match, or in a list of actions. Any flow that can be sent prints in less.
+pub(super) const MAX_TEXT: usize = 1 << 20;
+
 /// Words that stand for an Ethernet type and perhaps an IP protocol, the more exact ones first.
 const PROTOCOLS: [(&str, u16, Option<u8>); 12] = [
     ("icmp", IPV4, Some(ICMP)),

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use super::words::{self, Item, Items, number};
 use super::{PROTOCOLS, parse_actions};
+use crate::flow::error::excerpt;
 use crate::flow::eth_type::{ARP, RARP};
 use crate::flow::ip_proto::{ICMPV6, SCTP, UDP};
 use crate::flow::{Cookie, Field, Flow, FlowKey, Match, ParseFlowError, TableId};
@@ -115,13 +116,9 @@ fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError
             let [namespace, kind] = [number::<u16>(namespace)?, number(kind)?].map(u32::from);
             Some(matches.with(Field::PACKET_TYPE, namespace << 16 | kind))
         }),
-        "unknown_field" => item.read(|text| {
-            let entry = words::bytes(text)?;
-            let (header, payload) = entry.split_first_chunk::<4>()?;
-            let unknown = Field::from_header(u32::from_be_bytes(*header)).is_none();
-            (unknown && payload.len() == usize::from(header[3]))
-                .then(|| matches.with_unknown(&entry))
-        }),
+        "unknown_field" => {
+            matches.with_unknown(&item.read(unknown_entry)?).ok_or(ParseFlowError::TooManyFields)
+        }
         name if name.contains('[') => {
             let bits = words::subfield(name).ok_or_else(|| unknown_field(name))?;
             Ok(matches.bits(bits, item.read(|text| words::fitting(bits, text))?))
@@ -134,8 +131,16 @@ fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError
     }
 }
 
+/// One whole wire entry, in hex, whose field has no name here.
+fn unknown_entry(text: &str) -> Option<Vec<u8>> {
+    let entry = words::bytes(text)?;
+    let (header, payload) = entry.split_first_chunk::<4>()?;
+    let unknown = Field::from_header(u32::from_be_bytes(*header)).is_none();
+    (unknown && payload.len() == usize::from(header[3])).then_some(entry)
+}
+
 pub(super) fn unknown_field(name: &str) -> ParseFlowError {
-    ParseFlowError::UnknownField(name.to_owned())
+    ParseFlowError::UnknownField(excerpt(name))
 }
 
 /// The field that a name means for the protocol in `matches`.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::ALGS;
 use super::parse::{DEFAULT_PRIORITY, field_named, unknown_field};
 use super::words::{self, Item, Items, number};
+use crate::flow::error::excerpt;
 use crate::flow::matches::VLAN_PRESENT;
 use crate::flow::wire::{MAX_DEPTH, Reader};
 use crate::flow::{
@@ -162,7 +163,7 @@ impl Parser<'_> {
             "drop" => Err(ParseFlowError::bad("a list with other actions", item.name)),
             _ => match words::port(name) {
                 Some(port) => item.bare(Action::Output(port)),
-                None => Err(ParseFlowError::UnknownAction(item.name.to_owned())),
+                None => Err(ParseFlowError::UnknownAction(excerpt(item.name))),
             },
         }
     }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use neutron_types::MacAddr;
 
-use super::{CT_STATES, FRAGMENTS, TCP_FLAGS};
+use super::{CT_STATES, FRAGMENTS, MAX_TEXT, TCP_FLAGS};
 use crate::flow::field::Style;
 use crate::flow::value::ones;
 use crate::flow::{Field, OfPort, ParseFlowError, Subfield, TableId, Value};
@@ -41,6 +41,9 @@ pub(super) struct Items<'a>(pub(super) &'a str);
 impl<'a> Items<'a> {
     /// The next item. Commas and white space end one, except inside parentheses.
     pub(super) fn next(&mut self) -> Result<Option<Item<'a>>, ParseFlowError> {
+        if self.0.len() > MAX_TEXT {
+            return Err(ParseFlowError::TooLong);
+        }
         let separates = |c: char| c == ',' || c.is_whitespace();
         let text = self.0.trim_start_matches(separates);
         let mut depth = 0usize;

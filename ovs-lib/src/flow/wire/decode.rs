@@ -1,7 +1,7 @@
 //! From bytes to the one form of each match and action.
 //!
-//! Only broken framing is an error. A well-framed action that cannot be represented exactly is kept
-//! as bytes, which is what `None` from the functions here means.
+//! Only broken framing, or an absurd match, is an error. A well-framed action that cannot be
+//! represented exactly is kept as bytes, which is what `None` from the functions here means.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -29,7 +29,9 @@ pub(crate) fn matches(input: &mut Reader<'_>) -> Result<Match, DecodeError> {
     while !entries.is_empty() {
         matches = match entry(&mut entries)? {
             Entry::Known { field, value, mask } => matches.masked(field, value, mask),
-            Entry::Unknown(bytes) => matches.with_unknown(bytes),
+            Entry::Unknown(bytes) => {
+                matches.with_unknown(bytes).ok_or(DecodeError::TooManyFields)?
+            }
         };
     }
     Ok(matches)

@@ -1,5 +1,7 @@
 //! The one place where input is checked against its length.
 
+use crate::flow::matches::MAX_UNKNOWN_FIELDS;
+
 /// Bytes that are not well-formed OpenFlow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -16,6 +18,9 @@ pub enum DecodeError {
         /// The number.
         value: u32,
     },
+    /// A match has more fields than any switch knows.
+    #[error("a match has more than {MAX_UNKNOWN_FIELDS} unknown fields")]
+    TooManyFields,
 }
 
 impl DecodeError {

@@ -270,7 +270,7 @@ impl Connection {
 
     async fn run<E: Exchange>(&self, xids: Range<u32>, exchange: E) -> Result<E, Error> {
         let (done, finished) = oneshot::channel();
-        let job = Job { xids, exchange: Box::new(exchange), done };
+        let job = Job { xids, exchange: Box::new(exchange), received: 0, done };
         self.jobs.send(job).await.map_err(|_| self.failure())?;
         let exchange: Box<dyn Any> = finished.await.map_err(|_| self.failure())?;
         Ok(*exchange.downcast().expect("the task returns the exchange that it was given"))

@@ -33,6 +33,9 @@ pub enum Error {
     /// The switch sent something malformed, and the connection was closed.
     #[error("the switch sent a bad OpenFlow message: {0}")]
     Malformed(DecodeError),
+    /// The answer to one request went past this many bytes, and the connection was closed.
+    #[error("the switch's answer to an OpenFlow request is longer than {0} bytes")]
+    ReplyTooLong(usize),
     /// The switch refused a request, none of which took effect.
     #[error("the switch refused {request}: {reason}")]
     #[non_exhaustive]

@@ -10,16 +10,21 @@ use tokio::net::{TcpStream, UnixStream};
 use super::{Connection, Error, Listener};
 use crate::openflow::codec::{HEADER_SIZE, Reply, Request, message_length};
 
-/// The deadlines of a connection, and the ways to open one with them.
+/// The deadlines and limits of a connection, and the ways to open one with them.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub(super) timeout: Duration,
     pub(super) probe_interval: Duration,
+    pub(super) max_reply: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(30), probe_interval: Duration::from_secs(30) }
+        Self {
+            timeout: Duration::from_secs(30),
+            probe_interval: Duration::from_secs(30),
+            max_reply: 512 << 20,
+        }
     }
 }
 
@@ -35,6 +40,13 @@ impl Options {
     #[must_use]
     pub fn probe_interval(self, probe_interval: Duration) -> Self {
         Self { probe_interval, ..self }
+    }
+
+    /// How many bytes the switch may send in answer to one request, before the connection is
+    /// closed. The default is 512 MiB, which is a dump of some three million flows.
+    #[must_use]
+    pub fn max_reply(self, max_reply: usize) -> Self {
+        Self { max_reply, ..self }
     }
 
     /// As [`Connection::connect_unix`].

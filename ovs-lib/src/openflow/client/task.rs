@@ -27,6 +27,8 @@ pub(super) struct Job {
     /// The xids of its requests. The barrier has the first.
     pub(super) xids: Range<u32>,
     pub(super) exchange: Box<dyn Exchange>,
+    /// How many bytes of replies it has had.
+    pub(super) received: usize,
     pub(super) done: oneshot::Sender<Box<dyn Exchange>>,
 }
 
@@ -153,7 +155,7 @@ impl Task {
                 Reply::Echo(payload) => self.send(Request::EchoReply(&payload), xid),
                 Reply::FlowEvents(events) => self.publish(events),
                 Reply::Other => {}
-                reply => self.route(xid, reply),
+                reply => self.route(xid, reply, length)?,
             }
         }
         Ok(())
@@ -167,7 +169,7 @@ impl Task {
         }
     }
 
-    fn route(&mut self, xid: u32, reply: Reply) {
+    fn route(&mut self, xid: u32, reply: Reply, length: usize) -> Result<(), Error> {
         let mut jobs = self.waiting.iter_mut().chain(&mut self.writing).enumerate();
         let Some((index, job)) = jobs.find(|(_, job)| job.xids.contains(&xid)) else {
             // Such as the expiry of a bundle whose caller went away.
@@ -177,8 +179,12 @@ impl Task {
                 ?reply,
                 "an OpenFlow reply has no request"
             );
-            return;
+            return Ok(());
         };
+        job.received = job.received.saturating_add(length);
+        if job.received > self.options.max_reply {
+            return Err(Error::ReplyTooLong(self.options.max_reply));
+        }
         self.progressed = Instant::now();
         if reply != Reply::Barrier {
             job.exchange.receive(xid, reply);
@@ -186,5 +192,6 @@ impl Task {
             // This fails only if the caller has stopped waiting.
             _ = job.done.send(job.exchange);
         }
+        Ok(())
     }
 }

@@ -15,14 +15,16 @@ use crate::flow::{FlowMod, MeterId};
 const ERROR: u8 = 1;
 const ECHO: u8 = 2;
 const ECHO_REPLY: u8 = 3;
+const MULTIPART: u8 = 18;
 const BARRIER: u8 = 20;
 const BUNDLE_CONTROL: u8 = 33;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE: Duration = Duration::from_secs(10);
+const MAX_REPLY: usize = 4096;
 
 fn options() -> Options {
-    Options::default().timeout(TIMEOUT).probe_interval(PROBE)
+    Options::default().timeout(TIMEOUT).probe_interval(PROBE).max_reply(MAX_REPLY)
 }
 
 struct Peer<S>(S);
@@ -97,6 +99,28 @@ async fn echoes_are_answered_but_do_not_extend_a_deadline() {
     assert!(matches!(outcome, Err(Error::Timeout(TIMEOUT))), "{outcome:?}");
     assert_eq!(start.elapsed(), TIMEOUT);
     assert!(connection.is_closed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dump_that_never_ends_closes_the_connection() {
+    let (connection, mut peer) = connect().await;
+    // Each part takes 16 bytes, and the barrier's reply 8.
+    let mut dump = async |parts: usize| {
+        let script = async {
+            let (xid, _) = peer.expect(BARRIER).await;
+            for _ in 0..parts {
+                peer.send(MULTIPART + 1, xid, &[0, 10, 0, 1, 0, 0, 0, 0]).await;
+            }
+            peer.send(BARRIER + 1, xid, &[]).await;
+        };
+        tokio::join!(connection.dump_meters(), script).0
+    };
+    for _ in 0..2 {
+        dump(MAX_REPLY / 16 - 1).await.unwrap();
+    }
+    let outcome = dump(MAX_REPLY / 16).await;
+    assert!(matches!(outcome, Err(Error::ReplyTooLong(MAX_REPLY))), "{outcome:?}");
+    assert!(connection.closed().await.is_disconnect());
 }
 
 #[tokio::test(start_paused = true)]

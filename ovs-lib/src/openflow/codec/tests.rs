@@ -68,3 +68,13 @@ fn a_request_that_cannot_be_encoded_leaves_the_buffer_alone() {
     assert!(Request::Echo(&[0; 65528]).encode(1, &mut out).is_err());
     assert_eq!(out, [1, 2, 3]);
 }
+
+#[test]
+fn a_match_of_more_fields_than_any_switch_knows_is_refused() {
+    let decode = |count: u16| {
+        let header = [[0, 1], (4 + 4 * count).to_be_bytes()].concat();
+        let bytes = [header, [0x12, 0x34, 0, 0].repeat(count.into()), vec![0; 4]].concat();
+        wire::matches(&mut wire::Reader(&bytes)).map(drop)
+    };
+    assert_eq!([256, 257].map(decode), [Ok(()), Err(DecodeError::TooManyFields)]);
+}
