@@ -20,6 +20,8 @@ pub mod extension;
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
+// For the lab's tests of the driver.
+#[doc(hidden)]
 pub mod hybrid;
 mod operator;
 mod pass;

@@ -22,6 +22,7 @@ impl Programs {
 cd "${0%/*}"; name=${0##*/}; input=$(cat)
 echo "$name $1" >> runs
 [[ -e "break-$name" ]] && kill -9 $$
+[[ -e "say-$name" ]] && exec cat "say-$name"
 [[ -e refuse ]] && input=${input//$(cat refuse)/--no-such-option}
 exec "/usr/sbin/$name" "$@" <<< "$input"
 "#;
@@ -173,6 +174,22 @@ fn work_that_a_failure_cut_short_is_finished_later() {
     apply(&mut bench).unwrap();
     assert_eq!(bench.hybrid.protection(port_id(4)), Protection::Current);
     assert!(!bench.delivers(udp_reply(2, UPLINK, 53)), "the connection was not cut");
+    assert!(!recheck(&mut bench));
+}
+
+#[test]
+fn nothing_is_written_over_a_table_that_cannot_be_listed() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let programs = Programs::install(&mut bench);
+    programs.runs();
+    let fault = programs.0.join("say-iptables-save");
+    fs::write(&fault, "# Table `filter' is incompatible, use 'nft' tool.\n").unwrap();
+    let error = bench.drive(async |hybrid, policy| hybrid.recheck(policy).await).unwrap_err();
+    assert!(matches!(error, Error::Unreadable { table: "filter", .. }), "{error}");
+    assert_eq!(programs.runs(), ["iptables-save"]);
+    assert!(bench.hybrid.protection(port_id(1)).is_safe());
+
+    fs::remove_file(fault).unwrap();
     assert!(!recheck(&mut bench));
 }
 

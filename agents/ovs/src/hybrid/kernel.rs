@@ -7,8 +7,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use agent_pipeline::firewall::Family;
-use agent_pipeline::firewall::iptables::{Netfilter, Step};
-use tokio::io::AsyncWriteExt;
+use agent_pipeline::firewall::iptables::{Netfilter, Step, unlisted_table};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -19,8 +19,10 @@ use super::conntrack::{self, Edit, Entry};
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How long the older iptables waits for its lock, in seconds.
 const LOCK_WAIT: &str = "--wait=30";
-/// How much of a program's complaint is kept.
-const MAX_COMPLAINT: usize = 400;
+/// The most bytes that a program may print: some two million rules, or four million set entries.
+const MAX_OUTPUT: u64 = 256 << 20;
+/// How many bytes of a program's complaint are kept.
+const MAX_COMPLAINT: u64 = 400;
 
 #[derive(Debug, Default)]
 pub(super) struct Kernel {
@@ -34,7 +36,11 @@ impl Kernel {
         let mut rules = Vec::new();
         for family in families() {
             let program = family.pick("iptables-save", "ip6tables-save");
-            rules.push((family, self.run(program, &[], "").await?));
+            let saved = self.run(program, &[], "").await?;
+            if let Some(table) = unlisted_table(&saved) {
+                return Err(Error::Unreadable { program, table });
+            }
+            rules.push((family, saved));
         }
         let sets = match self.run("ipset", &["save"], "").await {
             Err(_) if !needs_ipset => String::new(),
@@ -74,31 +80,48 @@ impl Kernel {
         command.args(arguments).env("LC_ALL", "C").kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(cannot_run)?;
-        let stdin = child.stdin.take();
+        let (stdin, stdout, stderr) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let feed = async {
             if let Some(mut stdin) = stdin {
                 // A program that stops reading says why when it exits.
                 let _ = stdin.write_all(input.as_bytes()).await;
             }
+            io::Result::Ok(())
         };
-        let finish = async { tokio::join!(feed, child.wait_with_output()).1 };
-        let output = within_deadline(finish).await.map_err(cannot_run)?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        let finish = async {
+            let (stdout, stderr) = stdout.zip(stderr).ok_or(io::ErrorKind::BrokenPipe)?;
+            let (output, words) = (all_of(stdout, MAX_OUTPUT), start_of(stderr, MAX_COMPLAINT));
+            tokio::try_join!(feed, output, words, child.wait())
+        };
+        let ((), output, words, status) = within_deadline(finish).await.map_err(cannot_run)?;
+        if status.success() {
+            return Ok(output);
         }
-        let words = String::from_utf8_lossy(&output.stderr);
-        let words = words.split_whitespace().collect::<Vec<_>>().join(" ");
-        let complaint = format!(
-            "{} ({})",
-            words.chars().take(MAX_COMPLAINT).collect::<String>(),
-            output.status
-        );
+        let complaint =
+            format!("{} ({status})", Vec::from_iter(words.split_whitespace()).join(" "));
         // Being killed, or kept from the lock, says nothing about the input.
-        if output.status.code().is_none() || complaint.contains("xtables lock") {
+        if status.code().is_none() || complaint.contains("xtables lock") {
             return Err(cannot_run(io::Error::other(complaint)));
         }
         Err(Error::Refused { program, complaint })
     }
+}
+
+/// All that a program prints. Past `limit` bytes, reading stops with an error.
+async fn all_of(pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if pipe.take(limit + 1).read_to_end(&mut bytes).await? as u64 > limit {
+        return Err(io::Error::other(format!("it printed more than {limit} bytes")));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The first `limit` bytes that a program prints. The rest is read too, so that it can finish.
+async fn start_of(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<String> {
+    let start = all_of((&mut pipe).take(limit), limit).await?;
+    tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
+    Ok(start)
 }
 
 pub(super) async fn revise(
@@ -133,4 +156,24 @@ fn families() -> impl Iterator<Item = Family> {
 async fn within_deadline<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let late = || io::Error::new(io::ErrorKind::TimedOut, format!("not done after {DEADLINE:?}"));
     timeout(DEADLINE, work).await.unwrap_or_else(|_| Err(late()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn output_is_whole_or_an_error() {
+        assert_eq!(all_of(&b"12345678"[..], 8).await.unwrap(), "12345678");
+        let error = all_of(tokio::io::repeat(b'x'), 8).await.unwrap_err();
+        assert_eq!(error.to_string(), "it printed more than 8 bytes");
+    }
+
+    #[tokio::test]
+    async fn a_complaint_longer_than_a_pipe_is_cut_short() {
+        let script = "printf '%0200000d' 0 >&2; exit 2";
+        let error = Kernel::default().run("sh", &["-c", script], "").await.unwrap_err();
+        let kept = "0".repeat(MAX_COMPLAINT as usize);
+        assert_eq!(error.to_string(), format!("sh failed: {kept} (exit status: 2)"));
+    }
 }

@@ -42,6 +42,14 @@ pub enum Error {
         /// The start of what it said.
         complaint: String,
     },
+    /// iptables will not list a table that the agent has rules in.
+    #[error("{program} cannot read the {table} table: nft, or a newer iptables, has rules there")]
+    Unreadable {
+        /// The program.
+        program: &'static str,
+        /// The table.
+        table: &'static str,
+    },
     /// The connection tracker could not be read or changed.
     #[error("cannot update the connection tracker")]
     Conntrack(#[source] io::Error),
@@ -286,7 +294,7 @@ impl Hybrid {
 
 /// Removes every port's rules and sets, on a host that has moved to another driver. They would go
 /// on filtering by an old policy. Call it once the new filters are in. Returns whether any were left.
-pub async fn remove_leftovers() -> Result<bool, Error> {
+pub(crate) async fn remove_leftovers() -> Result<bool, Error> {
     let (kernel, nothing) = (Kernel::default(), Policy::new(Settings::new(Driver::Hybrid)));
     let (mut pauses, mut found) = (SWEEP_PAUSES.into_iter(), false);
     loop {

@@ -18,6 +18,7 @@ use neutron_types::PortId;
 use self::compile::Wanted;
 use self::names::{Device, STAND_IN};
 use self::saved::Protocols;
+pub use self::saved::unlisted_table;
 pub use self::sets::MAX_SET_ENTRIES;
 use self::sets::{Edits, Sets};
 use self::tables::{Script, Tables};

@@ -38,6 +38,10 @@ pub(super) enum Table {
 impl Table {
     pub(super) const ALL: [Self; 4] = [Self::Filter, Self::Raw, Self::Nat, Self::Mangle];
 
+    pub(super) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|table| table.name() == name)
+    }
+
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Filter => "filter",

@@ -50,11 +50,22 @@ fn without_comment(rule: &str) -> String {
     format!("{before}{}", end.map_or("", |(_, after)| after))
 }
 
+/// A table with rules of the agent's that this output of `iptables-save` leaves out.
+///
+/// The nftables version skips a table in which it cannot read some rule, and still succeeds. To
+/// take that table for empty would flush the shared chains, and leave every port open for a moment.
+pub fn unlisted_table(saved: &str) -> Option<&'static str> {
+    let skipped = saved.lines().filter_map(|line| {
+        Some(line.strip_prefix("# Table `")?.split_once("' is incompatible")?.0)
+    });
+    skipped.filter_map(Table::named).map(Table::name).next()
+}
+
 /// Keeps what is the agent's, and of all else only the sets that it uses.
 pub(super) fn read(text: &str, protocols: &Protocols<'_>) -> Tables {
     let mut tables = Tables::default();
     for ((table, chain), rules) in chains(text) {
-        let table = Table::ALL.into_iter().find(|known| known.name() == table);
+        let table = Table::named(table);
         let device = Device::of_chain(chain).filter(|_| table == Some(Table::Filter));
         let owner = tables.units.entry(device).or_default();
         let sets = rules.iter().filter_map(|rule| names::set_in(rule)).map(String::from);
@@ -121,6 +132,15 @@ fn chains(text: &str) -> BTreeMap<(&str, &str), Vec<&str>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_skipped_table_is_not_an_empty_one() {
+        let skipped =
+            |table| format!("*nat\nCOMMIT\n# Table `{table}' is incompatible, use 'nft' tool.\n");
+        assert_eq!(unlisted_table(&skipped("filter")), Some("filter"));
+        assert_eq!(unlisted_table(&skipped("security")), None);
+        assert_eq!(unlisted_table("# Table `raw' contains incompatible base-chains\n*raw"), None);
+    }
 
     #[test]
     fn every_spelling_of_a_rule_reads_alike() {
