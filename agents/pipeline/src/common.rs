@@ -1,9 +1,10 @@
 //! Kinds of flow that every bridge uses.
 
+use neutron_types::MacAddr;
 use ovs_lib::flow::{Action, Field, Flow, Match, OfPort, TableId, eth_type, ip_proto};
 
-pub(crate) const ROUTER_ADVERT: u8 = 134;
-pub(crate) const NEIGHBOUR_ADVERT: u8 = 136;
+pub(crate) const ROUTER_ADVERTISEMENT: u8 = 134;
+pub(crate) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 
 pub(crate) fn any() -> Match {
     Match::new()
@@ -11,6 +12,14 @@ pub(crate) fn any() -> Match {
 
 pub(crate) fn from(port: OfPort) -> Match {
     Match::new().in_port(port)
+}
+
+pub(crate) fn unicast(base: Match) -> Match {
+    base.masked(Field::ETH_DST, MacAddr::ZERO, MacAddr::GROUP_BIT)
+}
+
+pub(crate) fn multicast(base: Match) -> Match {
+    base.masked(Field::ETH_DST, MacAddr::GROUP_BIT, MacAddr::GROUP_BIT)
 }
 
 pub(crate) fn icmpv6(base: Match, kind: u8) -> Match {

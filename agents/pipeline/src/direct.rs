@@ -4,9 +4,9 @@
 //! straight to a local port or else to its segment's uplink, so no other VIF ever sees it.
 
 use neutron_types::{LocalVlan, MacAddr};
-use ovs_lib::flow::{Action, Field, Flow, OfPort};
+use ovs_lib::flow::{Action, Flow, OfPort};
 
-use crate::common::{any, from, goto, normal};
+use crate::common::{any, from, goto, normal, unicast};
 use crate::tables::{REG_VLAN, int};
 
 /// Sends a destination that is not local on to the uplinks.
@@ -42,9 +42,8 @@ pub fn port(vif: OfPort, mac: MacAddr, vlan: LocalVlan, uplink: Option<OfPort>) 
         ),
     ];
     flows.extend(uplink.map(|uplink| {
-        let unicast = sent().masked(Field::ETH_DST, MacAddr::ZERO, MacAddr::GROUP_BIT);
         let actions = vec![Action::push_vlan(), Action::set_vlan(tag), Action::output(uplink)];
-        Flow::new(int::DIRECT_UPLINK, 10, unicast, actions)
+        Flow::new(int::DIRECT_UPLINK, 10, unicast(sent()), actions)
     }));
     flows
 }

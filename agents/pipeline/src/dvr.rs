@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Field, Flow, Match, OfPort, TableId, eth_type};
 
-use crate::common::{ROUTER_ADVERT, any, drop, from, goto, icmpv6, normal};
+use crate::common::{ROUTER_ADVERTISEMENT, any, drop, from, goto, icmpv6, normal};
 use crate::physical::ProviderSegment;
 use crate::tables::{int, phys, tun};
 
@@ -133,7 +133,9 @@ pub fn conceal(
         IpAddr::V4(address) => {
             drop(table, 3, on_segment().eth_type(eth_type::ARP).with(Field::ARP_TPA, address))
         }
-        IpAddr::V6(_) => drop(table, 3, icmpv6(on_segment(), ROUTER_ADVERT).eth_src(gateway)),
+        IpAddr::V6(_) => {
+            drop(table, 3, icmpv6(on_segment(), ROUTER_ADVERTISEMENT).eth_src(gateway))
+        }
     }));
     flows
 }

@@ -97,7 +97,7 @@ impl Fdb {
     }
 
     /// The endpoints that get the segment's broadcasts.
-    pub fn flood_endpoints(&self) -> impl Iterator<Item = IpAddr> {
+    pub(crate) fn flood_endpoints(&self) -> impl Iterator<Item = IpAddr> {
         self.flood.iter().copied()
     }
 

@@ -9,7 +9,7 @@ use ovs_lib::flow::{Cookie, Field, TableId};
 pub const COOKIE: Cookie = Cookie(0x6e65_7574_726f_6e01);
 
 /// How far a packet is through QoS.
-pub const REG_QOS: Field = Field::reg(1);
+pub(crate) const REG_QOS: Field = Field::reg(1);
 /// The OpenFlow port of the VIF whose filter a packet is in.
 pub const REG_PORT: Field = Field::reg(5);
 /// The packet's local VLAN, which is also its conntrack zone.

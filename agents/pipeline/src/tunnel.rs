@@ -7,7 +7,10 @@ use ovs_lib::flow::{
     Action, Field, Flow, FlowFilter, Learn, Match, OfPort, Subfield, TableId, eth_type,
 };
 
-use crate::common::{NEIGHBOUR_ADVERT, ROUTER_ADVERT, any, drop, from, goto, icmpv6};
+use crate::common::{
+    NEIGHBOUR_ADVERTISEMENT, ROUTER_ADVERTISEMENT, any, drop, from, goto, icmpv6, multicast,
+    unicast,
+};
 use crate::dvr::Routing;
 use crate::fdb::Fdb;
 use crate::tables::{COOKIE, tun};
@@ -42,11 +45,10 @@ impl TunnelSegment {
 
 /// What happens to a packet that no segment claims.
 pub fn base(arp_responder: bool) -> Vec<Flow> {
-    let group_bit = |value| any().masked(Field::ETH_DST, value, MacAddr::GROUP_BIT);
     let dead_ends = [tun::CLASSIFY, tun::FROM_GRE, tun::FROM_VXLAN, tun::FROM_GENEVE, tun::FLOOD];
     let mut flows = vec![
-        goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::ZERO), tun::UNICAST),
-        goto(tun::FROM_LOCAL, 0, group_bit(MacAddr::GROUP_BIT), tun::FLOOD),
+        goto(tun::FROM_LOCAL, 0, unicast(any()), tun::UNICAST),
+        goto(tun::FROM_LOCAL, 0, multicast(any()), tun::FLOOD),
         goto(tun::UNICAST, 0, any(), tun::FLOOD),
     ];
     flows.extend(dead_ends.map(|table| drop(table, 0, any())));
@@ -81,8 +83,8 @@ pub fn link(link: OfPort, routing: Routing) -> Vec<Flow> {
         // The datapath's cache hides most packets from the learn action for a while. A flow of
         // their own makes announcements of a moved address miss that cache, and count at once.
         deliver(2, any().eth_type(eth_type::ARP).with(Field::ARP_THA, MacAddr::BROADCAST)),
-        deliver(2, icmpv6(any(), ROUTER_ADVERT)),
-        deliver(2, icmpv6(any(), NEIGHBOUR_ADVERT)),
+        deliver(2, icmpv6(any(), ROUTER_ADVERTISEMENT)),
+        deliver(2, icmpv6(any(), NEIGHBOUR_ADVERTISEMENT)),
     ]
 }
 

@@ -61,6 +61,19 @@ pub(crate) fn encode(trial: &Trial, token: [u8; 8]) -> Vec<u8> {
     ethernet(&frame.src.to_string(), &frame.dst.to_string(), kind, &payload)
 }
 
+/// Makes an encoded IP packet the first of several fragments.
+pub(crate) fn first_fragment(mut frame: Vec<u8>) -> Vec<u8> {
+    let mut packet = frame.split_off(14);
+    if packet[0] >> 4 == 6 {
+        let next = std::mem::replace(&mut packet[6], 44);
+        packet[5] += 8;
+        return [&frame[..], &packet[..40], &[next, 0, 0, 1, 0, 0, 0, 7], &packet[40..]].concat();
+    }
+    let body = packet.split_off(20);
+    (packet[6], packet[10], packet[11]) = (0x20, 0, 0);
+    [frame, summed(packet, 10, &[]), body].concat()
+}
+
 fn ip_header(packet: &Datagram, length: usize) -> Vec<u8> {
     let addresses = [ip_bytes(packet.src), ip_bytes(packet.dst)].concat();
     if packet.src.is_ipv6() {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use agent_pipeline::firewall::{AddressPair, Driver, Group, Limit, Member, Transport};
+use agent_pipeline::firewall::{AddressPair, Direction, Driver, Group, Limit, Member, Transport};
 use ipnet::IpNet;
 use neutron_types::{PortId, SecurityGroupId};
 
@@ -12,6 +12,7 @@ use crate::frames::{packet, udp, udp_reply};
 
 with_each_driver!(
     protocols_are_known_by_name_and_by_number,
+    protocol_zero_does_not_pass_for_address_zero,
     a_fragment_does_not_pass_for_icmp_type_zero,
     overlapping_ranges_on_one_remote_allow_their_union,
     a_bad_rule_grants_nothing_and_harms_nothing,
@@ -54,6 +55,25 @@ fn protocols_are_known_by_name_and_by_number(driver: Driver) {
             assert_eq!(arrives, allowed.contains(&protocol), "{name}");
         }
         bench.assert_settled();
+    }
+}
+
+fn protocol_zero_does_not_pass_for_address_zero(driver: Driver) {
+    let mut bench = Bench::populated(driver);
+    let low_addresses = ["ingress", "egress"].map(|direction| {
+        let mut rule = rule(direction, "IPv4");
+        rule.remote_ip_prefix = Some("0.0.0.0/5");
+        rule
+    });
+    bench.group(1, low_addresses.into());
+    bench.sync();
+    let opaque = |from, to, protocol| packet(from, to, false, protocol, Transport::Opaque);
+    assert!(!bench.delivers(opaque(UPLINK, 1, 0)) && !bench.delivers(opaque(1, UPLINK, 0)));
+    for protocol in [253, 0] {
+        let inside = opaque(UPLINK, 1, protocol).with_source([1, 2, 3, 4].into());
+        let passes = protocol != 0 || driver == Driver::Hybrid;
+        assert_eq!(bench.delivers(inside), passes, "{protocol}");
+        assert_eq!(inside.verdict(&bench.policy, 1, Direction::Ingress).allows(), passes);
     }
 }
 

@@ -9,7 +9,7 @@ use neutron_types::MacAddr;
 
 use crate::bench::{Bench, rule};
 use crate::cases::{Trial, UPLINK, group_id, ip, mac};
-use crate::frames::{packet, udp};
+use crate::frames::{first_fragment, packet, udp};
 
 with_each_driver!(
     only_own_addresses_can_be_claimed,
@@ -22,6 +22,26 @@ with_each_driver!(
 #[test]
 fn under_noop_only_own_addresses_can_be_claimed() {
     only_own_addresses_can_be_claimed(Driver::Noop);
+}
+
+/// The userspace tracker does not reassemble small fragments, and a stateless port needs no tracker.
+#[test]
+fn a_small_fragment_hides_no_dhcp_server_or_router() {
+    let mut bench = Bench::populated(Driver::OpenFlow);
+    let anything = Group::new(false, vec![rule("egress", "IPv4"), rule("egress", "IPv6")]);
+    bench.policy.set_group(group_id(2), Some(anything));
+    bench.sync();
+    for (v6, protocol, transport, passes) in [
+        (false, 253, Transport::Opaque, true),
+        (true, 253, Transport::Opaque, true),
+        (false, 17, Transport::Ports(67, 68), false),
+        (true, 17, Transport::Ports(547, 546), false),
+        (true, 58, Transport::Icmp(134, 0), false),
+    ] {
+        let heard =
+            bench.heard_altered(&packet(2, UPLINK, v6, protocol, transport), first_fragment);
+        assert_eq!(heard.contains(&UPLINK), passes, "{transport:?}, IPv6: {v6}");
+    }
 }
 
 fn arp(from: u8, sender: Ipv4Addr) -> Trial {

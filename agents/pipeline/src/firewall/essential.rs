@@ -1,15 +1,21 @@
 //! The control traffic that passes, or is stopped, whatever the rules say.
 
+use ovs_lib::flow::ip_proto;
+
 use super::{Direction, Family};
+use crate::common::{NEIGHBOUR_ADVERTISEMENT, ROUTER_ADVERTISEMENT};
 
 const LISTENER_QUERY: u8 = 130;
 const LISTENER_REPORT: u8 = 131;
 const LISTENER_DONE: u8 = 132;
 const ROUTER_SOLICITATION: u8 = 133;
-const ROUTER_ADVERTISEMENT: u8 = 134;
 const NEIGHBOUR_SOLICITATION: u8 = 135;
-pub(super) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 const LISTENER_REPORT_V2: u8 = 143;
+
+/// The IP protocol that the OpenFlow driver drops. To the switch, a connection of protocol 0 has
+/// no first packet: its addresses read as zero, and the flow that the kernel caches for it leaves
+/// them out, so its verdict would serve other connections too.
+pub(super) const UNTRACKABLE: u8 = 0;
 
 /// A kind of control packet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,6 +25,15 @@ pub(super) enum Control {
 }
 
 use Control::{Icmpv6, Udp};
+
+impl Control {
+    pub(super) fn protocol(self) -> u8 {
+        match self {
+            Udp { .. } => ip_proto::UDP,
+            Icmpv6(_) => ip_proto::ICMPV6,
+        }
+    }
+}
 
 const DHCP_CLIENT: Control = Udp { src: 68, dst: 67 };
 const DHCP_SERVER: Control = Udp { src: 67, dst: 68 };

@@ -6,9 +6,10 @@ use ipnet::IpNet;
 use neutron_types::{MacAddr, PortId, RuleId};
 use ovs_lib::flow::{eth_type, ip_proto};
 
-use super::essential::{self, Control, NEIGHBOUR_ADVERTISEMENT};
+use super::essential::{self, Control, UNTRACKABLE};
 use super::rule::{Peer, Service};
 use super::{Direction, Driver, Family, FilteredPort, Policy, Remote};
+use crate::common::NEIGHBOUR_ADVERTISEMENT;
 
 /// An untagged Ethernet frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -234,6 +235,9 @@ impl Policy {
         }
         if packet.is_any(essential::allowed(direction, family)) {
             return Verdict::Essential;
+        }
+        if openflow && packet.protocol == UNTRACKABLE {
+            return Verdict::NoRule;
         }
         let peer = Some(if egress { frame.dst } else { frame.src });
         match request {

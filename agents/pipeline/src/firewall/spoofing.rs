@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-use ovs_lib::flow::{Field, Flow, Match, eth_type, ip_proto};
+use ovs_lib::flow::{Field, Flow, Match, eth_type};
 
-use super::essential::NEIGHBOUR_ADVERTISEMENT;
 use super::{Changes, Family, FilteredPort, Policy};
-use crate::common::{any, drop, from, goto};
+use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, from, goto, icmpv6};
 use crate::tables::int;
 use crate::{Ledger, Owner};
 
@@ -31,7 +30,7 @@ fn flows(port: &FilteredPort) -> Vec<Flow> {
     let sent = || from(port.ofport);
     let mut flows = vec![
         goto(int::CLASSIFY, 10, sent().eth_type(eth_type::ARP), int::ARP_SPOOF),
-        goto(int::CLASSIFY, 10, advertisement(sent()), int::ARP_SPOOF),
+        goto(int::CLASSIFY, 10, icmpv6(sent(), NEIGHBOUR_ADVERTISEMENT), int::ARP_SPOOF),
         goto(int::CLASSIFY, 9, sent(), int::MAC_SPOOF),
         // iptables does not see a frame with a priority tag, yet an access port would take it in.
         drop(int::MAC_SPOOF, 3, any().tagged().in_port(port.ofport)),
@@ -41,11 +40,6 @@ fn flows(port: &FilteredPort) -> Vec<Flow> {
     let macs = port.macs().into_iter();
     flows.extend(macs.map(|mac| goto(int::MAC_SPOOF, 2, sent().eth_src(mac), int::LOCAL_EGRESS)));
     flows
-}
-
-pub(super) fn advertisement(base: Match) -> Match {
-    let icmp = base.eth_type(eth_type::IPV6).ip_proto(ip_proto::ICMPV6);
-    icmp.with(Field::ICMPV6_TYPE, NEIGHBOUR_ADVERTISEMENT)
 }
 
 /// The ARP that a port may send. A probe for a duplicate address has no sender address.
@@ -66,7 +60,7 @@ pub(super) fn advertised_targets(
     base: &Match,
 ) -> impl Iterator<Item = Match> + use<> {
     let networks: BTreeSet<_> = port.sources().into_iter().map(|pair| pair.network).collect();
-    let advertisement = advertisement(base.clone());
+    let advertisement = icmpv6(base.clone(), NEIGHBOUR_ADVERTISEMENT);
     let targets = networks.into_iter().filter(|network| matches!(network, IpNet::V6(_)));
     targets.map(move |network| within(advertisement.clone(), Field::ND_TARGET, network))
 }

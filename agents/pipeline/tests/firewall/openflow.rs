@@ -2,14 +2,15 @@
 
 use agent_pipeline::Ledger;
 use agent_pipeline::firewall::{
-    Driver, Group, Member, OpenFlowFirewall, Policy, RawRule, Settings,
+    Datagram, Driver, Frame, Group, Member, OpenFlowFirewall, Payload, Policy, RawRule, Settings,
+    Transport,
 };
 use agent_pipeline::tables::int;
 use neutron_types::{MacAddr, PortId, RuleId};
 use ovs_lib::flow::{Action, Field, Flow, OfPort};
 
 use crate::bridge;
-use crate::cases::{Coverage, World, group_id, plain_port};
+use crate::cases::{Coverage, UPLINK, World, group_id, ip, mac, plain_port, port_id};
 use crate::switch::Switch;
 
 struct Host {
@@ -68,6 +69,36 @@ fn flows_give_the_reference_verdicts_before_and_after_an_edit() {
         }
     }
     coverage.assert_at_least(100);
+}
+
+/// The lab cannot show this: only the kernel datapath forwards what it has reassembled.
+#[test]
+fn reassembly_lets_out_nothing_that_a_guest_may_not_send() {
+    let naming = |kind| {
+        let mut rule = RawRule::new(RuleId::from_u128(1), "egress", "IPv6");
+        (rule.protocol, rule.port_range_min) = (Some("icmp"), kind);
+        rule
+    };
+    let forged = Transport::Advertisement("fd00::2".parse().unwrap());
+    for stateful in [true, false] {
+        let mut host = Host::new(Policy::new(Settings::new(Driver::OpenFlow)));
+        let rules = [None, Some(134), Some(136), Some(200)].map(naming);
+        host.policy.set_group(group_id(1), Some(Group::new(stateful, rules.into())));
+        let mut port = plain_port(1);
+        port.groups.insert(group_id(1));
+        host.policy.set_port(port_id(1), Some(port));
+        let mut switch = Switch::default();
+        switch.install(host.flows());
+
+        for (transport, passes) in
+            [(Transport::Icmp(200, 0), true), (Transport::Icmp(134, 0), false), (forged, false)]
+        {
+            let packet = Datagram::new(ip(true, 1), ip(true, UPLINK), 58, transport);
+            let frame = Frame::new(mac(1), mac(UPLINK), Payload::Ip(packet));
+            let heard = switch.send_as_fragment(1, &frame);
+            assert_eq!(heard.contains(&UPLINK), passes, "{transport:?}, stateful: {stateful}");
+        }
+    }
 }
 
 #[test]

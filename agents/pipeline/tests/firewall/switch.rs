@@ -10,6 +10,15 @@ use crate::tracker::{Connection, State, Tracker};
 
 const TAGGED: u128 = 0x1000;
 
+/// The fields of each IP protocol's header.
+const HEADERS: [(u8, [Field; 2]); 5] = [
+    (1, [Field::ICMP_TYPE, Field::ICMP_CODE]),
+    (6, [Field::TCP_SRC, Field::TCP_DST]),
+    (17, [Field::UDP_SRC, Field::UDP_DST]),
+    (58, [Field::ICMPV6_TYPE, Field::ICMPV6_CODE]),
+    (132, [Field::SCTP_SRC, Field::SCTP_DST]),
+];
+
 struct Entry {
     flow: Flow,
     terms: Vec<(Field, (u128, u128))>,
@@ -34,6 +43,10 @@ struct Packet {
 
 impl Packet {
     fn get(&self, field: Field) -> u128 {
+        let is_fragment = self.fields.contains_key(&Field::IP_FRAG);
+        if is_fragment && HEADERS.iter().any(|(_, header)| header.contains(&field)) {
+            return 0;
+        }
         self.fields.get(&field).or(self.tracked.get(&field)).copied().unwrap_or(0)
     }
 
@@ -89,17 +102,9 @@ fn parse(from: u8, frame: &Frame) -> Packet {
             };
             fields.extend([(Field::ETH_TYPE, kind), (Field::IP_PROTO, packet.protocol.into())]);
             fields.extend(values([(src, packet.src.into()), (dst, packet.dst.into())]));
-            let header: &[Field] = match packet.protocol {
-                1 => &[Field::ICMP_TYPE, Field::ICMP_CODE],
-                6 => &[Field::TCP_SRC, Field::TCP_DST],
-                17 => &[Field::UDP_SRC, Field::UDP_DST],
-                58 => &[Field::ICMPV6_TYPE, Field::ICMPV6_CODE],
-                132 => &[Field::SCTP_SRC, Field::SCTP_DST],
-                _ => &[],
-            };
-            fields.extend(
-                header.iter().zip(numbers(&packet)).map(|(field, value)| (*field, value.0)),
-            );
+            if let Some((_, header)) = HEADERS.iter().find(|(of, _)| *of == packet.protocol) {
+                fields.extend(header.iter().copied().zip(numbers(&packet).map(|value| value.0)));
+            }
             if let Transport::Advertisement(target) = packet.transport {
                 fields.insert(Field::ND_TARGET, target.to_bits());
             }
@@ -127,6 +132,14 @@ impl Switch {
     /// The ends that a frame reaches. `NORMAL` has learned nothing, and floods.
     pub(crate) fn send(&mut self, from: u8, frame: &Frame) -> BTreeSet<u8> {
         self.look_up(TableId(0), &mut parse(from, frame));
+        std::mem::take(&mut self.heard)
+    }
+
+    /// As [`Switch::send`], in a fragment that the tracker makes whole, as the kernel's does.
+    pub(crate) fn send_as_fragment(&mut self, from: u8, frame: &Frame) -> BTreeSet<u8> {
+        let mut packet = parse(from, frame);
+        packet.fields.insert(Field::IP_FRAG, 1);
+        self.look_up(TableId(0), &mut packet);
         std::mem::take(&mut self.heard)
     }
 
@@ -177,6 +190,7 @@ impl Switch {
         let CtZone::From(zone) = ct.zone else { panic!("no model of a fixed zone") };
         // After either kind of `ct`, the flows that follow see an untracked packet.
         packet.tracked.clear();
+        packet.fields.remove(&Field::IP_FRAG);
         let earlier = packet.connection.take();
         let Some(table) = ct.table else {
             let mut connection = earlier.expect("a commit of a tracked packet");

@@ -6,14 +6,15 @@ use super::state::{
     FIRST, GRANTED, MARK_REVOKED, OTHERWISE, SEARCHING, SECOND, Stage, THIRD, TRACKED, VIEW, View,
     conntrack, rules_table,
 };
-use crate::common::{any, drop, normal};
-use crate::firewall::essential::{self, Control, NEIGHBOUR_ADVERTISEMENT};
+use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, icmpv6, normal};
+use crate::firewall::essential::{self, Control, UNTRACKABLE};
 use crate::firewall::{Direction, Family, Settings};
 use crate::tables::{REG_PORT, int};
 
 pub(super) fn flows(settings: &Settings) -> Vec<Flow> {
     let mut flows = defaults(settings);
     flows.extend(sent(settings));
+    flows.extend(sent_in_fragments());
     flows.extend(accepted());
     flows.extend(arriving(settings));
     for direction in Direction::BOTH {
@@ -76,6 +77,33 @@ fn sent(settings: &Settings) -> Vec<Flow> {
     flows
 }
 
+/// A fragment hides its transport header from the flows of [`sent`], so what they would have
+/// stopped is looked for again behind the tracker.
+///
+/// The kernel datapath shows the whole packet there, and sends it on whole if it is no longer than
+/// its longest fragment. The userspace datapath forwards the fragments and shows only their
+/// connection. It finds none for neighbour discovery, or for fragments too small to reassemble.
+fn sent_in_fragments() -> Vec<Flow> {
+    let tracked = || Stage::Rules.matches().bits(TRACKED, 1);
+    let mut refused = vec![icmpv6(tracked(), NEIGHBOUR_ADVERTISEMENT)];
+    let unreadable = |ip: Match, protocol| {
+        let fragment = ip.ip_proto(protocol).masked(Field::IP_FRAG, 1, 1);
+        fragment.ct_state(CtState::TRACKED | CtState::INVALID, CtState::NONE)
+    };
+    for family in Family::BOTH {
+        let ip = || tracked().eth_type(family.eth_type());
+        for &control in essential::forbidden(family) {
+            refused.extend([matching(ip(), control), unreadable(ip(), control.protocol())]);
+            let Control::Udp { src, dst } = control else { continue };
+            for (leg, src, dst) in [(request(ip()), src, dst), (reply(ip()), dst, src)] {
+                let udp = leg.with(Field::CT_NW_PROTO, ip_proto::UDP);
+                refused.push(udp.with(Field::CT_TP_SRC, src).with(Field::CT_TP_DST, dst));
+            }
+        }
+    }
+    refused.into_iter().map(|matches| refuse(int::EGRESS_RULES, FIRST, matches)).collect()
+}
+
 /// What has passed the sender's filter, or needed none, and is not for a local filtered port.
 fn accepted() -> Vec<Flow> {
     let table = int::EGRESS_ACCEPTED;
@@ -118,8 +146,6 @@ fn rules(direction: Direction) -> Vec<Flow> {
     let consult =
         |rules| Stage::Port.run(rules_table(rules)).into_iter().chain(Stage::Verdict.run(table));
     let stateful = || View::Connection.at(Stage::Rules);
-    let request = |at: Match| at.ct_state(CtState::TRACKED, CtState::INVALID | CtState::REPLY);
-    let reply = |at: Match| at.ct_state(CtState::TRACKED | CtState::REPLY, CtState::INVALID);
     let mut flows = vec![
         Flow::new(table, SECOND, View::Packet.at(Stage::Rules), consult(direction)),
         Flow::new(table, SECOND, request(stateful()), consult(direction)),
@@ -134,19 +160,6 @@ fn rules(direction: Direction) -> Vec<Flow> {
         let look =
             [Action::load(VIEW, View::StrayIcmp as u8)].into_iter().chain(consult(direction));
         flows.push(Flow::new(table, SECOND, stray, look));
-
-        // A fragment shows its ports only to the tracker, so check for a DHCP server once more.
-        for control in
-            essential::forbidden(family).iter().filter(|_| direction == Direction::Egress)
-        {
-            let Control::Udp { src, dst } = *control else { continue };
-            let tracked = || Stage::Rules.matches().bits(TRACKED, 1);
-            for (leg, src, dst) in [(request(tracked()), src, dst), (reply(tracked()), dst, src)] {
-                let udp = leg.eth_type(family.eth_type()).with(Field::CT_NW_PROTO, ip_proto::UDP);
-                let served = udp.with(Field::CT_TP_SRC, src).with(Field::CT_TP_DST, dst);
-                flows.push(refuse(table, FIRST, served));
-            }
-        }
     }
     flows
 }
@@ -192,11 +205,12 @@ fn records(base: &Match) -> Vec<(Match, Action)> {
 
 /// Sends IP on to the rules, through the tracker unless the port is stateless. Even then fragments
 /// go that way, as only the tracker reassembles.
-fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 3] {
+fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 4] {
     let rules = rules_table(direction);
     let track = [Stage::Rules.load(), Action::load(TRACKED, 1), conntrack().table(rules).into()];
     let stateless = ip.clone().bits(VIEW, View::Packet as u8);
     [
+        refuse(table, FIRST, ip.clone().ip_proto(UNTRACKABLE)),
         Flow::new(table, THIRD, ip.bits(VIEW, View::Connection as u8), track.clone()),
         Flow::new(table, THIRD + 1, stateless.clone().masked(Field::IP_FRAG, 1, 1), track),
         Flow::new(table, THIRD, stateless, Stage::Rules.run(rules)),
@@ -213,12 +227,20 @@ fn access_port(table: TableId, stage: Stage) -> [Flow; 2] {
     ]
 }
 
+fn request(base: Match) -> Match {
+    base.ct_state(CtState::TRACKED, CtState::INVALID | CtState::REPLY)
+}
+
+fn reply(base: Match) -> Match {
+    base.ct_state(CtState::TRACKED | CtState::REPLY, CtState::INVALID)
+}
+
 fn matching(ip: Match, control: Control) -> Match {
     match control {
         Control::Udp { src, dst } => {
             ip.ip_proto(ip_proto::UDP).with(Field::UDP_SRC, src).with(Field::UDP_DST, dst)
         }
-        Control::Icmpv6(kind) => ip.ip_proto(ip_proto::ICMPV6).with(Field::ICMPV6_TYPE, kind),
+        Control::Icmpv6(kind) => icmpv6(ip, kind),
     }
 }
 

@@ -6,10 +6,10 @@
 use std::net::IpAddr;
 
 use neutron_types::{LocalVlan, MacAddr};
-use ovs_lib::flow::{Action, Field, Flow, Match};
+use ovs_lib::flow::{Action, Flow, Match};
 
 use super::state::{Stage, View};
-use crate::common::any;
+use crate::common::{any, multicast, unicast};
 use crate::firewall::{FilteredPort, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
 
@@ -34,15 +34,9 @@ impl Destination {
     fn matches(self) -> Match {
         match self {
             Self::Mac(mac) => any().eth_dst(mac),
-            Self::Disguised(ip) => any()
-                .masked(Field::ETH_DST, MacAddr::GROUP_BIT, MacAddr::GROUP_BIT)
-                .ip_dst(ip.into()),
+            Self::Disguised(ip) => multicast(any()).ip_dst(ip.into()),
         }
     }
-}
-
-pub(super) fn unicast(base: Match) -> Match {
-    base.masked(Field::ETH_DST, MacAddr::ZERO, MacAddr::GROUP_BIT)
 }
 
 /// Delivers to the ports that have a destination, each through its own filter.

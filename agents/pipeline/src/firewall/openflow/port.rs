@@ -3,9 +3,8 @@
 use ovs_lib::flow::{Action, Flow};
 
 use super::base::accept;
-use super::delivery::unicast;
 use super::state::{GROUP, SECOND, Stage, THIRD, View, rules_table};
-use crate::common::{any, from};
+use crate::common::{any, from, unicast};
 use crate::firewall::spoofing::{advertised_targets, arp_senders};
 use crate::firewall::{Direction, FilteredPort, Limit, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
