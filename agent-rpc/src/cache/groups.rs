@@ -71,7 +71,7 @@ impl ResourceCache {
             merge(&mut group.rules, &early);
             self.store_group(group);
             if !self.clock.remembers_since(asked) {
-                self.groups.tracker.retry(id, self.clock.now());
+                self.groups.tracker.distrust(id, self.clock.now());
             }
         }
     }

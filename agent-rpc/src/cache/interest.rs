@@ -146,4 +146,14 @@ impl ResourceCache {
         self.ports.dirty.extend(incomplete.symmetric_difference(&self.incomplete));
         self.incomplete = incomplete;
     }
+
+    /// Does the same where only ports have changed, at no cost for the others.
+    pub(super) fn review_changed_ports(&mut self) {
+        for &id in &self.ports.dirty {
+            match self.ports.get(id).is_some() && !self.is_complete(id) {
+                true => self.incomplete.insert(id),
+                false => self.incomplete.remove(&id),
+            };
+        }
+    }
 }

@@ -1,32 +1,12 @@
 //! The members of remote security groups.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::net::IpAddr;
 
-use neutron_types::{MacAddr, PortId, SecurityGroupId};
+use neutron_types::{PortId, SecurityGroupId};
 
 use super::clock::{Clock, Moment};
 use super::tracker::Tracker;
-use crate::resources::{AddressPair, Port};
-
-/// What a firewall needs to know of a remote group's member.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Member {
-    /// Its MAC address.
-    pub mac: MacAddr,
-    /// Its addresses.
-    pub addresses: Box<[IpAddr]>,
-    /// Its allowed address pairs.
-    pub pairs: Box<[AddressPair]>,
-}
-
-impl From<&Port> for Member {
-    fn from(port: &Port) -> Self {
-        let addresses = port.fixed_ips.iter().map(|fixed| fixed.ip).collect();
-        Self { mac: port.mac, addresses, pairs: port.address_pairs.as_slice().into() }
-    }
-}
+use crate::resources::{Member, Membership};
 
 #[derive(Debug)]
 struct Entry {
@@ -89,13 +69,13 @@ impl Members {
     }
 
     /// Takes news of a port, unless something newer is held.
-    pub(super) fn observe(&mut self, port: &Port, now: Moment) {
+    pub(super) fn observe(&mut self, port: &Membership, now: Moment) {
         if self.ports.get(&port.id).is_some_and(|held| held.revision > port.revision) {
             return;
         }
-        let entry = self.wants_any(&port.security_groups).then(|| Entry {
-            member: port.into(),
-            groups: port.security_groups.as_slice().into(),
+        let entry = self.wants_any(&port.groups).then(|| Entry {
+            member: port.member.clone(),
+            groups: port.groups.clone(),
             revision: port.revision,
             heard: now,
         });
@@ -110,7 +90,7 @@ impl Members {
     pub(super) fn pull(
         &mut self,
         groups: &[SecurityGroupId],
-        ports: &[Port],
+        ports: &[Membership],
         asked: Moment,
         clock: &Clock,
     ) {
@@ -132,7 +112,7 @@ impl Members {
             }
         }
         for group in groups {
-            let listed = ports.iter().filter(|port| port.security_groups.contains(&group));
+            let listed = ports.iter().filter(|port| port.groups.contains(&group));
             let listed: HashSet<PortId> = listed.map(|port| port.id).collect();
             let held = self.by_group.get(&group).into_iter().flatten().copied();
             let unheard =
@@ -143,7 +123,7 @@ impl Members {
                 self.leave(group, port);
             }
             if !trustworthy {
-                self.tracker.retry(group, now);
+                self.tracker.distrust(group, now);
             }
         }
     }

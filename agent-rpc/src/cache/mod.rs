@@ -23,12 +23,12 @@ use std::mem::take;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
 
 use self::clock::{Clock, DELETED};
-pub use self::members::Member;
+
 use self::members::Members;
 pub use self::pulls::{PullRequest, Pulled};
 use self::table::{Replaced, Revised, Table};
 use crate::resources::{
-    AddressGroup, Network, Port, Push, QosPolicy, Resource, ResourceId, ResourceType, Rule,
+    AddressGroup, Member, Network, Port, Push, QosPolicy, Resource, ResourceId, ResourceType, Rule,
     SecurityGroup, Segment,
 };
 
@@ -207,13 +207,13 @@ impl ResourceCache {
             Resource::QosPolicy(policy) => {
                 pushed(&mut self.qos_policies, clock, policy.id, Some(policy));
             }
-            Resource::Trunk(_) | Resource::SubPort(_) => {}
+            Resource::Trunk(_) | Resource::SubPort(_) | Resource::Membership(_) => {}
         }
     }
 
     fn port_pushed(&mut self, port: Port) {
         let now = self.clock.now();
-        self.members.observe(&port, now);
+        self.members.observe(&(&port).into(), now);
         if !self.ports.tracker.wants(port.id) {
             self.set_local(port.id, port.concerns(&self.host));
             self.ports.tracker.excuse(port.id);
@@ -267,13 +267,14 @@ impl ResourceCache {
 
     /// What has changed since the last time.
     pub fn take_changes(&mut self) -> Changes {
-        let reshaped = !(self.ports.dirty.is_empty()
-            && self.networks.dirty.is_empty()
+        let reshaped = !(self.networks.dirty.is_empty()
             && self.groups.dirty.is_empty()
             && self.address_groups.dirty.is_empty()
             && self.qos_policies.dirty.is_empty());
         if take(&mut self.review_due) || reshaped {
             self.review_completeness();
+        } else {
+            self.review_changed_ports();
         }
         Changes {
             ports: take(&mut self.ports.dirty),

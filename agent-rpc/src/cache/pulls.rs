@@ -90,7 +90,12 @@ impl ResourceCache {
                 self.groups_pulled(&ids, only!(SecurityGroup, pulled).collect(), asked);
             }
             Filter::Members(ids) => {
-                let ports: Vec<_> = only!(Port, pulled).map(|port| *port).collect();
+                let membership = |resource| match resource {
+                    Resource::Membership(membership) => Some(membership),
+                    Resource::Port(port) => Some((&*port).into()),
+                    _ => None,
+                };
+                let ports: Vec<_> = pulled.into_iter().filter_map(membership).collect();
                 self.members.pull(&ids, &ports, asked, clock);
             }
             Filter::AddressGroups(ids) => {

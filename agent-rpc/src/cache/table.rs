@@ -127,7 +127,7 @@ impl<V: Revised> Table<V> {
         let pair = |id| {
             let value = values.remove(&id).filter(|_| !clock.is_deleted(V::bits(id)));
             if value.as_ref().is_some_and(|v| clock.shows_lag(V::bits(id), v.revision(), asked)) {
-                self.tracker.retry(id, clock.now());
+                self.tracker.distrust(id, clock.now());
             }
             (id, value)
         };

@@ -64,6 +64,8 @@ pub(super) struct Tracker<K> {
     /// failing alone.
     retry_size: usize,
     failures: u32,
+    /// What `failures` was before the last answer, which may yet turn out to be no good.
+    failures_before: u32,
 }
 
 impl<K: Copy + Ord + Hash> Tracker<K> {
@@ -75,6 +77,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
             batch_size,
             retry_size: batch_size,
             failures: 0,
+            failures_before: 0,
         }
     }
 
@@ -180,6 +183,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
     /// Ends a request that was answered. Returns those of its keys that the answer still counts
     /// for, which are now known.
     pub(super) fn answered(&mut self, keys: &[K], asked: Moment, now: Moment) -> Vec<K> {
+        self.failures_before = self.failures;
         if self.land(asked) == Some(Lane::Retry) {
             (self.failures, self.retry_size) = (0, (self.retry_size * 2).min(self.batch_size));
         }
@@ -212,8 +216,13 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         }
     }
 
-    /// Has a key pulled again after a pause.
-    pub(super) fn retry(&mut self, key: K, now: Moment) {
+    /// Has a key of the last answer pulled again, as if that request had failed.
+    pub(super) fn distrust(&mut self, key: K, now: Moment) {
+        self.failures = self.failures_before.saturating_add(1);
+        self.retry(key, now);
+    }
+
+    fn retry(&mut self, key: K, now: Moment) {
         self.set_stage(key, Stage::Waiting { lane: Lane::Retry, since: now });
     }
 

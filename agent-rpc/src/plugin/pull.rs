@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::{PluginClient, target};
 use crate::cache::{PullRequest, Pulled};
-use crate::resources::{Primitive, Resource, ResourceType, ResourceVersions};
+use crate::resources::{Membership, Primitive, Resource, ResourceType, ResourceVersions};
 use crate::{Error, Listing};
 
 /// Which objects to pull.
@@ -85,6 +85,22 @@ impl PluginClient {
         Ok(listing)
     }
 
+    /// The ports that are in any of these groups. That costs the server a quarter of what
+    /// [`bulk_pull`](Self::bulk_pull) does, and the reply is smaller still.
+    pub async fn members(&self, groups: &[SecurityGroupId]) -> Result<Listing<Membership>, Error> {
+        // The server would answer with every port in the cloud.
+        if groups.is_empty() {
+            return Ok(Listing::default());
+        }
+        self.call(0, "get_ports", json!({"filters": {"security_groups": groups}})).await
+    }
+
+    async fn fetch(&self, filter: &Filter) -> Result<Listing<Resource>, Error> {
+        let Filter::Members(groups) = filter else { return self.bulk_pull(filter).await };
+        let Listing { items, malformed } = self.members(groups).await?;
+        Ok(Listing { items: items.into_iter().map(Resource::Membership).collect(), malformed })
+    }
+
     /// Carries out a cache's request, after the pause that it asks for, and logs a failure.
     ///
     /// An object that cannot be read is logged and left out. The cache then treats it as
@@ -94,7 +110,7 @@ impl PluginClient {
             tokio::time::sleep(request.pause()).await;
         }
         let (kind, ..) = request.filter().parts();
-        let listing = self.bulk_pull(request.filter()).await.inspect_err(|error| match error {
+        let listing = self.fetch(request.filter()).await.inspect_err(|error| match error {
             // These have been logged where they happened.
             Error::Closed | Error::Unavailable(_) | Error::Broker(_) => {}
             _ => warn!("cannot pull {kind} objects, will ask again: {error}"),

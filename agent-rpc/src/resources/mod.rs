@@ -3,6 +3,7 @@
 //! Only the fields that agents use are kept, and unknown ones are ignored, so objects of any
 //! minor version can be read.
 
+mod membership;
 mod network;
 mod port;
 mod qos;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
 
+pub use self::membership::{Member, Membership};
 pub use self::network::{Network, Segment};
 pub use self::port::{AddressPair, Binding, BindingLevel, FixedIp, Port, PortStatus};
 pub use self::qos::{QosPolicy, QosRule};
@@ -96,6 +98,8 @@ pub enum Resource {
     Trunk(Trunk),
     /// A trunk's subport.
     SubPort(SubPort),
+    /// A remote group's member. It is pulled, but never pushed: its port is.
+    Membership(Membership),
 }
 
 /// The id of an object of any type.

@@ -230,9 +230,16 @@ struct FixedIpFields {
 }
 
 #[derive(Deserialize)]
-struct PairFields {
+pub(super) struct PairFields {
     mac_address: String,
     ip_address: String,
+}
+
+impl PairFields {
+    pub(super) fn read(&self) -> Option<AddressPair> {
+        let (mac, prefix) = (self.mac_address.parse().ok()?, parse_prefix(&self.ip_address)?);
+        Some(AddressPair { mac, prefix })
+    }
 }
 
 #[derive(Deserialize)]
@@ -305,10 +312,10 @@ impl From<PortFields> for Port {
                 Err(_) => port.ignored.push(excerpt(&format!("address {ip_address}"))),
             }
         }
-        for PairFields { mac_address, ip_address } in fields.allowed_address_pairs {
-            match (mac_address.parse(), parse_prefix(&ip_address)) {
-                (Ok(mac), Some(prefix)) => port.address_pairs.push(AddressPair { mac, prefix }),
-                _ => port.ignored.push(excerpt(&format!("pair {mac_address} {ip_address}"))),
+        for pair @ PairFields { mac_address, ip_address } in &fields.allowed_address_pairs {
+            match pair.read() {
+                Some(pair) => port.address_pairs.push(pair),
+                None => port.ignored.push(excerpt(&format!("pair {mac_address} {ip_address}"))),
             }
         }
         let hints = fields.hints.map(|hints| embedded(hints.data.hints)).unwrap_or_default();

@@ -61,7 +61,10 @@ impl Scene {
         }
         eventually("the intruder to be kept out", || !intruder.reaches(&vm));
         // That took only the push. The intruder's own filter changes once its new group is here.
-        eventually("every pull to be answered", || !proxy.answered("bulk_pull").contains(&false));
+        let is_answered = |pull| !proxy.answered(pull).contains(&false);
+        eventually("every pull to be answered", || {
+            ["bulk_pull", "get_ports"].into_iter().all(is_answered)
+        });
         let scene =
             Self { cloud, host, peer, proxy, options, network, vm, near, far, intruder, vlan };
         scene.wait_forwarding();

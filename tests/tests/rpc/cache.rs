@@ -5,7 +5,7 @@ use std::time::Duration;
 use agent_rpc::cache::Lookup;
 use agent_rpc::notify::{self, Interest, Notification};
 use agent_rpc::plugin::Filter;
-use agent_rpc::resources::{Direction, QosRule, ResourceType};
+use agent_rpc::resources::{Direction, Membership, QosRule, ResourceType};
 use agent_rpc::{
     AgentState, Event, Heartbeat, PluginClient, ResourceCache, Subscription, Transport,
 };
@@ -93,6 +93,13 @@ fn pushes_and_pulls_keep_a_hosts_policy_current_across_a_gap() {
         assert_eq!((group.stateful, group.rules.len()), (false, 3));
         assert_eq!(members(cache), [typed::<PortId>(first.clone())]);
 
+        // A member is pulled in one form and pushed in another, and they must agree.
+        let pushed = Membership::from(cache.port(port_id).found().unwrap());
+        let pulled = follower.plugin.members(&[own_id]).await.unwrap().items;
+        assert_eq!(pulled.len(), 1);
+        assert_eq!((&pulled[0].member, &pulled[0].groups), (&pushed.member, &pushed.groups));
+        assert!(pulled[0].revision >= pushed.revision && pushed.revision > 0);
+
         let addresses = cloud.create(
             "address_group",
             json!({"name": "a", "addresses": ["10.1.0.0/16", "10.2.0.0/16"]}),
@@ -151,6 +158,7 @@ fn pushes_and_pulls_keep_a_hosts_policy_current_across_a_gap() {
             follower.plugin.bulk_pull(&Filter::Members(Vec::new())).await.unwrap().items,
             []
         );
+        assert_eq!(follower.plugin.members(&[own_id]).await.unwrap().items, []);
     });
 }
 
