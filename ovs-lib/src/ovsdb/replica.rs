@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Bound;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::Deserialize;
@@ -51,6 +52,16 @@ impl Replica {
         self.generation
     }
 
+    /// Whether one is a copy of the other, and no bridge, port or interface has been updated in
+    /// either since. It takes constant time, and is false for replicas that were loaded apart.
+    pub fn shares_ports_with(&self, other: &Self) -> bool {
+        self.bridges.by_id.ptr_eq(&other.bridges.by_id)
+            && self.ports.by_id.ptr_eq(&other.ports.by_id)
+            && self.interfaces.by_id.ptr_eq(&other.interfaces.by_id)
+            && self.bridge_ports.down.ptr_eq(&other.bridge_ports.down)
+            && self.port_interfaces.down.ptr_eq(&other.port_interfaces.down)
+    }
+
     /// The root row, unless the database is uninitialized or has not been read yet.
     pub fn root(&self) -> Option<&RootRow> {
         self.root.by_id.values().next()
@@ -87,6 +98,20 @@ impl Replica {
         bridge: &BridgeRow,
     ) -> impl Iterator<Item = &'a PortRow> + use<'a> {
         self.bridge_ports.children(bridge.id.uuid()).filter_map(|id| self.ports.get(id))
+    }
+
+    /// Those ports of a bridge whose names begin with `prefix`. It takes no time for the others.
+    pub fn ports_with_prefix<'a>(
+        &'a self,
+        bridge: &BridgeRow,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = &'a PortRow> + use<'a> {
+        let bridge = Some(bridge.id.uuid());
+        let names = self.ports.by_name.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        names
+            .take_while(move |(name, _)| name.starts_with(prefix))
+            .filter(move |&(_, &port)| self.bridge_ports.parent(port) == bridge)
+            .filter_map(|(_, &port)| self.ports.get(port))
     }
 
     /// The port with this id.
