@@ -3,6 +3,7 @@
 use neutron_types::{LocalVlan, PortId, SecurityGroupId};
 
 use crate::firewall::Remote;
+use crate::tunnel::Route;
 
 /// The feature and the object that a group of flows is there for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,8 +17,10 @@ pub enum Owner {
     Gate,
     /// A segment's translation to and from its local VLAN.
     Segment(LocalVlan),
-    /// Where a tunnel segment's remote ports and hosts are.
-    Forwarding(LocalVlan),
+    /// The hosts that get a tunnel segment's broadcasts.
+    Flood(LocalVlan),
+    /// The way to one of a tunnel segment's remote addresses.
+    Route(LocalVlan, Route),
     /// A port's delivery without flooding.
     Direct(PortId),
     /// Other hosts' distributed routers.
@@ -57,7 +60,7 @@ impl Owner {
             Self::Links => "links",
             Self::Gate => "gate",
             Self::Segment(_) => "segment",
-            Self::Forwarding(_) => "tunnels",
+            Self::Flood(_) | Self::Route(..) => "tunnels",
             Self::Direct(_) => "direct",
             Self::DvrHosts | Self::Dvr(_) => "dvr",
             Self::Firewall(_) => "firewall",
@@ -70,7 +73,7 @@ impl Owner {
     pub fn subject(self) -> Subject {
         match self {
             Self::Base | Self::Links | Self::Gate | Self::DvrHosts => Subject::Host,
-            Self::Segment(vlan) | Self::Forwarding(vlan) | Self::Dvr(vlan) => {
+            Self::Segment(vlan) | Self::Flood(vlan) | Self::Route(vlan, _) | Self::Dvr(vlan) => {
                 Subject::Segment(vlan)
             }
             Self::Direct(id) | Self::AntiSpoofing(id) | Self::Extension(_, id) => Subject::Port(id),

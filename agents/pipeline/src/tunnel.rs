@@ -1,5 +1,6 @@
 //! The tunnel bridge: it carries local VLANs to other hosts, each under its segment's key.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use neutron_types::{LocalVlan, MacAddr, SegmentationId, TunnelType};
@@ -101,30 +102,51 @@ pub fn segment(segment: TunnelSegment, routing: Routing) -> Option<Flow> {
     Some(Flow::new(key_table(segment.kind)?, 1, any().with(Field::TUN_ID, segment.key.0), actions))
 }
 
-/// Sends a segment's packets where `fdb` says. An endpoint for which `tunnel_to` has no port, such
-/// as this host's own, is left out.
-pub fn forwarding(
+/// Sends a segment's broadcasts to the hosts that `fdb` names. An endpoint for which `tunnel_to`
+/// has no port, such as this host's own, is left out.
+pub fn flood(
     segment: TunnelSegment,
     fdb: &Fdb,
-    arp_responder: bool,
     tunnel_to: impl Fn(IpAddr) -> Option<OfPort>,
-) -> Vec<Flow> {
-    let mut flows = Vec::new();
-    let peers: Vec<_> = fdb.flood_endpoints().filter_map(&tunnel_to).collect();
-    if !peers.is_empty() {
-        flows.push(Flow::new(tun::FLOOD, 1, segment.local(), segment.send(peers)));
-    }
-    for (&mac, &endpoint) in &fdb.endpoints {
-        flows.extend(tunnel_to(endpoint).map(|tunnel| {
-            Flow::new(tun::UNICAST, 2, segment.local().eth_dst(mac), segment.send([tunnel]))
-        }));
-    }
-    if arp_responder {
+) -> Option<Flow> {
+    let peers: Vec<_> = fdb.flood_endpoints().filter_map(tunnel_to).collect();
+    (!peers.is_empty()).then(|| Flow::new(tun::FLOOD, 1, segment.local(), segment.send(peers)))
+}
+
+/// The way to one remote address. It says all that its flow does, at a small part of the cost, so
+/// that a change to a large network can be found by comparing routes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Route {
+    /// Frames for this address leave by this tunnel.
+    Unicast(MacAddr, OfPort),
+    /// Requests for this address are answered here.
+    Arp(Ipv4Addr, MacAddr),
+}
+
+impl Route {
+    /// The routes to the ports of `fdb` that `tunnel_to` has a tunnel for.
+    pub fn all(
+        fdb: &Fdb,
+        arp_responder: bool,
+        tunnel_to: impl Fn(IpAddr) -> Option<OfPort>,
+    ) -> BTreeSet<Self> {
+        let unicast = |(&mac, &endpoint)| Some(Self::Unicast(mac, tunnel_to(endpoint)?));
         let is_remote = |mac| fdb.endpoints.get(mac).copied().and_then(&tunnel_to).is_some();
-        let remote = fdb.arp.iter().filter(|(_, mac)| is_remote(mac));
-        flows.extend(remote.map(|(&address, &mac)| answer_arp(segment, address, mac)));
+        let answered = fdb.arp.iter().filter(|(_, mac)| arp_responder && is_remote(mac));
+        let answers = answered.map(|(&address, &mac)| Self::Arp(address, mac));
+        fdb.endpoints.iter().filter_map(unicast).chain(answers).collect()
     }
-    flows
+
+    /// Its flow on the tunnel bridge.
+    pub fn flow(self, segment: TunnelSegment) -> Flow {
+        match self {
+            Self::Unicast(mac, tunnel) => {
+                Flow::new(tun::UNICAST, 2, segment.local().eth_dst(mac), segment.send([tunnel]))
+            }
+            Self::Arp(address, mac) => answer_arp(segment, address, mac),
+        }
+    }
 }
 
 /// Turns a request for `address` into its reply, and sends that back the way it came.
@@ -261,19 +283,25 @@ mod tests {
         fdb
     }
 
+    fn forwarding(fdb: &Fdb, arp_responder: bool) -> Vec<Flow> {
+        let routes = Route::all(fdb, arp_responder, tunnel_to).into_iter();
+        let flood = flood(segment(), fdb, tunnel_to).into_iter();
+        flood.chain(routes.map(|route| route.flow(segment()))).collect()
+    }
+
     #[test]
     fn only_remote_ports_are_forwarded_to() {
         let expected = [
             "table=22,priority=1,dl_vlan=1,actions=pop_vlan,set_tunnel:70,output:2",
             "table=20,priority=2,dl_vlan=1,dl_dst=fa:00:00:00:00:02,actions=pop_vlan,set_tunnel:70,output:2",
         ];
-        let flows = forwarding(segment(), &fdb(&[1, 2]), false, tunnel_to);
+        let flows = forwarding(&fdb(&[1, 2]), false);
         assert_eq!(flows, expected.map(|text| text.parse::<Flow>().unwrap()));
     }
 
     #[test]
     fn the_database_is_recovered_from_its_flows() {
-        let flows = forwarding(segment(), &fdb(&[1, 2, 3]), true, tunnel_to);
+        let flows = forwarding(&fdb(&[1, 2, 3]), true);
         let endpoint_of = |port: OfPort| Some(host(port.get().try_into().unwrap()));
         assert_eq!(recover(&flows, endpoint_of), fdb(&[2, 3]));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::dvr::{self, Routing};
 use agent_pipeline::physical::ProviderSegment;
-use agent_pipeline::tunnel::{Learned, TunnelSegment};
+use agent_pipeline::tunnel::{Learned, Route, TunnelSegment};
 use agent_pipeline::{Ledger, Owner, direct, integration, physical, tunnel};
 use neutron_types::{LocalVlan, NetworkId};
 use ovs_lib::flow::OfPort;
@@ -30,6 +30,7 @@ struct Carried {
     link: Ends,
     /// Its peers, and their tunnel ports as far as those exist.
     tunnels: BTreeMap<Peer, Option<OfPort>>,
+    routes: BTreeSet<Route>,
 }
 
 /// The flows that depend on nothing but the configuration.
@@ -117,7 +118,8 @@ impl Segments {
         for (vlan, old) in self.carried.extract_if(.., is_gone) {
             for (_, ledger) in ledgers.iter_mut() {
                 ledger.remove(Owner::Segment(vlan));
-                ledger.remove(Owner::Forwarding(vlan));
+                ledger.remove(Owner::Flood(vlan));
+                old.routes.iter().for_each(|&route| ledger.remove(Owner::Route(vlan, route)));
             }
             overlay_changed |= matches!(old.path, Path::Tunnel(..));
             peers.leave(vlan);
@@ -131,6 +133,7 @@ impl Segments {
                 path,
                 link,
                 tunnels: BTreeMap::new(),
+                routes: BTreeSet::new(),
             });
             match path {
                 Path::Provider(bridge, tag) if is_new || carried.link != link => {
@@ -160,9 +163,14 @@ impl Segments {
                         let reachable = peers.reachable(kind, fdb);
                         carried.tunnels = reachable.map(|peer| (peer, port_to(&peer))).collect();
                         let tunnel_to = |endpoint| *carried.tunnels.get(&(kind, endpoint))?;
-                        let flows =
-                            tunnel::forwarding(segment, fdb, layout.has_arp_responder(), tunnel_to);
-                        ledgers[bridge].set(Owner::Forwarding(vlan), flows);
+                        let ledger = &mut ledgers[bridge];
+                        ledger.set(Owner::Flood(vlan), tunnel::flood(segment, fdb, tunnel_to));
+                        let routes = Route::all(fdb, layout.has_arp_responder(), tunnel_to);
+                        for &route in carried.routes.symmetric_difference(&routes) {
+                            let flow = routes.contains(&route).then(|| route.flow(segment));
+                            ledger.set(Owner::Route(vlan, route), flow);
+                        }
+                        carried.routes = routes;
                     }
                 }
                 _ => {}
