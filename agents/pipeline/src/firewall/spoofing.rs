@@ -1,11 +1,10 @@
 //! Anti-spoofing below IP, for the drivers that do not filter in the switch.
 
-use std::collections::BTreeSet;
-
 use ipnet::IpNet;
+use neutron_types::MacAddr;
 use ovs_lib::flow::{Field, Flow, Match, eth_type};
 
-use super::{Changes, Family, FilteredPort, Policy};
+use super::{AddressPair, Changes, Family, FilteredPort, Policy};
 use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, from, goto, icmpv6};
 use crate::tables::int;
 use crate::{Ledger, Owner};
@@ -35,34 +34,26 @@ fn flows(port: &FilteredPort) -> Vec<Flow> {
         // iptables does not see a frame with a priority tag, yet an access port would take it in.
         drop(int::MAC_SPOOF, 3, any().tagged().in_port(port.ofport)),
     ];
-    let claims = arp_senders(port, &sent()).chain(advertised_targets(port, &sent()));
+    let sources = port.sources().into_iter().chain(port.macs().into_iter().map(probe));
+    let claims = sources.map(|source| claim(sent(), source));
     flows.extend(claims.map(|claim| goto(int::ARP_SPOOF, 2, claim, int::MAC_SPOOF)));
     let macs = port.macs().into_iter();
     flows.extend(macs.map(|mac| goto(int::MAC_SPOOF, 2, sent().eth_src(mac), int::LOCAL_EGRESS)));
     flows
 }
 
-/// The ARP that a port may send. A probe for a duplicate address has no sender address.
-pub(super) fn arp_senders(
-    port: &FilteredPort,
-    base: &Match,
-) -> impl Iterator<Item = Match> + use<> {
-    let own = port.sources().into_iter().map(|pair| (pair.mac, pair.network));
-    let probes = port.macs().into_iter().map(|mac| (mac, Family::V4.unspecified()));
-    let arp = base.clone().eth_type(eth_type::ARP);
-    let senders = own.filter(|(_, network)| matches!(network, IpNet::V4(_))).chain(probes);
-    senders.map(move |(mac, network)| within(arp.clone().eth_src(mac), Field::ARP_SPA, network))
+/// The ARP or the neighbour advertisements by which a port may lay claim to one of its sources.
+pub(super) fn claim(base: Match, source: AddressPair) -> Match {
+    let AddressPair { mac, network } = source;
+    match network {
+        IpNet::V4(_) => within(base.eth_type(eth_type::ARP).eth_src(mac), Field::ARP_SPA, network),
+        IpNet::V6(_) => within(icmpv6(base, NEIGHBOUR_ADVERTISEMENT), Field::ND_TARGET, network),
+    }
 }
 
-/// The neighbour advertisements that a port may send.
-pub(super) fn advertised_targets(
-    port: &FilteredPort,
-    base: &Match,
-) -> impl Iterator<Item = Match> + use<> {
-    let networks: BTreeSet<_> = port.sources().into_iter().map(|pair| pair.network).collect();
-    let advertisement = icmpv6(base.clone(), NEIGHBOUR_ADVERTISEMENT);
-    let targets = networks.into_iter().filter(|network| matches!(network, IpNet::V6(_)));
-    targets.map(move |network| within(advertisement.clone(), Field::ND_TARGET, network))
+/// What a probe for a duplicate address claims: it has no sender address.
+pub(super) fn probe(mac: MacAddr) -> AddressPair {
+    AddressPair::new(mac, Family::V4.unspecified())
 }
 
 /// Requires an address field to lie in a prefix.

@@ -9,8 +9,10 @@ mod state;
 use std::collections::{BTreeMap, BTreeSet};
 
 use neutron_types::{LocalVlan, PortId};
+use ovs_lib::flow::OfPort;
 
 use self::delivery::Destination;
+use self::port::Source;
 use self::rules::{RuleSet, Search};
 use super::port::Address;
 use super::{Changes, FilteredPort, Policy, Remote};
@@ -24,6 +26,7 @@ pub struct Part(Purpose);
 enum Purpose {
     Base,
     Port(PortId),
+    Source(PortId, Source),
     Segment(LocalVlan),
     Destination(LocalVlan, Destination),
     Rules(RuleSet),
@@ -40,7 +43,7 @@ impl Part {
     pub(crate) fn subject(self) -> Subject {
         match self.0 {
             Purpose::Base => Subject::Host,
-            Purpose::Port(id) => Subject::Port(id),
+            Purpose::Port(id) | Purpose::Source(id, _) => Subject::Port(id),
             Purpose::Segment(vlan) | Purpose::Destination(vlan, _) => Subject::Segment(vlan),
             Purpose::Rules(set) => Subject::Rules(set.group),
             Purpose::Member(remote, _) => Subject::Members(remote),
@@ -64,9 +67,11 @@ pub struct OpenFlowFirewall {
     searchers: Index<Search, RuleSet>,
 }
 
-/// The shared flows that a port has a part in.
+/// The flows that a port has a part in.
 #[derive(Debug)]
 struct Links {
+    ofport: OfPort,
+    sources: Box<[Source]>,
     vlan: LocalVlan,
     destinations: Vec<Destination>,
     rule_sets: Vec<RuleSet>,
@@ -91,7 +96,7 @@ impl OpenFlowFirewall {
         for &id in &changes.ports {
             let flows = policy.port(id).map(|port| port::flows(policy, port));
             ledger.set(Purpose::Port(id).into(), flows.unwrap_or_default());
-            self.relink(policy, id, &mut stale);
+            self.relink(policy, id, &mut stale, ledger);
         }
         for vlan in stale.segments {
             let flow = delivery::segment(policy, vlan, &self.segments.ports(&vlan, policy));
@@ -122,11 +127,22 @@ impl OpenFlowFirewall {
         }
     }
 
-    fn relink(&mut self, policy: &Policy, id: PortId, stale: &mut Stale) {
+    fn relink(&mut self, policy: &Policy, id: PortId, stale: &mut Stale, ledger: &mut Ledger) {
         let old = self.ports.remove(&id);
         let new = policy.port(id).map(|port| Links::of(policy, port));
         for (links, linked) in [(&old, false), (&new, true)] {
-            let Some(Links { vlan, destinations, rule_sets }) = links else { continue };
+            let Some(Links { ofport, sources, vlan, destinations, rule_sets }) = links else {
+                continue;
+            };
+            // A port can have thousands, so those that stay are left alone.
+            let other = if linked { &old } else { &new };
+            let kept = other.as_ref().filter(|other| other.ofport == *ofport);
+            let is_kept =
+                |source| kept.is_some_and(|kept| kept.sources.binary_search(source).is_ok());
+            for &source in sources.iter().filter(|source| !is_kept(*source)) {
+                let flows = linked.then(|| source.flows(*ofport)).into_iter().flatten();
+                ledger.set(Purpose::Source(id, source).into(), flows);
+            }
             stale.segments.insert(self.segments.set(*vlan, id, linked));
             for &destination in destinations {
                 stale.destinations.insert(self.destinations.set((*vlan, destination), id, linked));
@@ -169,7 +185,13 @@ impl Links {
         let stateless = policy.is_stateless(port);
         let groups = port.groups.iter().filter(|_| policy.filters(port));
         let rule_sets = groups.map(|&group| RuleSet { group, stateless }).collect();
-        Self { vlan: port.vlan, destinations: Destination::of(policy, port), rule_sets }
+        Self {
+            ofport: port.ofport,
+            sources: Source::of(policy, port),
+            vlan: port.vlan,
+            destinations: Destination::of(policy, port),
+            rule_sets,
+        }
     }
 }
 

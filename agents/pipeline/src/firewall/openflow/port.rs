@@ -1,12 +1,13 @@
 //! The flows that one port has to itself.
 
-use ovs_lib::flow::{Action, Flow};
+use neutron_types::MacAddr;
+use ovs_lib::flow::{Action, Flow, OfPort};
 
 use super::base::accept;
 use super::state::{GROUP, SECOND, Stage, THIRD, View, rules_table};
 use crate::common::{any, from, unicast};
-use crate::firewall::spoofing::{advertised_targets, arp_senders};
-use crate::firewall::{Direction, FilteredPort, Limit, Policy};
+use crate::firewall::spoofing::{claim, probe};
+use crate::firewall::{AddressPair, Direction, Family, FilteredPort, Limit, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
 
 pub(super) fn flows(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
@@ -18,7 +19,7 @@ pub(super) fn flows(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
     if policy.filters(port) {
         let view = View::of_port(policy.is_stateless(port));
         let mut flows = vec![enter(Stage::Source, view, int::EGRESS_BASE)];
-        flows.extend(source_checks(port));
+
         flows.extend(Direction::BOTH.map(|direction| groups(port, direction)));
         flows
     } else {
@@ -30,22 +31,39 @@ pub(super) fn flows(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
     }
 }
 
-fn source_checks(port: &FilteredPort) -> Vec<Flow> {
-    let table = int::EGRESS_BASE;
-    let at = |stage: Stage| stage.matches().in_port(port.ofport);
-    let mut flows = Vec::new();
-    for pair in port.sources() {
-        let own = at(Stage::Source).eth_src(pair.mac).ip_src(pair.network);
-        flows.push(Flow::new(table, SECOND, own, Stage::OwnAddress.run(table)));
+/// One thing that a filtered port may send as.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Source {
+    Mac(MacAddr),
+    Address(AddressPair),
+}
+
+impl Source {
+    /// In ascending order.
+    pub(super) fn of(policy: &Policy, port: &FilteredPort) -> Box<[Self]> {
+        if !policy.filters(port) {
+            return Box::default();
+        }
+        let macs = port.macs().into_iter().map(Self::Mac);
+        macs.chain(port.sources().into_iter().map(Self::Address)).collect()
     }
-    for mac in port.macs() {
-        let own = at(Stage::Source).eth_src(mac);
-        flows.push(Flow::new(table, THIRD, own, Stage::OwnMac.run(table)));
+
+    pub(super) fn flows(self, ofport: OfPort) -> [Flow; 2] {
+        let table = int::EGRESS_BASE;
+        let at = |stage: Stage| stage.matches().in_port(ofport);
+        let (sent, claimed) = match self {
+            Self::Mac(mac) => {
+                let own = at(Stage::Source).eth_src(mac);
+                (Flow::new(table, THIRD, own, Stage::OwnMac.run(table)), probe(mac))
+            }
+            Self::Address(pair) => {
+                let own = at(Stage::Source).eth_src(pair.mac).ip_src(pair.network);
+                (Flow::new(table, SECOND, own, Stage::OwnAddress.run(table)), pair)
+            }
+        };
+        let stage = Family::of(claimed.network).pick(Stage::Source, Stage::Target);
+        [sent, Flow::new(table, SECOND, claim(at(stage), claimed), accept())]
     }
-    let claims = arp_senders(port, &at(Stage::Source));
-    let claims = claims.chain(advertised_targets(port, &at(Stage::Target)));
-    flows.extend(claims.map(|claim| Flow::new(table, SECOND, claim, accept())));
-    flows
 }
 
 /// Searches each of the port's groups in turn.
