@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use agent_pipeline::dvr::Routing;
 use agent_rpc::notify::{self, Interest, Notification};
+use agent_rpc::resources::ResourceType;
 use agent_rpc::{
     AgentState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription, Transport,
 };
@@ -34,6 +35,7 @@ pub(crate) struct Server {
     subscribed: Subscribed,
     has_answered: bool,
     pull_failure: Option<String>,
+    has_discovered: bool,
     calls: JoinSet<Option<Answer>>,
     instruments: Instruments,
 }
@@ -62,13 +64,6 @@ impl Server {
         if settings.layout.routing == Routing::Distributed {
             interest = interest.dvr();
         }
-        let mut calls = JoinSet::new();
-        let discoverer = plugin.clone();
-        calls.spawn(async move {
-            // Versions are also learned from every later pull, so a failure here costs little.
-            let _ = discoverer.discover_versions().await;
-            None
-        });
         Self {
             subscription: notify::subscribe(&transport, interest),
             transport,
@@ -82,7 +77,8 @@ impl Server {
             instruments,
             has_answered: false,
             pull_failure: None,
-            calls,
+            has_discovered: false,
+            calls: JoinSet::new(),
         }
     }
 
@@ -156,6 +152,7 @@ impl Server {
         if !matches!(self.subscribed, Subscribed::Yes) {
             return;
         }
+        self.discover_versions(host);
         let mut requests: Vec<_> = host.start_pulls().collect();
         // The server announces a port at the endpoint that the agent's record has.
         if self.heartbeat.as_ref().is_some_and(Heartbeat::is_registered) {
@@ -169,6 +166,22 @@ impl Server {
                 time.observe(kind, start.elapsed());
                 Some(answer)
             });
+        }
+    }
+
+    /// Versions are learned from pulls, but a host whose ports have all been pushed to it has pulled
+    /// none. Asking any sooner would only compete with the first sync for the server.
+    fn discover_versions(&mut self, host: &Host) {
+        if !self.has_discovered && host.has_wired_port() {
+            self.has_discovered = true;
+            let plugin = self.plugin();
+            if !plugin.versions().known().contains_key(&ResourceType::Port) {
+                self.calls.spawn(async move {
+                    // A failure costs little: any later pull teaches the same.
+                    let _ = plugin.discover_versions().await;
+                    None
+                });
+            }
         }
     }
 
@@ -231,7 +244,6 @@ async fn call(plugin: &PluginClient, request: Request) -> Answer {
     match request {
         Request::Pull(request) => {
             let result = plugin.pull(&request).await;
-
             Answer::Pull(request, result)
         }
         Request::TunnelSync(kind, local_ip) => {

@@ -17,6 +17,14 @@ use neutron_types::{AddressGroupId, PortId, SecurityGroupId};
 use ovs_lib::ovsdb::Vif;
 use tracing::warn;
 
+// The switch does nothing else while it commits a bundle, so one with thousands of addresses holds
+// up every other port. Those that only shut ports need are therefore rationed, at about 5 ms of
+// the switch's time a round.
+const PAIRS_PER_ROUND: usize = 128;
+const MEMBER_ADDRESSES_PER_ROUND: usize = 256;
+/// Waiting costs a port a second change of its tag, which a smaller group would not repay.
+const LARGE_GROUP: usize = 1024;
+
 #[derive(Debug)]
 pub(super) struct Filter {
     policy: Policy,
@@ -45,6 +53,8 @@ struct GroupCopy {
 struct MembersCopy {
     ports: BTreeSet<PortId>,
     is_current: bool,
+    /// How many addresses have been rationed out so far.
+    rationed: usize,
 }
 
 impl Filter {
@@ -104,6 +114,19 @@ impl Filter {
         }
     }
 
+    /// Cuts a port's address pairs down to a few more than it has now. Returns whether any were cut.
+    /// This is only for a port that is shut out until it has them all.
+    pub(super) fn ration_pairs(&self, id: PortId, port: &mut FilteredPort) -> bool {
+        let held = self.policy.port(id).map_or(0, |held| held.address_pairs.len());
+        let is_cut = self.delivers()
+            && port.address_pairs.len() > held + PAIRS_PER_ROUND
+            && self.policy.check(port).is_ok();
+        if is_cut {
+            port.address_pairs.truncate(held + PAIRS_PER_ROUND);
+        }
+        is_cut
+    }
+
     /// Filters a port by its groups as the cache has them now.
     pub(super) fn set_port(
         &mut self,
@@ -141,22 +164,40 @@ impl Filter {
         self.policy.set_port(id, None);
     }
 
-    /// Writes the flows for all that changed, and returns it for a driver outside the switch.
-    pub(super) fn compile(
+    /// Takes in the members of groups that have just become needed. Returns the ports that must
+    /// stay shut until a later call has taken in the rest, all of which `is_shut` allowed to.
+    pub(super) fn copy_members(
         &mut self,
         cache: &ResourceCache,
-        ledger: &mut Ledger,
-    ) -> firewall::Changes {
+        is_shut: impl Fn(PortId) -> bool,
+    ) -> BTreeSet<PortId> {
         if std::mem::take(&mut self.may_have_unused) {
             self.drop_unused();
         }
+        let (may_ration, mut waiting) = (self.delivers(), BTreeSet::new());
         for (&group, copy) in &mut self.memberships {
-            if !copy.is_current && cache.has_members(group) {
-                let ports = cache.members(group).map(|(port, _)| port).chain(copy.ports.clone());
-                ports.for_each(|port| copy.update(&mut self.policy, cache, group, port));
-                copy.is_current = true;
+            if copy.is_current || !cache.has_members(group) {
+                continue;
+            }
+            let names_it = |own| {
+                self.groups.get(own).is_some_and(|own| own.remotes.contains(&Remote::Group(group)))
+            };
+            let users = self.users.iter().filter(|(_, own)| own.iter().any(names_it));
+            let users = users.map(|(&id, _)| id);
+            let size: usize = cache.members(group).map(|(_, member)| address_count(member)).sum();
+            let is_large = size > LARGE_GROUP.max(copy.rationed + MEMBER_ADDRESSES_PER_ROUND);
+            if may_ration && is_large && users.clone().all(&is_shut) {
+                copy.ration(&mut self.policy, cache, group);
+                waiting.extend(users);
+            } else {
+                copy.complete(&mut self.policy, cache, group);
             }
         }
+        waiting
+    }
+
+    /// Writes the flows for all that changed, and returns it for a driver outside the switch.
+    pub(super) fn compile(&mut self, ledger: &mut Ledger) -> firewall::Changes {
         let changes = self.policy.take_changes();
         match &mut self.compiler {
             Compiler::Groups(compiler) => compiler.update(&self.policy, &changes, ledger),
@@ -217,6 +258,29 @@ impl Filter {
 }
 
 impl MembersCopy {
+    /// Copies the next few addresses. Members may change meanwhile: `complete` makes all right.
+    fn ration(&mut self, policy: &mut Policy, cache: &ResourceCache, group: SecurityGroupId) {
+        let (done, mut position) = (self.rationed, 0);
+        self.rationed += MEMBER_ADDRESSES_PER_ROUND;
+        for (port, member) in cache.members(group) {
+            let Some(room @ 1..) = self.rationed.checked_sub(position) else { break };
+            position += address_count(member);
+            if position > done {
+                let pairs = member.pairs.iter().take(room).map(address_pair);
+                let part = Member::new(member.addresses.iter().copied(), pairs);
+                policy.set_member(group, port, Some(part));
+                self.ports.insert(port);
+            }
+        }
+    }
+
+    fn complete(&mut self, policy: &mut Policy, cache: &ResourceCache, group: SecurityGroupId) {
+        let mut ports = self.ports.clone();
+        ports.extend(cache.members(group).map(|(port, _)| port));
+        ports.into_iter().for_each(|port| self.update(policy, cache, group, port));
+        (self.is_current, self.rationed) = (true, 0);
+    }
+
     fn update(
         &mut self,
         policy: &mut Policy,
@@ -233,6 +297,10 @@ impl MembersCopy {
         };
         policy.set_member(group, port, member);
     }
+}
+
+fn address_count(member: &resources::Member) -> usize {
+    member.addresses.len() + member.pairs.len()
 }
 
 fn copy_addresses(policy: &mut Policy, cache: &ResourceCache, id: AddressGroupId) {

@@ -188,14 +188,11 @@ impl Host {
         let is_shared = !(changes.networks.is_empty()
             && changes.security_groups.is_empty()
             && changes.qos_policies.is_empty());
-        for (id, port) in &self.ports {
-            if is_shared
-                || changes.ports.contains(id)
-                || port.patience.is_some_and(|end| end <= now)
-            {
-                self.dirty.insert(*id);
-            }
-        }
+        let is_affected =
+            |port: &LocalPort| is_shared || port.patience.is_some_and(|end| end <= now);
+        self.dirty
+            .extend(self.ports.iter().filter(|(_, port)| is_affected(port)).map(|(id, _)| id));
+        self.dirty.extend(changes.ports.iter().filter(|id| self.ports.contains_key(id)));
         let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
         let routers_changed = self.routers.as_ref().is_some_and(|routers| routers.is_changed);
         let trunks_changed =
@@ -229,7 +226,12 @@ impl Host {
         self.peers.planned();
         self.route_hosts(topology, links_changed);
         self.end_adoption();
-        self.filter.compile(&self.cache, &mut self.ledgers[BridgeId::INTEGRATION])
+        let is_shut = |id| self.ports.get(&id).is_some_and(LocalPort::is_untagged);
+        for id in self.filter.copy_members(&self.cache, is_shut) {
+            self.ports.entry(id).and_modify(|port| port.is_partial = true);
+            self.dirty.insert(id);
+        }
+        self.filter.compile(&mut self.ledgers[BridgeId::INTEGRATION])
     }
 
     /// When something is next due without any input.
@@ -293,6 +295,10 @@ impl Host {
 
     pub(crate) fn policy(&self) -> &Policy {
         self.filter.policy()
+    }
+
+    pub(crate) fn has_wired_port(&self) -> bool {
+        self.ports.values().any(|port| port.state.is_ok())
     }
 
     pub(crate) fn port_count(&self) -> usize {

@@ -17,8 +17,10 @@ pub(super) struct LocalPort {
     pub(super) state: Result<Live, Dead>,
     /// Whether its gate is open: the switch has confirmed its tag, and its filter is in place.
     pub(super) is_open: bool,
-    /// Whether its filter is in place, where that is outside the switch.
+    /// Whether its filter is in place, or will be with the next bundle.
     pub(super) is_protected: bool,
+    /// Whether some of its address pairs, or of its remote groups' members, wait for a later round.
+    pub(super) is_partial: bool,
     /// The MAC addresses of its address pairs, when it was last wired.
     pub(super) paired_macs: BTreeSet<MacAddr>,
     /// While its new groups are on their way, how long it may keep the old ones.
@@ -69,6 +71,7 @@ impl LocalPort {
             state: Err(Dead::Waiting),
             is_open: false,
             is_protected: false,
+            is_partial: false,
             paired_macs: BTreeSet::new(),
             patience: None,
             was_bound: false,
@@ -81,6 +84,11 @@ impl LocalPort {
 
     pub(super) fn wiring(&self) -> Option<Wiring> {
         self.state.as_ref().ok()?.wiring
+    }
+
+    /// Whether its VIF is on no local VLAN, and so carries nothing.
+    pub(super) fn is_untagged(&self) -> bool {
+        access_vlan(&self.vif).is_none()
     }
 
     /// Makes the port worth reporting again, unless the server already has it active.

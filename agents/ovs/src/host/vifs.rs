@@ -1,6 +1,6 @@
 //! The VIFs on the switch: which have come and gone, and the columns that each should have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use neutron_types::{LocalVlan, PortId};
@@ -23,8 +23,16 @@ const STEERING_HINT: &str = "tx-steering";
 pub(super) struct Vifs {
     tracker: PortTracker,
     integration_bridge: Option<RowId<BridgeRow>>,
-    /// The ports that the cache follows for us. A VIF is among them before its device exists.
+    /// What the tracker's scan was made from.
+    scanned: Replica,
+    /// The ports that have a VIF, even one whose device does not exist yet.
+    plugged: BTreeSet<PortId>,
+    /// The ports that the cache follows for us: those, and the members of trunks.
     watched: BTreeSet<PortId>,
+    /// The VIFs that are ready, but whose id is no port's.
+    misnamed: Vec<Vif>,
+    /// The ports whose columns have not been seen to be right since they or the database changed.
+    pub(super) unverified: BTreeSet<PortId>,
 }
 
 impl Vifs {
@@ -37,9 +45,7 @@ impl Vifs {
 
     /// Those that can never be wired: a second VIF for one port, or one whose id is no port's.
     pub(super) fn strangers(&self) -> impl Iterator<Item = &Vif> {
-        let scan = self.tracker.scan();
-        let misnamed = scan.ready.values().filter(|vif| port_id(vif).is_none());
-        misnamed.chain(&scan.duplicates).filter(|vif| self.is_ours(vif))
+        self.misnamed.iter().chain(&self.tracker.scan().duplicates).filter(|vif| self.is_ours(vif))
     }
 
     /// Those that are no port's VIF at present, each with its state and the reason.
@@ -80,15 +86,35 @@ impl Vifs {
 impl Host {
     /// Takes in the switch's VIFs.
     pub(crate) fn observe(&mut self, replica: &Replica, now: Instant) {
+        let in_trunks = self.observe_trunks(replica, now);
+        if !replica.shares_ports_with(&self.vifs.scanned) {
+            self.rescan(replica, now);
+        }
+        let mut present = self.vifs.plugged.clone();
+        present.extend(in_trunks);
+        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
+        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
+        self.vifs.watched = present;
+    }
+
+    fn rescan(&mut self, replica: &Replica, now: Instant) {
+        self.vifs.scanned = replica.clone();
         let bridges =
             ancillary_bridges(replica, &self.layout).chain([self.layout.integration_bridge()]);
         let scan = Scan::of(replica, bridges);
         self.vifs.integration_bridge =
             bridge_row(replica, &self.layout, BridgeId::INTEGRATION).map(|row| row.id);
 
-        let mut present: BTreeSet<_> =
-            scan.ready.values().chain(scan.not_ready.values()).filter_map(port_id).collect();
-        present.extend(self.observe_trunks(replica, now));
+        self.vifs.misnamed.clear();
+        let mut plugged = Vec::new();
+        for vif in scan.ready.values().chain(scan.not_ready.values()) {
+            match port_id(vif) {
+                Some(id) => plugged.push(id),
+                None => self.vifs.misnamed.extend(vif.ofport.map(|_| vif.clone())),
+            }
+        }
+        self.vifs.plugged = plugged.into_iter().collect();
+        self.vifs.unverified.clone_from(&self.vifs.plugged);
         let diff = self.vifs.tracker.begin(scan);
         // From here on the changes live in the host's state, which a failed pass does not roll back.
         self.vifs.tracker.complete();
@@ -105,10 +131,6 @@ impl Host {
                 None => {}
             }
         }
-        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
-        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
-        self.vifs.watched = present;
-
         self.tally.added.extend(diff.added.into_keys());
         self.tally.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
         self.tally.removed.extend(diff.removed.into_keys());
@@ -148,20 +170,23 @@ impl Host {
     }
 
     /// Adds the edits that put each VIF on its local VLAN, or else on the dead one.
-    pub(crate) fn plan_vifs(&self, batch: &mut Batch, replica: &Replica) {
+    pub(crate) fn plan_vifs(&mut self, batch: &mut Batch, replica: &Replica) {
         // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
         self.vifs
             .strangers()
             .chain(self.vifs.without_device(replica))
             .for_each(|vif| park(batch, vif));
-        for (&id, port) in self.ports.iter().filter(|(_, port)| !port.is_ancillary) {
+        let mut records = BTreeMap::new();
+        let unverified = self.vifs.unverified.iter().filter_map(|id| self.ports.get_key_value(id));
+        for (&id, port) in unverified.filter(|(_, port)| !port.is_ancillary) {
             match self.vlans.by_port(id) {
                 _ if port.is_evicted => {
                     info!("removing {}: port {id} is now active on another host", port.vif.name);
                     batch.delete_port(port.vif.port);
                 }
                 Some(mapping) if port.is_protected => {
-                    tag(batch, &port.vif, mapping);
+                    let record = records.entry(mapping.vlan).or_insert_with(|| record(mapping));
+                    tag(batch, &port.vif, mapping.vlan, record);
                     let hints = self.cache.port(id).found().map(|record| &record.other_config);
                     steer(
                         batch,
@@ -172,6 +197,9 @@ impl Host {
                 }
                 _ => park(batch, &port.vif),
             }
+        }
+        if batch.is_empty() {
+            self.vifs.unverified.clear();
         }
     }
 
@@ -204,11 +232,10 @@ fn park(batch: &mut Batch, vif: &Vif) {
     }
 }
 
-fn tag(batch: &mut Batch, vif: &Vif, mapping: &LocalVlanMapping) {
-    if access_vlan(vif) != Some(mapping.vlan) {
-        batch.edit(vif.port).vlan(Vlan::access(mapping.vlan.get()));
+fn tag(batch: &mut Batch, vif: &Vif, vlan: LocalVlan, record: &Record) {
+    if access_vlan(vif) != Some(vlan) {
+        batch.edit(vif.port).vlan(Vlan::access(vlan.get()));
     }
-    let record = record(mapping);
     if record.iter().any(|(key, value)| vif.other_config.get(key) != value.as_deref()) {
         let absent = record.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key);
         let present = record.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
@@ -217,7 +244,9 @@ fn tag(batch: &mut Batch, vif: &Vif, mapping: &LocalVlanMapping) {
 }
 
 /// What a VIF's `other_config` says of its segment.
-pub(super) fn record(mapping: &LocalVlanMapping) -> [(&'static str, Option<String>); 5] {
+type Record = [(&'static str, Option<String>); 5];
+
+pub(super) fn record(mapping: &LocalVlanMapping) -> Record {
     let segment = &mapping.segment;
     [
         (NETWORK_KEY, Some(segment.network.to_string())),

@@ -29,6 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Host {
     pub(super) fn reconsider(&mut self, id: PortId, topology: &Topology, now: Instant) {
+        self.vifs.unverified.insert(id);
         self.touch_segment(id);
         let state = self.decide(id, topology, now);
         self.touch_segment(id);
@@ -75,7 +76,7 @@ impl Host {
         if !keep_groups {
             self.filter.remove_port(id);
         }
-        self.ports.entry(id).and_modify(|port| port.patience = None);
+        self.ports.entry(id).and_modify(|port| (port.patience, port.is_partial) = (None, false));
     }
 
     /// A segment's routing depends on all its ports.
@@ -139,12 +140,15 @@ impl Host {
             self.extensions.set_port(&wired, &mut self.ledgers[BridgeId::INTEGRATION]);
         }
 
+        let is_partial = local.is_untagged() && self.filter.ration_pairs(id, &mut filtered);
         let deadline = local.patience.unwrap_or(now + PATIENCE);
         local.patience = (!is_complete && now < deadline).then_some(deadline);
         match local.patience {
             Some(_) => self.filter.set_port_with_old_groups(id, filtered)?,
             None => self.filter.set_port(&self.cache, id, filtered)?,
         }
+        self.dirty.extend(is_partial.then_some(id));
+        local.is_partial = is_partial;
         Ok(Live { presence, wiring: Some(Wiring { vlan: attached.vlan, path }) })
     }
 
@@ -189,7 +193,9 @@ impl Host {
                 self.tally.repaired_tags += 1;
                 warn!("repaired the VLAN of port {id} ({}), which was altered", port.vif.name);
             }
-            port.is_protected = protection(id).is_safe();
+            let is_protected = protection(id).is_safe() && !port.is_partial;
+            let was_protected = std::mem::replace(&mut port.is_protected, is_protected);
+            self.vifs.unverified.extend((was_protected != port.is_protected).then_some(id));
             let was_open = std::mem::replace(&mut port.is_open, is_tagged && port.is_protected);
             if let Some(routers) = self.routers.as_mut().filter(|_| was_open != port.is_open) {
                 routers.dirty.extend(vlan);

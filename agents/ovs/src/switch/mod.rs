@@ -135,7 +135,8 @@ impl Switch {
         for (_, writer) in self.writers.iter_mut() {
             self.is_unsettled |= writer.refresh();
         }
-        if self.is_unsettled {
+        // Waiting for a switch that has gone would keep the heartbeat and the probes from saying so.
+        if self.is_unsettled && self.writers[BridgeId::INTEGRATION].connection().is_ok() {
             self.apply(Batch::new()).await?;
         }
         Ok(self.database.replica())
@@ -147,7 +148,7 @@ impl Switch {
         self.apply_while(batch, bridge).await
     }
 
-    /// Waiting on a switch that has gone would keep the heartbeat and the probes from saying so.
+    /// Gives up as soon as the database, or `bridge`, is lost.
     async fn apply_while(
         &mut self,
         batch: Batch,

@@ -87,12 +87,14 @@ pub(super) fn stray_links<'a>(
     let has_outer_end =
         |suffix| replica.port_named(&format!("{}{suffix}", names::PHYSICAL_END)).is_some();
     let bridge = bridge_row(replica, layout, BridgeId::INTEGRATION);
-    let ports = bridge.into_iter().flat_map(|bridge| replica.ports_of(bridge));
-    ports.filter(move |port| {
-        let is_link = port.name == layout.tunnel_patch
-            || port.name.strip_prefix(names::INTEGRATION_END).is_some_and(has_outer_end);
-        is_link && layout.links().all(|(_, link)| link.inner != port.name)
-    })
+    let links = bridge.into_iter().flat_map(move |bridge| {
+        let tunnel = replica.ports_with_prefix(bridge, &layout.tunnel_patch);
+        let physical = replica.ports_with_prefix(bridge, names::INTEGRATION_END);
+        tunnel.filter(|port| port.name == layout.tunnel_patch).chain(physical.filter(move |port| {
+            port.name.strip_prefix(names::INTEGRATION_END).is_some_and(has_outer_end)
+        }))
+    });
+    links.filter(|port| layout.links().all(|(_, link)| link.inner != port.name))
 }
 
 pub(crate) struct TunnelPort<'a> {

@@ -145,7 +145,8 @@ fn patches<'a>(
 ) -> impl Iterator<Item = &'a PortRow> + use<'a> {
     let is_patch =
         |port: &PortRow| replica.interfaces_of(port).all(|interface| interface.kind == "patch");
-    replica.ports_of(bridge).filter(move |port| is_patch_name(&port.name) && is_patch(port))
+    let named = [PARENT, SUBPORT].map(|kind| replica.ports_with_prefix(bridge, kind));
+    named.into_iter().flatten().filter(move |port| is_patch_name(&port.name) && is_patch(port))
 }
 
 /// Whether a trunk bridge has no port but its own and our patches.

@@ -121,7 +121,9 @@ impl World {
         self.tunnels =
             self.host.wanted_tunnels().into_iter().map(|peer| (peer, tunnel_port(peer))).collect();
         for (&n, vif) in &mut self.vifs {
-            let Some(mapping) = self.host.vlans.by_port(port_id(n)) else {
+            let is_protected =
+                self.host.ports.get(&port_id(n)).is_some_and(|port| port.is_protected);
+            let Some(mapping) = self.host.vlans.by_port(port_id(n)).filter(|_| is_protected) else {
                 vif.tag = Some(LocalVlan::DEAD_TAG);
                 continue;
             };
