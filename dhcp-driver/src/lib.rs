@@ -19,6 +19,7 @@ pub use dnsmasq::fuzzing;
 pub use driver::{DhcpDriver, Outcome};
 pub use error::Error;
 pub use inspect::Presence;
+pub use ipnet::IpNet;
 pub use network::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
     Server, Subnet,

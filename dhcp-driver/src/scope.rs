@@ -147,7 +147,7 @@ impl Network {
 }
 
 /// A tenant's value that was left out, because it could not be written safely.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Omission {
     owner: String,
     what: String,

@@ -29,8 +29,9 @@ pub fn leases(
     ranges: Vec<IpNet>,
     capacity: u32,
 ) -> (Vec<IpAddr>, String) {
-    let ended = leases::stale(file, previous, host);
-    let seed = leases::seed(file, host, &Pool { ranges, capacity }, &ended);
+    let reassigned = leases::Reassigned::default().after(previous, host);
+    let ended = leases::stale(file, host, &reassigned);
+    let seed = leases::seed(file, host, &Pool { ranges, capacity }, &reassigned);
     (ended.iter().map(|lease| lease.address).collect(), seed)
 }
 

@@ -2,16 +2,18 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use neutron_types::NetworkId;
+use tokio::time::sleep;
 use tracing::warn;
 use uuid::Uuid;
 
 use super::arguments::{self, Pool};
-use super::leases::{self, Lease};
+use super::leases::{self, Lease, Reassigned};
 use super::{Running, file};
 use crate::host::{Namespace, files};
-use crate::process::{Daemon, Invocation, Process, Program, Respawn};
+use crate::process::{Daemon, Invocation, Process, Program, Respawn, Unrest};
 use crate::scope::Scope;
 use crate::{Error, Settings};
 
@@ -19,6 +21,9 @@ use crate::{Error, Settings};
 /// copy that file anew at each start, so its times alone would call for needless restarts.
 /// It is set even if there is no such file, and so marks a dnsmasq that this driver started.
 const DIGEST_VARIABLE: &str = "DNSMASQ_CONFIG_DIGEST";
+
+/// The pauses between looks for a RELEASE's effect. A busy kernel delivers even a local packet late.
+const RELEASE_PAUSES_MS: [u64; 5] = [0, 2, 20, 100, 400];
 
 /// All that a dnsmasq is given at its start, and cannot be told later.
 pub(crate) struct Instance {
@@ -64,6 +69,22 @@ impl Instance {
 
     pub(super) fn read(&self, name: &str) -> Result<String, Error> {
         files::read(&self.directory.join(name)).map(Option::unwrap_or_default)
+    }
+
+    pub(super) fn reassigned(&self) -> Result<Reassigned, Error> {
+        self.read(file::UNREAD).map(|text| Reassigned::parse(&text))
+    }
+
+    /// Whether these leases, which have just been released, leave its lease file.
+    pub(super) async fn lets_go(&self, ended: &[Lease], process: &Process) -> Result<bool, Error> {
+        for pause in RELEASE_PAUSES_MS {
+            sleep(Duration::from_millis(pause)).await;
+            let Ok(held) = process.at_rest(|| self.read(file::LEASES)).await else { break };
+            if !leases::all(&held?).any(|lease| ended.contains(&lease)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn config_digest(&self) -> String {
@@ -112,22 +133,20 @@ impl Instance {
         Invocation::new(Program::Dnsmasq.name(), args).run(Some(namespace)).await
     }
 
-    /// Starts dnsmasq on the files as they are, less the leases that have `ended`.
-    pub(super) async fn start(
-        &self,
-        namespace: &Namespace,
-        ended: &[Lease],
-    ) -> Result<Process, Error> {
-        // On a full disk, this is the room for the pid file.
+    /// Starts dnsmasq on the files as they are, less the leases that have ended.
+    pub(super) async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
+        let (leases, host) = (self.read(file::LEASES)?, self.read(file::HOST)?);
+        let seed = leases::seed(&leases, &host, &self.pool, &self.reassigned()?);
+        let store = || files::replace(&self.directory.join(file::LEASES), &seed);
+        let stored = store();
+        // On a full disk, this is the room for the seed and the pid file.
         files::remove(&self.directory.join(file::UNREAD))?;
-        let seed =
-            leases::seed(&self.read(file::LEASES)?, &self.read(file::HOST)?, &self.pool, ended);
-        if let Err(error) = files::replace(&self.directory.join(file::LEASES), &seed) {
+        if let Err(error) = stored.or_else(|_| store()) {
             warn!("starting dnsmasq with the leases that it had: {error}");
         }
         let digest = Some((DIGEST_VARIABLE, self.config_digest()));
         let process = self.daemon.start(namespace, digest).await?;
-        if !process.settle().await {
+        if process.at_rest(|| ()).await == Err(Unrest::Lost) {
             return Err(Error::process(self.name(), "died while reading its files"));
         }
         Ok(process)
@@ -142,6 +161,6 @@ impl Respawn for Instance {
     async fn respawn(&self) -> Result<Process, Error> {
         let namespace = Namespace::require(self.network)?;
         self.daemon.evict(self.kill_scripts(), Some(&namespace)).await?;
-        self.start(&namespace, &[]).await
+        self.start(&namespace).await
     }
 }

@@ -3,7 +3,8 @@
 //! dnsmasq refuses to renew a lease that it does not know, and withholds an address for as long
 //! as it believes another client to hold it. It reads the file only when it starts.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
 use std::net::IpAddr;
 
 use neutron_types::MacAddr;
@@ -50,30 +51,61 @@ fn by_address(host: &str) -> HashMap<IpAddr, Entry<'_>> {
     entries(host).map(|entry| (entry.address, entry)).collect()
 }
 
-/// The leases that must end when the `host` file changes from `previous` to `host`.
-pub(super) fn stale(leases: &str, previous: &str, host: &str) -> Vec<Lease> {
-    let (before, now) = (by_address(previous), by_address(host));
+/// The IPv6 addresses that have a new owner. An IPv6 lease does not record the MAC, so any lease
+/// of one of these may be the former owner's, who can take it until dnsmasq has read the change.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Reassigned(BTreeSet<IpAddr>);
+
+impl Reassigned {
+    pub(super) fn parse(text: &str) -> Self {
+        Self(text.lines().filter_map(|line| line.parse().ok()).collect())
+    }
+
+    /// What these become when the `host` file changes from `previous` to `host`.
+    pub(super) fn after(&self, previous: &str, host: &str) -> Self {
+        let before = by_address(previous);
+        let is_reassigned = |entry: &Entry| {
+            self.0.contains(&entry.address)
+                || before.get(&entry.address).is_none_or(|old| old.mac != entry.mac)
+        };
+        let ipv6 = entries(host).filter(|entry| entry.address.is_ipv6());
+        Self(ipv6.filter(is_reassigned).map(|entry| entry.address).collect())
+    }
+}
+
+impl fmt::Display for Reassigned {
+    /// Never empty, so that its file takes up room on the disk.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|address| writeln!(f, "{address}"))?;
+        writeln!(f)
+    }
+}
+
+pub(super) fn all(leases: &str) -> impl Iterator<Item = Lease> {
+    whole_lines(leases).filter_map(Lease::parse)
+}
+
+/// The leases that must end under this `host` file.
+pub(super) fn stale(leases: &str, host: &str, reassigned: &Reassigned) -> Vec<Lease> {
+    let owners = by_address(host);
     let is_valid = |lease: &Lease| {
-        now.get(&lease.address).is_some_and(|entry| {
-            if lease.address.is_ipv4() {
+        owners.get(&lease.address).is_some_and(|entry| match lease.address {
+            IpAddr::V4(_) => {
                 lease.mac() == Some(entry.mac) || entry.has_client_id(&lease.client_id)
-            } else {
-                // An IPv6 lease does not record the MAC, so only a change of owner shows.
-                before.get(&lease.address).is_some_and(|old| old.mac == entry.mac)
             }
+            IpAddr::V6(_) => !reassigned.0.contains(&lease.address),
         })
     };
-    whole_lines(leases).filter_map(Lease::parse).filter(|lease| !is_valid(lease)).collect()
+    all(leases).filter(|lease| !is_valid(lease)).collect()
 }
 
 /// The lease file to start with: every IPv4 address is leased to its port for ever, until the
-/// guest renews. IPv6 leases cannot be made up, so those that are not `ended` are carried over.
-pub(super) fn seed(leases: &str, host: &str, pool: &Pool, ended: &[Lease]) -> String {
+/// guest renews. IPv6 leases cannot be made up, so those that still hold are carried over.
+pub(super) fn seed(leases: &str, host: &str, pool: &Pool, reassigned: &Reassigned) -> String {
     let duid = whole_lines(leases).find(|line| line.starts_with("duid "));
     let granted: HashMap<IpAddr, &str> = whole_lines(leases)
-        .filter_map(|line| {
-            Some((Lease::parse(line).filter(|it| !ended.contains(it))?.address, line))
-        })
+        .filter_map(|line| Some((Lease::parse(line)?.address, line)))
+        .filter(|(address, _)| !reassigned.0.contains(address))
         .collect();
     let lines = entries(host)
         .filter(|entry| pool.ranges.iter().any(|range| range.contains(&entry.address)))
@@ -103,7 +135,8 @@ mod tests {
         9 fa:16:3e:00:00:08 10.0.0.8 cut 0";
 
     fn stale_addresses(host: &str) -> Vec<String> {
-        stale(LEASES, HOST, host).iter().map(|lease| lease.address.to_string()).collect()
+        let reassigned = Reassigned::default().after(HOST, host);
+        stale(LEASES, host, &reassigned).iter().map(|lease| lease.address.to_string()).collect()
     }
 
     #[test]
@@ -114,16 +147,29 @@ mod tests {
     }
 
     #[test]
+    fn an_address_stays_reassigned_through_later_changes_until_it_is_gone() {
+        let reused = HOST.replace(":01,", ":11,");
+        let first = Reassigned::default().after(HOST, &reused);
+        assert_eq!(first.to_string(), "fd00::1\nfd00::2\n\n");
+        let stored = Reassigned::parse(&first.to_string());
+        assert_eq!(stored.after(&reused, &reused), first);
+        assert_eq!(stored.after(&reused, "").to_string(), "\n");
+    }
+
+    #[test]
     fn the_seed_holds_what_is_served_here_and_no_more_than_fits() {
         let ranges = vec!["10.0.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()];
         let mut pool = Pool { ranges, capacity: 9 };
         let (first, second) =
             ("0 fa:16:3e:00:00:01 10.0.0.1 * *\n", "0 fa:16:3e:00:00:02 10.0.0.2 * *\n");
         let ipv6 = "9 7 fd00::2 a 00:03";
-        assert_eq!(seed(LEASES, HOST, &pool, &[]), format!("duid 00:01\n{first}{ipv6}\n{second}"));
-        let ended = [Lease::parse(ipv6).unwrap()];
+        let (none, ended) = (Reassigned::default(), Reassigned::parse("fd00::2"));
+        assert_eq!(
+            seed(LEASES, HOST, &pool, &none),
+            format!("duid 00:01\n{first}{ipv6}\n{second}")
+        );
         assert_eq!(seed(LEASES, HOST, &pool, &ended), format!("duid 00:01\n{first}{second}"));
         pool.capacity = 1;
-        assert_eq!(seed("", HOST, &pool, &[]), first);
+        assert_eq!(seed("", HOST, &pool, &none), first);
     }
 }

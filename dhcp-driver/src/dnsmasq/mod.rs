@@ -1,6 +1,8 @@
 //! One dnsmasq: its files, its command line and its leases.
 
 mod arguments;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hosts;
 mod instance;
 mod leases;
@@ -28,7 +30,8 @@ pub(crate) mod file {
     pub(super) const ADDN_HOSTS: &str = "addn_hosts";
     pub(super) const OPTS: &str = "opts";
     pub(super) const LEASES: &str = "leases";
-    /// Present while dnsmasq may not have read the files as they are.
+    /// Present until dnsmasq has read the files as they are, and let go of the leases that ended.
+    /// It holds a [`Reassigned`](super::leases::Reassigned).
     pub(super) const UNREAD: &str = ".unread";
 }
 

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use ipnet::{IpNet, Ipv4Net};
+
 use super::hosts::literal;
 use super::text::{self, LONGEST_LINE};
 use crate::scope::{Omission, Scope};
@@ -9,6 +11,10 @@ use crate::{HostRoute, IpVersion, Ipv6Mode, Port, Settings, Subnet, metadata};
 
 /// Microsoft's number for the classless static route option.
 const MICROSOFT_ROUTES: &str = "249";
+/// dnsmasq drops a longer DHCPv4 option, rather than split it.
+const LONGEST_OPTION: usize = 255;
+/// What a line has left for routes, after its tag and the option's name.
+const ROOM_FOR_ROUTES: usize = LONGEST_LINE - 80;
 
 struct Lines<'a> {
     lines: Vec<String>,
@@ -91,15 +97,21 @@ impl Lines<'_> {
             !other.is_ipv6() && other.cidr != subnet.cidr && other.segment_id == subnet.segment_id
         });
         let metadata = metadata_nexthop(scope, settings, subnet, gateway);
-        let mut routes: Vec<String> = neighbours
-            .map(|other| format!("{},{}", other.cidr, Ipv4Addr::UNSPECIFIED))
-            .chain(host_routes.iter().map(|it| format!("{},{}", it.destination, it.nexthop)))
-            .chain(metadata.map(|nexthop| format!("{}/32,{nexthop}", metadata::ADDRESS_V4)))
+        let mut routes: Vec<HostRoute> = neighbours
+            .map(|other| HostRoute::new(other.cidr, Ipv4Addr::UNSPECIFIED.into()))
+            .chain(host_routes.into_iter().copied())
+            .chain(metadata.map(|it| HostRoute::new(IpAddr::V4(metadata::ADDRESS_V4).into(), it)))
             .collect();
 
         if !routes.is_empty() {
             // A client that gets these routes ignores the router option (RFC 3442).
-            routes.extend(gateway.map(|gateway| format!("0.0.0.0/0,{gateway}")));
+            routes.extend(gateway.map(|it| HostRoute::new(IpNet::V4(Ipv4Net::default()), it)));
+            let (wanted, routes) = (routes.len(), fit(&routes));
+            if routes.len() < wanted {
+                let surplus = format!("{} routes", wanted - routes.len());
+                let reason = "a DHCP option has no room for them";
+                self.omissions.push(Omission::of_subnet(subnet.id, &surplus, reason));
+            }
             self.subnet_option(subnet, "classless-static-route", routes.clone());
             self.subnet_option(subnet, MICROSOFT_ROUTES, routes);
         }
@@ -123,6 +135,21 @@ impl Lines<'_> {
             }
         }
     }
+}
+
+/// The text of as many routes as one option has room for. The last matter most.
+fn fit(routes: &[HostRoute]) -> Vec<String> {
+    let (mut bytes, mut letters) = (0, 0);
+    let fitting = routes.iter().rev().map_while(|HostRoute { destination, nexthop }| {
+        let text = format!("{destination},{nexthop}");
+        // The prefix's length, its significant bytes, and the router.
+        bytes += 1 + usize::from(destination.prefix_len().div_ceil(8)) + 4;
+        letters += 1 + text.len();
+        (bytes <= LONGEST_OPTION && letters <= ROOM_FOR_ROUTES).then_some(text)
+    });
+    let mut texts = Vec::from_iter(fitting);
+    texts.reverse();
+    texts
 }
 
 /// Where guests of an IPv4 subnet should send metadata requests.

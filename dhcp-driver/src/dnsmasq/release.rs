@@ -10,6 +10,9 @@ use crate::Error;
 use crate::host::Device;
 use crate::host::netlink::Netlink;
 
+/// dnsmasq's socket buffer holds this many RELEASE messages with room to spare.
+pub(super) const AT_ONCE: usize = 32;
+
 const ALL_DHCPV6_SERVERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 1, 2);
 
 /// Sends a RELEASE for each lease. Must run in the device's namespace.

@@ -6,17 +6,14 @@ use std::sync::Arc;
 use rustix::process::Signal;
 use tracing::{debug, info, warn};
 
-use super::leases::{self, Lease};
+use super::leases;
 use super::{Instance, Tables, file, release, same_table};
 use crate::host::files::{self, Staged};
 use crate::host::{Device, Namespace};
-use crate::process::{Process, Supervised};
+use crate::process::{Process, Supervised, Unrest};
 use crate::scope::{Omission, Scope, Slot};
 use crate::site::{Care, Pass};
 use crate::{Error, Outcome, Settings};
-
-/// dnsmasq's socket buffer holds this many RELEASE messages with room to spare.
-const RELEASES_AT_ONCE: usize = 32;
 
 const ELSEWHERE: &str = "it is in another namespace";
 const RECONFIGURED: &str = "its configuration file has changed";
@@ -59,9 +56,9 @@ impl Server {
             && let Some(process) = self.instance.daemon.find()?
         {
             debug!("found dnsmasq {}", process.pid);
-            if self.instance.may_be_behind(&process) {
+            if self.instance.may_be_behind(&process) && !self.unread().exists() {
                 // Its agent may have been stopped short of SIGHUP. An empty mark fits a full disk.
-                files::replace(&self.instance.directory.join(file::UNREAD), "")?;
+                files::replace(&self.unread(), "")?;
             }
             *running = Some(pass.supervisor.watch(self.instance.clone(), process));
         }
@@ -77,10 +74,9 @@ impl Server {
     ) -> Result<Outcome, Error> {
         let (instance, namespace) = (&self.instance, &pass.namespace);
         let staged = self.stage()?;
-        let ended = leases::stale(&instance.read(file::LEASES)?, &self.previous, &self.tables.host);
         let Some(live) = running.as_ref().filter(|it| it.process().is_alive()) else {
             staged.into_iter().try_for_each(Staged::commit)?;
-            return self.start(running, pass, &ended).await.map(|()| Outcome::Started);
+            return self.start(running, pass).await.map(|()| Outcome::Started);
         };
 
         let process = live.process();
@@ -88,28 +84,21 @@ impl Server {
         // A restart that cannot succeed must not take the old server down, nor hold up new ports.
         let mut reason = self.reason_to_restart(live, first, pass);
         let rehearsal = if reason.is_some() { instance.rehearse(namespace).await } else { Ok(()) };
-        let unread = instance.directory.join(file::UNREAD);
+        let keep = reason.is_none() || rehearsal.is_err();
+        if !keep && staged.is_empty() {
+            // On a full disk the new dnsmasq could not write its pid file.
+            self.stage_mark()?.commit()?;
+        }
+        staged.into_iter().try_for_each(Staged::commit)?;
         let mut outcome = Outcome::Unchanged;
-        if reason.is_none() || rehearsal.is_err() {
-            // An IPv6 lease can be seen to be stale only while the old `host` file is there.
-            let released = self.release(&ended, &process, namespace).await?;
-            let reload = !staged.is_empty() || unread.exists();
-            staged.into_iter().try_for_each(Staged::commit)?;
-            reason = if !released {
-                Some("it keeps a lease that has ended")
-            } else if reload {
+        if keep {
+            reason = if self.unread().exists() {
                 outcome = Outcome::Reloaded;
                 self.reload(&process, namespace).await?
             } else {
-                None
+                self.end_leases(&instance.read(file::LEASES)?, &process, namespace).await?
             };
             rehearsal?;
-        } else {
-            // On a full disk the new dnsmasq could not write its pid file.
-            if staged.is_empty() {
-                files::replace(&unread, "\n")?;
-            }
-            staged.into_iter().try_for_each(Staged::commit)?;
         }
 
         let Some(reason) = reason else {
@@ -122,7 +111,7 @@ impl Server {
         process
             .end(&[Signal::TERM, Signal::KILL], instance.kill_scripts(), Some(namespace))
             .await?;
-        self.start(running, pass, &ended).await.map(|()| Outcome::Restarted)
+        self.start(running, pass).await.map(|()| Outcome::Restarted)
     }
 
     /// What a first pass would do to dnsmasq. `reason` is one to restart it that is known already.
@@ -145,7 +134,7 @@ impl Server {
         }
         let is_behind = !self.changed_tables()?.is_empty()
             || instance.may_be_behind(&process)
-            || instance.directory.join(file::UNREAD).exists();
+            || self.unread().exists();
         Ok(is_behind.then(|| "dnsmasq would reload its files".into()))
     }
 
@@ -161,15 +150,23 @@ impl Server {
 
     /// Stages the tables that differ, led by the mark that dnsmasq has yet to read them.
     fn stage(&self) -> Result<Vec<Staged>, Error> {
-        let directory = &self.instance.directory;
         let mut staged = Vec::new();
         for (path, text) in self.changed_tables()? {
             staged.push(Staged::new(&path, text)?);
         }
         if !staged.is_empty() {
-            staged.insert(0, Staged::new(&directory.join(file::UNREAD), "\n")?);
+            staged.insert(0, self.stage_mark()?);
         }
         Ok(staged)
+    }
+
+    fn unread(&self) -> PathBuf {
+        self.instance.directory.join(file::UNREAD)
+    }
+
+    fn stage_mark(&self) -> Result<Staged, Error> {
+        let reassigned = self.instance.reassigned()?.after(&self.previous, &self.tables.host);
+        Staged::new(&self.unread(), &reassigned.to_string())
     }
 
     fn reason_to_restart(
@@ -201,55 +198,49 @@ impl Server {
         namespace: &Namespace,
     ) -> Result<Option<&'static str>, Error> {
         process.signal(Signal::HUP, self.instance.kill_scripts(), Some(namespace)).await?;
-        if !process.settle().await {
+        // Only from here on can no former owner take a lease. And only at rest does dnsmasq's
+        // file have them all: it empties the file to rewrite it, for IPv6 after it has replied.
+        let leases = match process.at_rest(|| self.instance.read(file::LEASES)).await {
+            Ok(leases) => leases?,
             // Version 2.90 does this once it has served a port that has extra options.
-            return Ok(Some("it did not survive a reload"));
+            Err(Unrest::Lost) => return Ok(Some("it did not survive a reload")),
+            Err(Unrest::Busy) => return Ok(Some("it is too busy to finish a reload")),
+        };
+        let reason = self.end_leases(&leases, process, namespace).await?;
+        if reason.is_none() {
+            files::remove(&self.unread())?;
         }
-        files::remove(&self.instance.directory.join(file::UNREAD))?;
-
-        // A departing guest may have renewed since we looked.
-        let host = &self.tables.host;
-        let ended = leases::stale(&self.instance.read(file::LEASES)?, host, host);
-        let released = self.release(&ended, process, namespace).await?;
-        Ok((!released).then_some("it keeps a lease that has ended"))
+        Ok(reason)
     }
 
-    /// Whether dnsmasq let go of these leases.
-    async fn release(
+    /// Releases the stale ones of these leases. Returns a reason to restart dnsmasq if it keeps any.
+    async fn end_leases(
         &self,
-        ended: &[Lease],
+        leases: &str,
         process: &Process,
         namespace: &Namespace,
-    ) -> Result<bool, Error> {
-        if ended.is_empty() {
-            return Ok(true);
-        }
-        let duid = leases::server_duid(&self.instance.read(file::LEASES)?).unwrap_or_default();
-        for batch in ended.chunks(RELEASES_AT_ONCE) {
-            let (device, batch, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
-            if let Err(error) = namespace.enter(move || release::send(&device, &batch, &duid)).await
+    ) -> Result<Option<&'static str>, Error> {
+        let ended = leases::stale(leases, &self.tables.host, &self.instance.reassigned()?);
+        let duid = leases::server_duid(leases).unwrap_or_default();
+        for batch in ended.chunks(release::AT_ONCE) {
+            let (device, sent, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
+            let sent = namespace.enter(move || release::send(&device, &sent, &duid)).await;
+            if sent.inspect_err(|error| warn!("{error}")).is_err()
+                || !self.instance.lets_go(batch, process).await?
             {
-                warn!("{error}");
-                return Ok(false);
+                return Ok(Some("it keeps a lease that has ended"));
             }
-            process.settle().await;
         }
-        let held = leases::stale(&self.instance.read(file::LEASES)?, "", "");
-        Ok(!held.iter().any(|lease| ended.contains(lease)))
+        Ok(None)
     }
 
     /// If this fails, a dnsmasq that was under watch stays so, and is tried again from there.
-    async fn start(
-        &self,
-        running: &mut Option<Running>,
-        pass: &Pass,
-        ended: &[Lease],
-    ) -> Result<(), Error> {
+    async fn start(&self, running: &mut Option<Running>, pass: &Pass) -> Result<(), Error> {
         let (instance, namespace) = (&self.instance, &pass.namespace);
-        if running.is_some() || !pass.namespace_is_new {
+        if running.is_some() || !pass.namespace_is_vacant {
             instance.daemon.evict(instance.kill_scripts(), Some(namespace)).await?;
         }
-        let process = instance.start(namespace, ended).await?;
+        let process = instance.start(namespace).await?;
         debug!("started dnsmasq {}", process.pid);
         *running = Some(pass.supervisor.watch(instance.clone(), process));
         Ok(())

@@ -262,7 +262,7 @@ fn no_line_outgrows_what_dnsmasq_reads_at_once() {
         tables.host.lines().chain(tables.opts.lines()).all(|it| it.len() <= text::LONGEST_LINE)
     );
     assert!(tables.host.contains("[fd02::1],") && tables.opts.contains("router,10.0.0.1"));
-    for what in ["\"59\" of port", "\"fd02::199\" of port", "\"249\" of subnet"] {
+    for what in ["\"59\" of port", "\"fd02::199\" of port", "\"49 routes\" of subnet"] {
         assert!(omissions.iter().any(|it| it.to_string().contains(what)), "{what}");
     }
 }

@@ -3,12 +3,23 @@
 //! Nothing is synced to disk: after a reboot every file is made again from the server's data.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::Error;
+
+/// The most that is read from or written to one file: the tables of some 500,000 addresses.
+const LARGEST_MIB: u64 = 64;
+
+fn check_size(bytes: u64) -> io::Result<()> {
+    if bytes > LARGEST_MIB << 20 {
+        let message = format!("it is over the limit of {LARGEST_MIB} MiB");
+        return Err(io::Error::new(ErrorKind::FileTooLarge, message));
+    }
+    Ok(())
+}
 
 /// New content that is on the disk, but not yet under its name. Dropping it discards it.
 ///
@@ -26,6 +37,7 @@ impl Staged {
         let staged = Self { temporary, path: path.into() };
         remove(&staged.temporary)?;
         let write = || {
+            check_size(content.len() as u64)?;
             let mut file = File::create_new(&staged.temporary)?;
             // dnsmasq reads as `nobody`, whatever our umask.
             file.set_permissions(Permissions::from_mode(0o644))?;
@@ -61,8 +73,17 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 /// The file's text, or `None` if there is no such file.
 pub(crate) fn read(path: &Path) -> Result<Option<String>, Error> {
-    let bytes = optional(fs::read(path)).map_err(|cause| Error::file("read", path, cause))?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    let read = || {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        check_size(size)?;
+        // It may grow meanwhile, or be a device.
+        let mut bytes = Vec::with_capacity(size as usize);
+        file.take((LARGEST_MIB << 20) + 1).read_to_end(&mut bytes)?;
+        check_size(bytes.len() as u64)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    optional(read()).map_err(|cause| Error::file("read", path, cause))
 }
 
 /// When the file's content or identity last changed. Unlike `mtime`, this cannot be set back.
@@ -100,5 +121,28 @@ pub(crate) fn make_directory(path: &Path) -> Result<(), Error> {
         made => made
             .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
             .map_err(|cause| Error::file("create", path, cause)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_over_the_limit_is_neither_read_nor_written() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("leases");
+        let too_long = "\0".repeat((LARGEST_MIB << 20) as usize + 1);
+        replace(&path, "small").unwrap();
+        let unwritten = replace(&path, &too_long).unwrap_err();
+        assert_eq!(read(&path).unwrap().as_deref(), Some("small"));
+
+        File::create(&path).unwrap().set_len(1 << 32).unwrap();
+        for error in [unwritten, read(&path).unwrap_err()] {
+            assert!(
+                error.to_string().ends_with("leases: it is over the limit of 64 MiB"),
+                "{error}"
+            );
+        }
     }
 }

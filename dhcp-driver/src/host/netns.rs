@@ -112,6 +112,12 @@ impl Namespace {
         self.file.as_raw_fd()
     }
 
+    pub(crate) async fn has_no_sockets(&self) -> Result<bool, Error> {
+        let counts =
+            self.enter(|| files::read(Path::new("/proc/thread-self/net/sockstat"))).await?;
+        Ok(counts.is_some_and(|text| text.starts_with("sockets: used 0\n")))
+    }
+
     /// Runs `work` in the namespace. No thread that lives on ever enters one.
     pub(crate) async fn enter<T: Send + 'static>(
         &self,

@@ -131,7 +131,7 @@ impl Proxies {
         pass: &Pass,
     ) -> Result<(), Error> {
         let (network, namespace) = (pass.network, &pass.namespace);
-        let search = !pass.namespace_is_new;
+        let search = !pass.namespace_is_vacant;
         // Only a search finds one that is named for a router.
         let may_be_routers = search && self.settings.metadata.metadata_network;
         let Some(proxy) = wanted else {

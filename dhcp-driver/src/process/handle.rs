@@ -21,8 +21,20 @@ use crate::host::{Namespace, NamespaceId, aside, files};
 
 /// How long a process has to obey SIGTERM, and then SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
-/// How long to wait for a process to run out of work. Under a flood it never does.
-const BUSY_LIMIT: Duration = Duration::from_secs(1);
+/// How long to wait for a process to run out of work. A slow disk can hold it for seconds, and
+/// under a flood it never does.
+const BUSY_LIMIT: Duration = Duration::from_secs(5);
+/// How long to wait for one that is stopped, or is dumping core.
+const STUCK_LIMIT: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// Why a process was not seen at rest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unrest {
+    Busy,
+    /// It has ended, or is as good as ended.
+    Lost,
+}
 
 pub(crate) struct Process {
     pub(crate) pid: i32,
@@ -40,6 +52,12 @@ fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
     let mut words = line.split('\0').filter(|word| !word.is_empty());
     let runs_it = Path::new(words.next()?).file_name()? == program.name();
     runs_it.then(|| words.map(str::to_owned).collect())
+}
+
+/// If a process with this `/proc` status is asleep, a text that changes each time it falls asleep.
+fn nap(status: &str) -> Option<&str> {
+    let count = status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"));
+    status.contains("\nState:\tS").then(|| count.unwrap_or_default())
 }
 
 #[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor of this kind")]
@@ -146,26 +164,32 @@ impl Process {
         Some(boot + self.started_after_boot()?)
     }
 
-    /// Waits until it has dealt with every signal and packet sent so far, and says whether it
-    /// came through.
+    /// Waits until it has dealt with every signal and packet so far, and takes a `look` at its
+    /// files, which counts only if it slept throughout.
     ///
-    /// dnsmasq acknowledges neither. But either wakes it before the sending call returns, so
-    /// when it is next seen waiting for work, it has done with them.
-    pub(crate) async fn settle(&self) -> bool {
+    /// dnsmasq acknowledges no signal. But one wakes it before the sending call returns, so when
+    /// it is next seen waiting for work, it has done with it.
+    pub(crate) async fn at_rest<T>(&self, look: impl Fn() -> T) -> Result<T, Unrest> {
         let start = Instant::now();
-        loop {
+        while self.is_alive() {
             let status = self.detail("status");
-            let is = |line: &str| status.contains(line);
-            let doomed = is("\nCoreDumping:\t1");
-            let waiting = is("\nState:\tS") && !self.detail("wchan").contains("nanosleep");
-            if !self.is_alive() || (waiting && !doomed) {
-                return self.is_alive();
+            if status.contains("\nCoreDumping:\t1") || status.contains("\nState:\tT") {
+                if start.elapsed() > STUCK_LIMIT {
+                    break;
+                }
+            } else if nap(&status).is_some() && !self.detail("wchan").contains("nanosleep") {
+                let seen = look();
+                if nap(&self.detail("status")) == nap(&status) && self.is_alive() {
+                    return Ok(seen);
+                }
             }
             if start.elapsed() > BUSY_LIMIT {
-                return !(doomed || is("\nState:\tT"));
+                return Err(Unrest::Busy);
             }
-            let _ = timeout(start.elapsed() / 2 + Duration::from_micros(500), self.exited()).await;
+            let pause = start.elapsed() / 2 + Duration::from_micros(500);
+            let _ = timeout(pause.min(LONGEST_PAUSE), self.exited()).await;
         }
+        Err(Unrest::Lost)
     }
 
     /// Sends a signal, through the operator's kill script if there is one. A process that has

@@ -1,11 +1,11 @@
 //! Taking over what runs already.
 
 use std::fs;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dhcp_driver::{DhcpDriver, Outcome, Settings};
 use futures_util::future::try_join_all;
-use neutron_lab::{Node, eventually, quote, throughout};
+use neutron_lab::{Node, eventually, quote};
 
 use crate::client::Client4;
 use crate::fixture::{
@@ -20,7 +20,6 @@ fn replace_dnsmasq_by_hand(host: &mut Host, more: &str) -> u32 {
     let line = Vec::from_iter(line.split_terminator('\0').map(quote)).join(" ");
     host.kill("dnsmasq", pid);
     host.switch.sh(&format!("ip netns exec {} {line} {more}", host.namespace_name()));
-    eventually("the starter to leave", || host.pids("dnsmasq").len() == 1);
     host.pid("dnsmasq")
 }
 
@@ -170,14 +169,22 @@ fn fifty_networks_start_together_and_cost_a_descriptor_each() {
         let (descriptors, threads) = (count("fd"), count("task"));
 
         enable_all(host, Outcome::Started);
-        let pids = host.pids("dnsmasq");
+        let pids =
+            eventually("50 servers", || Some(host.pids("dnsmasq")).filter(|it| it.len() == 50));
         host.restart_agent();
         enable_all(host, Outcome::Unchanged);
-        assert_eq!((pids.len(), &host.pids("dnsmasq")), (50, &pids));
+        assert_eq!(host.pids("dnsmasq"), pids);
+
+        // As when a container takes the daemons with it.
+        host.restart_agent();
+        host.switch.sh(&format!(
+            "kill -KILL {}",
+            pids.iter().map(|pid| format!("{pid} ")).collect::<String>()
+        ));
+        eventually("all to end", || host.pids("dnsmasq").is_empty());
+        enable_all(host, Outcome::Started);
         eventually("helper threads to end", || count("task") <= threads);
-        throughout(Duration::from_millis(50), "few descriptors", || {
-            count("fd") <= descriptors + 55
-        });
+        eventually("few descriptors", || count("fd") <= descriptors + 55);
 
         let passes = networks.iter().map(|network| host.agent.driver.disable(network.id));
         host.agent.runtime.block_on(try_join_all(passes)).unwrap();

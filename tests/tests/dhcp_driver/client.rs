@@ -99,6 +99,7 @@ impl Client4 {
         Some(Reply4 { kind: options[&53][0], address, options })
     }
 
+    /// Gives up soon, so only `None` can be expected of it.
     pub(crate) fn try_offer(&self) -> Option<Reply4> {
         self.send(DISCOVER, None, &[], SILENCE)
     }
@@ -114,8 +115,13 @@ impl Client4 {
     }
 
     #[track_caller]
+    pub(crate) fn offer(&self) -> Reply4 {
+        eventually("an offer", || self.try_offer())
+    }
+
+    #[track_caller]
     pub(crate) fn lease(&self) -> Reply4 {
-        eventually("an offer", || self.try_offer());
+        self.offer();
         self.lease_at_once()
     }
 }
@@ -202,10 +208,13 @@ impl Client6 {
         })
     }
 
+    /// Goes on asking, because dnsmasq refuses a client whose MAC takes it over 0.4 s to learn.
     #[track_caller]
     pub(crate) fn lease(&self) -> Options6 {
-        let offer = self.ask(Self::SOLICIT, None, None);
-        let address = granted(&offer).unwrap_or_else(|| panic!("no address in {offer:?}"));
+        let (address, offer) = eventually("an IPv6 address", || {
+            let offer = self.ask(Self::SOLICIT, None, None);
+            Some((granted(&offer)?, offer))
+        });
         self.ask(REQUEST, Some(&address), Some(&offer[&2]))
     }
 }

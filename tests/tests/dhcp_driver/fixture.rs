@@ -23,14 +23,20 @@ const DOUBLE_VARIABLE: &str = "DHCP_DRIVER_DOUBLE";
 pub(crate) struct Agent {
     pub(crate) driver: Dnsmasq,
     pub(crate) runtime: Runtime,
+    switch: Client,
 }
 
 impl Agent {
     pub(crate) fn new(settings: &Settings) -> Self {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let endpoint = format!("tcp:{}", Switch::DB_ADDRESS).parse().unwrap();
-        let client = runtime.block_on(async { Client::new(endpoint) });
-        Self { driver: Dnsmasq::new(settings.clone(), client).unwrap(), runtime }
+        let switch = runtime.block_on(async { Client::new(endpoint) });
+        Self { driver: Dnsmasq::new(settings.clone(), switch.clone()).unwrap(), runtime, switch }
+    }
+
+    /// Waits until the driver has heard of all that others have done to the switch.
+    pub(crate) fn catch_up(&self) {
+        eventually("the switch's database", || self.runtime.block_on(self.switch.refresh()).ok());
     }
 
     pub(crate) fn enable(&self, network: &Network) -> Result<Outcome, Error> {
@@ -96,6 +102,11 @@ pub(crate) fn double(prefix: &str) -> Command {
 
 pub(crate) fn as_is(_: &mut Settings, _: &Node) {}
 
+/// Has the driver look for what [`Host::kill_script`] installs.
+pub(crate) fn with_kill_scripts(settings: &mut Settings, node: &Node) {
+    settings.kill_scripts_path = Some(node.dir().join("scripts"));
+}
+
 /// Has the subnet 10.0.0.0/24, a server at .2 (port 2), and a guest at .5 (port 5).
 pub(crate) fn network(number: u16) -> Network {
     let mut network = Network::new(NetworkId::from_u128(number.into()));
@@ -156,6 +167,7 @@ impl Host {
     /// Enables the network, and does the L2 agent's part by lifting the dead VLAN.
     #[track_caller]
     pub(crate) fn enable(&self) -> Outcome {
+        self.agent.catch_up();
         let outcome = self.agent.enable(&self.network).unwrap();
         for server in &self.network.servers {
             self.switch.vsctl(&format!("clear Port {} tag vlan_mode trunks", tap(server.port)));
@@ -165,6 +177,7 @@ impl Host {
 
     #[track_caller]
     pub(crate) fn reload(&self) -> Outcome {
+        self.agent.catch_up();
         self.agent.reload(&self.network).unwrap()
     }
 
@@ -209,12 +222,17 @@ impl Host {
         found.lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
-    /// The one process of a program.
+    /// The one process of a program, once those that put it in the background have left.
     #[track_caller]
     pub(crate) fn pid(&self, program: &str) -> u32 {
-        let pids = self.pids(program);
-        assert_eq!(pids.len(), 1, "{program}: {pids:?}");
-        pids[0]
+        let only = || <[u32; 1]>::try_from(self.pids(program)).ok();
+        eventually(&format!("exactly one {program}"), only)[0]
+    }
+
+    pub(crate) fn kill_script(&self, program: &str, body: &str) {
+        let path =
+            self.switch.write(&format!("scripts/{program}-kill"), format!("#!/bin/sh\n{body}"));
+        self.switch.sh(&format!("chmod +x {}", path.display()));
     }
 
     /// Kills the process, and waits until it has ended.

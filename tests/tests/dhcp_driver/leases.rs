@@ -1,12 +1,16 @@
 //! Leases across restarts, moves and changes of owner.
 
-use std::fs;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, thread};
 
 use dhcp_driver::{Ipv6Mode, Outcome};
-use neutron_lab::PATIENCE;
+use neutron_lab::{PATIENCE, eventually};
 
 use crate::client::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
-use crate::fixture::{Host, SERVER, add_port, add_subnet, as_is, on_host, remove_port};
+use crate::fixture::{
+    Host, SERVER, add_port, add_subnet, as_is, on_host, remove_port, with_kill_scripts,
+};
 
 fn add_ipv6(host: &mut Host) {
     add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
@@ -38,6 +42,57 @@ fn a_reused_address_goes_to_its_new_owner_without_a_restart() {
             host.restart_agent();
         }
         assert_eq!(host.pid("dnsmasq"), pid);
+    });
+}
+
+#[test]
+fn a_lease_that_the_former_owner_takes_during_the_change_ends_too() {
+    on_host(with_kill_scripts, |host| {
+        add_ipv6(host);
+        host.enable();
+        let clients = [5, 6, 7].map(|port| Client6::new(&host.guest(port)));
+        for (old, new, outcome) in [(5, 6, Outcome::Reloaded), (6, 7, Outcome::Started)] {
+            // The files change, but dnsmasq does not hear of it, and the agent ends.
+            host.kill_script("dnsmasq", "exit 1");
+            remove_port(&mut host.network, old);
+            add_port(&mut host.network, new, &["10.0.0.5", "fd01::5"]);
+            host.agent.reload(&host.network).unwrap_err();
+            host.restart_agent();
+            let lease = |port: u8| granted(&clients[usize::from(port) - 5].lease());
+            assert_eq!(lease(old).unwrap(), "fd01::5");
+
+            host.kill_script("dnsmasq", "kill -$1 $2");
+            if outcome == Outcome::Started {
+                host.kill("dnsmasq", host.pid("dnsmasq"));
+            }
+            assert_eq!(host.reload(), outcome);
+            assert_eq!(lease(new).unwrap(), "fd01::5");
+        }
+    });
+}
+
+/// dnsmasq empties its lease file at each renewal, and then writes it anew.
+#[test]
+fn leases_end_while_other_guests_renew_theirs() {
+    on_host(as_is, |host| {
+        add_ipv6(host);
+        add_port(&mut host.network, 9, &["10.0.0.9"]);
+        host.enable();
+        let clients = [5, 6].map(|port| Client6::new(&host.guest(port)));
+        let bystander = Client4::new(&host.guest(9), 9);
+        let (_running, stopped) = mpsc::channel::<()>();
+        thread::spawn(move || {
+            while stopped.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
+                let choice = [(50, v4("10.0.0.9")), (54, v4(SERVER))];
+                bystander.send(REQUEST, None, &choice, SILENCE);
+            }
+        });
+        for (old, new) in [(5, 6), (6, 5)].repeat(10) {
+            assert_eq!(granted(&clients[usize::from(old) - 5].lease()).unwrap(), "fd01::5");
+            remove_port(&mut host.network, old);
+            add_port(&mut host.network, new, &["10.0.0.5", "fd01::5"]);
+            host.agent.reload(&host.network).unwrap();
+        }
     });
 }
 
@@ -75,8 +130,11 @@ fn a_server_with_no_history_renews_and_leaves_other_servers_clients_alone() {
         let guest = host.guest(5);
         guest.add_address("10.0.0.5/24");
         let client = Client4::new(&guest, 5);
-        let renew =
-            |address| client.send(REQUEST, Some((address, SERVER, 2)), &[], PATIENCE).unwrap();
+        let renew = |address| {
+            eventually("an answer", || {
+                client.send(REQUEST, Some((address, SERVER, 2)), &[], SILENCE)
+            })
+        };
         assert_eq!(renew("10.0.0.5").kind, ACK);
         assert_eq!(renew("10.0.0.77").kind, NAK);
 

@@ -326,7 +326,15 @@ fn ipv6_is_served_unless_another_agent_has_the_address() {
         add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Slaac));
         host.reload();
         let namespace = host.namespace();
-        eventually("the duplicate to be seen", || namespace.sh("ip address").contains("dadfailed"));
+        eventually("the duplicate to be seen", || {
+            let address = namespace.sh("ip address show to fe80::a9fe:a9fe");
+            // The probe is sent once, and a slow switch can bring its answer too late.
+            if !address.contains("tentative") {
+                namespace.sh("ip address flush to fe80::a9fe:a9fe");
+                host.enable();
+            }
+            address.contains("dadfailed")
+        });
         assert_eq!(seen(&guest, IPV4, "")[0], "x-forwarded-for: 10.0.0.5");
 
         rival.sh("ip link set eth0 down");

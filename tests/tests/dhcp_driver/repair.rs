@@ -173,8 +173,10 @@ fn an_agent_killed_at_any_moment_leaves_what_the_next_can_finish() {
             assert_eq!(victim.try_wait().unwrap(), None);
             victim.kill().and_then(|()| victim.wait()).unwrap();
             // What it had started runs on. No agent comes back as fast as this test does.
-            let starting = "ps -eo pid=,pgid=,sid=,stat=,comm= | awk '$1 == $2 && $2 != $3 && $4 !~ /Z/ && /dnsmasq|haproxy|tables/'";
+            let starting = "ps -eo pid=,pgid=,sid=,stat=,comm= | awk '$1 == $2 && $2 != $3 && $4 !~ /Z/ && /dnsmasq|haproxy|tables/ || $4 !~ /Z/ && /dhcp-driver/'";
             eventually("its commands to finish", || host.switch.sh(starting).is_empty());
+            host.switch.wait_configured();
+            host.agent.catch_up();
 
             if round % 2 == 0 {
                 host.enable();

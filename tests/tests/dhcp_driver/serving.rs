@@ -87,6 +87,23 @@ fn each_change_costs_the_least_that_it_can() {
 }
 
 #[test]
+fn routes_past_the_size_of_an_option_do_not_cost_the_others() {
+    on_host(as_is, |host| {
+        let route = HostRoute::new("10.99.0.0/16".parse().unwrap(), "10.0.0.9".parse().unwrap());
+        host.network.subnets[0].host_routes.push(route);
+        for number in 1..=35 {
+            add_subnet(&mut host.network, &format!("10.{number}.0.0/24"), None);
+        }
+        host.enable();
+        let mut client = Client4::new(&host.guest(5), 5);
+        client.options.push((57, 1400u16.to_be_bytes().into()));
+        let routes = &client.offer().options[&121];
+        let last = [16, 10, 99, 10, 0, 0, 9, 0, 10, 0, 0, 1];
+        assert!(routes.len() > 255 - 8 && routes.ends_with(&last), "{routes:?}");
+    });
+}
+
+#[test]
 fn boot_options_follow_the_port_and_the_kind_of_client() {
     on_host(as_is, |host| {
         add_port(&mut host.network, 6, &["10.0.0.6"]).extra_dhcp_opts = vec![
@@ -129,7 +146,8 @@ fn ipv6_guests_get_what_their_subnets_mode_gives() {
 
         let guest = host.guest(6);
         let client = Client6::new(&guest);
-        assert_eq!(client.ask(Client6::INFORM, None, None)[&59], b"tftp://boot");
+        let boot = eventually("the option", || client.ask(Client6::INFORM, None, None).remove(&59));
+        assert_eq!(boot, b"tftp://boot");
         assert_eq!(granted(&client.ask(Client6::SOLICIT, None, None)), None);
         assert_eq!(Client4::new(&guest, 6).lease().address, "10.0.0.6");
 
@@ -147,8 +165,9 @@ fn a_network_with_only_slaac_gets_dns_alone() {
         add_subnet(&mut host.network, "fd03::/64", Some(Ipv6Mode::Slaac));
         add_port(&mut host.network, 5, &["fd03::5"]);
         assert_eq!((host.enable(), host.enable()), (Outcome::Started, Outcome::Unchanged));
-        let sockets = host.namespace().sh("ss -Hlun");
-        assert!(sockets.contains("[fd03::2]:53") && !sockets.contains(":547"), "{sockets}");
+        let sockets = || host.namespace().sh("ss -Hlun");
+        eventually("a DNS socket", || sockets().contains("[fd03::2]:53"));
+        assert!(!sockets().contains(":547"));
     });
 }
 
@@ -163,7 +182,7 @@ fn names_resolve_for_the_subnet_and_for_nobody_else() {
         guest.add_address("10.0.0.1/24");
         let over_tcp = || resolve_over(&mut connect(&guest, "10.0.0.2:53")?, "web.lab");
         assert_eq!(eventually("an answer", || resolve(&guest, SERVER, "web.lab")), "10.0.0.5");
-        assert_eq!(over_tcp().unwrap(), "10.0.0.5");
+        assert_eq!(eventually("an answer over TCP", over_tcp), "10.0.0.5");
 
         // The guest is the gateway, and now speaks for an address beyond it.
         guest.add_address("198.51.100.1/32");
@@ -187,7 +206,7 @@ fn replies_have_finished_checksums_despite_offload() {
         let client6 = Client6::new(&guest);
         let valid = || {
             let wire = guest.wire();
-            eventually("an offer", || Client4::new(&guest, 5).try_offer());
+            Client4::new(&guest, 5).offer();
             let frame =
                 wire.receive(PATIENCE, |it| it[12] == 8 && it[34..38] == [0, 67, 0, 68]).unwrap();
             let ipv4 = checksum(&[&frame[26..34], &[0, 17], &frame[38..40], &frame[34..]].concat());
@@ -200,6 +219,6 @@ fn replies_have_finished_checksums_despite_offload() {
         };
         assert_eq!(valid(), (true, true));
         host.namespace().sh("iptables -t mangle -F; ip6tables -t mangle -F");
-        assert_eq!(valid(), (false, false));
+        eventually("unfinished checksums", || valid() == (false, false));
     });
 }

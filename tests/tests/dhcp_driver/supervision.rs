@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dhcp_driver::{DhcpDriver, Outcome, Settings};
 use futures_util::future::try_join_all;
 use neutron_lab::{Node, eventually, throughout};
 
 use crate::client::{Client4, connect, resolve_over};
-use crate::fixture::{Host, add_port, add_subnet, as_is, on_host, option};
+use crate::fixture::{Host, add_port, add_subnet, as_is, on_host, option, with_kill_scripts};
 
 fn with_proxy(settings: &mut Settings, _: &Node) {
     settings.metadata.force = true;
@@ -20,11 +20,8 @@ fn unsupervised(settings: &mut Settings, _: &Node) {
 }
 
 #[track_caller]
-fn successor(host: &Host, program: &str, old: u32) -> u32 {
-    eventually("a successor", || match host.pids(program)[..] {
-        [new] if new != old => Some(new),
-        _ => None,
-    })
+fn wait_respawns(host: &Host, count: u64) {
+    eventually("a successor", || host.agent.driver.respawns() == count);
 }
 
 #[test]
@@ -33,10 +30,11 @@ fn dead_daemons_come_back_unasked_and_leave_no_zombies() {
         // As when the agent is the first process of a container.
         nix::sys::prctl::set_child_subreaper(true).unwrap();
         host.enable();
-        for program in ["dnsmasq", "haproxy", "dnsmasq"] {
+        for (program, deaths) in ["dnsmasq", "haproxy", "dnsmasq"].into_iter().zip(1..) {
             let old = host.pid(program);
             host.kill(program, old);
-            successor(host, program, old);
+            wait_respawns(host, deaths);
+            assert_ne!(host.pid(program), old);
             eventually("the zombie to be reaped", || !Path::new(&format!("/proc/{old}")).exists());
         }
         Client4::new(&host.guest(5), 5).lease();
@@ -58,14 +56,14 @@ fn a_daemon_that_cannot_start_is_tried_less_and_less_often() {
         let count = || fs::read_to_string(&tries).unwrap().lines().count();
         let script = format!("conf-script=\"echo >> {}; exit 1\"\n", tries.display());
         host.switch.write("extra.conf", script);
-        let old = host.pid("dnsmasq");
-        host.kill("dnsmasq", old);
-        // The pauses are 0, 0.1, 0.2, 0.4, 0.8 and 1.6 s.
-        eventually("three tries", || count() >= 3);
-        throughout(Duration::from_secs(1), "few more", || count() <= 6);
+        let start = Instant::now();
+        host.kill("dnsmasq", host.pid("dnsmasq"));
+        // The pauses are 0, 0.1, 0.2 and 0.4 s.
+        eventually("four tries", || count() >= 4);
+        assert!(start.elapsed() >= Duration::from_millis(700));
 
         host.switch.write("extra.conf", "");
-        successor(host, "dnsmasq", old);
+        wait_respawns(host, 1);
     });
 }
 
@@ -109,8 +107,7 @@ fn an_idle_dns_connection_does_not_keep_the_next_dnsmasq_off_its_port() {
         let _idle = query().expect("an answer after the restart");
 
         // A dnsmasq that is killed has no chance to end its children.
-        let old = host.pids("dnsmasq");
-        assert_eq!(old.len(), 2);
+        let old = eventually("one child", || Some(host.pids("dnsmasq")).filter(|it| it.len() == 2));
         host.kill("dnsmasq", host.read("pid").trim().parse().unwrap());
         eventually("an answer after the crash", query);
         assert!(host.pids("dnsmasq").iter().all(|pid| !old.contains(pid)));
@@ -154,15 +151,16 @@ fn a_reused_pid_is_never_signalled() {
 fn kill_scripts_send_every_signal() {
     let adjust = |settings: &mut Settings, node: &Node| {
         with_proxy(settings, node);
-        settings.kill_scripts_path = Some(node.dir().join("scripts"));
+        with_kill_scripts(settings, node);
     };
     on_host(adjust, |host| {
         let log = host.switch.write("signals", "");
         let install = |body: &str| {
             for program in ["dnsmasq", "haproxy"] {
-                let script = format!("#!/bin/sh\necho {program} $* >> {}\n{body}", log.display());
-                let path = host.switch.write(&format!("scripts/{program}-kill"), script);
-                host.switch.sh(&format!("chmod +x {}", path.display()));
+                host.kill_script(
+                    program,
+                    &format!("echo {program} $* >> {}\n{body}", log.display()),
+                );
             }
         };
         host.enable();

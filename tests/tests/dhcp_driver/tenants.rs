@@ -1,7 +1,7 @@
 //! One port's text against another port's answers, as the real dnsmasq reads it.
 
 use dhcp_driver::{DnsAssignment, Settings};
-use neutron_lab::{Node, PATIENCE};
+use neutron_lab::{Node, PATIENCE, eventually};
 
 use crate::client::{Client4, DISCOVER, resolve};
 use crate::fixture::{SERVER, add_port, on_host, option};
@@ -18,7 +18,7 @@ fn no_text_changes_another_ports_answers_or_ends_dnsmasq() {
         let mut client = Client4::new(&guest, 5);
         client.options.push((61, vec![1, 0xfa, 0x16, 0x3e, 0, 0, 5]));
         client.lease();
-        let before = client.try_offer();
+        let before = client.offer();
 
         let (by_port, by_subnet) =
             (format!("tag:port-{victim},42"), format!("tag:subnet-{subnet},42"));
@@ -57,8 +57,11 @@ fn no_text_changes_another_ports_answers_or_ends_dnsmasq() {
         host.reload();
         let pid = host.pid("dnsmasq");
 
-        assert_eq!(client.send(DISCOVER, None, &[], PATIENCE), before);
-        assert_eq!(resolve(&guest, SERVER, "host-10-0-0-5").unwrap(), "10.0.0.5");
+        assert_eq!(client.send(DISCOVER, None, &[], PATIENCE), Some(before));
+        assert_eq!(
+            eventually("an answer", || resolve(&guest, SERVER, "host-10-0-0-5")),
+            "10.0.0.5"
+        );
         let mut each = Client4::new(&guest, 0);
         for number in 10..ports.start {
             each.port = number;

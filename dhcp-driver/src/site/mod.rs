@@ -1,6 +1,8 @@
 //! All that this host has for one network, and the order in which it is put right.
 
-use std::collections::BTreeMap;
+mod plan;
+
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,12 +10,13 @@ use neutron_types::NetworkId;
 use rustix::process::Signal;
 use tracing::{info, warn};
 
+pub(crate) use self::plan::Plan;
 use crate::dnsmasq::{self, Server, file};
 use crate::host::files::{self, Staged};
 use crate::host::{Device, Layout, Namespace, NamespaceId, Survey, Switch, Wiring};
-use crate::metadata::{self, Proxies, Proxy};
+use crate::metadata::{self, Proxies};
 use crate::process::{Daemon, Process, Program, Supervisor};
-use crate::scope::{Omission, Scope, Slot};
+use crate::scope::{Omission, Slot};
 use crate::{Error, Network, Outcome, Settings};
 
 /// What all networks share.
@@ -69,60 +72,9 @@ pub(crate) struct Pass {
     pub(crate) network: NetworkId,
     pub(crate) care: Care,
     pub(crate) namespace: Namespace,
-    /// If so, no unknown process can be in it.
-    pub(crate) namespace_is_new: bool,
+    /// If so, no unknown daemon is in it, which saves a search through every process.
+    pub(crate) namespace_is_vacant: bool,
     pub(crate) supervisor: Supervisor<Site>,
-}
-
-/// What a network should have.
-pub(crate) struct Plan {
-    network: NetworkId,
-    pub(crate) layout: Layout,
-    /// Other devices that may stay in the namespace.
-    guests: Vec<String>,
-    pub(crate) servers: Vec<Server>,
-    pub(crate) proxy: Option<Proxy>,
-    /// The network, if it has several servers, of which only some might get their device.
-    divisible: Option<Network>,
-}
-
-impl Plan {
-    pub(crate) fn new(
-        settings: &Arc<Settings>,
-        has_ipv6: bool,
-        network: &Network,
-        omissions: &mut Vec<Omission>,
-    ) -> Result<Self, Error> {
-        let scopes = Scope::all(network)?;
-        let layout = Layout::new(&scopes, settings, has_ipv6);
-        let proxy = Proxy::wanted(&scopes, &layout, &settings.metadata, omissions);
-        let servers = (scopes.iter().zip(&layout.devices).enumerate())
-            .map(|(nth, (scope, device))| {
-                Server::plan(scope, device, nth == 0, settings, omissions)
-            })
-            .collect::<Result<_, _>>()?;
-        let guests = Layout::guests(network, settings);
-        let divisible = (network.servers.len() > 1).then(|| network.clone());
-        Ok(Self { network: network.id, layout, guests, servers, proxy, divisible })
-    }
-
-    /// Whether a device may stay in the namespace.
-    pub(crate) fn keeps(&self, name: &str) -> bool {
-        self.layout.devices.iter().map(|it| &it.name).chain(&self.guests).any(|it| it == name)
-    }
-
-    /// The plan for just the servers whose device is there, if any is. It is made anew, because
-    /// one of them may have to answer DNS in the place of a missing one.
-    fn within(self, host: &Host, survey: &Survey) -> Result<Option<Self>, Error> {
-        let present = |device: &&Device| survey.names().any(|name| name == device.name);
-        let ports = Vec::from_iter(self.layout.devices.iter().filter(present).map(|it| it.port));
-        if ports.is_empty() {
-            return Ok(None);
-        }
-        let Some(mut network) = self.divisible else { return Ok(Some(self)) };
-        network.servers.retain(|server| ports.contains(&server.port));
-        Self::new(&host.settings, host.has_ipv6, &network, &mut Vec::new()).map(Some)
-    }
 }
 
 /// The namespace as the last pass left it.
@@ -139,7 +91,7 @@ pub(crate) struct Site {
     servers: BTreeMap<Slot, Option<dnsmasq::Running>>,
     proxy: Option<metadata::Running>,
     /// Already logged.
-    omissions: Vec<Omission>,
+    omissions: HashSet<Omission>,
 }
 
 impl Site {
@@ -153,7 +105,7 @@ impl Site {
         for omission in omissions.iter().filter(|it| !self.omissions.contains(it)) {
             warn!("{omission}");
         }
-        self.omissions = omissions;
+        self.omissions = omissions.into_iter().collect();
         Ok(plan)
     }
 
@@ -184,11 +136,16 @@ impl Site {
         for server in &plan.servers {
             files::make_directory(&server.instance.directory)?;
         }
-        let (namespace, namespace_is_new) = match Namespace::open(network)? {
+        let (namespace, namespace_is_vacant) = match Namespace::open(network)? {
+            // As after a container's restart, which would search once for each network.
+            Some(namespace) if self.is_empty() => {
+                let is_vacant = namespace.has_no_sockets().await?;
+                (namespace, is_vacant)
+            }
             Some(namespace) => (namespace, false),
             None => (Namespace::create(network).await?, true),
         };
-        let pass = Pass { network, care, namespace, namespace_is_new, supervisor };
+        let pass = Pass { network, care, namespace, namespace_is_vacant, supervisor };
 
         for server in &plan.servers {
             server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
