@@ -19,7 +19,7 @@ use crate::agent::{self, Backends, Input};
 use crate::neutron::{Event, Load};
 use crate::operator::Operator;
 use crate::settings::DNSMASQ_DRIVER;
-use crate::state::{Identity, State};
+use crate::state::{Found, Identity, State};
 use crate::switch::SwitchWatch;
 use crate::tools::Query;
 use crate::tools::metrics::Instruments;
@@ -83,9 +83,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let bridge = driver.integration_bridge.clone();
     let driver = Dnsmasq::new(driver, switch.clone())?;
     let switch = SwitchWatch::start(switch, bridge, instruments.reconnects.clone());
-    let existing = driver.existing_networks().await?;
-    info!("found {} networks in the state directory", existing.len());
-    let state = State::new(Identity::new(host), pacing, existing);
+    let state = State::new(Identity::new(host), pacing, &find_networks(&driver).await?);
 
     let transport = Transport::connect(broker)?;
     let messages = dhcp::subscribe(&transport, host);
@@ -135,6 +133,18 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
         warn!("the broker did not answer; this agent's queues are left to expire");
     }
     Ok(())
+}
+
+async fn find_networks(driver: &Dnsmasq) -> Result<Vec<Found>, Error> {
+    let existing = driver.existing_networks().await?;
+    info!("found {} networks in the state directory", existing.len());
+    // What keeps one network from being looked at is reported when it is served.
+    let inventory = driver.inventory().await.unwrap_or_default();
+    let is_served = |id| inventory.get(&id).is_some_and(|it| !it.dnsmasq.is_empty());
+    Ok(existing
+        .into_iter()
+        .map(|network| Found { network, is_served: is_served(network) })
+        .collect())
 }
 
 pub(crate) fn require_capabilities(driver: &dhcp_driver::Settings) -> Result<(), CapabilityError> {

@@ -9,6 +9,7 @@ mod ready;
 mod retry;
 mod summary;
 mod turns;
+mod visits;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -29,12 +30,11 @@ pub(crate) use self::summary::{Phase, Summary};
 #[cfg(test)]
 pub(crate) use self::turns::BACKLOG_WINDOW;
 use self::turns::{Priority, Turns};
+pub(crate) use self::visits::Found;
+use self::visits::Visits;
 use crate::neutron::{Event, Listing, Load, ServerError};
 
-/// If the first sync takes longer than this, the networks in the state directory are fetched
-/// one by one meanwhile: their dnsmasq may have died with the last agent.
-const SYNC_PATIENCE: Duration = Duration::from_secs(2);
-/// How many at a time, so as to leave the server free for the sync.
+/// How many networks are visited at a time, so as to leave the server free for the sync.
 const EARLY_VISITS: usize = 4;
 
 /// What the operator decides about pace.
@@ -94,24 +94,17 @@ pub(crate) struct State {
     sync_retry: Retry,
     sync_throttle: Duration,
     next_sync: Option<Instant>,
-    /// Networks from the state directory that neither a sync nor an early visit has reached.
-    unvisited: Vec<NetworkId>,
-    visits_from: Option<Instant>,
+    visits: Visits,
     /// The networks that the first sync has yet to settle, once it has its list.
     unsettled: Option<HashSet<NetworkId>>,
     sync_failure: Option<String>,
 }
 
 impl State {
-    /// `existing` are the networks that have state on this host.
-    pub(crate) fn new(
-        identity: Identity,
-        pacing: Pacing,
-        existing: impl IntoIterator<Item = NetworkId>,
-    ) -> Self {
-        let unvisited: Vec<_> = existing.into_iter().collect();
+    pub(crate) fn new(identity: Identity, pacing: Pacing, found: &[Found]) -> Self {
+        let ids = found.iter().map(|it| it.network);
         Self {
-            networks: unvisited.iter().map(|&id| (id, NetworkState::new(id, true))).collect(),
+            networks: ids.map(|id| (id, NetworkState::new(id, true))).collect(),
             turns: Turns::new(pacing.parallel),
             shared: Shared {
                 identity,
@@ -127,8 +120,7 @@ impl State {
             sync_retry: Retry::default(),
             sync_throttle: pacing.resync_throttle,
             next_sync: None,
-            unvisited,
-            visits_from: None,
+            visits: Visits::new(found),
             unsettled: None,
             sync_failure: None,
         }
@@ -219,13 +211,13 @@ impl State {
         if self.sync_due(now) == Some(now) {
             self.shared.sync_needed = false;
             self.next_sync = Some(now + self.sync_throttle);
-            self.visits_from.get_or_insert(now + SYNC_PATIENCE);
+            self.visits.sync_started(now);
             let started = self.shared.clock.advance();
             self.sync = Some(RunningSync { started, news: HashMap::new(), unbroken: true });
             return Some(Job::Sync);
         }
         while self.visit_due(now) == Some(now)
-            && let Some(id) = self.unvisited.pop()
+            && let Some(id) = self.visits.pop()
         {
             if let Some(network) = self.networks.get_mut(&id) {
                 network.fetch_if_unknown();
@@ -278,8 +270,7 @@ impl State {
     }
 
     fn visit_due(&self, now: Instant) -> Option<Instant> {
-        let has_room = !self.unvisited.is_empty() && self.turns.busy() < EARLY_VISITS;
-        self.visits_from.filter(|_| has_room).map(|from| from.max(now))
+        self.visits.due().filter(|_| self.turns.busy() < EARLY_VISITS).map(|due| due.max(now))
     }
 
     fn sync_due(&self, now: Instant) -> Option<Instant> {
@@ -319,7 +310,7 @@ impl State {
         let Some(RunningSync { started, news, unbroken }) = self.sync.take() else { return };
         self.sync_retry.reset();
         self.sync_failure = None;
-        self.unvisited = Vec::new();
+        self.visits = Visits::default();
         let distrusted = mem::replace(&mut self.catching_up, !unbroken);
         let shared = &mut self.shared;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use neutron_types::NetworkId;
 use tokio::time::Instant;
 
-use super::{Identity, Pacing, State, Step};
+use super::{Found, Identity, Pacing, State, Step};
 use crate::neutron::Snapshot;
 
 /// How a network is doing.
@@ -51,7 +51,7 @@ impl State {
         snapshot: Snapshot,
     ) -> Option<Step> {
         let id = snapshot.layout.network.id;
-        let mut state = Self::new(identity, pacing, [id]);
+        let mut state = Self::new(identity, pacing, &[Found { network: id, is_served: true }]);
         let started = state.shared.clock.advance();
         state.networks.get_mut(&id)?.listed(snapshot, started, &mut state.shared);
         state.next_step(id, Instant::now())

@@ -20,7 +20,7 @@ use crate::neutron::{
     Event, Layout, Listing, Load, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
     WantedAddress,
 };
-use crate::state::{Identity, Pacing, State};
+use crate::state::{Found, Identity, Pacing, State};
 use crate::tools::metrics::Instruments;
 
 pub(super) const RESERVED: &str = "reserved_dhcp_port";
@@ -46,6 +46,8 @@ pub(super) struct CloudNetwork {
 pub(super) struct World {
     pub(super) networks: BTreeMap<NetworkId, CloudNetwork>,
     pub(super) served: BTreeMap<NetworkId, Network>,
+    /// Whether the next agent finds every dnsmasq dead.
+    pub(super) rebooted: bool,
     pub(super) reported: Vec<PortId>,
     pub(super) load: watch::Sender<Load>,
     /// Each call, when it began, and for which network.
@@ -420,11 +422,13 @@ impl Bench {
             resync_throttle: Duration::from_secs(1),
             parallel: self.parallel,
         };
+        let is_served = !self.world().rebooted;
         let task = tokio::spawn({
             let daemon = daemon.clone();
             async move {
                 let existing = fakes.existing_networks().await.unwrap();
-                let state = State::new(Identity::new(HOST), pacing, existing);
+                let found = existing.into_iter().map(|network| Found { network, is_served });
+                let state = State::new(Identity::new(HOST), pacing, &Vec::from_iter(found));
                 let (instruments, _) = Instruments::new();
                 let backends =
                     Backends { neutron: fakes.clone(), driver: fakes.clone(), instruments };

@@ -144,7 +144,12 @@ async fn a_port_event_for_an_unknown_network_is_checked_against_the_list() {
 
 #[tokio::test(start_paused = true)]
 async fn networks_on_the_host_are_served_without_waiting_for_a_slow_list() {
-    for (sync_takes, fetches) in [(1.0, 0), (300.0, 500)] {
+    for (rebooted, sync_takes, all_by, fetches) in [
+        (true, 1.0, 6.0, 0),
+        (true, 300.0, 6.0, 500),
+        (false, 15.0, 16.0, 0),
+        (false, 300.0, 24.0, 500),
+    ] {
         let mut bench = Bench::default();
         for _ in 0..500 {
             bench.world().add_network();
@@ -153,9 +158,10 @@ async fn networks_on_the_host_are_served_without_waiting_for_a_slow_list() {
         pass(10.0).await;
         bench.stop().await;
         bench.world().calls.clear();
+        bench.world().rebooted = rebooted;
         bench.world().delays.extend([("sync", sync_takes), ("fetch", 0.02)]);
         bench.start();
-        pass(6.0).await;
+        pass(all_by).await;
         let world = bench.world();
         assert_eq!([world.count("enable"), world.count("fetch")], [500, fetches]);
     }
