@@ -22,7 +22,7 @@ fn guests_get_what_their_ports_say_and_a_reused_address_changes_hands() {
     let process = wait_dnsmasq(&host, &network.id);
     let moved = cloud.update("port", first.id(), at("10.0.0.51"));
     wait_ready(&host, &network.id, &moved);
-    assert_eq!(first.lease()["ip"], "10.0.0.51");
+    eventually("the new address", || first.lease()["ip"] == "10.0.0.51");
 
     cloud.delete("port", first.id());
     let second = boot("10.0.0.51");
@@ -44,7 +44,8 @@ fn guests_get_what_their_ports_say_and_a_reused_address_changes_hands() {
 #[test]
 fn subnet_and_network_changes_reload_or_restart_as_they_need() {
     let cloud = Cloud::attach();
-    let host = unwired_host(&cloud, &options());
+    // The agent leaves a busy server this long to delete a subnet after taking our address in it.
+    let host = unwired_host(&cloud, &options().set("DEFAULT", "resync_interval", 30));
     let network = served_network(&host, "10.0.0.0/24");
     let first = wait_dnsmasq(&host, &network.id);
     let ports = dhcp_ports(&cloud, &network);

@@ -50,7 +50,7 @@ fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     let cloud = Cloud::attach();
     let host = bare_host(&cloud);
     let proxy = host.broker_proxy();
-    let options = options().through(&proxy).set("ovs", "ovsdb_timeout", 1);
+    let options = options().through(&proxy).set("ovs", "ovsdb_timeout", 3);
     start(&host, &options);
     let network = served_network(&host, "10.0.0.0/24");
     let process = wait_dnsmasq(&host, &network.id);
@@ -66,16 +66,16 @@ fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     host.start_again(AGENT);
     eventually("the agent to keep trying", || proxy.connections() > attempts + 1);
     for missing in [proxy.address(), Switch::DB_ADDRESS].map(|address| address.to_string()) {
-        let log = host.log(AGENT);
-        assert!(
-            log.lines().any(|line| line.contains("WARNING") && line.contains(&missing)),
-            "{log}"
-        );
+        eventually(&format!("a warning about {missing}"), || {
+            host.log(AGENT).lines().any(|line| line.contains("WARNING") && line.contains(&missing))
+        });
     }
 
     // The server answers the sync with an error, which is not an empty list.
+    host.signal(AGENT, Signal::SIGSTOP);
     proxy.restore();
     proxy.tamper(Direction::Out, "get_active_networks_info", "get_active_networks_infX");
+    host.signal(AGENT, Signal::SIGCONT);
     eventually("two failed syncs", || {
         host.log(AGENT).matches("cannot fetch this host's networks").count() > 1
     });

@@ -46,11 +46,13 @@ fn lost_events_are_made_up_for_after_a_broker_gap_or_a_revival() {
     let process = wait_dnsmasq(&host, &network.id);
     let unannounced_port = || {
         proxy.tamper(Direction::In, "port_create_end", "port_create_enX");
-        let port = host.port(&network, json!({}));
-        eventually("the event to pass", || proxy.transcript(Direction::In).contains(id(&port)));
-        host.wait_log(AGENT, "port_create_enX");
-        assert!(is_blocked(&cloud, &port));
-        port
+        // A sync that was still to come may find the first.
+        eventually("a port that the agent has not heard of", || {
+            let port = host.port(&network, json!({}));
+            eventually("the event to pass", || proxy.transcript(Direction::In).contains(id(&port)));
+            host.wait_log(AGENT, "port_create_enX");
+            is_blocked(&cloud, &port).then_some(port)
+        })
     };
 
     let port = unannounced_port();
@@ -60,9 +62,13 @@ fn lost_events_are_made_up_for_after_a_broker_gap_or_a_revival() {
 
     let port = unannounced_port();
     let name = host.name();
-    cloud.sql(&format!(
-        "update agents set heartbeat_timestamp = '2020-01-01' where host = '{name}'"
-    ));
+    // A heartbeat that the server is just recording would undo a single update.
+    eventually("the revival", || {
+        cloud.sql(&format!(
+            "update agents set heartbeat_timestamp = '2020-01-01' where host = '{name}'"
+        ));
+        !is_blocked(&cloud, &port)
+    });
     wait_ready(&host, &network.id, &port);
     assert_eq!(dnsmasq(&host, &network.id), Some(process));
 }

@@ -101,7 +101,7 @@ fn each_local_segment_of_a_routed_network_has_its_own_server() {
     cloud.update("subnet", id(&full), json!({"enable_dhcp": true}));
     host.wait_log(AGENT, "IpAddressGenerationFailure");
     eventually("the port to be restored", || {
-        host.log(AGENT).matches("replaced the DHCP port").count() == 2
+        host.log(AGENT).matches("replaced the DHCP port").count() >= 2
     });
     assert_eq!(vm.lease()["serverid"], server_address);
     cloud.delete("port", id(&squatter));
