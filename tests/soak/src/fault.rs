@@ -1,0 +1,160 @@
+//! Causes faults, and ends them.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use neutron_lab::{Agent, Controller, Host, Node, Signal, Switch, eventually, is_learned};
+
+use crate::invariant::steady::Scope;
+use crate::invariant::{Invariant, Verdict};
+use crate::model::HostId;
+use crate::plan::faults::{Fault, Link, Process};
+use crate::site::{Site, processes};
+
+/// Ends a fault.
+type Remedy<'a> = Box<dyn FnOnce() -> Verdict + Send + 'a>;
+
+/// Causes a fault. The call that it returns lets the fault last for `time`, ends it, and waits for
+/// the streams that it may have stopped.
+pub(crate) fn cause(site: &Site, fault: Fault, time: Duration) -> impl FnOnce() -> Verdict + Send {
+    let outage = scope(fault).map(|scope| site.traffic.begin_outage(scope));
+    let remedy = match fault {
+        Fault::Kill(process) => kill(site, process),
+        Fault::Freeze(process) => freeze(site, process),
+        Fault::Cut(host, link) => cut(site, host, link),
+        Fault::DeleteFlows(host, selection) => delete_flows(site, host, selection),
+        Fault::FillDisk(host) => fill_disk(&site[host]),
+    };
+    move || {
+        // Deleted flows are for the agent to put back, and excuse nothing once it has.
+        if !matches!(fault, Fault::DeleteFlows(..)) {
+            sleep(time);
+        }
+        remedy()?;
+        outage.map_or(Ok(()), |outage| outage.end(site))
+    }
+}
+
+/// The streams that a fault may stop.
+fn scope(fault: Fault) -> Option<Scope> {
+    match fault {
+        Fault::Kill(Process::Switch(host) | Process::Database(host))
+        | Fault::Freeze(Process::Switch(host) | Process::Database(host))
+        | Fault::DeleteFlows(host, _) => Some(Scope::Switch(host)),
+        Fault::Cut(host, link) => Some(Scope::Link(host, link)),
+        Fault::Kill(_) | Fault::Freeze(_) | Fault::FillDisk(_) => None,
+    }
+}
+
+fn remedy<'a>(work: impl FnOnce() + Send + 'a) -> Remedy<'a> {
+    Box::new(|| {
+        work();
+        Ok(())
+    })
+}
+
+/// What a fault signals.
+enum Victim<'a> {
+    /// A daemon that the lab started, without the children that it has left to run.
+    Daemon(&'a Node, &'static str),
+    /// A daemon that the lab started, with its workers.
+    Service(&'a Node, &'static str),
+    /// Processes of the DHCP agent's, by their ids on the host.
+    Children(&'a Host, String),
+}
+
+impl<'a> Victim<'a> {
+    fn find(site: &'a Site, process: Process) -> Self {
+        match process {
+            Process::OvsAgent(host) => Self::Daemon(&site[host], Agent::Ovs.name()),
+            Process::DhcpAgent(host) => Self::Daemon(&site[host], Agent::Dhcp.name()),
+            Process::Switch(host) => Self::Daemon(&site[host], Switch::VSWITCHD),
+            Process::Database(host) => Self::Daemon(&site[host], Switch::OVSDB),
+            Process::Broker => Self::Service(site.cloud.controller(), Controller::BROKER),
+            Process::Server => Self::Service(site.cloud.controller(), Controller::RPC),
+            Process::Dnsmasq(host) => eventually("a dnsmasq to run", || {
+                let all = processes(&site[host]).into_iter().filter(|(name, _)| name == "dnsmasq");
+                let pids: Vec<_> = all.map(|(_, pid)| pid.to_string()).collect();
+                (!pids.is_empty()).then(|| Self::Children(&site[host], pids.join(" ")))
+            }),
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        match *self {
+            Self::Daemon(node, name) | Self::Service(node, name) if !node.is_running(name) => {
+                panic!("{name} on {} ended by itself", node.name());
+            }
+            Self::Daemon(node, name) => node.signal(name, signal),
+            Self::Service(node, name) => node.signal_group(name, signal),
+            // The agent may have replaced some by now.
+            Self::Children(host, ref pids) => drop(host.output(&format!("kill -{signal} {pids}"))),
+        }
+    }
+}
+
+fn kill(site: &Site, process: Process) -> Remedy<'_> {
+    let victim = Victim::find(site, process);
+    victim.signal(Signal::SIGKILL);
+    let (Victim::Daemon(node, name) | Victim::Service(node, name)) = victim else {
+        return remedy(|| {});
+    };
+    node.wait_exit(name);
+    remedy(move || {
+        node.start_again(name);
+        match process {
+            Process::Switch(host) | Process::Database(host) => {
+                site[host].wait_database();
+                site[host].wait_configured();
+            }
+            Process::Broker => site.cloud.controller().wait_broker(),
+            _ => {}
+        }
+    })
+}
+
+fn freeze(site: &Site, process: Process) -> Remedy<'_> {
+    let victim = Victim::find(site, process);
+    victim.signal(Signal::SIGSTOP);
+    remedy(move || victim.signal(Signal::SIGCONT))
+}
+
+fn cut(site: &Site, host: HostId, link: Link) -> Remedy<'_> {
+    let bridge = match link {
+        Link::Management => {
+            site[host].cut_management();
+            return remedy(move || site[host].restore_management());
+        }
+        Link::Underlay => "underlay",
+        Link::Physical => "phys1",
+    };
+    let set = move |state: &str| {
+        site.cloud.fabric().sh(&format!("ip link set {bridge}-{} {state}", host.0));
+    };
+    set("nomaster");
+    remedy(move || set(&format!("master {bridge}")))
+}
+
+fn delete_flows<'a>(site: &'a Site, id: HostId, selection: (&'a str, &'a str)) -> Remedy<'a> {
+    let (host, (bridge, filter)) = (&site[id], selection);
+    let deleted = host.flows(bridge, filter);
+    let breach = site.traffic.begin_breach(id);
+    host.ofctl(&format!("del-flows {bridge} {filter}"));
+    Box::new(move || {
+        // Churn changes the flows meanwhile. A repair is one bundle, so any flow's return shows it.
+        site.expect(Invariant::Recovery, || {
+            let is_back = |flow: &String| !is_learned(flow) && deleted.contains(flow);
+            let is_repaired = host.flows(bridge, filter).iter().any(is_back);
+            is_repaired.then_some(()).ok_or_else(|| format!("{id:?} lacks the deleted flows"))
+        })?;
+        breach.end(site);
+        Ok(())
+    })
+}
+
+fn fill_disk(host: &Host) -> Remedy<'_> {
+    let filler = host.state_path().join("filler").display().to_string();
+    let complaint = host.output(&format!("cat /dev/zero > {filler}")).stderr;
+    assert!(String::from_utf8_lossy(&complaint).contains("No space left"), "the disk did not fill");
+    remedy(move || drop(host.sh(&format!("rm {filler}"))))
+}
