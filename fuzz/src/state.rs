@@ -1,0 +1,38 @@
+//! The files that the DHCP driver reads back: leases, dnsmasq's tables and haproxy's configuration.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use dhcp_driver::fuzzing::{self, same_proxy, same_table};
+
+const CAPACITY: u32 = 4;
+
+/// The sections are a lease file, and the old and the new `host` file. The first two are also
+/// read as configurations of haproxy.
+pub(crate) fn files(input: &[u8]) -> bool {
+    let [leases, previous, host] = crate::sections(input);
+    let read = |leases: &str| {
+        let ranges = ["10.0.0.0/24", "fd00::/64"].map(|range| range.parse().unwrap());
+        fuzzing::leases(leases, [&previous, &host], ranges.into(), CAPACITY)
+    };
+    let (ended, seed) = read(&leases);
+    assert_eq!(read(&seed).1, seed, "a restart changed the leases");
+    let seeded = seed.split_terminator('\n').skip(usize::from(seed.starts_with("duid ")));
+    assert!(seeded.count() <= CAPACITY as usize, "dnsmasq would not start");
+
+    // dnsmasq rewrites the file in place, so we may see any start of it.
+    let cut = leases.floor_char_boundary(input.len() % (leases.len() + 1));
+    let ended: BTreeSet<IpAddr> = ended.into_iter().collect();
+    assert!(
+        read(&leases[..cut]).0.iter().all(|it| ended.contains(it)),
+        "half a line ended a lease"
+    );
+
+    if same_table(&previous, &host) {
+        assert_eq!(BTreeSet::from_iter(previous.lines()), BTreeSet::from_iter(host.lines()));
+    }
+    let annotated: String = leases.lines().map(|line| format!("\t{line} # note\n\n")).collect();
+    assert!(same_proxy(&leases, &annotated), "layout or a comment counted");
+    assert_eq!(same_proxy(&leases, &previous), same_proxy(&previous, &annotated));
+    !seed.is_empty()
+}
