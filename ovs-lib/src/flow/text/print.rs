@@ -5,12 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use neutron_types::MacAddr;
 
+use super::parse::field_named;
 use super::{ALGS, CT_STATES, FRAGMENTS, PROTOCOLS, TCP_FLAGS};
 use crate::flow::field::Style;
 use crate::flow::matches::{Term, VLAN_PRESENT};
+use crate::flow::value::ones;
 use crate::flow::{
     Action, Ct, CtZone, Field, Flow, FlowFilter, FlowKey, FlowMod, Learn, LearnSource, LearnSpec,
-    Match, Nat, NatSide, OfPort, SetField,
+    Match, Nat, NatSide, OfPort, SetField, Subfield,
 };
 
 /// Writes items with commas between them.
@@ -37,6 +39,18 @@ impl<'a, 'f> List<'a, 'f> {
         if value == T::default() { Ok(()) } else { self.item(format_args!("{name}={value}")) }
     }
 
+    /// Writes a condition as one item for each run of bits in its mask.
+    fn bits(&mut self, field: Field, value: u128, mut mask: u128) -> fmt::Result {
+        while mask != 0 {
+            let offset = mask.trailing_zeros() as u8;
+            let bits = Subfield::new(field, offset, (mask >> offset).trailing_ones() as u8);
+            let run = ones(bits.width());
+            self.item(format_args!("{bits}={:#x}", value >> offset & run))?;
+            mask ^= run << offset;
+        }
+        Ok(())
+    }
+
     fn matches(&mut self, matches: &Match) -> fmt::Result {
         let is = |field, value: u16| matches.get(field) == Some(value.into());
         let protocol = PROTOCOLS.iter().find(|(_, eth_type, ip_proto)| {
@@ -53,6 +67,13 @@ impl<'a, 'f> List<'a, 'f> {
                     if value & VLAN_PRESENT != 0 =>
                 {
                     self.item(format_args!("dl_vlan={}", value & !VLAN_PRESENT))?;
+                }
+                // The usual spelling has no mask, or under this protocol names another field.
+                (Term::Known { field, value, mask }, _)
+                    if field == Field::PACKET_TYPE && mask != field.exact_mask()
+                        || field_named(field.name(), matches) != Some(field) =>
+                {
+                    self.bits(field, value, mask)?;
                 }
                 (Term::Known { field: Field::PACKET_TYPE, value, .. }, _) => {
                     self.item(format_args!("packet_type=({},{:#x})", value >> 16, value as u16))?;
@@ -343,4 +364,28 @@ fn learn_arguments(learn: &Learn, out: &mut Formatter<'_>) -> fmt::Result {
         LearnSpec::Load(dst, Constant(value)) => list.item(format_args!("load:{value:#x}->{dst}")),
         LearnSpec::Output(src) => list.item(format_args!("output:{src}")),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_field_prints_as_itself_under_every_protocol() {
+        for (protocol, ..) in PROTOCOLS {
+            for field in Field::known() {
+                for mask in [u128::MAX, 0b1101] {
+                    let matches = protocol.parse::<Match>().unwrap().masked(field, 1, mask);
+                    assert_eq!(matches.to_string().parse(), Ok(matches));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_masked_port_is_as_wide_as_its_field() {
+        let set = Action::set_masked(Field::IN_PORT_OXM, 0x1_0000, 0x5_0000);
+        assert_eq!(set.to_string().parse(), Ok(set));
+        assert!("in_port=0x10000/0x50000".parse::<Match>().is_err());
+    }
 }

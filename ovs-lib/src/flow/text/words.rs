@@ -145,7 +145,7 @@ pub(super) fn condition(field: Field, text: &str) -> Option<(u128, u128)> {
             FRAGMENTS.iter().find(|(name, ..)| *name == text).map(|&(_, value, mask)| (value, mask))
         }
         (_, None) => Some((constant(field, text)?, u128::MAX)),
-        (Style::Port, Some((value, mask))) => Some((number::<u16>(value)?.into(), number(mask)?)),
+        (Style::Port, Some((value, mask))) => Some((fitting(field.whole(), value)?, number(mask)?)),
         (style, Some((value, mask))) => {
             let mask = match (style, mask.parse()) {
                 (Style::Ipv4 | Style::Ipv6, Ok(prefix)) => {
