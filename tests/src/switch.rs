@@ -39,10 +39,22 @@ impl Switch {
         node.start(Self::OVSDB, &format!("ovsdb-server {database} --pidfile {remotes}"));
         switch.wait_database();
         switch.vsctl("--no-wait init");
-        // It forwards the packets, so a busy machine must not keep it waiting.
-        node.start(Self::VSWITCHD, "nice -n -10 ovs-vswitchd --pidfile --disable-system");
-        switch.wait_configured();
+        switch.start_vswitchd("");
         switch
+    }
+
+    /// Restarts `ovs-vswitchd` so that it takes interfaces of type `dummy`. They have no device,
+    /// so thousands are affordable.
+    pub fn enable_dummy_ports(&self) {
+        self.stop(Self::VSWITCHD, Signal::SIGTERM);
+        self.start_vswitchd("--enable-dummy");
+    }
+
+    fn start_vswitchd(&self, flags: &str) {
+        // It forwards the packets, so a busy machine must not keep it waiting.
+        let command = format!("nice -n -10 ovs-vswitchd --pidfile --disable-system {flags}");
+        self.start(Self::VSWITCHD, &command);
+        self.wait_configured();
     }
 
     /// The switch's run directory, with the bridges' `.mgmt` sockets, as seen from outside.

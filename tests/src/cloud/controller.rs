@@ -44,24 +44,14 @@ impl Controller {
     /// `server`.
     pub fn start(common: &Ini, server: &Ini) -> Self {
         let venv = venv();
-        let this = Self(Node::new("controller"));
-        this.sh(&format!(
-            "ip link add management address 02:00:00:00:ff:01 type bridge
-             ip address add {}/16 dev management
-             ip link set management up",
-            Self::IP
-        ));
-        fs::write(this.path(IDENTITY), this.dir().as_os_str().as_encoded_bytes())
-            .expect("marking the controller");
-        this.write("pid", this.pid().to_string());
+        let this = Self::boot(common);
         let files = [
-            this.write("neutron.conf", common_options().with(common).to_string()),
+            this.common_config(),
             this.write("server.ini", this.server_options().with(server).to_string()),
         ]
         .map(|path| path.display().to_string());
         let flags = format!("--config-file {} --config-file {}", files[0], files[1]);
 
-        this.start_broker();
         this.start_database(&flags);
         this.wait_broker();
         let venv = venv.display();
@@ -82,6 +72,23 @@ impl Controller {
         // The server loads its policy on first use, and may deny a request that races with that.
         let network = json!({"network": {"project_id": "lab", "provider:network_type": "local"}});
         api::send(this.netns(), "POST", "networks", Some(network)).expect("a first request");
+        this
+    }
+
+    /// Makes the node and starts its broker, without waiting for that.
+    pub(super) fn boot(common: &Ini) -> Self {
+        let this = Self(Node::new("controller"));
+        this.sh(&format!(
+            "ip link add management address 02:00:00:00:ff:01 type bridge
+             ip address add {}/16 dev management
+             ip link set management up",
+            Self::IP
+        ));
+        fs::write(this.path(IDENTITY), this.dir().as_os_str().as_encoded_bytes())
+            .expect("marking the controller");
+        this.write("pid", this.pid().to_string());
+        this.write("neutron.conf", common_options().with(common).to_string());
+        this.start_broker();
         this
     }
 

@@ -50,6 +50,14 @@ impl Cloud {
         Self::on(Controller::start(common, server))
     }
 
+    /// Starts a controller that has only the broker, for a caller that plays the server itself.
+    /// Nothing that needs the API or the database works in it.
+    pub fn without_server() -> Self {
+        let controller = Controller::boot(&Ini::new());
+        controller.wait_broker();
+        Self::on(controller)
+    }
+
     fn on(controller: Controller) -> Self {
         let project_id = uuid::Uuid::new_v4().simple().to_string();
         let slot = Slot::claim(&controller);
