@@ -1,0 +1,91 @@
+//! The OVS agent with many ports.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use neutron_lab::{Ini, Signal};
+
+use super::compute::{AGENT, Compute, PLUG_MARGIN};
+use super::server::numbers;
+use super::{Rig, tenfold};
+use crate::figure::{Figure, Target, Unit};
+use crate::report::Sheet;
+use crate::timing::{first_datagram, timed};
+use crate::usage::{cpu, memory};
+
+pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
+    tenfold::compare(sheet, (200, "ports"), |scale| {
+        let host = Compute::boot(rig, &Ini::new());
+        let ports = host.tenants_ports(scale.size);
+        let before = cpu(&host, AGENT);
+        host.bind(&ports);
+        let start = Instant::now();
+        let floor = timed(|| host.plug_dummies(&ports));
+        let burst = rig.server.wait_reported(&ports) - start;
+        host.settle();
+        scale.record_growing(Figure::time("Burst to all reported up", burst).floor(floor));
+        scale.record_growing(Figure::time("Burst agent CPU", cpu(&host, AGENT) - before));
+        scale.record_growing(Figure::new("Memory", Unit::Mebibytes, memory(&host, AGENT)));
+        scale.record_growing(Figure::new("Flows on br-int", Unit::Count, host.flow_count() as f64));
+
+        let witness = host.witness(ports[0].network);
+        let plug = Figure::times("One more plug to first packet", &host.time_plugs(&witness));
+        scale.record(plug.floor(host.plug_floor()).target(Target::OverFloor(PLUG_MARGIN)));
+
+        host.stop(AGENT, Signal::SIGTERM);
+        let newcomer = host.bound_guest(&host.new_port(witness.network));
+        newcomer.plug();
+        host.settle_switch();
+        let (stream, start) = (witness.listen_for(&newcomer), Instant::now());
+        host.start_again(AGENT);
+        let restart = first_datagram(&stream, start);
+        drop(stream);
+        host.settle();
+        scale.record_growing(Figure::time("Restart to new port forwarding", restart));
+        scale.record_growing(Figure::time("Restart agent CPU", cpu(&host, AGENT)));
+        let restarted = memory(&host, AGENT);
+        scale.record_growing(Figure::new("Memory after a restart", Unit::Mebibytes, restarted));
+    });
+}
+
+/// The server takes 5 ms over each port, and never answers the tenth report.
+pub(super) fn reports(rig: &Rig, sheet: &mut Sheet<'_>) {
+    const LOST: usize = 9;
+    const STEP: usize = 20;
+    // A request for l2population's entries is also a report, and would count as a repeat.
+    let options = Ini::new()
+        .set("agent", "l2_population", false)
+        .set("agent", "arp_responder", false)
+        .set("DEFAULT", "rpc_resources_processing_step", STEP)
+        .set("DEFAULT", "rpc_response_timeout", 2);
+    let host = Compute::boot(rig, &options);
+    // After its first port the agent pulls samples, to learn the server's versions.
+    host.populate(&host.tenants_ports(1));
+    let ports = host.tenants_ports(1000);
+    host.bind(&ports);
+    let pulls = {
+        let mut world = rig.server.world();
+        world.faults.per_port = Duration::from_millis(5);
+        world.faults.lost_report = Some(LOST);
+        world.calls("bulk_pull").len()
+    };
+    let start = Instant::now();
+    host.plug_dummies(&ports);
+    sheet
+        .record(Figure::time("Burst to all reported up", rig.server.wait_reported(&ports) - start));
+    // Anything else that the timeout sets off has time to show.
+    std::thread::sleep(Duration::from_secs(1));
+
+    let world = rig.server.world();
+    let reports = world.calls("update_device_list").iter();
+    let mut calls = Vec::from_iter(reports.map(|args| numbers(&args["devices_up"])));
+    let largest = calls.iter().map(Vec::len).max().expect("a report") as f64;
+    let bound = Target::AtMost(STEP as f64);
+    sheet.record(Figure::new("Most ports in one report", Unit::Count, largest).target(bound));
+    assert!(!calls.remove(LOST).is_empty(), "the lost report named no port");
+    let mut seen = HashSet::new();
+    let repeats = calls.concat().into_iter().filter(|&port| !seen.insert(port)).count();
+    sheet.record(Figure::violations("Ports repeated outside the lost report", repeats as u64));
+    let again = world.calls("bulk_pull").len() - pulls;
+    sheet.record(Figure::violations("Pulls made again", again as u64));
+}
