@@ -7,8 +7,7 @@ use serde_json::json;
 
 use crate::{Tool, dhcp_network, mentions};
 
-const READ_ONLY_CALLS: [&str; 4] =
-    ["has_alive_neutron_server", "bulk_pull", "get_ports", "get_network_info"];
+const READ_ONLY_CALLS: [&str; 3] = ["has_alive_neutron_server", "bulk_pull", "get_network_info"];
 
 /// The switch's configuration, the files, the daemons, the namespaces and the server's records.
 fn snapshot(host: &Host, network: &Network) -> [String; 3] {
