@@ -175,8 +175,11 @@ impl Reconciler {
             self.switch.apply(batch).await?;
             return Ok(Progress::More);
         }
-        let progress = self.tidy().await?;
-        iptables.and(other_bridges).and(veths).map(|_| progress)
+        match self.tidy().await? {
+            // A lasting error comes again in the last round, and must not slow those before it.
+            Progress::More => Ok(Progress::More),
+            Progress::Done => iptables.and(other_bridges).and(veths).map(|_| Progress::Done),
+        }
     }
 
     /// Adopts the switch if the server has said enough. Until then, only does what cannot disturb

@@ -95,7 +95,7 @@ impl Host {
         let segment = segment_of(&self.cache, id).ok_or(Dead::Unbound)?;
         let path = Path::of(&segment, &self.layout)?;
         let is_complete = self.cache.is_complete(id);
-        if !is_complete && local.wiring().is_none() {
+        if !is_complete && (local.wiring().is_none() || local.is_partial) {
             return Err(Dead::Waiting);
         }
 

@@ -163,6 +163,7 @@ impl Host {
             }
             Ok(_) if port.is_ancillary => ("ancillary", None),
             Ok(_) if port.is_open => ("up", None),
+            Ok(_) if port.is_partial => waiting("the switch is still taking in its addresses"),
             Ok(_) if port.is_protected => waiting("the switch has yet to confirm its tag"),
             Ok(_) => ("failed", Some("its iptables rules are not in place".into())),
         }
