@@ -20,6 +20,14 @@ pub(crate) fn cpu(node: &Node, daemon: &str) -> Duration {
     family(node, daemon).iter().filter_map(Process::cpu).sum()
 }
 
+/// The CPU time of a daemon's first thread.
+#[track_caller]
+pub(crate) fn main_thread_cpu(node: &Node, daemon: &str) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{}/schedstat", node.daemon_pid(daemon)));
+    let nanos = stat.ok().and_then(|stat| stat.split(' ').next()?.parse().ok());
+    Duration::from_nanos(nanos.expect("the scheduler's statistics"))
+}
+
 /// The proportional set size of a daemon and its helpers, in MiB.
 #[track_caller]
 pub(crate) fn memory(node: &Node, daemon: &str) -> f64 {

@@ -150,14 +150,22 @@ impl<'a> Compute<'a> {
         timed(|| self.connect("br-int", bystander))
     }
 
-    /// The median of that, on a quiet host.
-    pub(super) fn plug_floor(&self) -> Duration {
+    /// The medians, on a quiet host, of that, and of that followed by giving the port a tag.
+    pub(super) fn plug_floors(&self) -> [Duration; 2] {
         let sample = || {
             let bystander = self.bystander();
             self.settle_switch();
-            self.add_port_time(&bystander)
+            let added = self.add_port_time(&bystander);
+            let tag = format!("set Port {} tag=4095", bystander.tap());
+            (added, added + timed(|| drop(self.vsctl(&tag))))
         };
-        median(&Vec::from_iter(iter::repeat_with(sample).take(SAMPLES)))
+        let (added, tagged): (Vec<_>, Vec<_>) = iter::repeat_with(sample).take(SAMPLES).unzip();
+        [median(&added), median(&tagged)]
+    }
+
+    /// The time so far of the switch's main thread, which applies the database and takes flows.
+    pub(super) fn switch_time(&self) -> Duration {
+        usage::main_thread_cpu(self, Switch::VSWITCHD)
     }
 
     pub(super) fn flow_count(&self) -> u64 {

@@ -10,7 +10,7 @@ use super::server::numbers;
 use super::{Rig, tenfold};
 use crate::figure::{Figure, Target, Unit};
 use crate::report::Sheet;
-use crate::timing::{first_datagram, timed};
+use crate::timing::first_datagram;
 use crate::usage::{cpu, memory};
 
 pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
@@ -19,9 +19,10 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
         let ports = host.tenants_ports(scale.size);
         let before = cpu(&host, AGENT);
         host.bind(&ports);
-        let start = Instant::now();
-        let floor = timed(|| host.plug_dummies(&ports));
+        let (busy, start) = (host.switch_time(), Instant::now());
+        host.plug_dummies(&ports);
         let burst = rig.server.wait_reported(&ports) - start;
+        let floor = host.switch_time() - busy;
         host.settle();
         scale.record_growing(Figure::time("Burst to all reported up", burst).floor(floor));
         scale.record_growing(Figure::time("Burst agent CPU", cpu(&host, AGENT) - before));
@@ -30,18 +31,23 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
 
         let witness = host.witness(ports[0].network);
         let plug = Figure::times("One more plug to first packet", &host.time_plugs(&witness));
-        scale.record(plug.floor(host.plug_floor()).target(Target::OverFloor(PLUG_MARGIN)));
+        // No agent can do without the tag, for which the switch goes over all its ports once more.
+        let [added, tagged] = host.plug_floors();
+        scale.record(Figure::time("add-port alone", added));
+        scale.record(plug.floor(tagged).target(Target::OverFloor(PLUG_MARGIN)));
 
         host.stop(AGENT, Signal::SIGTERM);
         let newcomer = host.bound_guest(&host.new_port(witness.network));
         newcomer.plug();
         host.settle_switch();
-        let (stream, start) = (witness.listen_for(&newcomer), Instant::now());
+        let stream = witness.listen_for(&newcomer);
+        let (busy, start) = (host.switch_time(), Instant::now());
         host.start_again(AGENT);
         let restart = first_datagram(&stream, start);
+        let floor = host.switch_time() - busy;
         drop(stream);
         host.settle();
-        scale.record_growing(Figure::time("Restart to new port forwarding", restart));
+        scale.record_growing(Figure::time("Restart to new port forwarding", restart).floor(floor));
         scale.record_growing(Figure::time("Restart agent CPU", cpu(&host, AGENT)));
         let restarted = memory(&host, AGENT);
         scale.record_growing(Figure::new("Memory after a restart", Unit::Mebibytes, restarted));
