@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use neutron_lab::{Host, Vm, id};
+use neutron_lab::{Agent, Host, Vm, id};
 use serde_json::{Value, json};
 
 use crate::invariant::{Invariant, Verdict};
@@ -119,7 +119,10 @@ impl<'a> Tenant<'a> {
         let made = self.site.cloud.network_with(&kind, SUBNET, json!({}), subnet);
         self.site.journal.note(format_args!("    {id:?} is {}", made.id));
         for host in network.dhcp_hosts {
-            self.site[host].serve_dhcp(&made);
+            // A fault may have stopped the agent, which `Host::serve_dhcp` would not accept.
+            let agent = self.site[host].agent_row(Agent::Dhcp, "id").expect("a registered agent");
+            let path = format!("agents/{agent}/dhcp-networks");
+            self.site.cloud.request("POST", &path, Some(json!({"network_id": made.id})));
         }
         self.networks.insert(id, made);
     }
