@@ -8,9 +8,7 @@ use serde_json::json;
 use crate::scene::Scene;
 use crate::{AGENT, CIDR, STALE_FLOW, firewall, tunnel_ports};
 
-/// Ample for a busy machine, yet a third of the period of the agent's only timer: the damage itself
-/// must be what wakes the agent.
-const PROMPTLY: Duration = Duration::from_secs(20);
+const PROMPTLY: Duration = Duration::from_secs(2);
 
 fn learned_flows(host: &Host) -> Vec<String> {
     host.flows("br-tun", "table=20").into_iter().filter(|flow| is_learned(flow)).collect()

@@ -25,7 +25,7 @@ fn sigterm_ends_the_agent_and_removes_nothing_even_if_the_broker_hangs() {
     let before = settled(Duration::from_secs(1), state);
 
     host.signal(AGENT, Signal::SIGTERM);
-    within(Duration::from_secs(10), "the agent to exit", || !host.is_running(AGENT));
+    within(Duration::from_secs(2), "the agent to exit", || !host.is_running(AGENT));
     assert!(host.wait_exit(AGENT).success());
     // The transport says this when it gives up by itself, which is later than the option allows.
     assert!(!host.log(AGENT).contains("leaving our queues"), "{}", host.log(AGENT));
