@@ -16,6 +16,7 @@ pub enum Error {
     Exhausted(SegmentKey),
     /// Two segments claim one tag.
     #[error("local VLAN {vlan} belongs to {owner}")]
+    #[non_exhaustive]
     TagTaken {
         /// The tag.
         vlan: LocalVlan,
@@ -24,6 +25,7 @@ pub enum Error {
     },
     /// One segment would have two tags.
     #[error("{segment} already has local VLAN {vlan}")]
+    #[non_exhaustive]
     AlreadyMapped {
         /// The segment.
         segment: SegmentKey,

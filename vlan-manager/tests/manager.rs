@@ -85,14 +85,14 @@ fn conflicting_tags_on_the_switch_are_errors() {
     let (red, blue) = (segment(1, 10), segment(2, 20));
     assert_eq!(vlans.restore(&red, vlan(1)), Ok(()));
     assert_eq!(vlans.restore(&red, vlan(1)), Ok(()));
-    assert_eq!(
+    assert!(matches!(
         vlans.restore(&blue, vlan(1)),
-        Err(Error::TagTaken { vlan: vlan(1), owner: red.key() })
-    );
-    assert_eq!(
+        Err(Error::TagTaken { vlan: tag, owner, .. }) if (tag, owner) == (vlan(1), red.key())
+    ));
+    assert!(matches!(
         vlans.restore(&red, vlan(2)),
-        Err(Error::AlreadyMapped { segment: red.key(), vlan: vlan(1) })
-    );
+        Err(Error::AlreadyMapped { segment, vlan: tag, .. }) if (segment, tag) == (red.key(), vlan(1))
+    ));
     assert_eq!(vlans.allocate(&blue), Ok(vlan(3)), "red's ports still carry 1 and 2");
 
     vlans.attach(port(1), &blue).unwrap();
@@ -122,10 +122,10 @@ fn a_new_segmentation_id_keeps_the_tag_and_the_ports() {
     assert_eq!(vlans.change_segmentation_id(old.key(), new.segmentation_id), Ok(vlan(1)));
     assert_eq!(vlans.by_port(port(1)).unwrap().segment, new);
     assert_eq!(vlans.change_segmentation_id(old.key(), None), Err(Error::Unknown(old.key())));
-    assert_eq!(
+    assert!(matches!(
         vlans.change_segmentation_id(new.key(), other.segmentation_id),
-        Err(Error::AlreadyMapped { segment: other.key(), vlan: vlan(2) })
-    );
+        Err(Error::AlreadyMapped { segment, vlan: tag, .. }) if (segment, tag) == (other.key(), vlan(2))
+    ));
 }
 
 #[test]

@@ -77,7 +77,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     };
 
     let host = common.host.as_str();
-    let switch = agent_runtime::connect_ovsdb(switch);
+    let switch = switch.connect();
     let devices = devices::watch(&switch);
     let (instruments, metrics) = Instruments::new();
     let bridge = driver.integration_bridge.clone();

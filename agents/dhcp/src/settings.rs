@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use agent_runtime::admin::Endpoints;
 use agent_runtime::{
-    CommonOptions, Config, ConfigError, Options, OvsdbOptions, Program, Unsupported,
+    CommonOptions, Config, ConfigError, Options, OvsdbOptions, OvsdbSettings, Program, Unsupported,
 };
 use dhcp_driver::{IpVersion, RateLimit};
-use ovs_lib::ovsdb;
 
 use crate::state::Pacing;
 
@@ -18,17 +17,17 @@ const OVS_INTERFACE_DRIVERS: [&str; 2] =
     ["openvswitch", "neutron.agent.linux.interface.OVSInterfaceDriver"];
 
 /// The DHCP agent's name and options.
-pub const PROGRAM: Program = Program {
-    name: "neutron-dhcp-agent",
-    options: &[AgentOptions::DECLARED, DnsmasqOptions::DECLARED, MetadataOptions::DECLARED],
-    unsupported: &[
-        Unsupported::ignored("DEFAULT", "bulk_reload_interval", "waiting changes always merge"),
-        Unsupported::ignored("DEFAULT", "dhcp_domain", "set dns_domain"),
-        Unsupported::ignored("DEFAULT", "dhcp_delete_namespaces", "unused ones always go"),
-        Unsupported::ignored("DEFAULT", "dnsmasq_dns_server", "set dnsmasq_dns_servers"),
-        Unsupported::ignored("DEFAULT", "ovs_integration_bridge", "set [ovs] integration_bridge"),
-    ],
-};
+pub const PROGRAM: Program = Program::new(
+    "neutron-dhcp-agent",
+    &[AgentOptions::DECLARED, DnsmasqOptions::DECLARED, MetadataOptions::DECLARED],
+)
+.with_unsupported(&[
+    Unsupported::ignored("DEFAULT", "bulk_reload_interval", "waiting changes always merge"),
+    Unsupported::ignored("DEFAULT", "dhcp_domain", "set dns_domain"),
+    Unsupported::ignored("DEFAULT", "dhcp_delete_namespaces", "unused ones always go"),
+    Unsupported::ignored("DEFAULT", "dnsmasq_dns_server", "set dnsmasq_dns_servers"),
+    Unsupported::ignored("DEFAULT", "ovs_integration_bridge", "set [ovs] integration_bridge"),
+]);
 
 agent_runtime::options! {
     struct AgentOptions {
@@ -147,7 +146,7 @@ pub struct Settings {
     pub(crate) availability_zone: String,
     pub(crate) pacing: Pacing,
     pub(crate) broker: agent_rpc::Settings,
-    pub(crate) ovsdb: (ovsdb::Endpoint, ovsdb::Options),
+    pub(crate) ovsdb: OvsdbSettings,
     pub(crate) driver: dhcp_driver::Settings,
     pub(crate) admin: Endpoints,
 }
@@ -181,7 +180,7 @@ impl Settings {
                 parallel: agent.num_sync_threads,
             },
             broker: agent_runtime::broker_settings(config)?,
-            ovsdb: agent_runtime::ovsdb_settings(config)?,
+            ovsdb: OvsdbSettings::read(config)?,
             driver,
             admin: Endpoints::read(config)?,
         })

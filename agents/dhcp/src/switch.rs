@@ -21,7 +21,7 @@ pub(crate) struct SwitchWatch {
 
 impl SwitchWatch {
     pub(crate) fn start(database: Client, bridge: String, reconnects: Counter) -> Self {
-        let run_dir = agent_runtime::ovs_run_dir(database.endpoint());
+        let run_dir = database.endpoint().run_dir();
         let (faults, fault) = watch::channel(None);
         let mut task = JoinSet::new();
         task.spawn(hold(run_dir.join(format!("{bridge}.mgmt")), faults, reconnects));

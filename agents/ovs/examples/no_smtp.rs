@@ -38,10 +38,8 @@ impl Extension for NoSmtp {
     }
 }
 
-const PROGRAM: Program = Program {
-    options: &[neutron_ovs_agent::OPTIONS, NoSmtp::DECLARED],
-    ..neutron_ovs_agent::PROGRAM
-};
+const PROGRAM: Program =
+    neutron_ovs_agent::PROGRAM.with_options(&[neutron_ovs_agent::OPTIONS, NoSmtp::DECLARED]);
 
 fn settings(config: &Config) -> Result<Settings, ConfigError> {
     Settings::read_with(config, vec![Arc::new(config.read::<NoSmtp>()?)])

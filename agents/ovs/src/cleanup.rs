@@ -1,15 +1,14 @@
 //! Removes the ports that a reboot has left on the switch. It never talks to the server.
 
-use agent_runtime::{Config, ConfigError, Options, OvsdbOptions, Program};
-use ovs_lib::ovsdb::{self, Batch, BridgeRow, Endpoint, PortRow, Replica};
+use agent_runtime::{Config, ConfigError, Options, OvsdbOptions, OvsdbSettings, Program};
+use ovs_lib::ovsdb::{Batch, BridgeRow, PortRow, Replica};
 use tracing::info;
 
 use crate::Error;
 use crate::switch::veth;
 
 /// The clean-up's name and options, for [`agent_runtime::run`].
-pub const PROGRAM: Program =
-    Program { name: "neutron-ovs-cleanup", options: &[CleanupOptions::DECLARED], unsupported: &[] };
+pub const PROGRAM: Program = Program::new("neutron-ovs-cleanup", &[CleanupOptions::DECLARED]);
 
 agent_runtime::options! {
     struct CleanupOptions {
@@ -27,7 +26,7 @@ pub struct Settings {
     /// Whether to remove every port of every bridge, whatever its `skip_cleanup`.
     pub all_ports: bool,
     integration_bridge: String,
-    ovsdb: (Endpoint, ovsdb::Options),
+    ovsdb: OvsdbSettings,
 }
 
 impl Settings {
@@ -36,14 +35,14 @@ impl Settings {
         Ok(Self {
             all_ports: config.read::<CleanupOptions>()?.ovs_all_ports,
             integration_bridge: config.read::<OvsdbOptions>()?.integration_bridge,
-            ovsdb: agent_runtime::ovsdb_settings(config)?,
+            ovsdb: OvsdbSettings::read(config)?,
         })
     }
 }
 
 /// Removes the ports in one transaction, and then the veth devices of those that were VIFs.
 pub async fn run(settings: Settings) -> Result<(), Error> {
-    let database = agent_runtime::connect_ovsdb(settings.ovsdb);
+    let database = settings.ovsdb.connect();
     let replica = database.connected().await?;
 
     let mut batch = Batch::new();

@@ -11,6 +11,7 @@ use ovs_lib::{openflow, ovsdb};
 pub enum Error {
     /// The switch is older than the agent supports.
     #[error("Open vSwitch {found} is too old: {needed} or later is needed")]
+    #[non_exhaustive]
     OldSwitch {
         /// Its version.
         found: String,
@@ -19,6 +20,7 @@ pub enum Error {
     },
     /// The switch lacks something that the configuration asks for.
     #[error("Open vSwitch lacks the {what} {name}")]
+    #[non_exhaustive]
     Lacks {
         /// The kind of thing.
         what: &'static str,
@@ -27,6 +29,7 @@ pub enum Error {
     },
     /// A bridge in `bridge_mappings` does not exist.
     #[error("[ovs] bridge_mappings: bridge {bridge} for physical network {network} does not exist")]
+    #[non_exhaustive]
     MissingBridge {
         /// The bridge.
         bridge: String,
@@ -50,6 +53,7 @@ pub enum Error {
     Database(#[from] ovsdb::Error),
     /// A bridge's flows could not be read or written.
     #[error("cannot update bridge {bridge}")]
+    #[non_exhaustive]
     Flows {
         /// The bridge.
         bridge: String,
@@ -58,6 +62,7 @@ pub enum Error {
     },
     /// A veth pair could not be made, changed or deleted.
     #[error("cannot update the veth device {name}")]
+    #[non_exhaustive]
     Veth {
         /// One of its ends.
         name: String,

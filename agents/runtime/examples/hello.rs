@@ -19,8 +19,7 @@ agent_runtime::options! {
     }
 }
 
-const PROGRAM: Program =
-    Program { name: "neutron-hello-agent", options: &[Settings::DECLARED], unsupported: &[] };
+const PROGRAM: Program = Program::new("neutron-hello-agent", &[Settings::DECLARED]);
 
 /// Greets the host.
 #[derive(Parser)]

@@ -7,7 +7,6 @@ mod capability;
 mod config;
 mod daemon;
 mod logging;
-mod manager;
 mod ovsdb;
 mod shared;
 
@@ -21,6 +20,5 @@ pub use daemon::{Causes, Daemon, Shutdown, Watchdog, run};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use logging::fuzzing;
-pub use manager::{connect_ovsdb, ovs_run_dir};
-pub use ovsdb::{OvsdbOptions, ovsdb_settings};
+pub use ovsdb::{OvsdbOptions, OvsdbSettings, connect_ovsdb};
 pub use shared::{CommonOptions, Hostname};

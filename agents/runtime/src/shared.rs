@@ -19,7 +19,7 @@ crate::options! {
             state_path: PathBuf = "/var/lib/neutron",
         }
         agent {
-            /// The time between heartbeats. Keep it under half the server's `agent_down_time`.
+            /// The time between heartbeats, or 0 for only one. Keep it under half the server's `agent_down_time`.
             report_interval: Duration = 30,
             /// Ask the server to log each heartbeat.
             log_agent_heartbeats: bool = false,
@@ -27,9 +27,9 @@ crate::options! {
     }
 }
 
-pub(crate) const SHARED: Program = Program {
-    name: "neutron",
-    options: &[
+pub(crate) const SHARED: Program = Program::new(
+    "neutron",
+    &[
         CommonOptions::DECLARED,
         LogOptions::DECLARED,
         OvsdbOptions::DECLARED,
@@ -37,19 +37,14 @@ pub(crate) const SHARED: Program = Program {
         RabbitGroup::DECLARED,
         crate::admin::AdminOptions::DECLARED,
     ],
-    unsupported: &[
-        Unsupported::refused_if(
-            "DEFAULT",
-            "use_namespaces",
-            false,
-            "namespaces keep tenants apart",
-        ),
-        Unsupported::refused("DEFAULT", "config_source", "remote configuration is not read"),
-        Unsupported::ignored("DEFAULT", "verbose", "informational messages are always logged"),
-        Unsupported::ignored("DEFAULT", "log_config_append", "it configures Python's logging"),
-        Unsupported::ignored("DEFAULT", "log_rotation_type", "rotate the file with logrotate"),
-    ],
-};
+)
+.with_unsupported(&[
+    Unsupported::refused_if("DEFAULT", "use_namespaces", false, "namespaces keep tenants apart"),
+    Unsupported::refused("DEFAULT", "config_source", "remote configuration is not read"),
+    Unsupported::ignored("DEFAULT", "verbose", "informational messages are always logged"),
+    Unsupported::ignored("DEFAULT", "log_config_append", "it configures Python's logging"),
+    Unsupported::ignored("DEFAULT", "log_rotation_type", "rotate the file with logrotate"),
+]);
 
 /// A host's name or address, as Neutron records it.
 #[derive(Debug, Clone, PartialEq, Eq)]

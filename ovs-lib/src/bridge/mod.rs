@@ -11,8 +11,7 @@ use tokio::sync::Mutex;
 use crate::flow::OfPort;
 use crate::openflow::{self, Connection};
 use crate::ovsdb::{
-    self, Batch, BridgeRow, Client, Endpoint, FailMode, PortRow, PortSpec, Replica, Tunnel, Vif,
-    Vlan,
+    self, Batch, BridgeRow, Client, FailMode, PortRow, PortSpec, Replica, Tunnel, Vif, Vlan,
 };
 
 /// The version that [`Connection`] speaks.
@@ -36,6 +35,7 @@ pub enum BridgeError {
     NoBridge(String),
     /// The bridge has no such port.
     #[error("bridge {bridge} has no port {port}")]
+    #[non_exhaustive]
     NoPort {
         /// The bridge.
         bridge: String,
@@ -44,6 +44,7 @@ pub enum BridgeError {
     },
     /// A port to be added is on another bridge.
     #[error("port {port} is already on bridge {bridge}")]
+    #[non_exhaustive]
     PortElsewhere {
         /// The other bridge.
         bridge: String,
@@ -52,6 +53,7 @@ pub enum BridgeError {
     },
     /// The database has the bridge or port, but the switch could not set it up.
     #[error("the switch could not set up {name}: {cause}")]
+    #[non_exhaustive]
     NotOpened {
         /// The bridge or port.
         name: String,
@@ -136,15 +138,9 @@ pub struct Bridge {
 impl Bridge {
     /// A handle for a bridge, which need not exist yet.
     ///
-    /// Flows go through the socket `NAME.mgmt` in the switch's run directory. That is taken to be
-    /// `$OVS_RUNDIR`, or else the directory of a `unix:` database, or else `/var/run/openvswitch`.
+    /// Flows go through the socket `NAME.mgmt` in the switch's [run directory](ovsdb::Endpoint::run_dir).
     pub fn new(client: Client, name: impl Into<String>) -> Self {
-        let beside_database = match client.endpoint() {
-            Endpoint::Unix(socket) => socket.parent().map(PathBuf::from),
-            _ => None,
-        };
-        let run_dir = std::env::var_os("OVS_RUNDIR").map(PathBuf::from).or(beside_database);
-        let run_dir = run_dir.unwrap_or_else(|| "/var/run/openvswitch".into());
+        let run_dir = client.endpoint().run_dir();
         Self { client, name: name.into(), run_dir, connection: Arc::default() }
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::Error;
@@ -20,6 +20,19 @@ pub enum Endpoint {
     Tcp(String, u16),
     /// A host and port that speak TLS. Connecting needs the `tls` feature, and `Options::tls`.
     Ssl(String, u16),
+}
+
+impl Endpoint {
+    /// The directory of this switch's sockets, such as `NAME.mgmt`. It is taken to be
+    /// `$OVS_RUNDIR`, or else the directory of a `unix:` database, or else `/var/run/openvswitch`.
+    pub fn run_dir(&self) -> PathBuf {
+        let beside_database = match self {
+            Self::Unix(socket) => socket.parent(),
+            Self::Tcp(..) | Self::Ssl(..) => None,
+        };
+        let default = || beside_database.unwrap_or(Path::new("/var/run/openvswitch")).to_owned();
+        std::env::var_os("OVS_RUNDIR").map_or_else(default, PathBuf::from)
+    }
 }
 
 impl FromStr for Endpoint {

@@ -12,6 +12,7 @@ use std::time::Duration;
 pub enum Error {
     /// Text that is not an [`Endpoint`](super::Endpoint).
     #[error("{text:?} is not an OVSDB endpoint: {reason}")]
+    #[non_exhaustive]
     Endpoint {
         /// The text.
         text: String,
@@ -20,6 +21,7 @@ pub enum Error {
     },
     /// A key or certificate cannot be used.
     #[error("cannot use {} for TLS: {reason}", file.display())]
+    #[non_exhaustive]
     Tls {
         /// The file that holds it.
         file: std::path::PathBuf,
@@ -28,6 +30,7 @@ pub enum Error {
     },
     /// The server could not be reached in time. Nothing was sent, or will be.
     #[error("OVSDB at {endpoint} is unavailable: {cause}")]
+    #[non_exhaustive]
     Unavailable {
         /// Where the server should be.
         endpoint: String,
@@ -45,6 +48,7 @@ pub enum Error {
     Invalid(String),
     /// The server refused a transaction, which changed nothing.
     #[error("OVSDB refused {operation}: {error}: {details}")]
+    #[non_exhaustive]
     Refused {
         /// The operation at fault, such as `insert on Port`, or `the transaction`.
         operation: String,

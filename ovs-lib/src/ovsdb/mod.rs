@@ -45,7 +45,7 @@ pub use batch::{Batch, Committed, Edit, Ticket};
 pub use client::{Client, Options};
 pub use endpoint::Endpoint;
 pub use error::Error;
-pub use port_spec::{PortSpec, Tunnel};
+pub use port_spec::{PortSpec, Tos, Tunnel};
 pub use replica::Replica;
 pub use rows::{
     BridgeRow, ControllerRow, FailMode, InterfaceRow, PortRow, QosRow, QueueRow, RootRow, RowId,

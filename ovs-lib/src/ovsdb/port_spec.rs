@@ -51,7 +51,7 @@ impl PortSpec {
             ("out_key", Some("flow".into())),
             ("df_default", Some(tunnel.dont_fragment.to_string())),
             ("csum", tunnel.checksum.then(|| "true".into())),
-            ("tos", tunnel.tos.clone()),
+            ("tos", tunnel.tos.map(Tos::to_option)),
             ("dst_port", tunnel.udp_port.map(|port| port.to_string())),
             ("packet_type", (tunnel.interface_type() == "ip6gre").then(|| "legacy_l2".into())),
         ];
@@ -121,8 +121,27 @@ pub struct Tunnel {
     pub dont_fragment: bool,
     /// Whether outer headers have a checksum. The default is false.
     pub checksum: bool,
-    /// The outer header's whole TOS byte as a number, or `inherit`.
-    pub tos: Option<String>,
+    /// The TOS byte of outer headers, if it is not 0.
+    pub tos: Option<Tos>,
+}
+
+/// Where a tunnel packet gets its TOS byte.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tos {
+    /// From the packet that it carries.
+    Inherit,
+    /// This whole byte, which is a DSCP times four.
+    Fixed(u8),
+}
+
+impl Tos {
+    fn to_option(self) -> String {
+        match self {
+            Self::Inherit => "inherit".into(),
+            Self::Fixed(byte) => byte.to_string(),
+        }
+    }
 }
 
 impl Tunnel {

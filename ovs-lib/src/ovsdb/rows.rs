@@ -239,8 +239,6 @@ tables! {
         target: String,
         /// Milliseconds of silence after which the switch sends an echo.
         inactivity_probe: Option<i64>,
-        /// `in-band` or `out-of-band`.
-        connection_mode: Option<String>,
     }
 
     /// A quality-of-service configuration.

@@ -1,8 +1,7 @@
 //! Making the switch's database listen where `ovsdb_connection` says.
 
-use agent_runtime::connect_ovsdb;
+use agent_runtime::{Args, Config, OvsdbSettings, Program};
 use neutron_lab::{PATIENCE, Switch, inside_node};
-use ovs_lib::ovsdb::Options;
 
 #[test]
 fn a_manager_is_added_for_each_loopback_address_that_is_silent_and_for_no_other() {
@@ -16,7 +15,14 @@ fn a_manager_is_added_for_each_loopback_address_that_is_silent_and_for_no_other(
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
             let connect = |endpoint: &str| {
-                connect_ovsdb((endpoint.parse().unwrap(), Options::default().timeout(PATIENCE)))
+                let variables = [
+                    ("OS_OVS__OVSDB_CONNECTION".into(), endpoint.into()),
+                    ("OS_OVS__OVSDB_TIMEOUT".into(), PATIENCE.as_secs().to_string()),
+                ];
+                let no_files = Args::default().config_file("/dev/null").config_dir("/dev/null");
+                let program = Program::new("neutron-test-agent", &[]);
+                let config = Config::load_with_environment(&program, &no_files, variables).unwrap();
+                OvsdbSettings::read(&config).unwrap().connect()
             };
             // The node has no route to the first of these.
             let _elsewhere = connect("tcp:192.0.2.1:6643");

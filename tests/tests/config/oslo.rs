@@ -54,8 +54,7 @@ agent_runtime::options! {
     }
 }
 
-const PROGRAM: Program =
-    Program { name: "neutron-test-agent", options: &[Sample::DECLARED], unsupported: &[] };
+const PROGRAM: Program = Program::new("neutron-test-agent", &[Sample::DECLARED]);
 
 const TEXTS: &[&str] = &[
     "",

@@ -6,7 +6,7 @@ use neutron_lab::{Guest, Signal, Switch, eventually};
 use neutron_types::TunnelType;
 use ovs_lib::flow::{Flow, FlowFilter, TableId};
 use ovs_lib::openflow::Scope;
-use ovs_lib::ovsdb::{Client, FailMode, PortSpec, Tunnel, Vlan};
+use ovs_lib::ovsdb::{Client, FailMode, PortSpec, Tos, Tunnel, Vlan};
 use ovs_lib::{Bridge, BridgeError, BridgeSpec};
 
 use crate::{connect, patient, with_switch};
@@ -73,7 +73,7 @@ fn the_switch_accepts_every_kind_of_tunnel() {
         };
         let (v4, v6) = (["192.0.2.1", "192.0.2.2"], ["2001:db8::1", "2001:db8::2"]);
         let mut tuned = tunnel(TunnelType::Vxlan, v4);
-        (tuned.udp_port, tuned.tos) = (Some(8472), Some("inherit".into()));
+        (tuned.udp_port, tuned.tos) = (Some(8472), Some(Tos::Inherit));
         (tuned.checksum, tuned.dont_fragment) = (true, false);
         for (number, (tunnel, expected)) in [
             (

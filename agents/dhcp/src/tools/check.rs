@@ -8,7 +8,6 @@ use agent_runtime::admin::Findings;
 use dhcp_driver::{DhcpDriver, Dnsmasq};
 use futures_util::{StreamExt, stream};
 use neutron_types::NetworkId;
-use ovs_lib::ovsdb::Client;
 
 use crate::neutron::Neutron;
 use crate::serve::require_capabilities;
@@ -32,8 +31,7 @@ pub(super) async fn check(settings: Settings) -> Findings {
 }
 
 async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Error> {
-    let (endpoint, options) = settings.ovsdb.clone();
-    let database = Client::with_options(endpoint, options);
+    let database = settings.ovsdb.connect_passively();
     let driver = Dnsmasq::new(settings.driver.clone(), database.clone())?;
     let networks = driver.existing_networks().await?;
     let transport = Transport::connect(settings.broker.clone())?;

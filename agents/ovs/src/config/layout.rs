@@ -10,7 +10,7 @@ use agent_runtime::{Config, ConfigError, OvsdbOptions};
 use neutron_types::TunnelType;
 use ovs_lib::flow::TableId;
 use ovs_lib::openflow::Scope;
-use ovs_lib::ovsdb::Tunnel;
+use ovs_lib::ovsdb::{Tos, Tunnel};
 
 use super::options::AgentOptions;
 
@@ -117,7 +117,7 @@ pub(crate) struct Overlay {
     vxlan_port: u16,
     dont_fragment: bool,
     checksum: bool,
-    tos: Option<String>,
+    tos: Option<Tos>,
 }
 
 impl Overlay {
@@ -127,7 +127,7 @@ impl Overlay {
         tunnel.udp_port = has_own_port.then_some(self.vxlan_port);
         tunnel.dont_fragment = self.dont_fragment;
         tunnel.checksum = self.checksum;
-        tunnel.tos.clone_from(&self.tos);
+        tunnel.tos = self.tos;
         tunnel
     }
 
@@ -251,7 +251,7 @@ fn read_overlay(
             "with tunnels it needs l2_population",
         ));
     }
-    let fixed_tos = options.dscp.filter(|&dscp| dscp > 0).map(|dscp| (dscp << 2).to_string());
+    let fixed_tos = options.dscp.filter(|&dscp| dscp > 0).map(|dscp| Tos::Fixed(dscp << 2));
     Ok(Overlay {
         bridge,
         types: options.tunnel_types.clone(),
@@ -263,6 +263,6 @@ fn read_overlay(
         vxlan_port: options.vxlan_udp_port.get(),
         dont_fragment: options.dont_fragment,
         checksum: options.tunnel_csum,
-        tos: options.dscp_inherit.then(|| "inherit".into()).or(fixed_tos),
+        tos: options.dscp_inherit.then_some(Tos::Inherit).or(fixed_tos),
     })
 }

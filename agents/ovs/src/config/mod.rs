@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use agent_pipeline::firewall::{self, Driver};
 use agent_runtime::admin::Endpoints;
-use agent_runtime::{Capability, CommonOptions, Config, ConfigError};
+use agent_runtime::{Capability, CommonOptions, Config, ConfigError, OvsdbSettings};
 use ovs_lib::openflow;
-use ovs_lib::ovsdb::{self, Endpoint};
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::layout::{
@@ -53,7 +52,7 @@ pub struct Settings {
     /// The part of the state report that never changes.
     pub(crate) configurations: Map<String, Value>,
 
-    pub(crate) ovsdb: (Endpoint, ovsdb::Options),
+    pub(crate) ovsdb: OvsdbSettings,
     pub(crate) openflow: openflow::Options,
     /// Where the bridges' management sockets are.
     run_dir: PathBuf,
@@ -86,7 +85,7 @@ impl Settings {
         let extensions = choose_extensions(config, &options.extensions, &extensions)?;
         let layout = Layout::read(config, &options)?;
         let firewall = read_firewall(config, &options)?;
-        let ovsdb = agent_runtime::ovsdb_settings(config)?;
+        let ovsdb = OvsdbSettings::read(config)?;
 
         let mut configurations = placement::report(config, common.host.as_str(), &options)?;
         let fields = [
@@ -112,7 +111,7 @@ impl Settings {
             report_interval: common.report_interval,
             report_size: options.rpc_resources_processing_step.get(),
             configurations,
-            run_dir: agent_runtime::ovs_run_dir(&ovsdb.0),
+            run_dir: ovsdb.endpoint().run_dir(),
             ovsdb,
             openflow: openflow::Options::default()
                 .timeout(options.of_request_timeout.clamp(MIN_SILENCE, MAX_SILENCE))

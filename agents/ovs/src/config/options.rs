@@ -12,10 +12,8 @@ use neutron_types::TunnelType;
 pub const OPTIONS: &[Declaration] = AgentOptions::DECLARED;
 
 /// The agent's name and options, for [`agent_runtime::run`].
-pub const PROGRAM: Program = Program {
-    name: "neutron-openvswitch-agent",
-    options: &[OPTIONS],
-    unsupported: &[
+pub const PROGRAM: Program = Program::new("neutron-openvswitch-agent", &[OPTIONS])
+    .with_unsupported(&[
         Unsupported::refused_if(
             "agent",
             "baremetal_smartnic",
@@ -24,8 +22,7 @@ pub const PROGRAM: Program = Program {
         ),
         Unsupported::ignored("ovs", "enable_tunneling", "tunnel_types turns tunnels on"),
         Unsupported::ignored("agent", "prevent_arp_spoofing", "each port's port security decides"),
-    ],
-};
+    ]);
 
 agent_runtime::options! {
     pub(super) struct AgentOptions {
@@ -136,7 +133,7 @@ agent_runtime::options! {
             resource_provider_default_hypervisor: Option<String>,
         }
         ml2 {
-            /// The name that stands for tunnel networks among the bridges above.
+            /// The name that stands for tunnel networks among the bridges of the `resource_provider_*` options.
             tunnelled_network_rp_name: String = "rp_tunnelled",
         }
     }

@@ -11,7 +11,7 @@ use agent_runtime::{Capability, Causes};
 use futures_util::future::join_all;
 use ovs_lib::flow::{Flow, FlowFilter};
 use ovs_lib::openflow::FlowDiff;
-use ovs_lib::ovsdb::{self, Replica};
+use ovs_lib::ovsdb::Replica;
 use tokio::time::timeout;
 
 use crate::Settings;
@@ -34,8 +34,7 @@ pub(super) async fn check(settings: Settings) -> Findings {
             return findings;
         }
     };
-    let (endpoint, options) = settings.ovsdb.clone();
-    let database = ovsdb::Client::with_options(endpoint, options);
+    let database = settings.ovsdb.connect_passively();
     if let Some(replica) = findings.reach(&transport, &database).await
         && let Err(error) = predict(&settings, &transport, &replica, &mut findings).await
     {

@@ -65,7 +65,7 @@ macro_rules! options {
 
 /// A struct of options. Declare one with [`options!`](crate::options).
 pub trait Options: Sized {
-    /// Its options, to be listed in [`Program::options`].
+    /// Its options, to be given to [`Program::new`].
     const DECLARED: &'static [Declaration];
 
     /// Reads and checks each of them.
@@ -162,18 +162,32 @@ impl Unsupported {
 
 /// A program, and what it reads besides the options that all agents share.
 #[derive(Debug, Clone, Copy)]
+#[must_use]
 pub struct Program {
     /// Upstream's name for it, which names its default configuration and log files.
     pub name: &'static str,
-    /// [`Options::DECLARED`] of each of its own structs.
-    pub options: &'static [&'static [Declaration]],
-    /// The options that it warns about or refuses.
-    pub unsupported: &'static [Unsupported],
+    options: &'static [&'static [Declaration]],
+    pub(super) unsupported: &'static [Unsupported],
 }
 
 impl Program {
     /// What all agents share.
     pub const SHARED: Self = crate::shared::SHARED;
+
+    /// A program that reads these options: [`Options::DECLARED`] of each of its own structs.
+    pub const fn new(name: &'static str, options: &'static [&'static [Declaration]]) -> Self {
+        Self { name, options, unsupported: &[] }
+    }
+
+    /// The same program, with these options in place of its own.
+    pub const fn with_options(self, options: &'static [&'static [Declaration]]) -> Self {
+        Self { options, ..self }
+    }
+
+    /// The same program, with the options that it warns about or refuses.
+    pub const fn with_unsupported(self, unsupported: &'static [Unsupported]) -> Self {
+        Self { unsupported, ..self }
+    }
 
     pub(super) fn declarations(&self) -> impl Iterator<Item = &'static Declaration> + use<> {
         self.options.iter().chain(Self::SHARED.options).copied().flatten()

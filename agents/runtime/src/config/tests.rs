@@ -33,11 +33,8 @@ crate::options! {
     }
 }
 
-const PROGRAM: Program = Program {
-    name: "neutron-test-agent",
-    options: &[Sample::DECLARED],
-    unsupported: &[Unsupported::ignored("agent", "enable_tunneling", "it is implied")],
-};
+const PROGRAM: Program = Program::new("neutron-test-agent", &[Sample::DECLARED])
+    .with_unsupported(&[Unsupported::ignored("agent", "enable_tunneling", "it is implied")]);
 
 /// Loads files with these contents, named `0`, `1` and so on.
 pub(crate) fn load(files: &[&str]) -> Result<Config, ConfigError> {

@@ -3,36 +3,23 @@
 //! The default address is a TCP one that a freshly installed Open vSwitch does not listen on.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use ovs_lib::ovsdb::{Client, Endpoint, Mutation, Options, Row, Transaction};
+use ovs_lib::ovsdb::{Client, Endpoint, Mutation, Row, Transaction};
 use tracing::{info, warn};
 
 /// Long enough for a database that does listen there to have been reached.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// The directory of the switch's sockets.
-pub fn ovs_run_dir(database: &Endpoint) -> PathBuf {
-    let beside_database = match database {
-        Endpoint::Unix(socket) => socket.parent(),
-        _ => None,
-    };
-    let default = || beside_database.unwrap_or(Path::new("/var/run/openvswitch")).to_owned();
-    std::env::var_os("OVS_RUNDIR").map_or_else(default, PathBuf::from)
-}
-
-/// A client for [`ovsdb_settings`](crate::ovsdb_settings).
-///
-/// If its address is a loopback TCP one that does not answer, while the database's own socket does,
-/// a Manager record for that address is added.
-pub fn connect_ovsdb((endpoint, options): (Endpoint, Options)) -> Client {
-    let client = Client::with_options(endpoint.clone(), options);
-    if let Endpoint::Tcp(host, port) = &endpoint
+/// Watches a new client, and adds a Manager record if it needs one.
+pub(super) fn ensure_listener(client: &Client) {
+    let endpoint = client.endpoint();
+    if let Endpoint::Tcp(host, port) = endpoint
         && let Ok(address) = host.parse::<IpAddr>()
         && address.is_loopback()
     {
-        let (socket, address) = (ovs_run_dir(&endpoint).join("db.sock"), (address, *port).into());
+        let (socket, address) = (endpoint.run_dir().join("db.sock"), (address, *port).into());
         let mut replicas = client.subscribe();
         tokio::spawn(async move {
             tokio::select! {
@@ -41,7 +28,6 @@ pub fn connect_ovsdb((endpoint, options): (Endpoint, Options)) -> Client {
             }
         });
     }
-    client
 }
 
 async fn add_manager(socket: PathBuf, address: SocketAddr) {
