@@ -132,11 +132,14 @@ impl Config {
     /// A habit from other INI dialects, which oslo.config accepts in silence.
     fn slip(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
         let folded = fold_group(group);
-        if let Some(origin) = self.layers.iter().find_map(|layer| layer.miscased(&folded, name)) {
-            return Some(format!("{origin}: ignored, because [{group}] {name} must be lower case"));
+        if let Some(origin) = self.layers.iter().find_map(|layer| layer.misspelled(&folded, name)) {
+            return Some(format!(
+                "{origin}: ignored, because it must be written as [{group}] {name}"
+            ));
         }
         let (text, _) = self.find(group, name)?;
-        let commented = [" #", " ;", "\t#", "\n#"].iter().any(|mark| text.contains(mark));
+        let commented =
+            text.split(char::is_whitespace).skip(1).any(|word| word.starts_with(['#', ';']));
         let place = self.place(group, name);
         commented.then(|| format!("{place} includes what follows # or ; on its line"))
     }

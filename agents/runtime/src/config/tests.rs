@@ -218,5 +218,17 @@ fn habits_from_other_dialects_are_read_as_oslo_does_but_warned_of() {
     assert_eq!((flood, name.as_str()), (false, "br0 # the bridge"));
     let [comment, case] = config.warnings().try_into().unwrap();
     assert!(comment.ends_with(":3: [ovs] name includes what follows # or ; on its line"));
-    assert!(case.ends_with(":2: ignored, because [ovs] flood must be lower case"));
+    assert!(case.ends_with(":2: ignored, because it must be written as [ovs] flood"));
+
+    for (text, expected) in [
+        ("[default]\nworkers = 1", "written as [DEFAULT] workers"),
+        ("[ DEFAULT ]\nworkers = 1", "written as [DEFAULT] workers"),
+        ("[OVS ]\nflood = true", "written as [ovs] flood"),
+        ("[ovs]\nname = br0\t; the bridge", "follows # or ; on its line"),
+        ("[ovs]\nname = br0\n  ; the bridge", "follows # or ; on its line"),
+    ] {
+        let [warning] = load(&[text]).unwrap().warnings().try_into().expect(text);
+        assert!(warning.ends_with(expected), "{warning}");
+    }
+    assert_eq!(load(&["[OVS]\nname = a#b;c\n[other]\nFlood = 1"]).unwrap().warnings(), [""; 0]);
 }
