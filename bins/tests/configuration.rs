@@ -65,3 +65,14 @@ fn a_bad_configuration_gives_one_line_and_a_failure() {
         }
     }
 }
+
+#[test]
+fn json_without_a_subcommand_starts_no_daemon() {
+    for program in [env!("CARGO_BIN_EXE_ovs-agent"), env!("CARGO_BIN_EXE_dhcp-agent")] {
+        // A daemon would stop at the missing file, with another code.
+        let arguments = ["--config-file", "/dev/null/missing", "--json"];
+        let output = Command::new(program).args(arguments).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(2) && said.contains("needs a subcommand"), "{said}");
+    }
+}

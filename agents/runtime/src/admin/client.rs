@@ -12,6 +12,8 @@ use super::{CLIENT_DEADLINE, Endpoints, Findings, Reply, Request};
 use crate::logging::OneLine;
 use crate::{Args, Config, ConfigError, Daemon, Program};
 
+/// As `clap` exits for a bad command line.
+const USAGE: u8 = 2;
 const NOT_RUNNING: u8 = 3;
 
 /// A daemon's subcommands: `status`, `check`, and its own queries, `Q`. Flatten this into its
@@ -48,6 +50,11 @@ impl<Q: clap::Subcommand + Serialize> Subcommands<Q> {
         check: impl AsyncFnOnce(Settings) -> Findings,
     ) -> ExitCode {
         match self.command {
+            // Whoever forgot the subcommand does not mean to start a second daemon.
+            None if self.json => {
+                eprintln!("{}: --json needs a subcommand, such as status", program.name);
+                ExitCode::from(USAGE)
+            }
             None => crate::run(program, args, settings, main),
             Some(Command::Status) => request(program, args, &Request::<Q>::Status, self.json),
             Some(Command::Query(query)) => {
@@ -72,7 +79,7 @@ fn dry_run<Settings>(
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let mut findings = runtime.block_on(check(settings));
         runtime.shutdown_background();
-        findings.changes.extend(config.warnings());
+        findings.warnings = config.warnings();
         Ok(findings)
     };
     let findings = run().unwrap_or_else(|error| Findings {

@@ -108,18 +108,25 @@ pub struct Findings {
     pub changes: Vec<String>,
     /// What cannot be known without starting it.
     pub unpredictable: Vec<String>,
+    /// What the daemon would log about its configuration.
+    pub(super) warnings: Vec<String>,
 }
 
 impl Findings {
     pub(super) fn into_reply(self) -> Reply {
         let is_safe = self.problems.is_empty();
         let mut text = String::new();
+        // A problem may have cut the dry run short, and then an empty list does not mean "nothing".
         let sections = [
-            ("Problems", &self.problems),
-            ("Would change", &self.changes),
-            ("Cannot predict", &self.unpredictable),
+            ("Warnings", &self.warnings, false),
+            ("Problems", &self.problems, true),
+            ("Would change", &self.changes, is_safe),
+            ("Cannot predict", &self.unpredictable, is_safe),
         ];
-        for (title, lines) in sections {
+        for (title, lines, is_shown_empty) in sections {
+            if lines.is_empty() && !is_shown_empty {
+                continue;
+            }
             let _ = writeln!(text, "{title}:{}", if lines.is_empty() { " nothing" } else { "" });
             lines.iter().for_each(|line| _ = writeln!(text, "  {}", OneLine(line)));
         }

@@ -135,3 +135,19 @@ fn a_prefix_must_name_one_id() {
     assert_eq!(find("C"), Ok("cd3"));
     assert!(find("ab").unwrap_err().contains("ab1 or ab2") && find("e").is_err());
 }
+
+#[test]
+fn a_dry_runs_warnings_are_neither_problems_nor_changes() {
+    let warned = Findings { warnings: vec!["verbose is ignored".into()], ..Findings::default() };
+    let Reply { text, json, is_success } = warned.into_reply();
+    assert!(text.starts_with("Warnings:\n  verbose is ignored\nProblems: nothing\n"), "{text}");
+    assert!(is_success && json["warnings"][0] == "verbose is ignored", "{json}");
+    assert!(Findings::default().into_reply().text.starts_with("Problems: nothing\n"));
+}
+
+#[test]
+fn a_dry_run_that_could_not_look_does_not_say_that_nothing_would_change() {
+    let stopped = Findings { problems: vec!["no switch".into()], ..Findings::default() };
+    assert_eq!(stopped.into_reply().text, "Problems:\n  no switch\nIt is NOT safe to start.\n");
+    assert!(Findings::default().into_reply().text.contains("Would change: nothing\n"));
+}
