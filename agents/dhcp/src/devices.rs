@@ -4,10 +4,11 @@
 //! port a new device outside its namespace. The server hears nothing of that.
 
 use std::collections::{HashMap, HashSet};
+use std::ptr;
 
 use futures_util::{Stream, stream};
 use neutron_types::PortId;
-use ovs_lib::ovsdb::{Client, Replica};
+use ovs_lib::ovsdb::{Client, InterfaceRow, Replica};
 
 use crate::neutron::Event;
 
@@ -17,14 +18,14 @@ type Indexes = HashMap<PortId, Option<i64>>;
 
 /// Names the ports whose devices may need plugging again.
 pub(crate) fn watch(switch: &Client) -> impl Stream<Item = Event> + use<> {
-    stream::unfold((switch.subscribe(), Indexes::new()), async |(mut replicas, mut before)| {
+    stream::unfold((switch.subscribe(), Replica::default()), async |(mut replicas, mut before)| {
         loop {
             replicas.changed().await.ok()?;
             let replica = replicas.borrow_and_update().clone();
             if replica.is_connected() {
-                let after = indexes(&replica);
-                let ports = disturbed(&before, &after);
-                before = after;
+                let [old, new] = changes(&before, &replica).map(indexes);
+                let ports = disturbed(&old, &new);
+                before = replica;
                 if !ports.is_empty() {
                     return Some((Event::DevicesDisturbed(ports), (replicas, before)));
                 }
@@ -33,8 +34,25 @@ pub(crate) fn watch(switch: &Client) -> impl Stream<Item = Event> + use<> {
     })
 }
 
-fn indexes(replica: &Replica) -> Indexes {
-    let plugged = replica.interfaces().filter_map(|interface| {
+/// The rows that each replica does not share with the other. The rest are not even read, since
+/// every plug on the host comes through here.
+fn changes<'a>(before: &'a Replica, after: &'a Replica) -> [Vec<&'a InterfaceRow>; 2] {
+    let (mut old, mut new) = (Vec::new(), Vec::new());
+    if !before.shares_ports_with(after) {
+        let mut later = after.interfaces().peekable();
+        for row in before.interfaces() {
+            new.extend(std::iter::from_fn(|| later.next_if(|it| it.id < row.id)));
+            if later.next_if(|it| ptr::eq(*it, row)).is_none() {
+                old.push(row);
+            }
+        }
+        new.extend(later);
+    }
+    [old, new]
+}
+
+fn indexes(interfaces: Vec<&InterfaceRow>) -> Indexes {
+    let plugged = interfaces.into_iter().filter_map(|interface| {
         Some((interface.external_ids.get("iface-id")?.parse().ok()?, interface.ifindex))
     });
     plugged.collect()
@@ -51,7 +69,28 @@ fn disturbed(before: &Indexes, after: &Indexes) -> HashSet<PortId> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
+
+    #[test]
+    fn only_the_rows_that_changed_are_looked_at() {
+        let apply = |replica: &mut Replica, number, update: Value| {
+            let id = PortId::from_u128(number).to_string();
+            replica.apply(&json!({"Interface": {id: update}}).to_string()).unwrap();
+        };
+        let insert = |number: u128| json!({"insert": {"name": number.to_string()}});
+        let mut before = Replica::default();
+        [2, 3, 4, 6, 7].into_iter().for_each(|number| apply(&mut before, number, insert(number)));
+        let mut after = before.clone();
+        [1, 5, 8].into_iter().for_each(|number| apply(&mut after, number, insert(number)));
+        apply(&mut after, 3, json!({"modify": {"ifindex": 9}}));
+        apply(&mut after, 6, json!({"delete": null}));
+
+        let names = |rows: Vec<&InterfaceRow>| String::from_iter(rows.iter().map(|it| &*it.name));
+        assert_eq!(changes(&before, &after).map(names), ["36", "1358"]);
+        assert_eq!(changes(&after, &after).map(names), ["", ""]);
+    }
 
     #[test]
     fn only_a_lost_or_remade_device_counts() {

@@ -3,6 +3,7 @@
 //! [`State`] takes in events and the results of jobs, and gives out the next jobs.
 
 mod cache;
+mod census;
 mod dhcp_port;
 mod network;
 mod ready;
@@ -21,6 +22,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::cache::{Stamp, Tombstones};
+use self::census::Census;
 pub(crate) use self::dhcp_port::{Identity, PortChange};
 use self::network::NetworkState;
 pub(crate) use self::network::{Step, StepResult};
@@ -83,6 +85,8 @@ struct RunningSync {
 
 pub(crate) struct State {
     networks: HashMap<NetworkId, NetworkState>,
+    /// Each network as of its last turn. Whatever changes a network asks for one.
+    census: Census,
     turns: Turns,
     shared: Shared,
     /// An unregistered agent is given an empty list, which would read as "remove everything".
@@ -103,8 +107,12 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(identity: Identity, pacing: Pacing, found: &[Found]) -> Self {
         let ids = found.iter().map(|it| it.network);
+        let networks: HashMap<_, _> = ids.map(|id| (id, NetworkState::new(id, true))).collect();
+        let mut census = Census::default();
+        networks.iter().for_each(|(&id, network)| census.count(id, network.load()));
         Self {
-            networks: ids.map(|id| (id, NetworkState::new(id, true))).collect(),
+            networks,
+            census,
             turns: Turns::new(pacing.parallel),
             shared: Shared {
                 identity,
@@ -127,13 +135,7 @@ impl State {
     }
 
     pub(crate) fn load(&self) -> Load {
-        self.networks.values().filter_map(NetworkState::load).fold(Load::default(), |sum, one| {
-            Load {
-                networks: sum.networks + one.networks,
-                subnets: sum.subnets + one.subnets,
-                ports: sum.ports + one.ports,
-            }
-        })
+        self.census.total()
     }
 
     pub(crate) fn failing_networks(&self) -> usize {
@@ -240,6 +242,7 @@ impl State {
         let network = self.networks.get_mut(&id)?;
         let needed_before = self.shared.sync_needed;
         let step = network.next_step(now, &mut self.shared);
+        self.census.count(id, network.load());
         // A network in doubt asks again after the running sync, if that leaves it in doubt.
         if self.sync.is_some() {
             self.shared.sync_needed = needed_before;

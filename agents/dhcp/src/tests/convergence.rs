@@ -138,6 +138,10 @@ async fn converges(steps: Vec<Step>) {
     pass(3600.0).await;
     let mut world = bench.world();
     assert_eq!(world.calls.len(), calls, "the agent never comes to rest");
+    let load = *world.load.borrow();
+    assert_eq!(load.networks, world.served.len());
+    assert_eq!(load.subnets, world.served.values().map(|it| it.subnets.len()).sum::<usize>());
+    assert_eq!(load.ports, world.served.values().map(|it| it.ports.len()).sum::<usize>());
     for id in networks {
         let subnets = world.subnets(id).clone();
         let wanted = world.network(id).scheduled && subnets.iter().any(|s| s.enable_dhcp);
