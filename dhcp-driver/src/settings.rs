@@ -178,7 +178,7 @@ impl Default for ProxyTimeouts {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RateLimit {
-    /// `ip_versions`: the one family that is counted.
+    /// `ip_versions`: the family that is counted. With IPv6, haproxy counts IPv4 sources too.
     pub ip_version: IpVersion,
     /// `base_window_duration`, in seconds.
     pub base_window: u32,

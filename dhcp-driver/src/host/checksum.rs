@@ -6,6 +6,7 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use nix::libc;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
@@ -17,6 +18,9 @@ use crate::process::Invocation;
 /// Neutron's name for the chain, so that its agent recognises the rule.
 const CHAIN: &str = "neutron-dhcp-age-POSTROUTING";
 
+/// Asked once, since a lookup in `/proc/sys/net` takes longer with each namespace.
+static KERNEL_HAS_IPV6: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/sys/net/ipv6").exists());
+
 /// Makes the namespace's `mangle` tables finish the checksums, and do nothing else.
 pub(super) async fn fill_in_replies(namespace: &Namespace) -> Result<(), Error> {
     let restore = |program, client_port: u16| {
@@ -26,10 +30,8 @@ pub(super) async fn fill_in_replies(namespace: &Namespace) -> Result<(), Error> 
         );
         Invocation::new(program, ["--wait"]).input(rules).run(Some(namespace))
     };
-    let ipv6 = async {
-        let supported = Path::new("/proc/sys/net/ipv6").exists();
-        if supported { restore("ip6tables-restore", 546).await } else { Ok(()) }
-    };
+    let ipv6 =
+        async { if *KERNEL_HAS_IPV6 { restore("ip6tables-restore", 546).await } else { Ok(()) } };
     let (ipv4, ipv6) = tokio::join!(restore("iptables-restore", 68), ipv6);
     ipv4.and(ipv6)
 }

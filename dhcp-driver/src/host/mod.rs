@@ -11,4 +11,4 @@ mod wiring;
 pub(crate) use layout::{Device, Layout};
 pub(crate) use netns::{Namespace, NamespaceId, aside};
 pub(crate) use switch::Switch;
-pub(crate) use wiring::{Survey, Wiring};
+pub(crate) use wiring::{Survey, Wiring, set_sysctls};

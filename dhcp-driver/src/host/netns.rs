@@ -145,15 +145,18 @@ fn bind(source: &Path, target: &Path, flags: MsFlags) -> nix::Result<()> {
 
 /// Makes the directory a shared mount, so that other mount namespaces see its names come and go.
 fn share_directory() -> nix::Result<()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    // Mounts below a shared one are born shared, so only the first call need go through them all.
+    static DEPTH: Mutex<MsFlags> = Mutex::new(MsFlags::MS_REC);
+    let mut depth = DEPTH.lock().unwrap_or_else(PoisonError::into_inner);
     let none = None::<&str>;
-    let share = || mount(none, DIRECTORY, none, MsFlags::MS_SHARED | MsFlags::MS_REC, none);
-    match share() {
+    let share = |depth| mount(none, DIRECTORY, none, MsFlags::MS_SHARED | depth, none);
+    match share(*depth) {
         Err(Errno::EINVAL) => {
             bind(Path::new(DIRECTORY), Path::new(DIRECTORY), MsFlags::MS_REC)?;
-            share()
+            share(MsFlags::MS_REC)?;
         }
-        other => other,
+        other => other?,
     }
+    *depth = MsFlags::empty();
+    Ok(())
 }

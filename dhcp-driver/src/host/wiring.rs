@@ -115,7 +115,6 @@ impl Wiring<'_> {
 
         let device = device.clone();
         self.inside(move |netlink| {
-            set_sysctls()?;
             netlink.raise(&netlink.require_link("lo")?, 0)?;
             let link = netlink.require_link(&device.name)?;
             if device.is_veth() && userspace {
@@ -133,7 +132,9 @@ impl Wiring<'_> {
     }
 }
 
-fn set_sysctls() -> Result<(), Error> {
+/// Sets those of the calling thread's namespace. A lookup in `/proc/sys/net` takes longer with each
+/// namespace on the host, so this is done before the steps that depend on it, not on every pass.
+pub(crate) fn set_sysctls() -> Result<(), Error> {
     SYSCTLS.iter().try_for_each(|(name, value)| set_sysctl(name, value))
 }
 
@@ -155,6 +156,7 @@ fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Er
         if found.sound && missing.contains(&found.cidr) {
             missing.retain(|cidr| *cidr != found.cidr);
         } else if found.cidr.addr() != device.mac.link_local() {
+            set_sysctls()?;
             netlink.delete_address(link, found.cidr)?;
         }
     }

@@ -4,11 +4,60 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use super::{ADDRESS_V4, ADDRESS_V6, Account, Identity, Proxy};
-use crate::{IpVersion, MetadataSettings, RateLimit};
+use crate::{Error, IpVersion, MetadataSettings, RateLimit, Settings};
 
 /// Drops every header that the metadata agent would take for one of the proxy's. Its HTTP
 /// library makes no difference between `-` and `_`.
 const SCRUB: &str = "http-request del-header ^x[-_](neutron[-_]|forwarded[-_]for) -m reg";
+
+/// haproxy keeps ten bytes of a socket's address for a suffix, even where it only connects.
+const LONGEST_SOCKET_PATH: usize = 97;
+/// haproxy counts milliseconds in 31 bits.
+const MOST_SECONDS: u32 = i32::MAX as u32 / 1000;
+
+/// Refuses what haproxy would reject or misread, which it would do for every network.
+pub(super) fn check(settings: &Settings, account: &Account) -> Result<(), Error> {
+    let MetadataSettings { socket, timeouts, rate_limit, .. } = &settings.metadata;
+    let refuse = |name, reason| Err(Error::Setting { name, reason });
+    let is_word = |text: &str| !text.contains(|c: char| c.is_whitespace() || "\"'#\\$".contains(c));
+
+    for (name, path) in
+        [("metadata_proxy_socket", socket), ("external_pids", &settings.external_pids)]
+    {
+        if !path.is_absolute() || !path.to_str().is_some_and(is_word) {
+            let reason = format!("{path:?} is not an absolute path that haproxy reads as is");
+            return refuse(name, reason);
+        }
+    }
+    if socket.as_os_str().len() > LONGEST_SOCKET_PATH {
+        let reason = format!("haproxy takes no path over {LONGEST_SOCKET_PATH} bytes");
+        return refuse("metadata_proxy_socket", reason);
+    }
+    for (name, text) in
+        [("metadata_proxy_user", &account.user), ("metadata_proxy_group", &account.group)]
+    {
+        if !is_word(text) {
+            return refuse(name, format!("{text:?} is not a name that haproxy reads as is"));
+        }
+    }
+
+    // It takes a timeout of 0 for none, and divides by a window's length.
+    let mut durations = vec![
+        ("timeout_connect", timeouts.connect),
+        ("timeout_client", timeouts.client),
+        ("timeout_server", timeouts.server),
+        ("timeout_http_request", timeouts.http_request),
+        ("timeout_http_keep_alive", timeouts.http_keep_alive),
+    ];
+    if let Some(limit) = rate_limit {
+        durations.push(("base_window_duration", limit.base_window));
+        durations.push(("burst_window_duration", limit.burst_window));
+    }
+    match durations.into_iter().find(|(_, seconds)| !(1..=MOST_SECONDS).contains(seconds)) {
+        Some((name, _)) => refuse(name, format!("it must be 1 to {MOST_SECONDS} seconds")),
+        None => Ok(()),
+    }
+}
 
 pub(super) fn render(
     proxy: &Proxy,
@@ -149,7 +198,6 @@ mod tests {
     use neutron_types::NetworkId;
 
     use super::*;
-    use crate::Settings;
 
     fn config(change: impl FnOnce(&mut MetadataSettings, &mut Proxy)) -> String {
         let mut settings = Settings::new("host", "/state").metadata;
@@ -159,6 +207,30 @@ mod tests {
         change(&mut settings, &mut proxy);
         let account = Account { user: "u".into(), group: "g".into() };
         render(&proxy, &settings, &account, Path::new("/pid"))
+    }
+
+    #[test]
+    fn what_haproxy_would_not_take_is_refused_by_name() {
+        let refused = |change: fn(&mut MetadataSettings, &mut Account)| {
+            let (mut settings, mut account) = (Settings::new("host", "/state"), Account::default());
+            settings.metadata.rate_limit = Some(RateLimit::new(IpVersion::V4));
+            change(&mut settings.metadata, &mut account);
+            match check(&settings, &account) {
+                Err(Error::Setting { name, .. }) => name,
+                other => other.map(|()| "").unwrap(),
+            }
+        };
+        assert_eq!(refused(|it, _| it.socket = "/".repeat(97).into()), "");
+        assert_eq!(refused(|it, _| it.socket = "/".repeat(98).into()), "metadata_proxy_socket");
+        assert_eq!(refused(|it, _| it.socket = "/a#b".into()), "metadata_proxy_socket");
+        assert_eq!(refused(|_, it| it.group = "domain users".into()), "metadata_proxy_group");
+        assert_eq!(refused(|it, _| it.timeouts.server = 2_147_483), "");
+        assert_eq!(refused(|it, _| it.timeouts.server = 2_147_484), "timeout_server");
+        assert_eq!(refused(|it, _| it.timeouts.client = 0), "timeout_client");
+        assert_eq!(
+            refused(|it, _| it.rate_limit.as_mut().unwrap().burst_window = 0),
+            "burst_window_duration"
+        );
     }
 
     #[test]

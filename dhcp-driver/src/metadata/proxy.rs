@@ -8,8 +8,8 @@ use rustix::process::Signal;
 use tracing::{debug, info};
 
 use super::{Account, Proxy, config};
-use crate::host::Namespace;
 use crate::host::files::{self, Staged};
+use crate::host::{Namespace, set_sysctls};
 use crate::process::{Daemon, Process, Program, Respawn, Supervised};
 use crate::site::{Care, Pass};
 use crate::{Error, Settings};
@@ -30,6 +30,11 @@ impl Instance {
         let on_disk = files::read(self.daemon.own_file())?;
         Ok(on_disk.is_some_and(|text| config::same_meaning(&text, &self.config)))
     }
+
+    async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
+        namespace.enter(set_sysctls).await?;
+        self.daemon.start(namespace, None).await
+    }
 }
 
 fn remove_files(daemon: &Daemon) -> Result<(), Error> {
@@ -48,7 +53,7 @@ impl Respawn for Instance {
         if !self.is_on_disk()? {
             files::replace(self.daemon.own_file(), &self.config)?;
         }
-        self.daemon.start(&namespace, None).await
+        self.start(&namespace).await
     }
 }
 
@@ -64,17 +69,9 @@ impl Proxies {
         if !metadata.force && !metadata.isolated {
             return Ok(Self { settings, account: Account::default() });
         }
-        for (name, path) in [
-            ("metadata_proxy_socket", &metadata.socket),
-            ("external_pids", &settings.external_pids),
-        ] {
-            let special = |c: char| c.is_whitespace() || "\"'#\\$".contains(c);
-            if !path.is_absolute() || path.to_string_lossy().contains(special) {
-                let reason = format!("{path:?} is not an absolute path that haproxy reads as is");
-                return Err(Error::Setting { name, reason });
-            }
-        }
-        Ok(Self { account: Account::look_up(metadata)?, settings })
+        let account = Account::look_up(metadata)?;
+        config::check(&settings, &account)?;
+        Ok(Self { settings, account })
     }
 
     /// The key of a proxy that we start is always its network. Neutron's agent may use a router's
@@ -168,7 +165,7 @@ impl Proxies {
         let staged = Staged::new(daemon.own_file(), &instance.config)?;
         self.stop(network, running, Some(namespace), search).await?;
         staged.commit()?;
-        let process = daemon.start(namespace, None).await?;
+        let process = instance.start(namespace).await?;
         debug!("started haproxy {} for {}", process.pid, proxy.identity);
         *running = Some(pass.supervisor.watch(instance, process));
         Ok(())

@@ -353,6 +353,18 @@ fn ipv6_is_served_unless_another_agent_has_the_address() {
 }
 
 #[test]
+fn a_proxy_starts_without_its_address_in_a_namespace_that_another_agent_made() {
+    on_host(isolated, |host| {
+        add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Slaac));
+        host.enable();
+        host.namespace()
+            .sh("sysctl net.ipv6.ip_nonlocal_bind=0; ip address flush to fe80::a9fe:a9fe");
+        host.kill("haproxy", host.pid("haproxy"));
+        eventually("a successor", || host.agent.driver.respawns() == 1);
+    });
+}
+
+#[test]
 fn either_window_limits_one_guest_and_not_another() {
     on_host(isolated, |host| {
         let guest = start(host);
@@ -370,6 +382,22 @@ fn either_window_limits_one_guest_and_not_another() {
             assert_eq!([(); 4].map(|()| status(&guest)), ["200", "200", "200", "429"]);
             assert_eq!(status(&other), "200");
         }
+    });
+}
+
+#[test]
+fn haproxy_takes_the_largest_settings_that_the_driver_does() {
+    let largest = |settings: &mut Settings, node: &Node| {
+        const SECONDS: u32 = 2_147_483;
+        isolated(settings, node);
+        let metadata = &mut settings.metadata;
+        metadata.socket = format!("{:x<97}", metadata.socket.display().to_string()).into();
+        (metadata.timeouts.client, metadata.timeouts.server) = (SECONDS, SECONDS);
+        metadata.rate_limit.insert(RateLimit::new(IpVersion::V4)).base_window = SECONDS;
+    };
+    on_host(largest, |host| {
+        host.enable();
+        host.pid("haproxy");
     });
 }
 

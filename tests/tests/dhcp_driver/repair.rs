@@ -42,6 +42,13 @@ fn each_kind_of_damage_is_repaired_with_the_least_disturbance() {
                 "ip -n $netns link set $tap down mtu 1300; ip -n $netns link set lo down",
                 Outcome::Unchanged,
             ),
+            // Ours is now secondary to an address that must go.
+            (
+                "ip netns exec $netns sysctl net.ipv4.conf.{all,$tap}.promote_secondaries=0
+                 ip -n $netns -4 address flush dev $tap
+                 for last in 9 2; do ip -n $netns address add 10.0.0.$last/24 dev $tap; done",
+                Outcome::Unchanged,
+            ),
             ("ip -n $netns route replace default via 10.0.0.9", Outcome::Unchanged),
             ("rm interface pid", Outcome::Unchanged),
             ("echo br-int > interface", Outcome::Unchanged),
