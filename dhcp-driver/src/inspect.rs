@@ -26,8 +26,8 @@ pub struct Presence {
 /// Goes by the pid files, so it never waits for a network's turn.
 pub(crate) fn inventory(host: &Host) -> Result<BTreeMap<NetworkId, Presence>, Error> {
     let mut inventory = BTreeMap::<_, Presence>::new();
-    for (network, slot) in host.servers_on_disk()? {
-        let pid_file = host.settings.dhcp_confs.join(slot.key(network)).join(file::PID);
+    for (network, slot) in host.directories.list()? {
+        let pid_file = host.directories.path(network, slot).join(file::PID);
         let dnsmasq = Process::from_pid_file(&pid_file, Program::Dnsmasq, &pid_file)?;
         let presence = inventory.entry(network).or_default();
         presence.dnsmasq.extend(dnsmasq.map(|process| process.pid));
@@ -51,8 +51,8 @@ pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String
     let mut changes = Vec::new();
     let namespace = Namespace::open(network.id)?;
     changes.extend(namespace.is_none().then(|| "its namespace would be made".to_owned()));
-    for slot in host.slots_on_disk(network.id)? {
-        if plan.servers.iter().all(|server| server.slot != slot) {
+    for (id, slot) in host.directories.list()? {
+        if id == network.id && plan.servers.iter().all(|server| server.slot != slot) {
             changes.push(format!("the server in {} would be removed", slot.key(network.id)));
         }
     }

@@ -9,13 +9,13 @@ use async_trait::async_trait;
 use neutron_types::{NetworkId, SegmentationId};
 use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
-use tracing::{Instrument, Span, info_span};
+use tracing::{Instrument, Span, debug, info_span};
 
 use crate::host::{Switch, aside};
 use crate::metadata::Proxies;
 use crate::process::Supervisor;
 use crate::scope::Slot;
-use crate::site::{Care, Host, Site};
+use crate::site::{Care, Directories, Host, Site};
 use crate::{DhcpDriver, Error, Network, Outcome, Presence, Settings, inspect};
 
 /// How many networks are inspected, plugged or removed at once, which bounds threads, child
@@ -44,6 +44,7 @@ impl Dnsmasq {
         let settings = Arc::new(settings.normalized()?);
         let disabled = fs::read_to_string("/proc/sys/net/ipv6/conf/default/disable_ipv6");
         let host = Host {
+            directories: Directories::new(settings.dhcp_confs.clone()),
             switch: Switch::new(switch, settings.integration_bridge.clone()),
             proxies: Proxies::new(settings.clone())?,
             has_ipv6: disabled.is_ok_and(|flag| flag.trim() == "0"),
@@ -51,6 +52,25 @@ impl Dnsmasq {
         };
         let heavy = Semaphore::new(HEAVY_PASSES);
         Ok(Self(Arc::new(Inner { host, sites: Mutex::default(), heavy, respawns: Arc::default() })))
+    }
+
+    /// Supervises each dnsmasq that runs already, without waiting to be told about its network,
+    /// and returns those networks. One that dies is started again with the ranges and files that
+    /// it had, until the first call for its network takes over.
+    pub async fn supervise_existing(&self) -> Result<BTreeSet<NetworkId>, Error> {
+        let host = &self.0.host;
+        let mut served = BTreeSet::new();
+        for (network, slot) in host.directories.list()? {
+            let turn = self.turn(network);
+            let mut site = turn.lock().await;
+            let _span = span(network).entered();
+            match site.watch_found(host, network, slot, &self.supervisor(&turn)) {
+                Ok(runs) => served.extend(runs.then_some(network)),
+                // The first call for the network meets this too, and returns it.
+                Err(error) => debug!("{error}"),
+            }
+        }
+        Ok(served)
     }
 
     /// What runs for each network that has state on this host. It changes nothing.
@@ -80,6 +100,11 @@ impl Dnsmasq {
         self.sites().entry(network).or_default().clone()
     }
 
+    fn supervisor(&self, turn: &Turn) -> Supervisor<Site> {
+        let turn = if self.0.host.settings.respawn { Arc::downgrade(turn) } else { Weak::new() };
+        Supervisor { turn, respawns: self.0.respawns.clone() }
+    }
+
     async fn converge(&self, network: &Network, mut care: Care) -> Result<Outcome, Error> {
         if network.servers.is_empty() {
             return self.disable(network.id).await.map(|_| Outcome::Unchanged);
@@ -91,14 +116,13 @@ impl Dnsmasq {
         if care == Care::Trust && !site.is_wired_for(&plan)? {
             care = Care::Inspect;
         }
-        let turn = if inner.host.settings.respawn { Arc::downgrade(&turn) } else { Weak::new() };
+        let supervisor = self.supervisor(&turn);
 
         to_the_end(span, async move {
             let _permit = match care {
                 Care::Trust => None,
                 Care::Inspect | Care::Restart => inner.heavy.acquire().await.ok(),
             };
-            let supervisor = Supervisor { turn, respawns: inner.respawns.clone() };
             site.converge(&inner.host, plan, care, supervisor).await
         })
         .await
@@ -155,7 +179,7 @@ impl DhcpDriver for Dnsmasq {
     }
 
     async fn existing_networks(&self) -> Result<BTreeSet<NetworkId>, Error> {
-        Ok(self.0.host.servers_on_disk()?.into_iter().map(|(network, _)| network).collect())
+        Ok(self.0.host.directories.list()?.into_iter().map(|(network, _)| network).collect())
     }
 }
 

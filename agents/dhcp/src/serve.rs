@@ -137,13 +137,11 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
 
 async fn find_networks(driver: &Dnsmasq) -> Result<Vec<Found>, Error> {
     let existing = driver.existing_networks().await?;
+    let served = driver.supervise_existing().await?;
     info!("found {} networks in the state directory", existing.len());
-    // What keeps one network from being looked at is reported when it is served.
-    let inventory = driver.inventory().await.unwrap_or_default();
-    let is_served = |id| inventory.get(&id).is_some_and(|it| !it.dnsmasq.is_empty());
     Ok(existing
         .into_iter()
-        .map(|network| Found { network, is_served: is_served(network) })
+        .map(|network| Found { network, is_served: served.contains(&network) })
         .collect())
 }
 

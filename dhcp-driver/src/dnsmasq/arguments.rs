@@ -1,12 +1,56 @@
 //! dnsmasq's command line.
 
+use std::net::IpAddr;
 use std::path::Path;
 
 use ipnet::IpNet;
+use neutron_types::SubnetId;
 
 use super::file;
 use crate::scope::Scope;
 use crate::{DnsmasqSettings, Ipv6Mode, Subnet};
+
+const RANGE: &str = "--dhcp-range=";
+const MTU: &str = "--dhcp-option-force=option:mtu,";
+const LEASE_MAX: &str = "--dhcp-lease-max=";
+const NO_DNS: &str = "--port=0";
+
+/// All that the arguments say about the network. The rest comes from the settings.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Coverage {
+    ranges: Vec<(SubnetId, IpNet)>,
+    mtu: u32,
+}
+
+impl Coverage {
+    pub(super) fn of(scope: &Scope<'_>) -> Self {
+        let subnets = scope.served().filter(|subnet| has_range(subnet));
+        Self { ranges: subnets.map(|it| (it.id, it.cidr)).collect(), mtu: scope.network.mtu }
+    }
+
+    /// Reads it back from a running dnsmasq's arguments. A process can rewrite those, and this one
+    /// faces guests, so only ids and numbers are taken: never text for the next command line.
+    pub(super) fn recover(args: &[String]) -> Option<Self> {
+        let values = |flag| args.iter().filter_map(move |arg| arg.strip_prefix(flag));
+        // It follows the others, so without it the line is not whole.
+        values(LEASE_MAX).next()?;
+        Some(Self {
+            ranges: values(RANGE).map(read_range).collect::<Option<_>>()?,
+            mtu: values(MTU).next().map_or(Ok(0), str::parse).ok()?,
+        })
+    }
+}
+
+fn read_range(text: &str) -> Option<(SubnetId, IpNet)> {
+    let [tag, start, "static", mask, _lease] = Vec::from_iter(text.split(','))[..] else {
+        return None;
+    };
+    let range = match start.parse().ok()? {
+        start @ IpAddr::V4(_) => IpNet::with_netmask(start, IpAddr::V4(mask.parse().ok()?)),
+        start @ IpAddr::V6(_) => IpNet::new(start, mask.parse().ok()?),
+    };
+    Some((tag.strip_prefix("set:subnet-")?.parse().ok()?, range.ok()?.trunc()))
+}
 
 /// The subnets that get a DHCP range, and how many leases those may hold.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -16,8 +60,8 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new(scope: &Scope<'_>, settings: &DnsmasqSettings) -> Self {
-        let ranges = Vec::from_iter(scope.served().filter(|it| has_range(it)).map(|it| it.cidr));
+    pub(super) fn new(coverage: &Coverage, settings: &DnsmasqSettings) -> Self {
+        let ranges = Vec::from_iter(coverage.ranges.iter().map(|&(_, range)| range));
         let size = |range: &IpNet| {
             2u32.saturating_pow(u32::from(range.max_prefix_len() - range.prefix_len()))
         };
@@ -36,7 +80,7 @@ fn has_range(subnet: &Subnet) -> bool {
 
 /// Neutron's arguments, in Neutron's order, so that either agent can tell what the other started.
 pub(super) fn render(
-    scope: &Scope<'_>,
+    coverage: &Coverage,
     settings: &DnsmasqSettings,
     directory: &Path,
     log_file: Option<&Path>,
@@ -60,18 +104,18 @@ pub(super) fn render(
     args.push("--bind-dynamic".into());
 
     let lease = settings.lease_duration.map_or("infinite".into(), |seconds| format!("{seconds}s"));
-    for subnet in scope.served().filter(|subnet| has_range(subnet)) {
-        let (id, start) = (subnet.id, subnet.cidr.network());
-        let mask = match subnet.cidr {
+    for (id, range) in &coverage.ranges {
+        let start = range.network();
+        let mask = match range {
             IpNet::V4(cidr) => cidr.netmask().to_string(),
             IpNet::V6(cidr) => cidr.prefix_len().to_string(),
         };
-        args.push(format!("--dhcp-range=set:subnet-{id},{start},static,{mask},{lease}"));
+        args.push(format!("{RANGE}set:subnet-{id},{start},static,{mask},{lease}"));
     }
-    if scope.network.mtu > 0 {
-        args.push(format!("--dhcp-option-force=option:mtu,{}", scope.network.mtu));
+    if coverage.mtu > 0 {
+        args.push(format!("{MTU}{}", coverage.mtu));
     }
-    args.push(format!("--dhcp-lease-max={}", Pool::new(scope, settings).capacity));
+    args.push(format!("{LEASE_MAX}{}", Pool::new(coverage, settings).capacity));
     for (timer, seconds) in [("T1", settings.renewal_time), ("T2", settings.rebinding_time)] {
         args.extend(seconds.map(|it| format!("--dhcp-option-force=option:{timer},{it}s")));
     }
@@ -103,8 +147,12 @@ pub(super) fn render(
 pub(super) fn beside_another(device: &str) -> [String; 4] {
     [
         format!("--interface={device}"),
-        "--port=0".into(),
+        NO_DNS.into(),
         "--dhcp-option=option:dns-server,0.0.0.0".into(),
         "--dhcp-option=option6:dns-server,[::]".into(),
     ]
+}
+
+pub(super) fn is_beside_another(args: &[String]) -> bool {
+    args.iter().any(|arg| arg == NO_DNS)
 }

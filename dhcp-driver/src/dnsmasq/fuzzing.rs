@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::arguments::{self, Pool};
+use super::arguments::{self, Coverage, Pool};
 use super::{Tables, leases};
 use crate::scope::Scope;
 use crate::{Network, Settings};
@@ -18,7 +18,8 @@ pub fn render(
     let scope = Scope::all(network).ok()?.into_iter().next()?;
     let Tables { host, addn_hosts, opts } =
         Tables::render(&scope, settings, previous, &mut Vec::new());
-    let args = arguments::render(&scope, &settings.dnsmasq, &settings.dhcp_confs, None);
+    let args =
+        arguments::render(&Coverage::of(&scope), &settings.dnsmasq, &settings.dhcp_confs, None);
     Some(([host, addn_hosts, opts], args))
 }
 
@@ -43,4 +44,15 @@ pub fn same_table(one: &str, other: &str) -> bool {
 /// Whether haproxy would need no reload.
 pub fn same_proxy(one: &str, other: &str) -> bool {
     crate::metadata::config::same_meaning(one, other)
+}
+
+/// An `.unread` file, as it is written again after a change that reassigns nothing.
+pub fn unread(file: &str, host: &str) -> String {
+    leases::Reassigned::parse(file).after(host, host).to_string()
+}
+
+/// The arguments for the successor of a dnsmasq that was found running with these.
+pub fn successor(args: &[String], settings: &Settings) -> Option<Vec<String>> {
+    let coverage = Coverage::recover(args)?;
+    Some(arguments::render(&coverage, &settings.dnsmasq, &settings.dhcp_confs, None))
 }

@@ -9,12 +9,12 @@ use tokio::time::sleep;
 use tracing::warn;
 use uuid::Uuid;
 
-use super::arguments::{self, Pool};
+use super::arguments::{self, Coverage, Pool};
 use super::leases::{self, Lease, Reassigned};
 use super::{Running, file};
 use crate::host::{Namespace, files};
 use crate::process::{Daemon, Invocation, Process, Program, Respawn, Unrest};
-use crate::scope::Scope;
+use crate::scope::Slot;
 use crate::{Error, Settings};
 
 /// Carries a digest of `dnsmasq_config_file` in dnsmasq's own environment. Container deployments
@@ -37,12 +37,13 @@ pub(crate) struct Instance {
 impl Instance {
     /// `beside_another` is the device of a server that is not the first in its namespace.
     pub(super) fn new(
-        scope: &Scope<'_>,
+        network: NetworkId,
+        slot: Slot,
+        coverage: &Coverage,
         settings: &Arc<Settings>,
         beside_another: Option<&str>,
     ) -> Self {
-        let network = scope.network.id;
-        let key = scope.slot.key(network);
+        let key = slot.key(network);
         let directory = settings.dhcp_confs.join(&key);
         let log_file = settings.dnsmasq.base_log_dir.as_ref().and_then(|base| {
             let folder = base.join(network.to_string());
@@ -50,7 +51,8 @@ impl Instance {
             made.inspect_err(|error| warn!("dnsmasq will keep no log: {error}")).ok()?;
             Some(folder.join("dhcp_dns_log"))
         });
-        let mut args = arguments::render(scope, &settings.dnsmasq, &directory, log_file.as_deref());
+        let mut args =
+            arguments::render(coverage, &settings.dnsmasq, &directory, log_file.as_deref());
         args.extend(beside_another.into_iter().flat_map(arguments::beside_another));
 
         let pid_file = directory.join(file::PID);
@@ -58,9 +60,23 @@ impl Instance {
             daemon: Daemon { program: Program::Dnsmasq, args, pid_file, key },
             directory,
             network,
-            pool: Pool::new(scope, &settings.dnsmasq),
+            pool: Pool::new(coverage, &settings.dnsmasq),
             settings: settings.clone(),
         }
+    }
+
+    /// The instance that would take the place of a running dnsmasq, where the network itself is
+    /// not known. `device` is the one in its directory's record.
+    pub(crate) fn like(
+        process: &Process,
+        network: NetworkId,
+        slot: Slot,
+        device: Option<&str>,
+        settings: &Arc<Settings>,
+    ) -> Option<Self> {
+        let args = process.arguments();
+        let beside_another = if arguments::is_beside_another(&args) { Some(device?) } else { None };
+        Some(Self::new(network, slot, &Coverage::recover(&args)?, settings, beside_another))
     }
 
     pub(super) fn kill_scripts(&self) -> Option<&Path> {

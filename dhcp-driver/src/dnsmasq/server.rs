@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustix::process::Signal;
 use tracing::{debug, info, warn};
 
+use super::arguments::Coverage;
 use super::leases;
 use super::{Instance, Tables, file, release, same_table};
 use crate::host::files::{self, Staged};
@@ -38,7 +39,9 @@ impl Server {
         settings: &Arc<Settings>,
         omissions: &mut Vec<Omission>,
     ) -> Result<Self, Error> {
-        let instance = Instance::new(scope, settings, (!is_first).then_some(device.name.as_str()));
+        let (network, coverage) = (scope.network.id, Coverage::of(scope));
+        let beside_another = (!is_first).then_some(device.name.as_str());
+        let instance = Instance::new(network, scope.slot, &coverage, settings, beside_another);
         let previous = instance.read(file::HOST)?;
         let tables = Tables::render(scope, settings, &previous, omissions);
         Ok(Self {

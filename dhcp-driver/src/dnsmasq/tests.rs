@@ -8,6 +8,7 @@ use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, Subne
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::arguments::Coverage;
 use super::*;
 use crate::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
@@ -197,7 +198,9 @@ fn a_segment_has_ranges_of_its_own_and_options_for_relayed_subnets() {
         lines(&tables(&network, &settings()).opts),
         ["tag:subnet-01,option:router,10.0.0.1", "tag:subnet-03,option:router,10.3.0.1"]
     );
-    let instance = Instance::new(&Scope::all(&network).unwrap()[0], &settings().into(), None);
+    let scope = &Scope::all(&network).unwrap()[0];
+    let coverage = Coverage::of(scope);
+    let instance = Instance::new(network.id, scope.slot, &coverage, &settings().into(), None);
     assert_eq!(instance.directory, Path::new("/state/dhcp/7").join(network.id.to_string()));
     assert_eq!(instance.daemon.args.iter().filter(|arg| arg.contains("range")).count(), 1);
 }
@@ -221,8 +224,10 @@ fn every_setting_reaches_the_command_line() {
     settings.txt_record = "a,b".into();
     settings.local_resolv = true;
     let render = |network: &Network, settings: &_, log| {
-        let scopes = Scope::all(network).unwrap();
-        lines(&arguments::render(&scopes[0], settings, Path::new("/d"), log).join(" ")).remove(0)
+        let coverage = Coverage::of(&Scope::all(network).unwrap()[0]);
+        let args = arguments::render(&coverage, settings, Path::new("/d"), log);
+        assert_eq!(Coverage::recover(&args), Some(coverage));
+        lines(&args.join(" ")).remove(0)
     };
     assert_eq!(
         render(&network, &settings, Some(Path::new("/log"))),
@@ -243,6 +248,18 @@ fn every_setting_reaches_the_command_line() {
     let line = render(&network, &settings, None);
     assert!(line.contains("255.0,infinite ") && line.contains("-max=256 "), "{line}");
     assert!(!line.contains("--no-resolv") && !line.contains("--log"), "{line}");
+}
+
+#[test]
+fn nothing_but_ranges_and_the_mtu_is_taken_from_a_running_dnsmasq() {
+    let coverage = Coverage::of(&Scope::all(&network([])).unwrap()[0]);
+    let args = arguments::render(&coverage, &settings().dnsmasq, Path::new("/d"), None);
+    let with = |arg: &str| Coverage::recover(&[args.clone(), vec![arg.into()]].concat());
+    assert_eq!(with("--dhcp-script=/other"), Some(coverage));
+    assert_eq!(with("--dhcp-range=set:tag0,10.1.0.0,static,255.255.255.0,1s"), None);
+    assert_eq!(with("--dhcp-option-force=option:mtu,large"), None);
+    // As for a process that has just ended.
+    assert_eq!(Coverage::recover(&[]), None);
 }
 
 #[test]

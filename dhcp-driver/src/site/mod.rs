@@ -1,5 +1,6 @@
 //! All that this host has for one network, and the order in which it is put right.
 
+mod directories;
 mod plan;
 
 use std::collections::{BTreeMap, HashSet};
@@ -10,6 +11,7 @@ use neutron_types::NetworkId;
 use rustix::process::Signal;
 use tracing::{info, warn};
 
+pub(crate) use self::directories::Directories;
 pub(crate) use self::plan::Plan;
 use crate::dnsmasq::{self, Server, file};
 use crate::host::files::{self, Staged};
@@ -22,38 +24,10 @@ use crate::{Error, Network, Outcome, Settings};
 /// What all networks share.
 pub(crate) struct Host {
     pub(crate) settings: Arc<Settings>,
+    pub(crate) directories: Directories,
     pub(crate) switch: Switch,
     pub(crate) proxies: Proxies,
     pub(crate) has_ipv6: bool,
-}
-
-impl Host {
-    /// The slots in which some network may have a directory.
-    fn slots(&self) -> Result<Vec<Slot>, Error> {
-        let names = files::list(&self.settings.dhcp_confs)?;
-        Ok(names
-            .iter()
-            .filter_map(|name| Slot::from_directory(name))
-            .chain([Slot::Whole])
-            .collect())
-    }
-
-    /// Each server that has a directory.
-    pub(crate) fn servers_on_disk(&self) -> Result<Vec<(NetworkId, Slot)>, Error> {
-        let mut servers = Vec::new();
-        for slot in self.slots()? {
-            let names = files::list(&self.settings.dhcp_confs.join(slot.directory()))?;
-            let networks = names.iter().filter_map(|name| name.parse::<NetworkId>().ok());
-            servers.extend(networks.map(|network| (network, slot)));
-        }
-        Ok(servers)
-    }
-
-    pub(crate) fn slots_on_disk(&self, network: NetworkId) -> Result<Vec<Slot>, Error> {
-        let mut slots = self.slots()?;
-        slots.retain(|slot| self.settings.dhcp_confs.join(slot.key(network)).exists());
-        Ok(slots)
-    }
 }
 
 /// How far a pass goes.
@@ -89,6 +63,8 @@ struct Wired {
 pub(crate) struct Site {
     wired: Option<Wired>,
     servers: BTreeMap<Slot, Option<dnsmasq::Running>>,
+    /// Those that were found running, and are watched until a pass takes them over.
+    awaiting: BTreeMap<Slot, dnsmasq::Running>,
     proxy: Option<metadata::Running>,
     /// Already logged.
     omissions: HashSet<Omission>,
@@ -97,6 +73,30 @@ pub(crate) struct Site {
 impl Site {
     pub(crate) fn is_empty(&self) -> bool {
         self.wired.is_none() && self.servers.is_empty() && self.proxy.is_none()
+    }
+
+    /// Watches a server that no pass has reached, and says whether it runs.
+    pub(crate) fn watch_found(
+        &mut self,
+        host: &Host,
+        network: NetworkId,
+        slot: Slot,
+        supervisor: &Supervisor<Self>,
+    ) -> Result<bool, Error> {
+        let directory = host.directories.path(network, slot);
+        let pid_file = directory.join(file::PID);
+        let Some(process) = Process::from_pid_file(&pid_file, Program::Dnsmasq, &pid_file)? else {
+            return Ok(false);
+        };
+        let device = recorded_device(&directory)?;
+        if self.is_empty()
+            && Namespace::open(network)?.is_some_and(|it| it.id() == process.namespace)
+            && let Some(instance) =
+                dnsmasq::Instance::like(&process, network, slot, device.as_deref(), &host.settings)
+        {
+            self.awaiting.insert(slot, supervisor.watch(instance.into(), process));
+        }
+        Ok(true)
     }
 
     pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<Plan, Error> {
@@ -134,7 +134,7 @@ impl Site {
         let network = plan.network;
         // A directory comes first and goes last, so that whatever is half made gets listed.
         for server in &plan.servers {
-            files::make_directory(&server.instance.directory)?;
+            host.directories.make(network, server.slot)?;
         }
         let (namespace, namespace_is_vacant) = match Namespace::open(network)? {
             // As after a container's restart, which would search once for each network.
@@ -150,6 +150,7 @@ impl Site {
         for server in &plan.servers {
             server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
         }
+        self.awaiting.clear();
         if care == Care::Trust {
             return self.run_daemons(host, &plan, &pass).await;
         }
@@ -208,13 +209,12 @@ impl Site {
     async fn wire(&mut self, host: &Host, plan: &Plan, pass: &Pass) -> Result<Outcome, Error> {
         let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
         let mut result = Ok(Outcome::Unchanged);
-        let mut slots = host.slots_on_disk(plan.network)?;
+        let mut slots = host.directories.slots(plan.network)?;
         slots.extend(self.servers.keys());
         for slot in slots.into_iter().filter(|slot| plan.servers.iter().all(|it| it.slot != *slot))
         {
-            let directory = host.settings.dhcp_confs.join(slot.key(plan.network));
             let removed = self.remove_server(host, plan.network, slot, &wiring).await;
-            let removed = removed.and_then(|()| files::remove_directory(&directory));
+            let removed = removed.and_then(|()| host.directories.remove(plan.network, slot));
             result = result.and_then(|so_far| removed.map(|()| so_far));
         }
 
@@ -295,7 +295,7 @@ impl Site {
         wiring: &Wiring<'_>,
     ) -> Result<(), Error> {
         let key = slot.key(network);
-        let directory = host.settings.dhcp_confs.join(&key);
+        let directory = host.directories.path(network, slot);
         let pid_file = directory.join(file::PID);
         let kill_scripts = host.settings.kill_scripts_path.as_deref();
 
@@ -319,11 +319,12 @@ impl Site {
         network: NetworkId,
     ) -> Result<Vec<Slot>, Error> {
         self.wired = None;
+        self.awaiting.clear();
         let namespace = Namespace::open(network)?;
         let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
         host.proxies.stop(network, &mut self.proxy, namespace.as_ref(), true).await?;
 
-        let mut slots = host.slots_on_disk(network)?;
+        let mut slots = host.directories.slots(network)?;
         slots.extend(self.servers.keys().chain([&Slot::Whole]));
         slots.sort();
         slots.dedup();
@@ -334,8 +335,8 @@ impl Site {
             wiring.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
         }
         Namespace::delete(network)?;
-        for slot in &slots {
-            files::remove_directory(&host.settings.dhcp_confs.join(slot.key(network)))?;
+        for &slot in &slots {
+            host.directories.remove(network, slot)?;
         }
         Ok(slots)
     }

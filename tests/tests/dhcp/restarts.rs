@@ -74,6 +74,30 @@ fn lost_events_are_made_up_for_after_a_broker_gap_or_a_revival() {
 }
 
 #[test]
+fn a_dnsmasq_that_dies_before_the_broker_is_reached_comes_back() {
+    let cloud = Cloud::attach();
+    let host = bare_host(&cloud);
+    let proxy = host.broker_proxy();
+    start(&host, &options().through(&proxy));
+    let network = served_network(&host, "10.0.0.0/24");
+    host.stop(AGENT, Signal::SIGTERM);
+    let old = wait_dnsmasq(&host, &network.id);
+    let (pid, arguments) = old.split_once(' ').unwrap();
+
+    proxy.cut();
+    host.start_again(AGENT);
+    host.wait_log(AGENT, "found 1 networks");
+    host.sh(&format!("kill -KILL {pid}"));
+    host.wait_log(AGENT, "is back as");
+    let new = wait_dnsmasq(&host, &network.id);
+    assert!(new != old && new.ends_with(arguments), "{new}");
+
+    proxy.restore();
+    host.wait_log(AGENT, "in sync:");
+    assert_eq!(dnsmasq(&host, &network.id), Some(new));
+}
+
+#[test]
 fn a_device_that_the_switch_remakes_or_loses_is_plugged_again() {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(&Ini::new());

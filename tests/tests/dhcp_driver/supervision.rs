@@ -46,6 +46,33 @@ fn dead_daemons_come_back_unasked_and_leave_no_zombies() {
 }
 
 #[test]
+fn a_dnsmasq_is_brought_back_before_its_network_is_known() {
+    on_host(as_is, |host| {
+        host.enable();
+        let restart = |host: &mut Host| {
+            host.restart_agent();
+            let served = host.agent.runtime.block_on(host.agent.driver.supervise_existing());
+            assert_eq!(served.unwrap(), [host.network.id].into());
+        };
+        restart(host);
+        host.kill("dnsmasq", host.pid("dnsmasq"));
+        wait_respawns(host, 1);
+        let pid = host.pid("dnsmasq");
+        assert_eq!(Client4::new(&host.guest(5), 5).lease().address, "10.0.0.5");
+        assert_eq!((host.enable(), host.pid("dnsmasq")), (Outcome::Unchanged, pid));
+
+        // That watch ends with the first call, or it would bring back what the call stops.
+        restart(host);
+        add_subnet(&mut host.network, "10.1.0.0/24", None);
+        assert_eq!((host.enable(), host.enable()), (Outcome::Restarted, Outcome::Unchanged));
+        assert_eq!(host.agent.driver.respawns(), 0);
+        restart(host);
+        host.agent.disable(&host.network);
+        host.assert_nothing_left();
+    });
+}
+
+#[test]
 fn a_daemon_that_cannot_start_is_tried_less_and_less_often() {
     let adjust = |settings: &mut Settings, node: &Node| {
         settings.dnsmasq.config_file = Some(node.write("extra.conf", ""));
