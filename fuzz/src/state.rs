@@ -1,14 +1,16 @@
-//! The files that the DHCP driver reads back: leases, dnsmasq's tables and haproxy's configuration.
+//! What the DHCP driver reads back: leases, dnsmasq's tables and command line, `.unread`, and
+//! haproxy's configuration.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use dhcp_driver::fuzzing::{self, same_proxy, same_table};
+use dhcp_driver::Settings;
+use dhcp_driver::fuzzing::{self, same_proxy, same_table, successor, unread};
 
 const CAPACITY: u32 = 4;
 
 /// The sections are a lease file, and the old and the new `host` file. The first two are also
-/// read as configurations of haproxy.
+/// read as configurations of haproxy, and the first as `.unread` and as dnsmasq's arguments.
 pub(crate) fn files(input: &[u8]) -> bool {
     let [leases, previous, host] = crate::sections(input);
     let read = |leases: &str| {
@@ -34,5 +36,24 @@ pub(crate) fn files(input: &[u8]) -> bool {
     let annotated: String = leases.lines().map(|line| format!("\t{line} # note\n\n")).collect();
     assert!(same_proxy(&leases, &annotated), "layout or a comment counted");
     assert_eq!(same_proxy(&leases, &previous), same_proxy(&previous, &annotated));
-    !seed.is_empty()
+
+    let mark = unread(&leases, &host);
+    assert!(!mark.is_empty(), "the mark would hold no room on a full disk");
+    assert_eq!(unread(&mark, &host), mark, "a restart changed the reassigned addresses");
+    command_line(&leases) | !seed.is_empty()
+}
+
+fn command_line(text: &str) -> bool {
+    let settings = Settings::new("host", "/state");
+    let found = Vec::from_iter(text.lines().map(str::to_owned));
+    let Some(args) = successor(&found, &settings) else { return false };
+    assert_eq!(successor(&args, &settings).as_ref(), Some(&args), "a second death changed them");
+
+    let fixed = successor(&["--dhcp-lease-max=0".into()], &settings).unwrap();
+    let flags = ["--dhcp-range=", "--dhcp-option-force=option:mtu,", "--dhcp-lease-max="];
+    for arg in args.iter().filter(|arg| !fixed.contains(arg)) {
+        assert!(flags.iter().any(|flag| arg.starts_with(flag)), "{arg:?} was passed on");
+        crate::assert_one_line(arg);
+    }
+    true
 }
