@@ -86,7 +86,7 @@ pub(crate) type WantedAddress = (SubnetId, Option<IpAddr>);
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum PortRequest {
     Create { device_id: String, project_id: String, addresses: Vec<WantedAddress> },
-    Claim { port: PortId, device_id: String },
+    Rename { port: PortId, device_id: String },
     Readdress { port: PortId, addresses: Vec<WantedAddress> },
 }
 

@@ -60,7 +60,7 @@ impl Neutron for Server {
             PortRequest::Create { device_id, project_id, addresses } => {
                 self.client.create_port(network, project_id, device_id, &requests(addresses)).await
             }
-            PortRequest::Claim { port, device_id } => {
+            PortRequest::Rename { port, device_id } => {
                 let update = PortUpdate::DeviceId(device_id.clone());
                 self.client.update_port(*port, network, update).await
             }

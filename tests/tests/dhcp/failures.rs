@@ -45,6 +45,27 @@ fn a_failed_network_is_retried_alone() {
     assert!(!fetches.is_empty() && fetches.iter().all(|args| args["network_id"] != *good.id));
 }
 
+/// A creation that timed out can still take effect after it has been repeated.
+#[test]
+fn of_two_dhcp_ports_one_is_released_and_no_longer_announced() {
+    let cloud = Cloud::attach();
+    let host = unwired_host(&cloud, &options());
+    let network = served_network(&host, "10.0.0.0/24");
+    let [first] = dhcp_ports(&cloud, &network).try_into().unwrap();
+    let device_id = first.split_once(' ').unwrap().1;
+    host.port(&network, json!({"device_owner": "network:dhcp", "device_id": device_id}));
+
+    let kept = eventually("one port to be left", || {
+        let [kept] = dhcp_ports(&cloud, &network).try_into().ok()?;
+        Some(kept.strip_suffix(device_id)?.trim().to_owned())
+    });
+    eventually("it to be the only one in service", || {
+        host.ports("br-int") == [format!("tap{}", &kept[..11])]
+            && !file(&host, &network.id, "opts").contains("dns-server")
+    });
+    wait_ready(&host, &network.id, &host.port(&network, json!({})));
+}
+
 #[test]
 fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     let cloud = Cloud::attach();

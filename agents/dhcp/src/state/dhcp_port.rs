@@ -9,6 +9,8 @@ use crate::neutron::{Layout, PortRequest, WantedAddress};
 
 /// The device id of a DHCP port that waits for an agent.
 const RESERVED: &str = "reserved_dhcp_port";
+/// Ends the device id of a port that is one too many, and waits to be released.
+const SPARE: &str = "-spare";
 const OWNER: &str = "network:dhcp";
 
 /// Makes this host's device ids. The server computes the same ones.
@@ -57,8 +59,8 @@ pub(crate) struct PortChange {
 }
 
 impl PortChange {
-    pub(super) fn is_claim(&self) -> bool {
-        matches!(self.request, PortRequest::Claim { .. })
+    pub(super) fn is_renaming(&self) -> bool {
+        matches!(self.request, PortRequest::Rename { .. })
     }
 
     /// Whether `port` has an address in every subnet that was asked for.
@@ -67,7 +69,7 @@ impl PortChange {
             PortRequest::Create { addresses, .. } | PortRequest::Readdress { addresses, .. } => {
                 addresses.iter().all(|&(subnet, _)| is_in(port, subnet))
             }
-            PortRequest::Claim { .. } => true,
+            PortRequest::Rename { .. } => true,
         }
     }
 
@@ -75,7 +77,8 @@ impl PortChange {
         match self.request {
             PortRequest::Create { .. } if self.undo.is_some() => "replaced",
             PortRequest::Create { .. } => "created",
-            PortRequest::Claim { .. } => "claimed",
+            PortRequest::Rename { .. } if self.device_id.ends_with(SPARE) => "set aside a copy of",
+            PortRequest::Rename { .. } => "claimed",
             PortRequest::Readdress { .. } => "updated",
         }
     }
@@ -137,7 +140,7 @@ impl Post {
         let Some(port) = self.port(cache) else {
             let mut reserved: Vec<&Port> = cache.ports().filter(|p| self.can_claim(p)).collect();
             reserved.sort_by_key(|port| port.device_owner != OWNER);
-            let claim = |port: &Port| PortRequest::Claim { port: port.id, device_id: device_id() };
+            let claim = |port: &Port| PortRequest::Rename { port: port.id, device_id: device_id() };
             let mut claims = reserved.into_iter().map(|port| change(None, claim(port)));
             let claim = claims.find(|claim| !tried.contains(claim));
             return Some(claim.unwrap_or_else(|| change(None, create(self.addresses(None)))));
@@ -153,7 +156,23 @@ impl Post {
         let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
         let readdress = change(None, PortRequest::Readdress { port: port.id, addresses });
         // An address that the server will not take away does no harm.
-        (lacking || surplus && !tried.contains(&readdress)).then_some(readdress)
+        if lacking || surplus && !tried.contains(&readdress) {
+            return Some(readdress);
+        }
+        self.spares(cache, port).find(|change| !tried.contains(change))
+    }
+
+    /// Guests would be given a second port as a name server that never answers. The server deletes
+    /// ports only by device id, so each one but `kept` first gets another.
+    fn spares(&self, cache: &Cache, kept: &Port) -> impl Iterator<Item = PortChange> {
+        let is_spare = move |port: &&Port| {
+            port.device_id == self.device_id && port.device_owner == OWNER && port.id != kept.id
+        };
+        cache.ports().filter(is_spare).map(|port| {
+            let device_id = format!("{}{SPARE}", self.device_id);
+            let request = PortRequest::Rename { port: port.id, device_id: device_id.clone() };
+            PortChange { device_id, undo: None, request }
+        })
     }
 
     fn has_subnet(&self, id: SubnetId) -> bool {

@@ -403,6 +403,7 @@ impl NetworkState {
             }
             StepResult::Disabled(Err(error)) => self.host_failed("remove it", error, now, shared),
             StepResult::Released(device_id, Ok(())) => {
+                self.dirty |= self.cache.ports().any(|port| port.device_id == device_id);
                 self.cache.remove_device(&device_id);
                 self.device_ids.remove(&device_id);
             }
@@ -443,8 +444,8 @@ impl NetworkState {
                 self.cache.put(record, shared.clock.advance());
                 self.dirty = true;
             }
-            // Another agent was quicker. There may be another reserved port.
-            Ok(None) if change.is_claim() => {}
+            // It has gone, or another agent was quicker. There may be another reserved port.
+            Ok(None) if change.is_renaming() => {}
             Ok(_) => self.port_failed("the network changed meanwhile", now, shared),
             Err(error) => {
                 if matches!(error, ServerError::NotScheduled) {

@@ -43,6 +43,19 @@ async fn a_creation_that_timed_out_is_not_repeated() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_creation_that_takes_effect_after_its_repetition_leaves_one_port() {
+    let (bench, network) = Bench::serving().await;
+    let late = bench.world().add_dhcp_port(network, 9, &device_id(network, None));
+    bench.announce(network, &late);
+    pass(10.0).await;
+    let mut world = bench.world();
+    let [port] = world.dhcp_ports(network).try_into().unwrap();
+    assert_eq!(port.device_id, device_id(network, None));
+    assert_eq!(world.served[&network].servers[0].port, port.id);
+    assert_eq!(world.served[&network].ports, [port]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_full_subnet_holds_up_only_its_own_ports() {
     let (bench, network) = Bench::serving().await;
     let before = bench.world().dhcp_ports(network)[0].fixed_ips[0];

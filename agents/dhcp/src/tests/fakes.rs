@@ -195,7 +195,7 @@ impl World {
                     record
                 })
             }
-            PortRequest::Claim { port, device_id } => updatable(port)?.map(|mut record| {
+            PortRequest::Rename { port, device_id } => updatable(port)?.map(|mut record| {
                 record.port.device_id = device_id.clone();
                 record
             }),
