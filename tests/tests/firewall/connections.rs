@@ -3,11 +3,11 @@
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 
-use agent_pipeline::firewall::{Driver, Group};
+use agent_pipeline::firewall::{AddressPair, Driver, Group, Payload};
 use neutron_lab::{Guest, PATIENCE};
 
 use crate::bench::{Bench, allow_udp, rule};
-use crate::cases::{UPLINK, address_group_id, group_id, ip};
+use crate::cases::{UPLINK, address_group_id, group_id, ip, mac};
 use crate::frames::{udp, udp_reply};
 
 with_each_driver!(
@@ -68,6 +68,34 @@ fn removing_an_egress_rule_cuts_the_replies_too(driver: Driver) {
     bench.group(2, vec![rule("ingress", "IPv4")]);
     bench.sync();
     assert_eq!(exchange(&bench), [false; 2]);
+}
+
+/// Flooding brings a migrating guest's packets to its new port, and a shared address's packets to
+/// its next holder. Either port has then recorded a request as coming in, which it goes on to send.
+#[test]
+fn a_request_that_came_in_first_is_still_cut_with_its_egress_rule() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    let shared = ip(false, 99);
+    bench.port(1, |port| port.address_pairs = vec![AddressPair::new(mac(1), shared)]);
+    let sources = [ip(false, 1), shared];
+    let request = |from, source| udp(from, 2, 53).with_source(source);
+    bench.group(1, vec![rule("ingress", "IPv4"), rule("egress", "IPv4")]);
+    bench.sync();
+    for source in sources {
+        assert!(bench.heard(&request(UPLINK, source)).contains(&1));
+    }
+    for source in sources {
+        assert!(bench.delivers(request(1, source)));
+    }
+    for source in sources {
+        let mut reply = udp_reply(2, 1, 53);
+        let Payload::Ip(packet) = &mut reply.frame.payload else { unreachable!() };
+        packet.dst = source;
+        assert!(bench.delivers(reply));
+    }
+    bench.group(1, vec![rule("ingress", "IPv4")]);
+    bench.sync();
+    assert_eq!(sources.map(|source| bench.delivers(request(1, source))), [false; 2]);
 }
 
 /// Each edit swaps both the rules and the members. Old rules over new members, or new over old,

@@ -264,10 +264,14 @@ impl Hybrid {
         if !ports.is_empty() {
             kernel::revise(&ports.keys().copied().collect(), |entry| {
                 let (id, port) = ports.get(&entry.zone)?;
-                let opened =
-                    Direction::BOTH.into_iter().find(|&way| entry.mark & opened_mark(way) != 0);
-                let value =
-                    if policy.keeps(port, opened, &entry.request) { 0 } else { MARK_REVOKED };
+                let keeps = |opened| policy.keeps(port, opened, &entry.request);
+                // A guest that forwards a request has it judged both ways, and needs both rules.
+                let is_kept = match Direction::BOTH.map(|way| entry.mark & opened_mark(way) != 0) {
+                    [false, false] => keeps(None),
+                    marked => (Direction::BOTH.into_iter().zip(marked))
+                        .all(|(way, is_marked)| !is_marked || keeps(Some(way))),
+                };
+                let value = if is_kept { 0 } else { MARK_REVOKED };
                 with_revoked.extend((value != 0).then_some(*id));
                 let differs = entry.mark & MARK_REVOKED != value;
                 differs.then_some(Edit::Mark { value, mask: MARK_REVOKED })

@@ -184,6 +184,10 @@ impl Policy {
         {
             return true;
         }
+        // While a guest migrates, its own packets can be flooded to its new port, and recorded there
+        // as having come in. What it sends from there is then taken for the same connection.
+        let is_own = port.fixed_ips.contains(&request.src);
+        let opened = if is_own { Some(Direction::Egress) } else { opened };
         let could_be = |direction: &Direction| match (opened, direction) {
             (Some(opened), _) => opened == *direction,
             (None, Direction::Egress) => port.owns(None, request.src),
