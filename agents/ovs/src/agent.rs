@@ -13,6 +13,7 @@ use tracing::warn;
 use crate::Error;
 use crate::backoff::Backoff;
 use crate::config::Settings;
+use crate::host::Host;
 use crate::operator::Operator;
 use crate::pass::{Progress, Reconciler};
 use crate::server::Server;
@@ -46,8 +47,19 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
     let (instruments, metrics) = Instruments::new();
     let mut operator = Operator::new(Admin::start(&settings.admin, metrics), instruments.clone());
     let (obstacle, mut watchdog) = (RefCell::new(String::new()), daemon.watchdog());
-    let switch = tokio::select! {
-        switch = Switch::connect(settings, &instruments, &obstacle) => switch?,
+    let mut host = Host::new(settings);
+    let start = async {
+        let listener = Switch::claim(settings, &obstacle).await;
+        // Subscribing any sooner would take another agent's messages.
+        let mut server = Server::new(transport, settings, &host, instruments.clone());
+        let switch = tokio::select! {
+            switch = Switch::connect(settings, listener, &instruments, &obstacle) => switch?,
+            never = server.attend(&mut host) => match never {},
+        };
+        Ok::<_, Error>((switch, server))
+    };
+    let (switch, server) = tokio::select! {
+        started = start => started?,
         never = operator.stand_by(|| obstacle.borrow().clone()) => never,
         never = async { loop { watchdog.feed().await } } => never,
         () = daemon.shutdown().cancelled() => return Ok(()),
@@ -60,10 +72,8 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
         )),
         false => Box::new(AlwaysPoll::new(settings.polling_interval)),
     };
-    let reconciler = Reconciler::new(settings, switch, instruments.clone());
-    let server = Server::new(transport, settings, &reconciler.host, instruments);
     let agent = Agent {
-        reconciler,
+        reconciler: Reconciler::new(settings, switch, host, instruments),
         server,
         operator,
         polling,
@@ -136,7 +146,11 @@ impl Agent {
 
     async fn pass(&mut self) {
         self.report_state();
-        match self.reconciler.pass(self.server.has_answered()).await {
+        let pass = async {
+            self.prefetch().await?;
+            self.reconciler.pass(self.server.has_answered()).await
+        };
+        match pass.await {
             Ok(progress) => {
                 self.is_due = progress == Progress::More;
                 self.polling.polling_completed();
@@ -153,6 +167,19 @@ impl Agent {
             }
         }
         self.report_state();
+    }
+
+    /// Before the first sync, keeps the server at work while the switch is waited for.
+    async fn prefetch(&mut self) -> Result<(), Error> {
+        let Reconciler { switch, host, .. } = &mut self.reconciler;
+        if !host.is_synced() {
+            host.observe(&switch.database.replica(), Instant::now());
+            tokio::select! {
+                surveyed = switch.survey() => drop(surveyed?),
+                never = self.server.attend(host) => match never {},
+            }
+        }
+        Ok(())
     }
 
     fn report_state(&mut self) {

@@ -53,13 +53,18 @@ pub(crate) enum Progress {
 }
 
 impl Reconciler {
-    pub(crate) fn new(settings: &Settings, switch: Switch, instruments: Instruments) -> Self {
+    pub(crate) fn new(
+        settings: &Settings,
+        switch: Switch,
+        host: Host,
+        instruments: Instruments,
+    ) -> Self {
         let layout = settings.layout.clone();
         Self {
             hybrid: settings.uses_iptables().then(Hybrid::new),
             is_iptables_adopted: false,
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
-            host: Host::new(settings),
+            host,
             layout,
             generation: switch.database.replica().generation(),
             instruments,

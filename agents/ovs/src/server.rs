@@ -1,5 +1,6 @@
 //! The agent's dealings with the Neutron server. Every call runs beside the main loop.
 
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::dvr::Routing;
@@ -19,7 +20,7 @@ use crate::host::{Answer, Host, Request, Status, TrunkCall, TrunkReply};
 use crate::tools::metrics::Instruments;
 
 /// The most notifications taken in before the switch gets a look again.
-const MAX_DRAIN: usize = 256;
+const MAX_DRAIN: usize = 64;
 
 pub(crate) struct Server {
     transport: Transport,
@@ -132,6 +133,15 @@ impl Server {
             }
         }
         self.drain(host);
+    }
+
+    /// Keeps the host's calls going, for as long as it is awaited. It is cancel safe.
+    pub(crate) async fn attend(&mut self, host: &mut Host) -> Infallible {
+        loop {
+            host.absorb(Instant::now());
+            self.start_calls(host);
+            self.listen(host).await;
+        }
     }
 
     /// Gives the host the news that is waiting.

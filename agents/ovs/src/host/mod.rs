@@ -68,6 +68,10 @@ pub(crate) struct Host {
     ports: BTreeMap<PortId, LocalPort>,
     /// The ports to decide on again.
     dirty: BTreeSet<PortId>,
+    /// The ports to gate and report on: all but those that work, and have not changed since.
+    unsettled: BTreeSet<PortId>,
+    /// While a port's new groups are on their way, how long it may keep the old ones.
+    patience: BTreeMap<PortId, Instant>,
     vlans: VlanManager,
     peers: Peers,
     routers: Option<Routers>,
@@ -134,6 +138,8 @@ impl Host {
             vifs: Vifs::default(),
             ports: BTreeMap::new(),
             dirty: BTreeSet::new(),
+            unsettled: BTreeSet::new(),
+            patience: BTreeMap::new(),
             vlans: VlanManager::new(),
             filter,
             segments: Segments::default(),
@@ -188,10 +194,10 @@ impl Host {
         let is_shared = !(changes.networks.is_empty()
             && changes.security_groups.is_empty()
             && changes.qos_policies.is_empty());
-        let is_affected =
-            |port: &LocalPort| is_shared || port.patience.is_some_and(|end| end <= now);
-        self.dirty
-            .extend(self.ports.iter().filter(|(_, port)| is_affected(port)).map(|(id, _)| id));
+        if is_shared {
+            self.dirty.extend(self.ports.keys());
+        }
+        self.dirty.extend(self.patience.iter().filter(|(_, end)| **end <= now).map(|(id, _)| id));
         self.dirty.extend(changes.ports.iter().filter(|id| self.ports.contains_key(id)));
         let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
         let routers_changed = self.routers.as_ref().is_some_and(|routers| routers.is_changed);
@@ -236,7 +242,7 @@ impl Host {
 
     /// When something is next due without any input.
     pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let patience = self.ports.values().filter_map(|port| port.patience);
+        let patience = self.patience.values().copied();
         let routers = self.routers.as_ref().and_then(|routers| routers.next_deadline(now));
         let trunks = self.trunks.iter().flat_map(|trunks| trunks.deadlines(now));
         let others = [self.peers.next_deadline(now), self.status.next_retry(now), routers];

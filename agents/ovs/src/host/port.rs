@@ -23,8 +23,6 @@ pub(super) struct LocalPort {
     pub(super) is_partial: bool,
     /// The MAC addresses of its address pairs, when it was last wired.
     pub(super) paired_macs: BTreeSet<MacAddr>,
-    /// While its new groups are on their way, how long it may keep the old ones.
-    pub(super) patience: Option<Instant>,
     /// Whether it was bound here while this VIF was plugged.
     pub(super) was_bound: bool,
     /// Whether its binding was activated on another host, so that the VIF must go.
@@ -73,7 +71,6 @@ impl LocalPort {
             is_protected: false,
             is_partial: false,
             paired_macs: BTreeSet::new(),
-            patience: None,
             was_bound: false,
             is_evicted: false,
             told: Told::Nothing,

@@ -65,7 +65,8 @@ impl Host {
 
     /// The calls that change the server's records and are due, with at most `limit` ports in each.
     pub(crate) fn start_reports(&mut self, limit: usize, now: Instant) -> Vec<Request> {
-        let syncs = std::iter::from_fn(|| self.peers.start_sync(now));
+        // No port is reported before the first sync, so until then the server's time goes to pulls.
+        let syncs = std::iter::from_fn(|| self.is_synced.then(|| self.peers.start_sync(now))?);
         let mut requests: Vec<_> =
             syncs.map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip)).collect();
         if self.routers.as_mut().is_some_and(|routers| routers.start_fetch(now)) {
@@ -115,6 +116,7 @@ impl Host {
             Answer::Report { report, segments, failed } => {
                 self.reports_in_flight -= 1;
                 self.status.finish(&report, &failed, now);
+                self.unsettled.extend(&report.ports);
                 for (port, vlan) in report.ports.iter().zip(segments) {
                     self.peers.dump_requested(vlan, !failed.contains(port), now);
                 }

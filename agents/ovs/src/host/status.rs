@@ -82,6 +82,11 @@ impl StatusQueue {
         self.entries.len()
     }
 
+    /// Whether a report of this port is waiting or on its way.
+    pub(crate) fn has(&self, port: PortId) -> bool {
+        self.entries.contains_key(&port)
+    }
+
     pub(crate) fn is_failing(&self, port: PortId) -> bool {
         self.entries.get(&port).is_some_and(|entry| entry.retry.has_failed())
     }

@@ -213,6 +213,7 @@ impl Host {
         for id in trunks.observe(replica, now) {
             if let Some(port) = self.ports.get_mut(&id) {
                 port.told = Told::Down;
+                self.unsettled.insert(id);
                 self.status.down(id);
             }
         }

@@ -27,7 +27,9 @@ pub(super) struct Vifs {
     scanned: Replica,
     /// The ports that have a VIF, even one whose device does not exist yet.
     plugged: BTreeSet<PortId>,
-    /// The ports that the cache follows for us: those, and the members of trunks.
+    /// The members of trunks.
+    in_trunks: Vec<PortId>,
+    /// The ports that the cache follows for us: those two kinds.
     watched: BTreeSet<PortId>,
     /// The VIFs that are ready, but whose id is no port's.
     misnamed: Vec<Vif>,
@@ -89,9 +91,12 @@ impl Host {
         let in_trunks = self.observe_trunks(replica, now);
         if !replica.shares_ports_with(&self.vifs.scanned) {
             self.rescan(replica, now);
+        } else if in_trunks == self.vifs.in_trunks {
+            return;
         }
         let mut present = self.vifs.plugged.clone();
-        present.extend(in_trunks);
+        present.extend(&in_trunks);
+        self.vifs.in_trunks = in_trunks;
         present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
         self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
         self.vifs.watched = present;
@@ -146,6 +151,7 @@ impl Host {
             // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
             Some(port) => {
                 *port = LocalPort { state: port.state.clone(), told: Told::Down, ..fresh };
+                self.patience.remove(&id);
                 self.status.down(id);
             }
             None => {

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use agent_pipeline::firewall::FilteredPort;
+use agent_pipeline::firewall::{Driver, FilteredPort};
 use agent_pipeline::{Owner, direct, integration};
 use agent_rpc::cache::Lookup;
-use agent_rpc::resources::Port;
+use agent_rpc::resources::{Port, PortStatus};
 use neutron_types::{MacAddr, PortId};
 use ovs_lib::flow::Flow;
 use ovs_lib::ovsdb::Vif;
@@ -30,6 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 impl Host {
     pub(super) fn reconsider(&mut self, id: PortId, topology: &Topology, now: Instant) {
         self.vifs.unverified.insert(id);
+        self.unsettled.insert(id);
         self.touch_segment(id);
         let state = self.decide(id, topology, now);
         self.touch_segment(id);
@@ -76,7 +77,8 @@ impl Host {
         if !keep_groups {
             self.filter.remove_port(id);
         }
-        self.ports.entry(id).and_modify(|port| (port.patience, port.is_partial) = (None, false));
+        self.patience.remove(&id);
+        self.ports.entry(id).and_modify(|port| port.is_partial = false);
     }
 
     /// A segment's routing depends on all its ports.
@@ -141,11 +143,12 @@ impl Host {
         }
 
         let is_partial = local.is_untagged() && self.filter.ration_pairs(id, &mut filtered);
-        let deadline = local.patience.unwrap_or(now + PATIENCE);
-        local.patience = (!is_complete && now < deadline).then_some(deadline);
-        match local.patience {
-            Some(_) => self.filter.set_port_with_old_groups(id, filtered)?,
-            None => self.filter.set_port(&self.cache, id, filtered)?,
+        let deadline = self.patience.remove(&id).unwrap_or(now + PATIENCE);
+        if !is_complete && now < deadline {
+            self.patience.insert(id, deadline);
+            self.filter.set_port_with_old_groups(id, filtered)?;
+        } else {
+            self.filter.set_port(&self.cache, id, filtered)?;
         }
         self.dirty.extend(is_partial.then_some(id));
         local.is_partial = is_partial;
@@ -177,6 +180,10 @@ impl Host {
     ///
     /// Call it only when the switch has applied all that its database says.
     pub(crate) fn gate<'a>(&mut self, protection: impl Fn(PortId) -> Protection<'a>) {
+        // iptables can fail, or be repaired, for a port that has not changed.
+        if self.filter.policy().settings().driver == Driver::Hybrid {
+            self.unsettled = self.ports.keys().copied().collect();
+        }
         let mut flows = Vec::new();
         let mut shut = |vif: &Vif, paired_macs: &BTreeSet<MacAddr>| {
             flows.extend(vif.ofport.map(integration::gate));
@@ -186,7 +193,10 @@ impl Host {
             }
         };
         self.vifs.strangers().for_each(|vif| shut(vif, &BTreeSet::new()));
-        for (&id, port) in self.ports.iter_mut().filter(|(_, port)| !port.is_ancillary) {
+        for &id in &self.unsettled {
+            let Some(port) = self.ports.get_mut(&id).filter(|port| !port.is_ancillary) else {
+                continue;
+            };
             let vlan = port.wiring().map(|wiring| wiring.vlan);
             let is_tagged = vlan.is_some() && access_vlan(&port.vif) == vlan;
             if port.is_open && !is_tagged {
@@ -225,7 +235,8 @@ impl Host {
         protection: impl Fn(PortId) -> Protection<'a>,
         is_usable: impl Fn(BridgeId) -> bool,
     ) {
-        for (&id, port) in &mut self.ports {
+        self.unsettled.retain(|&id| {
+            let Some(port) = self.ports.get_mut(&id) else { return false };
             let can_forward = |wiring: Wiring| {
                 let is_registered = match wiring.path {
                     Path::Tunnel(_, kind, _) => self.peers.is_registered(kind),
@@ -260,7 +271,11 @@ impl Host {
                 }
                 None => {}
             }
-        }
+            // A new revision alone marks no port, but may mean that the server undid a report.
+            let is_active = |record: &Port| record.status == PortStatus::Active;
+            let is_told = self.status.has(id) || self.cache.port(id).found().is_some_and(is_active);
+            !(works && port.state.is_ok() && is_told)
+        });
     }
 }
 

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use ovs_lib::openflow::Connection;
+use ovs_lib::openflow::{Connection, Listener};
 use ovs_lib::ovsdb::{self, Batch, Replica};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -48,20 +48,22 @@ pub(crate) struct Switch {
 }
 
 impl Switch {
+    /// Waits until no other agent holds the controller port. Meanwhile, `obstacle` says so.
+    pub(crate) async fn claim(settings: &Settings, obstacle: &RefCell<String>) -> Listener {
+        let bind = async || settings.openflow.bind(settings.layout.controller).await;
+        patiently(obstacle, "the controller port; is another agent running?", bind).await
+    }
+
     /// Waits for the switch for as long as it takes, and refuses one that cannot do the job.
     /// Meanwhile, `obstacle` says what it is waiting for.
     pub(crate) async fn connect(
         settings: &Settings,
+        listener: Listener,
         instruments: &Instruments,
         obstacle: &RefCell<String>,
     ) -> Result<Self, Error> {
         let layout = settings.layout.clone();
         let database = agent_runtime::connect_ovsdb(settings.ovsdb.clone());
-        let listener =
-            patiently(obstacle, "the controller port; is another agent running?", async || {
-                settings.openflow.bind(layout.controller).await
-            })
-            .await;
         patiently(obstacle, "Open vSwitch", async || {
             database.connected().await?;
             database.apply(Batch::new()).await

@@ -55,7 +55,7 @@ fn a_restart_reports_one_port_for_each_tunnel_network_and_any_that_is_not_active
     world.settle();
     assert_eq!(
         world.cloud.reports,
-        [(Status::UpAndRefresh, port_id(0)), (Status::Up, port_id(VLAN_NETWORK))]
+        [(Status::Up, port_id(VLAN_NETWORK)), (Status::UpAndRefresh, port_id(0))]
     );
 }
 

@@ -8,6 +8,7 @@ mod limits;
 mod routing;
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::time::Instant;
 
 use agent_rpc::notify::Notification;
@@ -17,7 +18,7 @@ use ovs_lib::ovsdb::{Replica, Uuid};
 use serde_json::{Value, json};
 
 use self::cloud::{Cloud, mac, port_id};
-use super::{Answer, Host};
+use super::{Answer, Host, LocalPort};
 use crate::config::{PerBridge, Settings};
 use crate::hybrid::Protection;
 use crate::switch::{Ends, Peer, Topology};
@@ -113,8 +114,25 @@ impl World {
             }
         }
         self.host.settle(|_| Protection::Current, |_| true);
+        self.assert_no_port_was_overlooked();
         self.edit_database();
         changed
+    }
+
+    /// A round looks only at unsettled ports. Looking at all of them must find nothing more to do.
+    fn assert_no_port_was_overlooked(&mut self) {
+        let outcome = |host: &Host| {
+            let state = |port: &LocalPort| (port.is_open, discriminant(&port.told));
+            (Vec::from_iter(host.ports.values().map(state)), host.status.len())
+        };
+        let before = outcome(&self.host);
+        self.host.unsettled.extend(self.host.ports.keys());
+        self.host.gate(|_| Protection::Current);
+        self.host.settle(|_| Protection::Current, |_| true);
+        assert_eq!(outcome(&self.host), before);
+        for (_, ledger) in self.host.ledgers_mut().iter_mut() {
+            assert_eq!(ledger.take_changes(), []);
+        }
     }
 
     fn edit_database(&mut self) {

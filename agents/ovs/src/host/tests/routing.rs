@@ -8,7 +8,10 @@ use crate::hybrid::Protection;
 
 #[test]
 fn routed_packets_are_not_delivered_to_a_port_without_its_filter() {
-    let mut world = World::new("enable_distributed_routing = true\nl2_population = true\n");
+    let mut world = World::new(
+        "enable_distributed_routing = true\nl2_population = true\n\
+         [securitygroup]\nfirewall_driver = iptables_hybrid\n",
+    );
     let (router, guest) = (0, super::cloud::NETWORKS);
     let owner = "network:router_interface_distributed";
     world.cloud.change_port(router, |port| port.device_owner = owner.into());
