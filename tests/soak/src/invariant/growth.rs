@@ -40,7 +40,9 @@ struct Sample {
 
 impl Growth {
     pub(crate) fn new(site: &Site) -> Self {
-        Self { queues: consumed_queues(site).len(), lives: BTreeMap::new() }
+        let queues = consumed_queues(site).len();
+        assert!(queues > HOSTS.len() * AGENTS.len(), "the broker lists only {queues} queues");
+        Self { queues, lives: BTreeMap::new() }
     }
 
     pub(crate) fn check(&mut self, site: &Site, model: &Model) -> Verdict {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Invariant, Verdict, Violation};
 use crate::clock::{Moment, Period};
 use crate::model::{GuestId, HostId, Model, NetworkId};
-use crate::oracle::{Passage, Policy};
+use crate::oracle::{Passage, Policy, Service};
 use crate::traffic::Heard;
 
 /// How long the datapath may go on using what it cached before a repair.
@@ -52,7 +52,9 @@ impl Isolation {
     pub(crate) fn judge(&mut self, heard: Heard, at: (GuestId, NetworkId, HostId), now: Moment) {
         let (to, network, host) = at;
         let (origin, sent) = heard.stamp.map_or((host, now), |stamp| (stamp.host, stamp.sent));
-        let passage = heard.service.map(|service| Passage { from: heard.from, to, service });
+        // Unicast for another guest may go only where a broadcast may.
+        let service = heard.stamp.map(|_| heard.service.unwrap_or(Service::Broadcast));
+        let passage = service.map(|service| Passage { from: heard.from, to, service });
         self.judged += 1;
         let offence = match passage {
             _ if heard.network != network => format!("crossed from {:?}", heard.network),
