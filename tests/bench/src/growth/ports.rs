@@ -19,10 +19,11 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
         let ports = host.tenants_ports(scale.size);
         let before = cpu(&host, AGENT);
         host.bind(&ports);
-        let (busy, start) = (host.switch_time(), Instant::now());
+        let start = Instant::now();
         host.plug_dummies(&ports);
+        let (transaction, busy) = (start.elapsed(), host.switch_time());
         let burst = rig.server.wait_reported(&ports) - start;
-        let floor = host.switch_time() - busy;
+        let floor = transaction + (host.switch_time() - busy);
         host.settle();
         scale.record_growing(Figure::time("Burst to all reported up", burst).floor(floor));
         scale.record_growing(Figure::time("Burst agent CPU", cpu(&host, AGENT) - before));
