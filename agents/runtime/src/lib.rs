@@ -20,5 +20,5 @@ pub use daemon::{Causes, Daemon, Shutdown, Watchdog, run};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use logging::fuzzing;
-pub use ovsdb::{OvsdbOptions, OvsdbSettings, connect_ovsdb};
+pub use ovsdb::{OvsdbOptions, OvsdbSettings};
 pub use shared::{CommonOptions, Hostname};

@@ -63,7 +63,7 @@ impl Switch {
         obstacle: &RefCell<String>,
     ) -> Result<Self, Error> {
         let layout = settings.layout.clone();
-        let database = agent_runtime::connect_ovsdb(settings.ovsdb.clone());
+        let database = settings.ovsdb.connect();
         patiently(obstacle, "Open vSwitch", async || {
             database.connected().await?;
             database.apply(Batch::new()).await

@@ -89,11 +89,6 @@ impl OvsdbSettings {
     }
 }
 
-/// [`OvsdbSettings::connect`].
-pub fn connect_ovsdb(settings: OvsdbSettings) -> Client {
-    settings.connect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
