@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use self::l2population::{ChangeArgs, TableArgs};
 pub use self::l2population::{Fdb, FdbChange, FdbEntry, FdbNetwork, FdbPeer};
-pub use crate::plugin::dvr::DvrMac;
+pub use crate::plugin::DvrMac;
 use crate::resources::{Primitive, Push, ResourceType, ResourceVersions};
 use crate::transport::Incoming;
 use crate::{Endpoint, Error, Request, Source, Subscription, Transport, Version, api};

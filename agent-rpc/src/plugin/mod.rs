@@ -1,7 +1,7 @@
 //! The calls that a layer 2 agent makes to the ML2 plugin.
 
 pub mod classic;
-pub mod dvr;
+mod dvr;
 mod pull;
 mod trunk;
 
@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
+pub use self::dvr::{DvrMac, DvrSubnet};
 pub use self::pull::Filter;
 use crate::lenient::readable;
 use crate::resources::ResourceVersions;

@@ -96,15 +96,22 @@ impl Transport {
         Ok(Self { shared, _closes_when_unused: guard })
     }
 
-    /// The connection's state, now and as it changes.
-    pub fn state(&self) -> watch::Receiver<ConnectionState> {
-        self.shared.state.subscribe()
+    /// The connection's state.
+    pub fn state(&self) -> ConnectionState {
+        *self.shared.state.borrow()
+    }
+
+    /// Waits until the state is not `from`, and returns it. A brief one may be missed, and none
+    /// follows [`ConnectionState::Closed`]. It is cancel safe.
+    pub async fn state_after(&self, from: ConnectionState) -> ConnectionState {
+        let mut state = self.shared.state.subscribe();
+        // The sender lives in `self`, so the wait cannot fail.
+        state.wait_for(|&state| state != from).await.map_or(ConnectionState::Closed, |now| *now)
     }
 
     /// Why there is no connection, while the state is [`ConnectionState::Connecting`].
     pub fn fault(&self) -> Option<String> {
-        let is_away = *self.shared.state.borrow() == ConnectionState::Connecting;
-        is_away.then(|| lock(&self.shared.fault).clone())
+        (self.state() == ConnectionState::Connecting).then(|| lock(&self.shared.fault).clone())
     }
 
     /// Calls a method and waits for its result. `args` must serialize as a map.
@@ -188,8 +195,10 @@ impl Transport {
     /// disconnects. It takes at most 3 s. Dropping the last handle starts the same.
     pub async fn close(&self) {
         self.shared.closing.cancel();
-        // The sender lives in `self`, so the wait cannot fail.
-        let _ = self.state().wait_for(|state| *state == ConnectionState::Closed).await;
+        let mut state = self.state();
+        while state != ConnectionState::Closed {
+            state = self.state_after(state).await;
+        }
     }
 }
 

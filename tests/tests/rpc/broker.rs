@@ -63,7 +63,7 @@ fn tls_a_blocked_broker_and_a_restart() {
         for transport in [&transport, &stopping] {
             // The broker blocks a connection when it next publishes.
             soon("a block", async {
-                while *transport.state().borrow() != ConnectionState::Blocked {
+                while transport.state() != ConnectionState::Blocked {
                     let _ = transport.cast(&nowhere, "echo", &args).await;
                 }
             })

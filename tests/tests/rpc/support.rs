@@ -44,7 +44,12 @@ pub(crate) fn connect(url: &str) -> Transport {
 
 pub(crate) async fn reach(transport: &Transport, wanted: ConnectionState) {
     let mut state = transport.state();
-    soon(&format!("{wanted:?}"), state.wait_for(|state| *state == wanted)).await.unwrap();
+    soon(&format!("{wanted:?}"), async {
+        while state != wanted {
+            state = transport.state_after(state).await;
+        }
+    })
+    .await;
 }
 
 /// A name that no other test uses.

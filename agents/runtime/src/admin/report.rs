@@ -43,7 +43,7 @@ impl Status {
         subscription: Result<(), String>,
     ) -> Self {
         let subscription = transport.fault().map_or(subscription, Err);
-        let outcome = match (*transport.state().borrow(), subscription) {
+        let outcome = match (transport.state(), subscription) {
             (agent_rpc::ConnectionState::Blocked, _) => {
                 Err("it is short of memory or disk, and takes no messages".into())
             }
