@@ -1,10 +1,12 @@
 //! Declaring exchanges and queues, and explaining a refusal.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
+use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::topology::{Exchange, Queue};
@@ -12,6 +14,9 @@ use crate::Error;
 use crate::retry::pause_after;
 
 const LONGEST_LOOK_AWAY: Duration = Duration::from_secs(2);
+/// A queue that is silent for this long, twice over, has no process. Both waits must fit well
+/// into the time allowed for connecting.
+const SILENCE: Duration = Duration::from_secs(2);
 
 /// A name as AMQP carries it: 255 bytes at most.
 pub(super) fn short(name: &str) -> Result<ShortString, Error> {
@@ -61,21 +66,37 @@ impl<'a> Declarer<'a> {
     /// Declares a queue, with the same tolerance, and says how many consumers it has.
     ///
     /// A classic queue lives on one node of a cluster. While that node is down or silent, the
-    /// others answer that the queue is not found, and it can only be replaced.
+    /// queue can only be replaced. The others answer that it is not found, but if they still have
+    /// its record, as they do with Khepri, only after trying it for a minute.
     pub(super) async fn queue(&mut self, queue: &Queue) -> Result<u32, Error> {
         let Queue { mut durable, auto_delete, .. } = *queue;
-        let mut may_replace = !queue.is_replicated();
+        let (connection, mut may_replace) = (self.connection, !queue.is_replicated());
         loop {
             let options = QueueDeclareOptions { durable, auto_delete, ..Default::default() };
             let (name, channel) = (short(&queue.name)?, self.channel().await?);
-            let declared = channel.queue_declare(name, options, queue.arguments.clone());
-            let error = match declared.await {
+            let mut declared = pin!(channel.queue_declare(name, options, queue.arguments.clone()));
+            let answer = match timeout(SILENCE, &mut declared).await {
+                Ok(answer) => answer,
+                Err(_) => {
+                    let deleted = may_replace
+                        && queue.is_inherited()
+                        && delete_if_silent(connection, &queue.name).await;
+                    let answer = declared.await;
+                    if deleted {
+                        // That answer may be from before the deletion.
+                        may_replace = false;
+                        continue;
+                    }
+                    answer
+                }
+            };
+            let error = match answer {
                 Ok(found) => return Ok(found.consumer_count()),
                 Err(error) => error,
             };
             if is_not_found(&error) && std::mem::take(&mut may_replace) {
                 warn!("replacing queue {}, whose node is away: {error}", queue.name);
-                self.delete(&queue.name).await;
+                Self::new(connection).delete(&queue.name).await;
                 continue;
             }
             match differing_property(&error) {
@@ -113,15 +134,21 @@ impl<'a> Declarer<'a> {
     /// Waits until a queue has no consumer but ours. The broker gives no notice of that.
     pub(super) async fn until_alone(&mut self, name: &str) -> Result<(), Error> {
         for looks in 1.. {
-            tokio::time::sleep(pause_after(looks, LONGEST_LOOK_AWAY)).await;
-            let options = QueueDeclareOptions { passive: true, ..Default::default() };
-            let (name, channel) = (short(name)?, self.channel().await?);
-            let found = channel.queue_declare(name, options, FieldTable::default()).await;
-            if found.map_err(Error::broker)?.consumer_count() <= 1 {
+            sleep(pause_after(looks, LONGEST_LOOK_AWAY)).await;
+            // A quorum queue whose leader is slow to answer is said to have none at all.
+            if self.consumers(name).await? == 1 {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// How many consumers an existing queue has.
+    async fn consumers(&mut self, name: &str) -> Result<u32, Error> {
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let (name, channel) = (short(name)?, self.channel().await?);
+        let found = channel.queue_declare(name, options, FieldTable::default()).await;
+        Ok(found.map_err(Error::broker)?.consumer_count())
     }
 
     /// Deletes a queue if it can, and says whether the broker answered. Asking again after a
@@ -135,6 +162,24 @@ impl<'a> Declarer<'a> {
         debug!("cannot delete queue {name}: {error}");
         self.connection.status().connected()
     }
+}
+
+/// Deletes a queue that does not answer, and says whether it was one. Unlike a declaration, the
+/// question waits on that queue alone, so a broker that is slow to create queues loses none.
+async fn delete_if_silent(connection: &Connection, name: &str) -> bool {
+    let mut asker = Declarer::new(connection);
+    if asker.channel().await.is_err() {
+        return false;
+    }
+    let mut asked = pin!(asker.consumers(name));
+    if timeout(SILENCE, &mut asked).await.is_ok() {
+        return false;
+    }
+    warn!("replacing queue {name}, which does not answer");
+    Declarer::new(connection).delete(name).await;
+    // The broker may be about to close that channel, which our own closing must not cross.
+    let _ = asked.await;
+    true
 }
 
 pub(super) fn is_not_found(error: &lapin::Error) -> bool {

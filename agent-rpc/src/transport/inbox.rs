@@ -11,7 +11,7 @@ use lapin::{Channel, Connection, Consumer};
 
 use super::Source;
 use super::declare::short;
-use super::topology::Queue;
+use super::topology::{Queue, QueueKind};
 use crate::{Error, RabbitOptions};
 
 /// The prefetch bounds what a flood can put in memory, and ahead of a reply on the socket.
@@ -54,6 +54,11 @@ impl Inbox {
             let consumer = channel.basic_consume(name, "".into(), Default::default(), arguments);
             let consumer = consumer.await.map_err(Error::broker)?;
             feeds.push(Feed { source: Arc::new(source.clone()), consumer, head: None });
+        }
+        if queues.iter().any(|(_, queue)| queue.kind == QueueKind::Stream) {
+            // The broker accepts a consumer before it looks for the stream's end, and what is sent
+            // in between is skipped. It answers the channel's next request only after that.
+            channel.basic_qos(prefetch, Default::default()).await.map_err(Error::broker)?;
         }
         let acknowledge_every = prefetch.div_ceil(2).into();
         Ok(Self { channel, feeds, taken: 0, acknowledged: 0, acknowledge_every })

@@ -23,7 +23,8 @@ const BACKLOG: usize = 64;
 /// After a lost connection a sender repeats its last message, and the broker repeats those
 /// that we had not yet acknowledged, which are at most half of the largest prefetch.
 const REMEMBERED_IDS: usize = 128;
-const DECLARE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The broker takes a little over a minute to refuse a queue whose node is down.
+const DECLARE_TIMEOUT: Duration = Duration::from_secs(90);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// What a [`Subscription`] yields.
@@ -113,7 +114,7 @@ struct Listener<T> {
     /// For each fanout, which of the transport's subscriptions to it this is.
     ordinals: HashMap<String, u32>,
     random_queues: Vec<String>,
-    /// The host queues that had another consumer when they were declared.
+    /// Our own queues that had another consumer when they were declared.
     contested: Vec<String>,
     recent_ids: VecDeque<String>,
     throttle: LogThrottle,
@@ -208,18 +209,17 @@ impl<T: Incoming> Listener<T> {
     ) -> Result<Queue, Error> {
         let settings = &self.shared.settings;
         let options = &settings.rabbit;
-        let by_key =
-            |key: String| (Exchange::control(settings), Queue::topic(options, key.clone()), key);
-        let (exchange, mut queue, key) = match source {
-            Source::Shared(topic) => by_key(topic.clone()),
-            Source::Host { topic, host } => by_key(format!("{topic}.{host}")),
+        let by_name = |queue: Queue| (Exchange::control(settings), queue.name.clone(), queue);
+        let (exchange, key, mut queue) = match source {
+            Source::Shared(topic) => by_name(Queue::shared(options, topic)),
+            Source::Host { topic, host } => by_name(Queue::host(options, topic, host)),
             Source::Fanout(topic) => {
                 let ordinal = self.ordinals.entry(topic.clone());
                 let nth = *ordinal.or_insert_with(|| self.shared.next_ordinal(topic));
                 (
                     Exchange::fanout(options, topic),
-                    Queue::fanout(options, topic, nth),
                     topic.clone(),
+                    Queue::fanout(options, topic, nth),
                 )
             }
         };
@@ -229,7 +229,7 @@ impl<T: Incoming> Listener<T> {
             lock(&self.shared.random_queues).insert(queue.name.clone());
         }
         let consumers = declarer.bound_queue(&exchange, &mut queue, &key).await?;
-        if consumers > 0 && matches!(source, Source::Host { .. }) {
+        if consumers > 0 && queue.is_inherited() {
             self.contested.push(queue.name.clone());
         }
         if queue.kind == QueueKind::Managed {
@@ -289,7 +289,7 @@ impl<T: Incoming> Listener<T> {
     }
 }
 
-/// Another consumer of a host's queue takes a share of its messages, so its leaving ends a gap. It
+/// Another consumer of our own queue takes a share of its messages, so its leaving ends a gap. It
 /// may be a worker of the agent that this one replaces, or our own last connection.
 async fn outlast_rivals<T>(
     link: &Link,

@@ -47,8 +47,10 @@ impl Exchange {
 /// Who else knows a queue's name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum QueueKind {
-    /// A topic's shared queue or a host's queue. It outlives us.
-    Topic,
+    /// A topic's queue, which all of its servers read.
+    Shared,
+    /// A host's queue. It outlives us.
+    Host,
     /// A fanout's stream, which the whole cloud reads.
     Stream,
     /// Ours, under a name that the next process will use again.
@@ -67,15 +69,20 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// The queue `topic` or `topic.host`.
-    pub(super) fn topic(options: &RabbitOptions, name: String) -> Self {
+    /// The queue `topic`.
+    pub(super) fn shared(options: &RabbitOptions, topic: &str) -> Self {
         Self {
-            name,
-            kind: QueueKind::Topic,
+            name: topic.into(),
+            kind: QueueKind::Shared,
             durable: options.amqp_durable_queues || options.rabbit_quorum_queue,
             auto_delete: options.amqp_auto_delete,
             arguments: replication(options, options.rabbit_quorum_queue),
         }
+    }
+
+    /// The queue `topic.host`.
+    pub(super) fn host(options: &RabbitOptions, topic: &str, host: &str) -> Self {
+        Self { kind: QueueKind::Host, ..Self::shared(options, &format!("{topic}.{host}")) }
     }
 
     pub(super) fn reply(options: &RabbitOptions) -> Self {
@@ -117,6 +124,11 @@ impl Queue {
         self.arguments.contains_key("x-queue-type")
     }
 
+    /// Whether it is for us alone, but may be left from an earlier process or connection.
+    pub(super) fn is_inherited(&self) -> bool {
+        matches!(self.kind, QueueKind::Host | QueueKind::Managed)
+    }
+
     pub(super) fn consumer_arguments(&self, options: &RabbitOptions) -> FieldTable {
         let mut arguments = FieldTable::default();
         if self.kind == QueueKind::Stream {
@@ -130,17 +142,18 @@ impl Queue {
 
     /// The options that decide a property of this queue.
     pub(super) fn options_for(&self, property: &str) -> &'static str {
+        use QueueKind::*;
         match (self.kind, property) {
             (_, "x-expires" | "x-max-age") => "rabbit_transient_queues_ttl",
             (_, "x-delivery-limit") => "rabbit_quorum_delivery_limit",
             (_, "x-max-in-memory-length") => "rabbit_quorum_max_memory_length",
             (_, "x-max-in-memory-bytes") => "rabbit_quorum_max_memory_bytes",
             (_, "x-ha-policy") => "rabbit_ha_queues",
-            (QueueKind::Topic, "auto_delete") => "amqp_auto_delete",
-            (QueueKind::Topic, "durable") => "amqp_durable_queues and rabbit_quorum_queue",
-            (QueueKind::Topic, _) => "rabbit_quorum_queue",
-            (QueueKind::Stream, _) => "rabbit_stream_fanout",
-            (QueueKind::Managed | QueueKind::Random, _) => "rabbit_transient_quorum_queue",
+            (Shared | Host, "auto_delete") => "amqp_auto_delete",
+            (Shared | Host, "durable") => "amqp_durable_queues and rabbit_quorum_queue",
+            (Shared | Host, _) => "rabbit_quorum_queue",
+            (Stream, _) => "rabbit_stream_fanout",
+            (Managed | Random, _) => "rabbit_transient_quorum_queue",
         }
     }
 }

@@ -1,7 +1,7 @@
-//! What takes a broker of one's own: TLS, a resource alarm, and a restart.
+//! What takes a broker of one's own: TLS, lost queues, a resource alarm, and a restart.
 
-use agent_rpc::{ConnectionState, Error, Event, Target, Transport};
-use neutron_lab::{Node, Signal};
+use agent_rpc::{ConnectionState, Error, Event, Source, Target, Transport};
+use neutron_lab::{Node, Signal, quote};
 use serde_json::json;
 
 use crate::support::*;
@@ -30,7 +30,7 @@ fn rabbitmq(node: &Node, program: &str) -> String {
 }
 
 #[test]
-fn tls_a_blocked_broker_and_a_restart() {
+fn tls_lost_queues_a_blocked_broker_and_a_restart() {
     let node = Node::new("broker");
     let dir = node.dir().display().to_string();
     node.sh(&format!("cd {dir}\n{CERTIFICATES}"));
@@ -51,6 +51,7 @@ fn tls_a_blocked_broker_and_a_restart() {
         let transport = connect("rabbit://guest:guest@127.0.0.1/?rabbit_interval_max=1");
         let (mut server, target) = server(&transport).await;
         tls(&dir).await;
+        lost_queues(&node).await;
 
         let watermark = |limit| {
             node.sh(&rabbitmq(&node, &format!("rabbitmqctl set_vm_memory_high_watermark {limit}")))
@@ -85,6 +86,28 @@ fn tls_a_blocked_broker_and_a_restart() {
         while !matches!(next(&mut server).await, Event::Established) {}
         round_trip(&transport, &mut server, &target).await;
     });
+}
+
+/// Leaves a reply queue and a host's queue as a cluster with Khepri does when their node is down:
+/// on record, but with no process. Declaring one is then not answered for over a minute.
+async fn lost_queues(node: &Node) {
+    const LOSE: &str = r#"
+        Dead = spawn(fun() -> ok end),
+        Lose = fun(Queue) -> amqqueue:set_pid(Queue, Dead) end,
+        [ok = rabbit_misc:execute_mnesia_transaction(fun() ->
+            rabbit_amqqueue:store_queue(Lose(element(2,
+                rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, Name))))) end)
+            || Name <- [<<"reply_h:p:1">>, <<"lost.host0">>]]."#;
+    let url = "rabbit://guest:guest@127.0.0.1/?use_queue_manager=1&hostname=h&processname=p";
+    let listen =
+        |transport| established(serve(transport, Source::fanout_and_host("lost", "host0")));
+    let before = connect(url);
+    listen(&before).await;
+    before.close().await;
+    node.sh(&rabbitmq(node, &format!("rabbitmqctl eval {}", quote(LOSE))));
+
+    let after = connect(url);
+    round_trip(&after, &mut listen(&after).await, &Target::new("lost").host("host0")).await;
 }
 
 async fn tls(dir: &str) {

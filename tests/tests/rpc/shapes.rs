@@ -142,6 +142,23 @@ fn a_new_process_is_not_sent_the_past() {
     });
 }
 
+/// The broker accepts a stream's consumer first, and only then looks for the stream's end.
+#[test]
+fn a_stream_is_established_only_once_the_broker_has_answered_a_later_request() {
+    const CONSUME_OK: &str = "\0\x3c\0\x15";
+    const QOS_OK: &str = "\0\x3c\0\x0b";
+    in_cloud(async |cloud| {
+        let (proxy, topic) = (cloud.broker_proxy(), unique());
+        let transport =
+            connect(&format!("{}?{QUORUM}&rabbit_stream_fanout=1", proxy.transport_url()));
+        let _listener = established(serve(&transport, [Source::Fanout(topic.clone())])).await;
+        let heard = proxy.transcript(Direction::In);
+        transport.close().await;
+        Amqp::connect(cloud).await.delete(&format!("{topic}_fanout")).await;
+        assert!(heard.rsplit_once(CONSUME_OK).unwrap().1.contains(QOS_OK));
+    });
+}
+
 #[test]
 fn a_mismatch_names_the_option_and_mends_once_the_queue_is_gone() {
     let streams = format!("{QUORUM}&rabbit_stream_fanout=1");

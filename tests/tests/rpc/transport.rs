@@ -3,6 +3,7 @@
 use agent_rpc::{
     ConnectionState, Error, Event, RemoteError, Request, Source, Subscription, Target, Transport,
 };
+use neutron_lab::Direction;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -195,6 +196,46 @@ fn sharing_a_hosts_queue_is_a_gap_that_ends_when_the_other_goes() {
         old.close().await;
         assert!(matches!(next(&mut server).await, Event::Established));
         round_trip(&new, &mut server, &Target::new(&topic).host("host0")).await;
+    });
+}
+
+#[test]
+fn sharing_a_queue_managers_queue_is_such_a_gap_too() {
+    in_cloud(async |cloud| {
+        let topic = unique();
+        let manager = format!("use_queue_manager=1&hostname={topic}&processname=p");
+        let [old, new] = [(); 2].map(|()| connect(&format!("{}?{manager}", cloud.transport_url())));
+        let listen = |transport| established(serve(transport, [Source::Fanout(topic.clone())]));
+        let (_rival, mut listener) = (listen(&old).await, listen(&new).await);
+
+        old.close().await;
+        assert!(matches!(next(&mut listener).await, Event::Established));
+        new.fanout(&Target::new(&topic), "echo", &json!({"n": 1})).await.unwrap();
+        assert_eq!(number(&message(&mut listener).await), 1);
+    });
+}
+
+/// A quorum queue gives that count when its leader is slow or is being elected.
+#[test]
+fn a_count_of_no_consumers_does_not_mean_that_the_other_has_gone() {
+    in_cloud(async |cloud| {
+        let (proxy, topic) = (cloud.broker_proxy(), unique());
+        let (old, new) = (connect(&cloud.transport_url()), connect(&proxy.transport_url()));
+        let listen =
+            |transport| established(serve(transport, Source::fanout_and_host(&topic, "host0")));
+        let _rival = listen(&old).await;
+        let counted = |consumers: char| format!("{topic}.host0\0\0\0\0\0\0\0{consumers}");
+        proxy.tamper(Direction::In, &counted('\x02'), &counted('\0'));
+        let mut server = listen(&new).await;
+        soon("a second count", async {
+            while proxy.transcript(Direction::In).matches(&counted('\x02')).count() < 2 {
+                assert!(tokio::time::timeout(BRIEF, server.next()).await.is_err());
+            }
+        })
+        .await;
+
+        old.close().await;
+        assert!(matches!(next(&mut server).await, Event::Established));
     });
 }
 
