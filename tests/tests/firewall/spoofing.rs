@@ -66,6 +66,13 @@ fn only_own_addresses_can_be_claimed(driver: Driver) {
     assert!(claims(2).all(|claim| bench.delivers(claim) && !bench.delivers(as_seven(claim))));
     assert!(claims(7).all(|claim| !bench.delivers(claim) && !bench.delivers(as_seven(claim))));
     assert!(bench.delivers(arp(2, Ipv4Addr::UNSPECIFIED)), "a probe for a duplicate address");
+    // Linux accepts this hardware type as well. The switch reads such a packet's fields as zero.
+    let ieee_802 = |mut frame: Vec<u8>| {
+        frame[15] = 6;
+        frame
+    };
+    let is_heard = |from| bench.heard_altered(&arp(from, [10, 0, 0, 7].into()), ieee_802);
+    assert_eq!([2, 4].map(|from| is_heard(from).contains(&UPLINK)), [false, true]);
 
     let pairs = [false, true].map(|v6| AddressPair::new(mac(7), ip(v6, 7)));
     bench.port(2, |port| port.address_pairs = pairs.into());

@@ -9,6 +9,8 @@ use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, from, goto, icmpv6};
 use crate::tables::int;
 use crate::{Ledger, Owner};
 
+const ARP_REQUEST: u16 = 1;
+
 /// Holds each secured port to its own MAC addresses, and to its own IP addresses in ARP and
 /// neighbour advertisements. The `noop` and `iptables_hybrid` drivers both use it.
 #[derive(Debug, Default)]
@@ -45,8 +47,13 @@ fn flows(port: &FilteredPort) -> Vec<Flow> {
 /// The ARP or the neighbour advertisements by which a port may lay claim to one of its sources.
 pub(super) fn claim(base: Match, source: AddressPair) -> Match {
     let AddressPair { mac, network } = source;
+    let arp =
+        |base: Match| within(base.eth_type(eth_type::ARP).eth_src(mac), Field::ARP_SPA, network);
     match network {
-        IpNet::V4(_) => within(base.eth_type(eth_type::ARP).eth_src(mac), Field::ARP_SPA, network),
+        // The switch reads every field of an ARP packet as zero unless its hardware type is
+        // Ethernet, yet Linux heeds IEEE 802 too. Only the operation tells that from a probe.
+        _ if source == probe(mac) => arp(base).with(Field::ARP_OP, ARP_REQUEST),
+        IpNet::V4(_) => arp(base),
         IpNet::V6(_) => within(icmpv6(base, NEIGHBOUR_ADVERTISEMENT), Field::ND_TARGET, network),
     }
 }

@@ -30,6 +30,8 @@ pub(crate) struct Switch {
     tables: BTreeMap<TableId, Vec<Entry>>,
     pub(crate) tracker: Tracker,
     heard: BTreeSet<u8>,
+    /// Whether the tracker holds the rest of the fragment that is being sent.
+    holds_fragments: bool,
 }
 
 #[derive(Clone)]
@@ -90,8 +92,8 @@ fn parse(from: u8, frame: &Frame) -> Packet {
     let mut ip = None;
     match frame.payload {
         Payload::Arp(sender) => {
-            fields
-                .extend(values([(Field::ETH_TYPE, 0x806.into()), (Field::ARP_SPA, sender.into())]));
+            fields.extend([(Field::ETH_TYPE, 0x806), (Field::ARP_OP, 1)]);
+            fields.extend(values([(Field::ARP_SPA, sender.into())]));
         }
         Payload::Other(kind) => fields.extend([(Field::ETH_TYPE, kind.into())]),
         Payload::Ip(packet) => {
@@ -139,6 +141,7 @@ impl Switch {
     pub(crate) fn send_as_fragment(&mut self, from: u8, frame: &Frame) -> BTreeSet<u8> {
         let mut packet = parse(from, frame);
         packet.fields.insert(Field::IP_FRAG, 1);
+        self.holds_fragments = true;
         self.look_up(TableId(0), &mut packet);
         std::mem::take(&mut self.heard)
     }
@@ -190,7 +193,11 @@ impl Switch {
         let CtZone::From(zone) = ct.zone else { panic!("no model of a fixed zone") };
         // After either kind of `ct`, the flows that follow see an untracked packet.
         packet.tracked.clear();
-        packet.fields.remove(&Field::IP_FRAG);
+        let is_fragment = packet.fields.remove(&Field::IP_FRAG).is_some();
+        if is_fragment && !std::mem::take(&mut self.holds_fragments) {
+            // A copy of it has already taken the rest, so this one waits for ever.
+            return;
+        }
         let earlier = packet.connection.take();
         let Some(table) = ct.table else {
             let mut connection = earlier.expect("a commit of a tracked packet");
