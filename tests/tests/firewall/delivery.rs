@@ -1,11 +1,15 @@
 //! Under the OpenFlow driver, no way of addressing a frame gets it past a port's ingress rules.
 
-use agent_pipeline::firewall::{AddressPair, Driver, Payload, Policy, Settings};
+use std::net::UdpSocket;
+
+use agent_pipeline::firewall::{AddressPair, Driver, Group, Payload, Policy, Settings, Transport};
+use neutron_lab::PATIENCE;
+use neutron_lab::wire::Wire;
 use neutron_types::MacAddr;
 
-use crate::bench::{Bench, allow_udp};
-use crate::cases::{UPLINK, ip, mac, plain_port, port_id};
-use crate::frames::{udp, udp_reply};
+use crate::bench::{Bench, allow_udp, rule};
+use crate::cases::{UPLINK, group_id, ip, mac, plain_port, port_id};
+use crate::frames::{first_fragment, packet, udp, udp_reply};
 
 #[test]
 fn a_filtered_ports_unicast_is_never_flooded_to_another() {
@@ -53,6 +57,43 @@ fn a_shared_address_reaches_each_holder_through_its_own_rules() {
         [2].into(),
         "a pair drew off a port's own traffic"
     );
+
+    // The userspace tracker passes a small fragment on at once, and a stateless port takes it.
+    let both = ["ingress", "egress"].map(|way| rule(way, "IPv4"));
+    bench.policy.set_group(group_id(2), Some(Group::new(false, both.to_vec())));
+    for (rules, expected) in [(vec![], &[3][..]), (both.to_vec(), &[1, 3])] {
+        bench.policy.set_group(group_id(1), Some(Group::new(false, rules)));
+        bench.sync();
+        let opaque = packet(UPLINK, 7, false, 253, Transport::Opaque);
+        assert_eq!(Vec::from_iter(bench.heard_altered(&opaque, first_fragment)), expected);
+    }
+    bench.assert_settled();
+}
+
+/// Only the first fragment has ports, so it is the one that a rule can stop.
+#[test]
+fn no_holder_of_a_shared_address_gets_a_first_fragment_by_anothers_rules() {
+    let mut bench = Bench::populated(Driver::OpenFlow);
+    bench.group(1, vec![allow_udp(53, 53, None)]);
+    for end in [1, 3] {
+        bench.port(end, |port| port.address_pairs = vec![AddressPair::new(mac(7), ip(false, 7))]);
+    }
+    bench.sync();
+    for from in [2, UPLINK] {
+        let (guest, shared) = (bench.guest(from), ip(false, 7));
+        guest.sh(&format!("ip neigh add {shared} lladdr {} dev eth0", mac(7)));
+        let [narrow, wide] = [1, 3].map(|end| bench.guest(end).wire());
+        let socket = guest.netns().enter(|| UdpSocket::bind((guest.ip(), 0)).unwrap());
+        let next_port = |wire: &Wire| {
+            let is_first = |frame: &[u8]| frame.len() > 1000 && frame[20..22] == [0x20, 0];
+            wire.receive(PATIENCE, is_first).expect("a first fragment")[37]
+        };
+        for port in [54, 53] {
+            socket.send_to(&[0x55; 4000], (shared, port.into())).unwrap();
+            assert_eq!(next_port(&wide), port, "from {from}");
+        }
+        assert_eq!(next_port(&narrow), 53, "from {from}");
+    }
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use agent_pipeline::Ledger;
 use agent_pipeline::firewall::{
-    Datagram, Driver, Frame, Group, Member, OpenFlowFirewall, Payload, Policy, RawRule, Settings,
-    Transport,
+    AddressPair, Datagram, Driver, Frame, Group, Member, OpenFlowFirewall, Payload, Policy,
+    RawRule, Settings, Transport,
 };
 use agent_pipeline::tables::int;
 use neutron_types::{MacAddr, PortId, RuleId};
@@ -97,6 +97,42 @@ fn reassembly_lets_out_nothing_that_a_guest_may_not_send() {
             let frame = Frame::new(mac(1), mac(UPLINK), Payload::Ip(packet));
             let heard = switch.send_as_fragment(1, &frame);
             assert_eq!(heard.contains(&UPLINK), passes, "{transport:?}, stateful: {stateful}");
+        }
+    }
+}
+
+/// The kernel's tracker makes one packet of a set of fragments, however often it is shown them.
+#[test]
+fn fragments_for_a_shared_address_reach_each_holder_through_its_own_rules() {
+    let udp = |port| {
+        let mut rule = RawRule::new(RuleId::from_u128(1), "ingress", "IPv4");
+        (rule.protocol, rule.port_range_min, rule.port_range_max) = (Some("udp"), Some(53), port);
+        rule
+    };
+    for stateful in [true, false] {
+        let mut host = Host::new(Policy::new(Settings::new(Driver::OpenFlow)));
+        for (end, last) in [(1, 53), (2, 54), (3, 53)] {
+            let group = Group::new(stateful, vec![udp(Some(last))]);
+            host.policy.set_group(group_id(end), Some(group));
+            let mut port = plain_port(end);
+            port.groups.insert(group_id(end));
+            port.address_pairs.push(AddressPair::new(mac(7), ip(false, 7)));
+            host.policy.set_port(port_id(end), Some(port));
+        }
+        let mut open = plain_port(4);
+        open.port_security = false;
+        host.policy.set_port(port_id(4), Some(open));
+        let mut switch = Switch::default();
+        switch.install(host.flows());
+
+        for from in [4, UPLINK] {
+            for (port, expected) in [(53, &[1, 2, 3][..]), (54, &[2]), (55, &[])] {
+                let ports = Transport::Ports(40_000, port);
+                let packet = Datagram::new(ip(false, from), ip(false, 7), 17, ports);
+                let frame = Frame::new(mac(from), mac(7), Payload::Ip(packet));
+                let heard = Vec::from_iter(switch.send_as_fragment(from, &frame));
+                assert_eq!(heard, expected, "from {from} to port {port}, stateful: {stateful}");
+            }
         }
     }
 }

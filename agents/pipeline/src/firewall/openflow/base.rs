@@ -3,8 +3,8 @@
 use ovs_lib::flow::{Action, CtState, Field, Flow, Match, Subfield, TableId, eth_type, ip_proto};
 
 use super::state::{
-    FIRST, GRANTED, MARK_REVOKED, OTHERWISE, SEARCHING, SECOND, Stage, THIRD, TRACKED, VIEW, View,
-    conntrack, rules_table,
+    COPIED, FIRST, GRANTED, MARK_REVOKED, OTHERWISE, SEARCHING, SECOND, Stage, THIRD, TRACKED,
+    VIEW, View, conntrack, fragment, rules_table, track,
 };
 use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, icmpv6, normal};
 use crate::firewall::essential::{self, Control, UNTRACKABLE};
@@ -87,8 +87,7 @@ fn sent_in_fragments() -> Vec<Flow> {
     let tracked = || Stage::Rules.matches().bits(TRACKED, 1);
     let mut refused = vec![icmpv6(tracked(), NEIGHBOUR_ADVERTISEMENT)];
     let unreadable = |ip: Match, protocol| {
-        let fragment = ip.ip_proto(protocol).masked(Field::IP_FRAG, 1, 1);
-        fragment.ct_state(CtState::TRACKED | CtState::INVALID, CtState::NONE)
+        fragment(ip.ip_proto(protocol)).ct_state(CtState::TRACKED | CtState::INVALID, CtState::NONE)
     };
     for family in Family::BOTH {
         let ip = || tracked().eth_type(family.eth_type());
@@ -185,8 +184,13 @@ fn delivery() -> Vec<Flow> {
         Flow::new(int::INGRESS_RULES, SECOND, granted.clone(), [output()]),
     ];
     for (matches, record) in records(&granted) {
-        let actions = [record, output(), Action::resubmit(int::INGRESS_HOOK)];
-        flows.push(Flow::new(int::INGRESS_RULES, FIRST, matches, actions));
+        let after = |record| [record, output(), Action::resubmit(int::INGRESS_HOOK)];
+        // The userspace tracker holds fragments back, and lets them all out where the last came
+        // in. One port would get a fragment that only another may have, so it is given spare ones.
+        let copied = fragment(matches.clone().bits(COPIED, 1));
+        let aside = Action::Clone([record.clone()].into());
+        flows.push(Flow::new(int::INGRESS_RULES, FIRST + 1, copied, after(aside)));
+        flows.push(Flow::new(int::INGRESS_RULES, FIRST, matches, after(record)));
     }
     flows
 }
@@ -207,12 +211,12 @@ fn records(base: &Match) -> Vec<(Match, Action)> {
 /// go that way, as only the tracker reassembles.
 fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow; 4] {
     let rules = rules_table(direction);
-    let track = [Stage::Rules.load(), Action::load(TRACKED, 1), conntrack().table(rules).into()];
+    let tracked = || [Stage::Rules.load()].into_iter().chain(track(rules));
     let stateless = ip.clone().bits(VIEW, View::Packet as u8);
     [
         refuse(table, FIRST, ip.clone().ip_proto(UNTRACKABLE)),
-        Flow::new(table, THIRD, ip.bits(VIEW, View::Connection as u8), track.clone()),
-        Flow::new(table, THIRD + 1, stateless.clone().masked(Field::IP_FRAG, 1, 1), track),
+        Flow::new(table, THIRD, ip.bits(VIEW, View::Connection as u8), tracked()),
+        Flow::new(table, THIRD + 1, fragment(stateless.clone()), tracked()),
         Flow::new(table, THIRD, stateless, Stage::Rules.run(rules)),
     ]
 }

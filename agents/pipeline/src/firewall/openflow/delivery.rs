@@ -8,9 +8,9 @@ use std::net::IpAddr;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Flow, Match};
 
-use super::state::{Stage, View};
+use super::state::{COPIED, SECOND, Stage, THIRD, TRACKED, View, fragment, track};
 use crate::common::{any, multicast, unicast};
-use crate::firewall::{FilteredPort, Policy};
+use crate::firewall::{Family, FilteredPort, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
 
 /// How many ports on one host are sent the frames for an address that they share.
@@ -31,10 +31,10 @@ impl Destination {
         macs.chain(ips.map(|&ip| Self::Disguised(ip))).collect()
     }
 
-    fn matches(self) -> Match {
+    fn matches(self, base: Match) -> Match {
         match self {
-            Self::Mac(mac) => any().eth_dst(mac),
-            Self::Disguised(ip) => multicast(any()).ip_dst(ip.into()),
+            Self::Mac(mac) => base.eth_dst(mac),
+            Self::Disguised(ip) => multicast(base).ip_dst(ip.into()),
         }
     }
 }
@@ -56,13 +56,18 @@ pub(super) fn destination(
         return Vec::new();
     }
 
-    let from_vif = destination.matches().with(REG_VLAN, vlan);
-    let from_link = destination.matches().vlan(vlan);
+    let from_vif = destination.matches(any()).with(REG_VLAN, vlan);
+    let from_link = destination.matches(any()).vlan(vlan);
     let outputs = || ports.iter().map(|port| Action::output(port.ofport));
     let direct = policy.settings().explicitly_egress_direct;
     let mut flows = Vec::new();
     if ports.iter().any(|port| policy.filters(port)) {
-        let enter = enter(policy, &ports);
+        let enter = if let [port] = ports[..] {
+            enter(policy, port)
+        } else {
+            flows.extend(share(policy, vlan, destination, &ports));
+            Stage::Shared.run(int::INGRESS_BASE).into()
+        };
         let untag = [Action::PopVlan, Action::set(REG_VLAN, vlan)];
         flows.push(Flow::new(int::DISPATCH, 90, from_link, untag.into_iter().chain(enter.clone())));
         flows.push(Flow::new(int::EGRESS_ACCEPTED, 100, from_vif.clone(), enter));
@@ -106,17 +111,33 @@ fn accepted(vlan: LocalVlan) -> Match {
     Stage::Accepted.matches().with(REG_VLAN, vlan)
 }
 
-fn enter(policy: &Policy, ports: &[&FilteredPort]) -> Vec<Action> {
-    let one = |port: &FilteredPort| {
-        if !policy.filters(port) {
-            return vec![Action::output(port.ofport)];
-        }
-        let begin = Stage::Arriving.begin(View::of_port(policy.is_stateless(port)));
-        vec![Action::set(REG_PORT, port.ofport), begin, Action::resubmit(int::INGRESS_BASE)]
-    };
-    match ports {
-        [port] => one(port),
-        // One port's filter changes the registers and tracking state that the next one needs.
-        _ => ports.iter().map(|port| Action::Clone(one(port).into())).collect(),
+fn enter(policy: &Policy, port: &FilteredPort) -> Vec<Action> {
+    if !policy.filters(port) {
+        return vec![Action::output(port.ofport)];
     }
+    let begin = Stage::Arriving.begin(View::of_port(policy.is_stateless(port)));
+    vec![Action::set(REG_PORT, port.ofport), begin, Action::resubmit(int::INGRESS_BASE)]
+}
+
+/// Gives each of several ports a copy, as one's filter changes the registers and tracking state
+/// that the next one needs. Fragments are tracked first: the kernel datapath reassembles them only
+/// once, so every copy but one would be lost.
+fn share(
+    policy: &Policy,
+    vlan: LocalVlan,
+    destination: Destination,
+    ports: &[&FilteredPort],
+) -> Vec<Flow> {
+    let table = int::INGRESS_BASE;
+    let shared = || destination.matches(Stage::Shared.matches()).with(REG_VLAN, vlan);
+    let copies = ports.iter().map(|port| Action::Clone(enter(policy, port).into()));
+    let copies = [Action::load(COPIED, 1)].into_iter().chain(copies);
+    let mut flows = vec![Flow::new(table, THIRD, shared(), copies)];
+    for family in Family::BOTH {
+        if !matches!(destination, Destination::Disguised(ip) if Family::of(ip) != family) {
+            let untracked = shared().eth_type(family.eth_type()).bits(TRACKED, 0);
+            flows.push(Flow::new(table, SECOND, fragment(untracked), track(table)));
+        }
+    }
+    flows
 }

@@ -19,6 +19,8 @@ pub(super) const GRANTED: Subfield = Subfield::new(STATE, 10, 1);
 const PER_PORT: Subfield = Subfield::new(STATE, 0, 11);
 /// Set once this pipeline has tracked the packet. `ct_state` alone may be another zone's.
 pub(super) const TRACKED: Subfield = Subfield::new(STATE, 11, 1);
+/// Set on each copy of a packet that goes to several ports.
+pub(super) const COPIED: Subfield = Subfield::new(STATE, 12, 1);
 
 /// The id of the group whose rules are being searched. Using ids whole leaves nothing to allocate,
 /// so the flows depend on the policy alone and a restart has nothing to recover.
@@ -57,6 +59,8 @@ pub(super) enum Stage {
     Unfiltered = 0x08,
     /// On its way to a filtered port.
     Arriving = 0x09,
+    /// On its way to several ports that share its destination.
+    Shared = 0x0a,
     /// Searching a port's groups.
     Port = 0x80,
     /// Searching a group's rules.
@@ -121,4 +125,14 @@ pub(super) fn rules_table(direction: Direction) -> TableId {
 /// The connection tracker, in the zone of the packet's local VLAN.
 pub(super) fn conntrack() -> Ct {
     Ct::new().zone(Subfield::new(REG_VLAN, 0, 16))
+}
+
+/// Tracks the packet, and goes on in `table`.
+pub(super) fn track(table: TableId) -> [Action; 2] {
+    [Action::load(TRACKED, 1), conntrack().table(table).into()]
+}
+
+/// Any fragment of an IP packet.
+pub(super) fn fragment(ip: Match) -> Match {
+    ip.masked(Field::IP_FRAG, 1, 1)
 }
