@@ -247,6 +247,16 @@ fn a_zone_is_flushed_before_it_gets_a_new_owner() {
     assert_eq!(host.netfilter.zone(port_id(3)), Some(4098));
 }
 
+/// Until the commit, the last owner's packets would fill the zone again behind the flush.
+#[test]
+fn a_zone_gets_no_new_owner_while_a_rule_still_leads_to_it() {
+    let mut host = two_ports();
+    host.policy.set_group(group_id(2), Some(Group::new(false, vec![])));
+    host.policy.set_port(port_id(3), Some(plain_port(3)));
+    assert_eq!(host.update(|_| {}).steps[0], Step::FlushZones([4099].into()));
+    assert_eq!([2, 3].map(|end| host.netfilter.zone(port_id(end))), [None, Some(4099)]);
+}
+
 #[test]
 fn a_port_cannot_take_over_the_chains_of_another() {
     let mut host = two_ports();

@@ -93,6 +93,14 @@ impl Plan {
     }
 }
 
+/// The zones that change hands in one plan.
+#[derive(Default)]
+struct ZoneMoves {
+    taken: BTreeSet<u16>,
+    /// Not free until the plan is carried out: their last owners' packets still go there.
+    released: BTreeSet<u16>,
+}
+
 /// The agent's chains, sets and zones, as the kernel has them.
 #[derive(Debug)]
 pub struct Netfilter {
@@ -151,10 +159,10 @@ impl Netfilter {
             tables.create_shared(script);
             tables.change(None, compile::base(), script);
         }
-        let (mut new_zones, mut remotes) = (BTreeSet::new(), BTreeMap::new());
+        let (mut moves, mut remotes) = (ZoneMoves::default(), BTreeMap::new());
         for (id, port) in ports.iter().filter_map(|&id| Some((id, policy.port(id)?))) {
             let device = Device::of_port(id);
-            if let Err(refusal) = self.claim(policy, id, port, &mut new_zones) {
+            if let Err(refusal) = self.claim(policy, id, port, &mut moves) {
                 plan.refused.push((id, refusal));
                 continue;
             }
@@ -193,7 +201,7 @@ impl Netfilter {
             }
         }
 
-        plan.steps.extend((!new_zones.is_empty()).then_some(Step::FlushZones(new_zones)));
+        plan.steps.extend((!moves.taken.is_empty()).then_some(Step::FlushZones(moves.taken)));
         plan.sets(before.text());
         plan.rules(&scripts);
         plan.sets(after.text());
@@ -226,21 +234,21 @@ impl Netfilter {
         policy: &Policy,
         id: PortId,
         port: &FilteredPort,
-        new_zones: &mut BTreeSet<u16>,
+        moves: &mut ZoneMoves,
     ) -> Result<(), Refusal> {
         let device = Device::of_port(id);
         if let Some(&(holder, _)) = self.holders.get(&device).filter(|(holder, _)| *holder != id) {
             if policy.port(holder).is_some() {
                 return Err(Refusal::NameTaken(holder));
             }
-            self.zones.remove(&device);
+            moves.released.extend(self.zones.remove(&device));
         }
         if !policy.filters(port) || policy.is_stateless(port) {
-            self.zones.remove(&device);
+            moves.released.extend(self.zones.remove(&device));
         } else if !self.zones.contains_key(&device) {
-            let zone = self.free_zone().ok_or(Refusal::NoZone)?;
+            let zone = self.free_zone(&moves.released).ok_or(Refusal::NoZone)?;
             self.zones.insert(device, zone);
-            new_zones.insert(zone);
+            moves.taken.insert(zone);
         }
         let rules =
             Direction::BOTH.into_iter().flat_map(|direction| policy.rules_of(port, direction));
@@ -250,8 +258,8 @@ impl Netfilter {
         Ok(())
     }
 
-    fn free_zone(&self) -> Option<u16> {
-        let used = || self.zones.values().copied();
+    fn free_zone(&self, released: &BTreeSet<u16>) -> Option<u16> {
+        let used = || self.zones.values().chain(released).copied();
         let next = used().max().map_or(Some(0), |highest| highest.checked_add(1));
         next.map(|zone| zone.max(*ZONES.start())).or_else(|| {
             let used: BTreeSet<_> = used().collect();
