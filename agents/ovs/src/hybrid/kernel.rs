@@ -19,6 +19,8 @@ use super::conntrack::{self, Edit, Entry};
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How long the older iptables waits for its lock, in seconds.
 const LOCK_WAIT: &str = "--wait=30";
+/// What it says when it does not get that lock. Its exit status is also that of a refused rule.
+const LOCK_COMPLAINTS: [&str; 2] = ["xtables lock", "can't open lock file"];
 /// The most bytes that a program may print: some two million rules, or four million set entries.
 const MAX_OUTPUT: u64 = 256 << 20;
 /// How many bytes of a program's complaint are kept.
@@ -101,7 +103,7 @@ impl Kernel {
         let complaint =
             format!("{} ({status})", Vec::from_iter(words.split_whitespace()).join(" "));
         // Being killed, or kept from the lock, says nothing about the input.
-        if status.code().is_none() || complaint.contains("xtables lock") {
+        if status.code().is_none() || LOCK_COMPLAINTS.iter().any(|text| complaint.contains(text)) {
             return Err(cannot_run(io::Error::other(complaint)));
         }
         Err(Error::Refused { program, complaint })
@@ -167,6 +169,18 @@ mod tests {
         assert_eq!(all_of(&b"12345678"[..], 8).await.unwrap(), "12345678");
         let error = all_of(tokio::io::repeat(b'x'), 8).await.unwrap_err();
         assert_eq!(error.to_string(), "it printed more than 8 bytes");
+    }
+
+    #[tokio::test]
+    async fn trouble_with_the_lock_is_not_blamed_on_the_rules() {
+        for (words, refused) in [
+            ("Another app is currently holding the xtables lock. Stopped waiting", false),
+            ("Fatal: can't open lock file /run/xtables.lock: Read-only file system", false),
+            ("line 3: RULE_APPEND failed (Invalid argument)", true),
+        ] {
+            let error = Kernel::default().run("sh", &["-c", "cat >&2; exit 4"], words).await;
+            assert_eq!(matches!(error.unwrap_err(), Error::Refused { .. }), refused, "{words}");
+        }
     }
 
     #[tokio::test]

@@ -9,6 +9,10 @@ use super::names::{self, DISPATCH, Device, FALLBACK, SHARED, Table};
 use super::tables::{Installed, Tables, digest};
 use crate::firewall::rule::PROTOCOL_NAMES;
 
+/// The names that iptables knows without `/etc/protocols`, and Neutron does not.
+const OWN_NAMES: [(&str, u8); 4] =
+    [("ipcomp", 108), ("mobility-header", 135), ("ipv6-mh", 135), ("mh", 135)];
+
 /// The names by which `iptables-save` may print protocols.
 pub(super) struct Protocols<'a>(HashMap<&'a str, u8>);
 
@@ -19,8 +23,7 @@ impl<'a> Protocols<'a> {
             let mut words = line.split('#').next()?.split_whitespace();
             Some((words.next()?, words.next()?.parse().ok()?))
         });
-        let built_in =
-            PROTOCOL_NAMES.iter().copied().chain([("mobility-header", 135), ("mh", 135)]);
+        let built_in = PROTOCOL_NAMES.iter().copied().chain(OWN_NAMES);
         Self(built_in.chain(listed).collect())
     }
 
@@ -147,6 +150,8 @@ mod tests {
         let protocols = Protocols::new("# list\nipencap 4 IP-ENCAP # comment\nbad x\n");
         for (saved, expected) in [
             ("-p ipencap -j RETURN", "-p 4 -j RETURN"),
+            ("-p ipcomp -j RETURN", "-p 108 -j RETURN"),
+            ("-p ipv6-mh -j RETURN", "-p 135 -j RETURN"),
             ("-p ipv6-icmp -m icmp6 --icmpv6-type 1", "-p 58 -m icmp6 --icmpv6-type 1"),
             ("-s ::1.2.3.4/128 -j DROP", "-s ::102:304/128 -j DROP"),
             ("-m mac --mac-source FA:16:3E:00:00:01", "-m mac --mac-source fa:16:3e:00:00:01"),
