@@ -241,7 +241,7 @@ impl SetField {
     }
 
     /// The bits that are written, if they are one run.
-    pub fn subfield(&self) -> Option<Subfield> {
+    pub(super) fn subfield(&self) -> Option<Subfield> {
         let mask = self.mask();
         let (offset, width) = (mask.trailing_zeros(), mask.count_ones());
         let bits = Subfield::try_new(self.field(), offset as u16, width as u16)?;

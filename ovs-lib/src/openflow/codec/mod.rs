@@ -23,7 +23,7 @@ pub use crate::flow::wire::DecodeError;
 /// The wire number of OpenFlow 1.4.
 const VERSION: u8 = 5;
 /// The size of the version, type, length and xid that start every message.
-pub const HEADER_SIZE: usize = 8;
+pub(super) const HEADER_SIZE: usize = 8;
 /// The element of a hello that lists versions.
 const VERSION_BITMAP: u16 = 1;
 
