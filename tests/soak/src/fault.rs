@@ -38,7 +38,8 @@ pub(crate) fn cause(site: &Site, fault: Fault, time: Duration) -> impl FnOnce() 
 /// The streams that a fault may stop.
 fn scope(fault: Fault) -> Option<Scope> {
     match fault {
-        Fault::Kill(Process::Switch(host))
+        // Without its lock on the database, the userspace datapath forwards nothing.
+        Fault::Kill(Process::Switch(host) | Process::Database(host))
         | Fault::Freeze(Process::Switch(host))
         | Fault::DeleteFlows(host, _) => Some(Scope::Switch(host)),
         Fault::Cut(host, link) => Some(Scope::Link(host, link)),
