@@ -11,8 +11,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agent_pipeline::firewall::iptables::{MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, opened_mark};
-use agent_pipeline::firewall::{Changes, Direction, Driver, Policy, Settings};
+use agent_pipeline::firewall::iptables::{MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, keeps};
+use agent_pipeline::firewall::{Changes, Driver, Policy, Settings};
 use neutron_types::PortId;
 use tracing::{debug, error, warn};
 
@@ -264,13 +264,7 @@ impl Hybrid {
         if !ports.is_empty() {
             kernel::revise(&ports.keys().copied().collect(), |entry| {
                 let (id, port) = ports.get(&entry.zone)?;
-                let keeps = |opened| policy.keeps(port, opened, &entry.request);
-                // A guest that forwards a request has it judged both ways, and needs both rules.
-                let is_kept = match Direction::BOTH.map(|way| entry.mark & opened_mark(way) != 0) {
-                    [false, false] => keeps(None),
-                    marked => (Direction::BOTH.into_iter().zip(marked))
-                        .all(|(way, is_marked)| !is_marked || keeps(Some(way))),
-                };
+                let is_kept = keeps(policy, port, entry.mark, &entry.request);
                 let value = if is_kept { 0 } else { MARK_REVOKED };
                 with_revoked.extend((value != 0).then_some(*id));
                 let differs = entry.mark & MARK_REVOKED != value;

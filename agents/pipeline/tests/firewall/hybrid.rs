@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use agent_pipeline::firewall::iptables::{
-    MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, opened_mark,
+    MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, keeps,
 };
 use agent_pipeline::firewall::{AntiSpoofing, Direction, Driver, Group, Policy, RawRule, Settings};
 use ipnet::IpNet;
@@ -46,9 +46,7 @@ impl Host {
         for &id in &plan.narrowed {
             let zone = self.netfilter.zone(id);
             for entry in self.kernel.tracker.0.iter_mut().filter(|entry| Some(entry.zone) == zone) {
-                let opened =
-                    Direction::BOTH.into_iter().find(|&way| entry.mark & opened_mark(way) != 0);
-                if !policy.keeps(policy.port(id).unwrap(), opened, &entry.request) {
+                if !keeps(policy, policy.port(id).unwrap(), entry.mark, &entry.request) {
                     entry.mark |= MARK_REVOKED;
                 }
             }

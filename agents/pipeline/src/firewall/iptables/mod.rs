@@ -24,7 +24,7 @@ use self::sets::{Edits, Sets};
 use self::tables::{Script, Tables};
 use super::port::Address;
 use super::rule::Rule;
-use super::{Changes, Direction, Family, FilteredPort, Policy, Remote};
+use super::{Changes, Datagram, Direction, Family, FilteredPort, Policy, Remote};
 
 /// The conntrack zones for ports. Those below are local VLANs'.
 const ZONES: RangeInclusive<u16> = 4097..=u16::MAX;
@@ -34,11 +34,20 @@ const ZONES: RangeInclusive<u16> = 4097..=u16::MAX;
 pub const MARK_REVOKED: u32 = 0x2000_0000;
 
 /// The bit of a connection's mark that says that it was opened in this direction.
-pub const fn opened_mark(direction: Direction) -> u32 {
+const fn opened_mark(direction: Direction) -> u32 {
     match direction {
         Direction::Ingress => 0x1000_0000,
         Direction::Egress => 0x0800_0000,
     }
+}
+
+/// Whether a port may keep the connection that `request` opened, whose entry has this `mark`.
+///
+/// A request that both came in and went out, as one that a guest forwards does, needs both rules.
+pub fn keeps(policy: &Policy, port: &FilteredPort, mark: u32, request: &Datagram) -> bool {
+    let mut opened = Direction::BOTH.into_iter().filter(|&way| mark & opened_mark(way) != 0);
+    let keeps = |way| policy.keeps(port, way, request);
+    keeps(opened.next()) && opened.all(|way| keeps(Some(way)))
 }
 
 /// One thing to do to the kernel.
