@@ -140,6 +140,9 @@ pub struct Port {
     /// The host that it is bound to, or nothing.
     #[serde(rename = "binding:host_id", default, deserialize_with = "or_default")]
     pub host: String,
+    /// How it is plugged, such as `ovs`, or else `unbound` or `binding_failed`.
+    #[serde(rename = "binding:vif_type", default, deserialize_with = "or_default")]
+    pub vif_type: String,
     /// Its own DHCP options. These are a tenant's text, unchecked.
     #[serde(default, deserialize_with = "readable")]
     pub extra_dhcp_opts: Vec<DhcpOption>,

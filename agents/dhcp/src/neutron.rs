@@ -78,6 +78,9 @@ pub(crate) struct PortRecord {
     pub(crate) revision: u64,
     /// Whether its status is ACTIVE.
     pub(crate) active: bool,
+    /// Whether a fetch found that the server has not tried to bind it. An event cannot tell, since
+    /// a new port's is sent before that.
+    pub(crate) unbound: bool,
 }
 
 /// An address to keep, or with `None`, a subnet to get one from.

@@ -145,7 +145,9 @@ fn snapshot(fetched: api::Network) -> Result<Snapshot, ServerError> {
         admin_state_up: fetched.admin_state_up,
         segments: fetched.segments.iter().map(|s| Segment::new(s.id, s.segmentation_id)).collect(),
     };
-    Ok(Snapshot { layout, ports: fetched.ports.items.into_iter().map(port_record).collect() })
+    let record =
+        |port: api::Port| PortRecord { unbound: port.vif_type == "unbound", ..port_record(port) };
+    Ok(Snapshot { layout, ports: fetched.ports.items.into_iter().map(record).collect() })
 }
 
 fn subnet(fetched: api::Subnet) -> Subnet {
@@ -183,7 +185,7 @@ fn port_record(fetched: api::Port) -> PortRecord {
     port.extra_dhcp_opts = fetched.extra_dhcp_opts.into_iter().map(option).collect();
     port.dns_assignment = fetched.dns_assignment.into_iter().map(names).collect();
     let active = fetched.status == PortStatus::Active;
-    PortRecord { port, revision: fetched.revision_number, active }
+    PortRecord { port, revision: fetched.revision_number, active, unbound: false }
 }
 
 #[cfg(test)]

@@ -67,6 +67,28 @@ fn of_two_dhcp_ports_one_is_released_and_no_longer_announced() {
 }
 
 #[test]
+fn a_dhcp_port_that_a_dying_server_left_unbound_gets_bound() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    start(&host, &options());
+    let network = served_network(&host, "10.0.0.0/24");
+    let [port] = dhcp_ports(&cloud, &network).try_into().unwrap();
+    let (port, _) = port.split_once(' ').unwrap();
+    cloud.wait_status(port, "ACTIVE");
+
+    host.stop(AGENT, Signal::SIGKILL);
+    cloud.sql(&format!(
+        "update ml2_port_bindings set vif_type = 'unbound' where port_id = '{port}';
+         delete from ml2_port_binding_levels where port_id = '{port}'"
+    ));
+    let vif_type = format!("select vif_type from ml2_port_bindings where port_id = '{port}'");
+    assert_eq!(cloud.sql(&vif_type), "unbound");
+    host.start_again(AGENT);
+    eventually("the port to be bound", || cloud.sql(&vif_type) == "ovs");
+    host.boot_vm(&network, json!({})).lease();
+}
+
+#[test]
 fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     let cloud = Cloud::attach();
     let host = bare_host(&cloud);

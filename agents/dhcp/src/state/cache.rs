@@ -79,6 +79,10 @@ impl Cache {
         self.ports.values().map(|cached| &cached.record.port)
     }
 
+    pub(super) fn is_unbound(&self, id: PortId) -> bool {
+        self.ports.get(&id).is_some_and(|cached| cached.record.unbound)
+    }
+
     pub(super) fn is_outdated(&self, record: &PortRecord) -> bool {
         self.ports.get(&record.port.id).is_some_and(|old| old.record.revision > record.revision)
     }

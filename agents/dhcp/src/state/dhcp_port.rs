@@ -155,8 +155,9 @@ impl Post {
         }
         let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
         let readdress = change(None, PortRequest::Readdress { port: port.id, addresses });
-        // An address that the server will not take away does no harm.
-        if lacking || surplus && !tried.contains(&readdress) {
+        // A server that died while creating the port has not bound it, and does so on any update.
+        // That, and dropping an address, are worth one attempt for each fetch.
+        if lacking || (surplus || cache.is_unbound(port.id)) && !tried.contains(&readdress) {
             return Some(readdress);
         }
         self.spares(cache, port).find(|change| !tried.contains(change))

@@ -133,7 +133,7 @@ impl World {
         let mac = MacAddr::new([2, 0, 0, (id >> 16) as u8, (id >> 8) as u8, id as u8]);
         let mut port = Port::new(PortId::from_u128(id), mac);
         (port.fixed_ips, port.host) = (fixed_ips, HOST.into());
-        PortRecord { port, revision: 0, active: false }
+        PortRecord { port, revision: 0, active: false, unbound: false }
     }
 
     /// Saves the next revision of a port.
