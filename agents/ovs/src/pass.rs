@@ -4,6 +4,7 @@
 //! with the port's gate shut, then its tag. The next round finds the tag confirmed, opens the gate,
 //! and only then has the port reported up.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use agent_pipeline::dvr::Routing;
@@ -12,6 +13,7 @@ use agent_pipeline::physical;
 use agent_pipeline::tables::COOKIE;
 use agent_runtime::Causes;
 use neutron_types::{LocalVlan, PortId};
+use ovs_lib::flow::OfPort;
 use ovs_lib::openflow;
 use ovs_lib::ovsdb::{Batch, Replica};
 use tracing::{info, warn};
@@ -36,6 +38,8 @@ pub(crate) struct Reconciler {
     /// Whether iptables has been written, or cleared of another driver's rules, since the start.
     is_iptables_adopted: bool,
     must_wipe: PerBridge<bool>,
+    /// Whether a pass that was cut short, perhaps an earlier process's, may have left a VIF muted.
+    may_be_muted: bool,
     /// Whether this pass has changed anything.
     did_work: bool,
     passes: u64,
@@ -64,6 +68,7 @@ impl Reconciler {
             hybrid: settings.uses_iptables().then(Hybrid::new),
             is_iptables_adopted: false,
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
+            may_be_muted: true,
             host,
             layout,
             generation: switch.database.replica().generation(),
@@ -141,6 +146,8 @@ impl Reconciler {
             return Ok(Progress::Done);
         }
 
+        self.unmute().await?;
+
         let changes = self.host.plan(&topology, now);
         let iptables = self.write_iptables(&changes).await;
         if self.hybrid.is_some() && !self.is_iptables_adopted {
@@ -171,13 +178,15 @@ impl Reconciler {
         let is_usable =
             |bridge| is_built && self.switch.is_guarded(bridge) && topology.links[bridge].is_joined;
         self.host.settle(protection(self.hybrid.as_ref()), is_usable);
-        self.host.plan_vifs(&mut batch, &replica);
+        let untrunked = self.host.plan_vifs(&mut batch, &replica);
         self.host.plan_trunks(&mut batch, &replica, now);
         self.host.plan_shaping(&mut batch, &replica);
 
         if !batch.is_empty() {
             self.did_work = true;
+            self.mute(&untrunked).await?;
             self.switch.apply(batch).await?;
+            self.unmute().await?;
             return Ok(Progress::More);
         }
         match self.tidy().await? {
@@ -275,6 +284,32 @@ impl Reconciler {
                 Err(error) => return Err(self.failed(id)(error.source)),
             }
         }
+    }
+
+    /// Stops all output to ports whose `trunks` are about to go. `ovs-vswitchd` frees their old set
+    /// of VLANs before it stops reading it, and meanwhile floods other networks' frames to them.
+    async fn mute(&mut self, ports: &BTreeSet<OfPort>) -> Result<(), Error> {
+        if !ports.is_empty() {
+            self.may_be_muted = true;
+            self.set_forwarding(ports, false).await?;
+        }
+        Ok(())
+    }
+
+    /// Call it only when the switch has applied all that its database says.
+    async fn unmute(&mut self) -> Result<(), Error> {
+        if self.may_be_muted {
+            self.set_forwarding(&self.host.vif_ports(), true).await?;
+            self.may_be_muted = false;
+        }
+        Ok(())
+    }
+
+    async fn set_forwarding(&self, ports: &BTreeSet<OfPort>, forwards: bool) -> Result<(), Error> {
+        let id = BridgeId::INTEGRATION;
+        let set =
+            async { self.switch.writers[id].connection()?.set_forwarding(ports, forwards).await };
+        set.await.map_err(self.failed(id))
     }
 
     /// Keeps a VLAN's new segment from inheriting anything, before any port is tagged with it.

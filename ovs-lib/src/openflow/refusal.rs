@@ -13,7 +13,7 @@ pub struct SwitchError {
 }
 
 /// Each type's prefix, and the names of its codes from 0 up.
-const NAMES: [(u16, &str, &str); 7] = [
+const NAMES: [(u16, &str, &str); 8] = [
     (
         1,
         "OFPBRC",
@@ -45,6 +45,11 @@ const NAMES: [(u16, &str, &str); 7] = [
         "UNKNOWN TABLE_FULL BAD_TABLE_ID OVERLAP EPERM BAD_TIMEOUT BAD_COMMAND BAD_FLAGS",
     ),
     (
+        SwitchError::PORT_MOD_FAILED,
+        "OFPPMFC",
+        "BAD_PORT BAD_HW_ADDR BAD_CONFIG BAD_ADVERTISE EPERM",
+    ),
+    (
         12,
         "OFPMMFC",
         "UNKNOWN METER_EXISTS INVALID_METER UNKNOWN_METER BAD_COMMAND BAD_FLAGS BAD_RATE \
@@ -59,6 +64,9 @@ const NAMES: [(u16, &str, &str); 7] = [
 ];
 
 impl SwitchError {
+    /// The type of every refusal to change a port.
+    pub(super) const PORT_MOD_FAILED: u16 = 7;
+
     /// The meter to be added is there already.
     pub const METER_EXISTS: Self = Self { kind: 12, code: 1 };
     /// The meter to be changed is not there.

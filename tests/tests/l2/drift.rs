@@ -1,8 +1,13 @@
 //! What others do to the switch is put right; what is not ours is left alone.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
 
-use neutron_lab::{Cloud, Host, eventually, is_learned, throughout, within};
+use neutron_lab::wire::{BROADCAST, contains, ethernet, tagged};
+use neutron_lab::{
+    Cloud, Guest, Host, PATIENCE, Signal, eventually, is_learned, throughout, within,
+};
 use serde_json::json;
 
 use crate::scene::Scene;
@@ -72,6 +77,50 @@ fn drift_is_repaired_and_logged(driver: &str) {
     let flows = scene.settled_flows();
     assert!(flows.iter().any(|flow| flow.contains("table=150")));
     throughout(Duration::from_secs(2), "no more repairs", || host.all_flows() == flows);
+}
+
+/// The switch frees a trunk's set of VLANs while it still floods by it. What the allocator writes
+/// there names some of the lowest VLANs, which is where the noise is.
+#[test]
+fn a_port_that_leaves_the_dead_vlan_hears_no_other_network() {
+    const NOISE: &[u8] = b"another network's broadcast";
+    const SOURCE: &str = "02:00:00:00:00:01";
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&firewall("noop"));
+    let network = cloud.network("local", CIDR);
+    let [vm, neighbour] = [(); 2].map(|()| host.boot_vm(&network, json!({})));
+    let (vif, tag) = (vm.ovs_port(), host.tag(vm.ovs_port()));
+
+    // Each frame has a new source, so that the datapath has nothing cached for it.
+    let [source, witness] = ["source", "witness"].map(|name| Guest::new(&host, name, SOURCE));
+    host.vsctl("add-port br-int source -- add-port br-int witness tag=2");
+    let (source, witness, victim) = (source.wire(), witness.wire(), vm.wire());
+    let is_noise = |frame: &[u8]| contains(frame, NOISE);
+    let (running, stopped) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        while stopped.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
+            for vlan in (2..24).filter(|&vlan| Some(vlan) != tag) {
+                let mut frame = ethernet(SOURCE, BROADCAST, 0x88b5, NOISE);
+                fastrand::fill(&mut frame[8..12]);
+                source.send(&tagged(&frame, vlan));
+            }
+        }
+    });
+    assert!(witness.receive(PATIENCE, is_noise).is_some());
+    for _ in 0..10 {
+        host.vsctl(&format!("set Port {vif} tag=4095 vlan_mode=trunk trunks=4095"));
+        eventually("the tag", || host.tag(vif) == tag);
+    }
+    drop(running);
+    eventually("traffic on its own network", || neighbour.reaches(&vm));
+    assert_eq!(victim.receive(Duration::ZERO, is_noise), None);
+
+    // As an agent that was killed at the wrong moment leaves it.
+    host.stop(AGENT, Signal::SIGKILL);
+    host.ofctl(&format!("mod-port br-int {vif} no-forward"));
+    eventually("silence", || !neighbour.reaches(&vm));
+    host.start_again(AGENT);
+    eventually("traffic again", || neighbour.reaches(&vm));
 }
 
 with_each_firewall!(a_reclaimed_vlan_leaves_nothing_to_inherit);

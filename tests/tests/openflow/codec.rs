@@ -44,6 +44,7 @@ fn ofp_print_reads_every_request_as_it_was_meant() {
         (Request::ModifyMeter(&kilobits), "MOD meter=4 kbps bands= type=drop rate=100"),
         (Request::DeleteMeter(MeterId(4)), "DEL meter=4"),
         (Request::DumpMeters, "OFPST_METER_CONFIG request (OF1.4) (xid=0x2a): meter=all"),
+        (Request::DumpPorts, "OFPST_PORT_DESC request (OF1.4) (xid=0x2a): port=ANY"),
         (Request::FlushConntrackZone(12), "NXT_CT_FLUSH_ZONE (OF1.4) (xid=0x2a): zone_id=12"),
         (
             Request::PacketOut(OfPort::CONTROLLER, &[Action::NORMAL], &DATAGRAM),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use neutron_types::{LocalVlan, PortId};
+use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif, Vlan};
 use ovs_polling::{PortTracker, Scan};
 use tracing::info;
@@ -175,14 +176,15 @@ impl Host {
         self.vifs.all().filter(|vif| vif.vlan.tag.is_none()).for_each(|vif| park(batch, vif));
     }
 
-    /// Adds the edits that put each VIF on its local VLAN, or else on the dead one.
-    pub(crate) fn plan_vifs(&mut self, batch: &mut Batch, replica: &Replica) {
+    /// Adds the edits that put each VIF on its local VLAN, or else on the dead one. Returns the
+    /// ports that thereby cease to be trunks.
+    pub(crate) fn plan_vifs(&mut self, batch: &mut Batch, replica: &Replica) -> BTreeSet<OfPort> {
         // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
         self.vifs
             .strangers()
             .chain(self.vifs.without_device(replica))
             .for_each(|vif| park(batch, vif));
-        let mut records = BTreeMap::new();
+        let (mut records, mut untrunked) = (BTreeMap::new(), BTreeSet::new());
         let unverified = self.vifs.unverified.iter().filter_map(|id| self.ports.get_key_value(id));
         for (&id, port) in unverified.filter(|(_, port)| !port.is_ancillary) {
             match self.vlans.by_port(id) {
@@ -193,6 +195,9 @@ impl Host {
                 Some(mapping) if port.is_protected => {
                     let record = records.entry(mapping.vlan).or_insert_with(|| record(mapping));
                     tag(batch, &port.vif, mapping.vlan, record);
+                    let is_trunk =
+                        access_vlan(&port.vif).is_none() && !port.vif.vlan.trunks.is_empty();
+                    untrunked.extend(port.vif.ofport.filter(|_| is_trunk));
                     let hints = self.cache.port(id).found().map(|record| &record.other_config);
                     steer(
                         batch,
@@ -207,6 +212,12 @@ impl Host {
         if batch.is_empty() {
             self.vifs.unverified.clear();
         }
+        untrunked
+    }
+
+    /// The OpenFlow ports of every VIF.
+    pub(crate) fn vif_ports(&self) -> BTreeSet<OfPort> {
+        self.vifs.all().filter_map(|vif| vif.ofport).collect()
     }
 
     /// Adds the edits that give each VIF its rates, if an extension enforces QoS.

@@ -1,6 +1,7 @@
 //! The handle on a connection.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -17,7 +18,7 @@ use super::{Error, FlowMonitor, Options};
 use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort};
 use crate::openflow::codec::{Reply, Request};
 use crate::openflow::diff::Comparison;
-use crate::openflow::{FlowDiff, FlowStats, Meter, Scope};
+use crate::openflow::{FlowDiff, FlowStats, Meter, PortDescription, Scope, SwitchError};
 
 /// An OpenFlow 1.4 connection to one bridge.
 ///
@@ -199,6 +200,41 @@ impl Connection {
             }
         })
         .await
+    }
+
+    /// Every port, in no particular order.
+    pub async fn dump_ports(&self) -> Result<Vec<PortDescription>, Error> {
+        self.call("a dump of ports", Request::DumpPorts, Vec::new(), |all, reply| {
+            if let Reply::Ports(ports) = reply {
+                all.extend(ports);
+            }
+        })
+        .await
+    }
+
+    /// Stops or resumes all output, floods included, on those of these ports that exist. The
+    /// setting lasts until the port is deleted or the switch restarts.
+    pub async fn set_forwarding(
+        &self,
+        ports: &BTreeSet<OfPort>,
+        forwards: bool,
+    ) -> Result<(), Error> {
+        const RETRIES: usize = 3;
+
+        let mut retries = 0..RETRIES;
+        loop {
+            let mut due = self.dump_ports().await?;
+            due.retain(|found| found.forwards != forwards && ports.contains(&found.port));
+            if due.is_empty() {
+                return Ok(());
+            }
+            match self.command("a change of ports", Request::SetForwarding(&due, forwards)).await {
+                // One has gone, or taken another address, since the dump.
+                Err(Error::Refused { reason, .. })
+                    if reason.kind == SwitchError::PORT_MOD_FAILED && retries.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Forgets every tracked connection in a zone. Bridges of one datapath share their zones.

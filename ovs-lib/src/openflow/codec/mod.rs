@@ -26,6 +26,8 @@ const VERSION: u8 = 5;
 pub(super) const HEADER_SIZE: usize = 8;
 /// The element of a hello that lists versions.
 const VERSION_BITMAP: u16 = 1;
+/// The bit of a port's configuration that drops all that is sent to it.
+const NO_FORWARD: u32 = 1 << 5;
 
 /// Types of message.
 mod kind {
@@ -38,6 +40,7 @@ mod kind {
     pub(super) const FEATURES_REPLY: u8 = 6;
     pub(super) const PACKET_OUT: u8 = 13;
     pub(super) const FLOW_MOD: u8 = 14;
+    pub(super) const PORT_MOD: u8 = 16;
     pub(super) const MULTIPART_REQUEST: u8 = 18;
     pub(super) const MULTIPART_REPLY: u8 = 19;
     pub(super) const BARRIER_REQUEST: u8 = 20;
@@ -51,6 +54,7 @@ mod kind {
 mod multipart {
     pub(super) const FLOWS: u16 = 1;
     pub(super) const METERS: u16 = 10;
+    pub(super) const PORTS: u16 = 13;
     pub(super) const FLOW_MONITOR: u16 = 16;
 }
 

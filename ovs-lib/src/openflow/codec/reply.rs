@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use super::{DecodeError, HEADER_SIZE, VERSION, VERSION_BITMAP, band, kind, multipart};
+use super::{DecodeError, HEADER_SIZE, NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart};
 use crate::flow::wire::{self, Reader};
-use crate::flow::{Cookie, Flow, FlowKey, MeterId, TableId};
-use crate::openflow::{FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, SwitchError};
+use crate::flow::{Cookie, Flow, FlowKey, MeterId, OfPort, TableId};
+use crate::openflow::{
+    FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, PortDescription, SwitchError,
+};
 
 type Result<T> = std::result::Result<T, DecodeError>;
 
@@ -35,6 +37,8 @@ pub enum Reply {
     Flows(Vec<FlowStats>),
     /// Part of a dump of meters.
     Meters(Vec<Meter>),
+    /// Part of a dump of ports.
+    Ports(Vec<PortDescription>),
     /// What a flow monitor saw others do.
     FlowEvents(Vec<FlowEvent>),
     /// Anything else. Its body is not examined.
@@ -69,6 +73,7 @@ impl Reply {
                 match kind {
                     multipart::FLOWS => Self::Flows(records(body, |r| flow(r).map(Some))?),
                     multipart::METERS => Self::Meters(records(body, |r| meter(r).map(Some))?),
+                    multipart::PORTS => Self::Ports(ports(body)?),
                     multipart::FLOW_MONITOR => Self::FlowEvents(records(body, flow_event)?),
                     _ => Self::Other,
                 }
@@ -133,6 +138,21 @@ fn meter(mut record: Reader<'_>) -> Result<Meter> {
     }
     let unit = if packets { MeterUnit::Packets } else { MeterUnit::Kilobits };
     Ok(Meter { id, unit, burst, stats, bands })
+}
+
+fn ports(mut body: Reader<'_>) -> Result<Vec<PortDescription>> {
+    const NAME_SIZE: usize = 16;
+
+    let mut ports = Vec::new();
+    while !body.is_empty() {
+        let mut record = body.record(4)?;
+        let port = OfPort::new(record.u32()?);
+        record.skip(4)?;
+        let [address @ .., _, _] = record.u64()?.to_be_bytes();
+        record.skip(NAME_SIZE)?;
+        ports.push(PortDescription { port, address, forwards: record.u32()? & NO_FORWARD == 0 });
+    }
+    Ok(ports)
 }
 
 fn flow_event(mut record: Reader<'_>) -> Result<Option<FlowEvent>> {

@@ -2,10 +2,10 @@
 
 use bytes::BufMut;
 
-use super::{VERSION, VERSION_BITMAP, band, kind, multipart};
+use super::{NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart};
 use crate::flow::wire::{self, NICIRA, NO_TABLE, pack_flags};
 use crate::flow::{Action, Flow, FlowFilter, FlowMod, InvalidFlow, Match, MeterId, OfPort};
-use crate::openflow::{Meter, MeterUnit};
+use crate::openflow::{Meter, MeterUnit, PortDescription};
 
 type Result = std::result::Result<(), InvalidFlow>;
 
@@ -48,6 +48,10 @@ pub enum Request<'a> {
     DeleteMeter(MeterId),
     /// Asks for every meter.
     DumpMeters,
+    /// Asks for every port.
+    DumpPorts,
+    /// Says whether to send anything out of these ports, in one message for each.
+    SetForwarding(&'a [PortDescription], bool),
     /// Forgets the connections of a zone.
     FlushConntrackZone(u16),
     /// Runs actions on a frame, as if it had come in on a port.
@@ -105,6 +109,13 @@ impl Request<'_> {
                     ],
                 )
             }
+            Self::SetForwarding(ports, forwards) => ports.iter().try_for_each(|port| {
+                let config = if forwards { 0 } else { NO_FORWARD };
+                let [number, config, mask] =
+                    [port.port.get(), config, NO_FORWARD].map(u32::to_be_bytes);
+                plain(kind::PORT_MOD, &[&number, &[0; 4], &port.address, &[0; 2], &config, &mask])
+            }),
+            Self::DumpPorts => multipart_request(out, xid, multipart::PORTS, |_| Ok(())),
             Self::BundleAdd(id, change) => put_change(out, xid, id, change),
             Self::DumpFlows(filter) => multipart_request(out, xid, multipart::FLOWS, |out| {
                 out.put_slice(&[wire::table_number(filter.table)?, 0, 0, 0]);
