@@ -35,6 +35,24 @@ fn a_port_is_reported_up_only_once_the_switch_has_confirmed_it() {
     assert!(vm.floods_to(&outsider) && outsider.floods_to(&vm));
 }
 
+/// The server drops each agent's provisioning block and looks for the other's in one transaction.
+/// Two reports at once can so leave a port down with no block.
+#[test]
+fn a_report_that_the_server_missed_is_repeated() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    let vm = host.vm(&cloud.network("local", CIDR), json!({}));
+    let port = cloud.sql(&format!("select standard_attr_id from ports where id = '{}'", vm.id()));
+    let blocks = format!("from provisioningblocks where standard_attr_id = {port}");
+    cloud.sql(&format!(
+        "insert into provisioningblocks (standard_attr_id, entity) values ({port}, 'DHCP')"
+    ));
+    vm.plug();
+    eventually("the report", || cloud.sql(&format!("select entity {blocks}")) == "DHCP");
+    cloud.sql(&format!("delete {blocks}"));
+    cloud.wait_status(vm.id(), "ACTIVE");
+}
+
 fn follows_plugging(options: &Ini) {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(options);

@@ -22,7 +22,7 @@ mod trunks;
 mod vifs;
 mod wiring;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
 use agent_pipeline::Ledger;
@@ -84,6 +84,8 @@ pub(crate) struct Host {
     leftovers: Leftovers,
     status: StatusQueue,
     reports_in_flight: usize,
+    /// The ports that have been reported up, by when the server should have them active.
+    follow_ups: VecDeque<(Instant, PortId)>,
     tally: Tally,
 }
 
@@ -147,6 +149,7 @@ impl Host {
             leftovers: Leftovers::default(),
             status: StatusQueue::default(),
             reports_in_flight: 0,
+            follow_ups: VecDeque::new(),
             tally: Tally::default(),
         }
     }
@@ -191,6 +194,7 @@ impl Host {
         let changes = self.cache.take_changes();
         self.filter.absorb(&self.cache, &changes);
         self.peers.expire(now);
+        self.follow_up(now);
         let is_shared = !(changes.networks.is_empty()
             && changes.security_groups.is_empty()
             && changes.qos_policies.is_empty());
@@ -245,7 +249,9 @@ impl Host {
         let patience = self.patience.values().copied();
         let routers = self.routers.as_ref().and_then(|routers| routers.next_deadline(now));
         let trunks = self.trunks.iter().flat_map(|trunks| trunks.deadlines(now));
-        let others = [self.peers.next_deadline(now), self.status.next_retry(now), routers];
+        let follow_up = self.follow_ups.front().map(|&(due, _)| due);
+        let others =
+            [self.peers.next_deadline(now), self.status.next_retry(now), routers, follow_up];
         let deadlines = patience.chain(trunks).chain(others.into_iter().flatten());
         deadlines.filter(|deadline| *deadline > now).min()
     }

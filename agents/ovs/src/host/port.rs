@@ -28,6 +28,8 @@ pub(super) struct LocalPort {
     /// Whether its binding was activated on another host, so that the VIF must go.
     pub(super) is_evicted: bool,
     pub(super) told: Told,
+    /// Whether its next report repeats one that did not make it active.
+    pub(super) is_reminder: bool,
     /// When its VIF was first seen, until it forwards. One that was there at the start has none.
     pub(super) plugged_at: Option<Instant>,
     /// Whether its flows for direct delivery must be written again.
@@ -74,6 +76,7 @@ impl LocalPort {
             was_bound: false,
             is_evicted: false,
             told: Told::Nothing,
+            is_reminder: false,
             plugged_at: None,
             is_direct_stale: false,
         }

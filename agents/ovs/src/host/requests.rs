@@ -4,19 +4,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use agent_rpc::cache::{PullRequest, Pulled};
+use agent_rpc::resources::PortStatus;
 use neutron_types::{LocalVlan, MacAddr, PortId, TunnelType};
 
 use super::Host;
 use super::binding::Presence;
 use super::port::{Live, Told};
-use super::status::Report;
+use super::status::{Report, Status};
 use super::trunks::{TrunkCall, TrunkReply};
 
 /// More would only take the server's time from pulls, but one slow call must not hold up all others.
 const MAX_REPORTS_IN_FLIGHT: usize = 2;
+/// How long a busy server may take to say that a port which was reported up is active.
+const FOLLOW_UP: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(crate) enum Request {
@@ -117,9 +120,33 @@ impl Host {
                 self.reports_in_flight -= 1;
                 self.status.finish(&report, &failed, now);
                 self.unsettled.extend(&report.ports);
+                for &id in report.ports.iter().filter(|id| !failed.contains(id)) {
+                    if let Some(port) = self.ports.get_mut(&id)
+                        && !std::mem::take(&mut port.is_reminder)
+                        && report.status != Status::Down
+                    {
+                        self.follow_ups.push_back((now + FOLLOW_UP, id));
+                    }
+                }
                 for (port, vlan) in report.ports.iter().zip(segments) {
                     self.peers.dump_requested(vlan, !failed.contains(port), now);
                 }
+            }
+        }
+    }
+
+    /// Has each port reported once more that the server has not made active. When our report and
+    /// the DHCP agent's reach it together, each can find the other still to come, and neither counts.
+    pub(super) fn follow_up(&mut self, now: Instant) {
+        while let Some((_, id)) = self.follow_ups.pop_front_if(|(due, _)| *due <= now) {
+            if let (Some(port), Some(record)) =
+                (self.ports.get_mut(&id), self.cache.port(id).found())
+                && record.status != PortStatus::Active
+                && port.state.as_ref().is_ok_and(|live| live.presence == Presence::Bound)
+            {
+                port.is_reminder = true;
+                port.doubt_status();
+                self.dirty.insert(id);
             }
         }
     }

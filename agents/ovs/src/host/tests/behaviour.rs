@@ -47,6 +47,16 @@ fn a_port_is_reported_only_after_its_tag_is_confirmed() {
 }
 
 #[test]
+fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
+    let mut world = World::new(OPENFLOW);
+    let (stuck, other) = (VLAN_NETWORK, VLAN_NETWORK + NETWORKS);
+    world.cloud.blocked = Some(port_id(stuck));
+    boot(&mut world, &[stuck, other]);
+    world.settle_for_good();
+    assert_eq!(world.cloud.reports, [(Status::Up, port_id(stuck))]);
+}
+
+#[test]
 fn a_restart_reports_one_port_for_each_tunnel_network_and_any_that_is_not_active() {
     let mut world = World::new(OPENFLOW);
     boot(&mut world, &[0, NETWORKS, 2 * NETWORKS, VLAN_NETWORK, VLAN_NETWORK + NETWORKS]);

@@ -55,6 +55,8 @@ pub(super) struct Cloud {
     pub(super) pushes: Vec<Push>,
     /// These arrive in order.
     pub(super) fdb_changes: Vec<Notification>,
+    /// A port whose status no report changes.
+    pub(super) blocked: Option<PortId>,
     pub(super) reports: Vec<(Status, PortId)>,
 }
 
@@ -77,6 +79,7 @@ impl Cloud {
             addresses: AddressGroup::new(ADDRESSES),
             policy: QosPolicy::new(POLICY),
             deleted: BTreeSet::new(),
+            blocked: None,
             rules_made: 0,
             pushes: Vec::new(),
             fdb_changes: Vec::new(),
@@ -194,7 +197,7 @@ impl Cloud {
                         continue;
                     };
                     let (network, is_news) = (port.network_id, port.status != status);
-                    if is_news {
+                    if is_news && self.blocked != Some(id) {
                         self.change_port(n, |port| port.status = status);
                     }
                     let entries = self.entries(network);
