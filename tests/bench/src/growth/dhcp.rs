@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use neutron_lab::{Guest, Host, Signal};
+use neutron_lab::{Guest, Host, Signal, Switch};
 
 use super::client::{Question, unanswered};
 use super::model::{ELSEWHERE, Port};
@@ -14,7 +14,7 @@ use super::server::{Message, numbers};
 use super::{Rig, tenfold};
 use crate::figure::{Figure, Target, Unit};
 use crate::report::Sheet;
-use crate::usage::{cpu, memory};
+use crate::usage::{cpu, main_thread_cpu, memory};
 
 /// A DHCP client's first retransmission, in seconds (RFC 2131, 4.1). A resolver's is at 5.
 const CLIENT_RETRY: f64 = 4.0;
@@ -29,8 +29,10 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
     tenfold::compare(sheet, (50, "networks"), |scale| {
         let host = bare_host(rig);
         let node = NetworkNode::new(&rig.server, &host, scale.size);
-        let start = Instant::now();
-        scale.record_growing(Figure::time("Cold start to all ready", node.start() - start));
+        let switch_time = || main_thread_cpu(&host, Switch::VSWITCHD);
+        let (busy, start) = (switch_time(), Instant::now());
+        let cold = Figure::time("Cold start to all ready", node.start() - start);
+        scale.record_growing(cold.floor(switch_time() - busy));
         node.settle();
         scale.record_growing(Figure::time("Cold start agent CPU", cpu(&host, AGENT)));
         scale.record_growing(Figure::new("Memory", Unit::Mebibytes, memory(&host, AGENT)));
