@@ -6,11 +6,10 @@ use std::task::{Context, Poll};
 
 use futures_util::{FutureExt, StreamExt};
 use lapin::message::Delivery;
-use lapin::options::BasicAckOptions;
-use lapin::{Channel, Connection, Consumer};
+use lapin::{Connection, Consumer};
 
 use super::Source;
-use super::declare::short;
+use super::consume::ConsumerChannel;
 use super::topology::{Queue, QueueKind};
 use crate::{Error, RabbitOptions};
 
@@ -28,7 +27,8 @@ struct Feed {
 }
 
 pub(super) struct Inbox {
-    channel: Channel,
+    /// First, to be dropped first.
+    channel: ConsumerChannel,
     feeds: Vec<Feed>,
     /// Delivery tags count up from 1 on each channel.
     taken: u64,
@@ -46,22 +46,24 @@ impl Inbox {
             Ok(0) => DEFAULT_PREFETCH,
             count => count.unwrap_or(MAX_PREFETCH).min(MAX_PREFETCH),
         };
-        let channel = connection.create_channel().await.map_err(Error::broker)?;
-        channel.basic_qos(prefetch, Default::default()).await.map_err(Error::broker)?;
-        let mut feeds = Vec::new();
+        let mut inbox = Self {
+            channel: ConsumerChannel::open(connection).await?,
+            feeds: Vec::new(),
+            taken: 0,
+            acknowledged: 0,
+            acknowledge_every: prefetch.div_ceil(2).into(),
+        };
+        inbox.channel.prefetch(prefetch).await?;
         for (source, queue) in queues {
-            let (name, arguments) = (short(&queue.name)?, queue.consumer_arguments(options));
-            let consumer = channel.basic_consume(name, "".into(), Default::default(), arguments);
-            let consumer = consumer.await.map_err(Error::broker)?;
-            feeds.push(Feed { source: Arc::new(source.clone()), consumer, head: None });
+            let consumer = inbox.channel.consume(queue, options, Default::default()).await?;
+            inbox.feeds.push(Feed { source: Arc::new(source.clone()), consumer, head: None });
         }
         if queues.iter().any(|(_, queue)| queue.kind == QueueKind::Stream) {
             // The broker accepts a consumer before it looks for the stream's end, and what is sent
             // in between is skipped. It answers the channel's next request only after that.
-            channel.basic_qos(prefetch, Default::default()).await.map_err(Error::broker)?;
+            inbox.channel.prefetch(prefetch).await?;
         }
-        let acknowledge_every = prefetch.div_ceil(2).into();
-        Ok(Self { channel, feeds, taken: 0, acknowledged: 0, acknowledge_every })
+        Ok(inbox)
     }
 
     /// The next message. Asking for it acknowledges the earlier ones, many at a time when busy.
@@ -72,8 +74,7 @@ impl Inbox {
             return next;
         }
         if self.taken > self.acknowledged {
-            let all = BasicAckOptions { multiple: true };
-            self.channel.basic_ack(self.taken, all).await.map_err(Error::broker)?;
+            self.channel.acknowledge_up_to(self.taken).await?;
             self.acknowledged = self.taken;
         }
         poll_fn(|cx| self.poll_next(cx)).await

@@ -10,6 +10,7 @@ use tokio::sync::{Mutex as AsyncMutex, oneshot};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
+use super::consume::ConsumerChannel;
 use super::declare::{Declarer, is_not_found, short};
 use super::dial::Socket;
 use super::envelope::{self, Json, ReplyTo};
@@ -37,6 +38,13 @@ struct Publisher {
 
 type Answer = oneshot::Sender<Result<Json, Error>>;
 
+/// The answers to a link's calls.
+pub(super) struct Replies {
+    /// First, to be dropped first.
+    _channel: ConsumerChannel,
+    pub(super) consumer: Consumer,
+}
+
 pub(super) struct Link {
     pub(super) connection: Connection,
     socket: Socket,
@@ -51,20 +59,18 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Makes a connection ready for calls. The consumer yields their replies.
+    /// Makes a connection ready for calls.
     pub(super) async fn open(
         settings: &Settings,
         (connection, socket): (Connection, Socket),
         reply_queue: &Queue,
-    ) -> Result<(Self, Consumer), Error> {
-        let mut declarer = Declarer::new(&connection);
-        declarer.queue(reply_queue).await?;
+    ) -> Result<(Self, Replies), Error> {
+        Declarer::new(&connection).queue(reply_queue).await?;
+        let channel = ConsumerChannel::open(&connection).await?;
         // There are only as many replies as we make calls, so they need no flow control.
-        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
-        let arguments = reply_queue.consumer_arguments(&settings.rabbit);
-        let (name, channel) = (short(&reply_queue.name)?, declarer.channel().await?);
-        let replies = channel.basic_consume(name, "".into(), options, arguments).await;
-        let replies = replies.map_err(Error::broker)?;
+        let mode = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let consumer = channel.consume(reply_queue, &settings.rabbit, mode).await?;
+        let replies = Replies { _channel: channel, consumer };
         let link = Self {
             connection,
             socket,

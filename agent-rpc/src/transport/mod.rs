@@ -1,5 +1,6 @@
 //! oslo.messaging's RabbitMQ driver: one supervised connection for calls, casts and serving.
 
+mod consume;
 mod declare;
 mod dial;
 mod envelope;

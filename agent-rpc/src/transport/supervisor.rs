@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::Consumer;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::declare::Declarer;
-use super::link::Link;
+use super::link::{Link, Replies};
 use super::topology::{Queue, QueueKind};
 use super::{ConnectionState, Shared, dial, lock};
 use crate::retry::LogThrottle;
@@ -90,7 +89,7 @@ async fn connect(
     shared: &Shared,
     broker: &Broker,
     reply_queues: &mut Vec<String>,
-) -> Result<(Arc<Link>, Consumer), Error> {
+) -> Result<(Arc<Link>, Replies), Error> {
     let connection = dial::dial(&shared.settings, broker).await?;
     let queue = Queue::reply(&shared.settings.rabbit);
     let (link, replies) = Link::open(&shared.settings, connection, &queue).await?;
@@ -106,14 +105,14 @@ async fn connect(
 }
 
 /// Offers a link to callers until it fails.
-async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies: Consumer) {
+async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies: Replies) {
     let mut events = pin!(link.connection.events_listener());
     info!("connected to the broker at {broker}");
     *lock(&shared.link) = Some(link.clone());
     shared.state.send_replace(ConnectionState::Connected);
     let cause = loop {
         tokio::select! {
-            reply = replies.next() => match reply {
+            reply = replies.consumer.next() => match reply {
                 Some(Ok(reply)) => link.deliver_reply(reply.data, shared.settings.max_reply_size),
                 Some(Err(error)) => break error.to_string(),
                 None => break "it closed the connection or deleted the reply queue".into(),

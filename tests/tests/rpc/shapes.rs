@@ -159,6 +159,30 @@ fn a_stream_is_established_only_once_the_broker_has_answered_a_later_request() {
     });
 }
 
+/// A quorum queue that is deleted during a cancellation may confirm it twice, and the second
+/// confirmation would cost the whole connection.
+#[test]
+fn consumers_end_without_being_cancelled() {
+    const CONSUME: &str = "\0\x3c\0\x14";
+    const CANCEL: &str = "\0\x3c\0\x1e";
+    in_cloud(async |cloud| {
+        let (proxy, amqp, topic) = (cloud.broker_proxy(), Amqp::connect(cloud).await, unique());
+        let transport = connect(&format!("{}?{QUORUM}", proxy.transport_url()));
+        let listener =
+            established(serve(&transport, Source::fanout_and_host(&topic, "host0"))).await;
+        let queue = format!("{topic}.host0");
+        assert_eq!(amqp.consumers(&queue).await, Some(1));
+        drop(listener);
+        soon("the consumer to go", async { while amqp.consumers(&queue).await != Some(0) {} })
+            .await;
+        transport.close().await;
+        amqp.delete(&queue).await;
+
+        let sent = proxy.transcript(Direction::Out);
+        assert_eq!([CONSUME, CANCEL].map(|method| sent.matches(method).count()), [3, 0]);
+    });
+}
+
 #[test]
 fn a_mismatch_names_the_option_and_mends_once_the_queue_is_gone() {
     let streams = format!("{QUORUM}&rabbit_stream_fanout=1");

@@ -150,10 +150,18 @@ impl Amqp {
 
     /// How many messages wait in a queue, if it exists.
     pub(crate) async fn depth(&self, queue: &str) -> Option<u32> {
+        self.look_at(queue).await.map(|queue| queue.message_count())
+    }
+
+    /// How many consumers a queue has, if it exists.
+    pub(crate) async fn consumers(&self, queue: &str) -> Option<u32> {
+        self.look_at(queue).await.map(|queue| queue.consumer_count())
+    }
+
+    async fn look_at(&self, queue: &str) -> Option<lapin::Queue> {
         let options = QueueDeclareOptions { passive: true, ..Default::default() };
         let channel = self.0.create_channel().await.unwrap();
-        let queue = channel.queue_declare(queue.into(), options, Default::default()).await;
-        queue.ok().map(|queue| queue.message_count())
+        channel.queue_declare(queue.into(), options, Default::default()).await.ok()
     }
 
     pub(crate) async fn declare_durable(&self, queue: &str) {

@@ -337,3 +337,30 @@ fn a_dropped_subscription_deletes_its_fanout_queue() {
         soon("the queue to go", async { while amqp.depth(&queue).await.is_some() {} }).await;
     });
 }
+
+/// Such a consumer would take a share of the next subscription's messages.
+#[test]
+fn a_subscription_dropped_before_the_broker_accepts_it_leaves_no_consumer() {
+    const CONSUME: &str = "\0\x3c\0\x14";
+    in_cloud(async |cloud| {
+        let (proxy, amqp, topic) = (cloud.broker_proxy(), Amqp::connect(cloud).await, unique());
+        let transport = connect(&proxy.transport_url());
+        reach(&transport, ConnectionState::Connected).await;
+        let listen =
+            || serve(&transport, [Source::Host { topic: topic.clone(), host: "host0".into() }]);
+        // Several times, since the broker's answer may win the race.
+        for _ in 0..8 {
+            proxy.forget();
+            let _dropped = listen();
+            soon("the request", async {
+                while !proxy.transcript(Direction::Out).contains(CONSUME) {
+                    tokio::task::yield_now().await;
+                }
+            })
+            .await;
+        }
+        let _kept = established(listen()).await;
+        let queue = format!("{topic}.host0");
+        soon("the others to go", async { while amqp.consumers(&queue).await != Some(1) {} }).await;
+    });
+}
