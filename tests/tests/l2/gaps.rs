@@ -25,13 +25,16 @@ fn what_was_missed_is_fetched_after_a_reconnection(driver: &str) {
 
     lose_notifications(&scene.proxy);
     cloud.update("port", doomed.id(), json!({"admin_state_up": false}));
+    // Made first, or it could be given the departed port's address.
+    let newcomer = scene.peer.vm(&scene.network, json!({}));
     cloud.delete("port", departed.id());
-    let newcomer = scene.peer.boot_vm(&scene.network, json!({}));
+    cloud.boot([&newcomer]);
     eventually("the last notification to be lost", || {
         let casts = scene.proxy.requests(Direction::In, "add_fdb_entries");
         casts.iter().any(|cast| cast.to_string().contains(newcomer.mac()))
     });
-    assert!(doomed.reaches(&scene.vm) && answers_for(departed.ip()) && !answers_for(newcomer.ip()));
+    assert!(doomed.reaches(&scene.vm));
+    assert_eq!([departed.ip(), newcomer.ip()].map(answers_for), [true, false]);
 
     let traffic = scene.traffic();
     let connections = scene.proxy.connections();
