@@ -82,12 +82,14 @@ fn wait_removed(host: &Host, network: &Network, device: &str) {
     assert!(device.starts_with("tap"), "{device:?} is not a DHCP device");
     let state = host.state_path();
     let list = format!(
-        "pgrep -a 'dnsmasq|haproxy'; ip netns; find {}; ovs-vsctl list-ports br-int",
+        "pgrep -a 'dnsmasq|haproxy' || true; ip netns; find {}; ovs-vsctl list-ports br-int",
         state.display()
     );
     eventually("the network to leave the host", || {
-        let left = String::from_utf8_lossy(&host.output(&list).stdout).into_owned();
-        !left.contains(&network.id) && !left.contains(device)
+        // `find` fails if a directory goes while it is being read.
+        let listing = host.output(&list);
+        let left = String::from_utf8_lossy(&listing.stdout);
+        listing.status.success() && !left.contains(&network.id) && !left.contains(device)
     });
 }
 
