@@ -54,10 +54,11 @@ pub fn within<O: Outcome>(limit: Duration, what: &str, probe: impl FnMut() -> O)
 pub fn poll<O: Outcome>(limit: Duration, mut probe: impl FnMut() -> O) -> Option<O::Value> {
     let start = Instant::now();
     loop {
+        // Read first, so that a slow probe that began in time is not the last.
+        let waited = start.elapsed();
         if let Some(value) = probe().ready() {
             return Some(value);
         }
-        let waited = start.elapsed();
         if waited > limit {
             return None;
         }

@@ -6,6 +6,9 @@ use neutron_lab::Signal;
 
 use super::*;
 
+/// Out of order, since their order must be kept.
+const NAME_SERVERS: [&str; 2] = ["10.1.0.53", "10.1.0.52"];
+
 /// Networks that between them use every subnet mode, route source, name source and kind of
 /// extra option.
 fn varied_networks(host: &Host) -> Vec<Network> {
@@ -19,7 +22,7 @@ fn varied_networks(host: &Host) -> Vec<Network> {
     let on = |subnets: &[&str]| Value::from_iter(subnets.iter().map(|id| json!({"subnet_id": id})));
 
     let routes = json!([route("10.9.0.0/16", "10.1.0.9"), route("0.0.0.0/0", "10.1.0.8")]);
-    let first = dhcp(json!({"host_routes": routes, "dns_nameservers": ["10.1.0.53", "10.1.0.52"]}));
+    let first = dhcp(json!({"host_routes": routes, "dns_nameservers": NAME_SERVERS}));
     let v4 = cloud.network_with("vxlan", "10.1.0.0/24", json!({"mtu": 1400}), first);
     let bare = dhcp(json!({"gateway_ip": null, "dns_nameservers": ["0.0.0.0"]}));
     let bare = cloud.subnet(&v4.id, "10.1.1.0/24", bare);
@@ -64,6 +67,18 @@ fn varied_networks(host: &Host) -> Vec<Network> {
 /// a tag: order matters among one subject's lines, and not between subjects.
 type Given = BTreeMap<(String, &'static str, String), Vec<String>>;
 
+/// A subnet without name servers is given its DHCP ports, which the server lists in no fixed order.
+fn in_any_port_order(line: &str) -> String {
+    match line.split_once("dns-server,") {
+        Some((head, servers)) if !servers.contains(NAME_SERVERS[0]) => {
+            let mut servers = Vec::from_iter(servers.split(','));
+            servers.sort_unstable();
+            format!("{head}dns-server,{}", servers.join(","))
+        }
+        _ => line.to_owned(),
+    }
+}
+
 fn given(host: &Host, networks: &[Network]) -> Given {
     let mut given = Given::new();
     for Network { id, .. } in networks {
@@ -75,7 +90,7 @@ fn given(host: &Host, networks: &[Network]) -> Given {
         for name in ["host", "addn_hosts", "opts", "interface"] {
             for line in file(host, id, name).lines() {
                 let subject = line.split([',', '\t']).next().unwrap().to_owned();
-                given.entry((id.clone(), name, subject)).or_default().push(line.to_owned());
+                given.entry((id.clone(), name, subject)).or_default().push(in_any_port_order(line));
             }
         }
     }

@@ -189,7 +189,8 @@ fn segments_share_a_namespace_and_leave_it_one_by_one() {
 
         let first = host.network.servers.remove(0);
         host.reload();
-        assert_eq!((directories(), host.pids("dnsmasq").len()), ([false, true], 1));
+        assert_eq!(directories(), [false, true]);
+        host.wait_count("dnsmasq", 1);
         check(1);
 
         host.network.servers.push(first);

@@ -229,6 +229,12 @@ impl Host {
         eventually(&format!("exactly one {program}"), only)[0]
     }
 
+    /// Waits until a program has this many processes. Those that put it in the background linger.
+    #[track_caller]
+    pub(crate) fn wait_count(&self, program: &str, count: usize) {
+        eventually(&format!("{count} of {program}"), || self.pids(program).len() == count);
+    }
+
     pub(crate) fn kill_script(&self, program: &str, body: &str) {
         let path =
             self.switch.write(&format!("scripts/{program}-kill"), format!("#!/bin/sh\n{body}"));

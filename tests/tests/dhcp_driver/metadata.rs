@@ -241,7 +241,7 @@ fn a_segment_that_cannot_be_plugged_costs_the_other_nothing() {
 
         host.switch.vsctl("del-port blocker");
         host.reload();
-        assert_eq!(host.pids("dnsmasq").len(), 2);
+        host.wait_count("dnsmasq", 2);
     });
 }
 
@@ -286,7 +286,7 @@ fn a_metadata_network_speaks_for_its_router() {
         let ours = host.pid("haproxy");
         host.restart_agent();
         start_trusting_proxy(host, ROUTER);
-        assert_eq!(host.pids("haproxy").len(), 2);
+        host.wait_count("haproxy", 2);
         host.enable();
         assert_eq!(host.pid("haproxy"), ours);
         assert!(!config_file(host, ROUTER).exists());
@@ -296,7 +296,7 @@ fn a_metadata_network_speaks_for_its_router() {
         add_subnet(&mut second, "169.254.0.0/24", None);
         attach(&mut second, ROUTER);
         host.agent.enable(&second).unwrap();
-        assert_eq!(host.pids("haproxy").len(), 2);
+        host.wait_count("haproxy", 2);
         host.agent.disable(&second);
         assert_eq!(host.pid("haproxy"), pid);
 

@@ -103,7 +103,7 @@ fn a_segmentation_id_changes_under_running_guests() {
     eventually("the new VLAN", || {
         hears_vlan(&a, &outsider, 102) && hears_vlan(&far, &outsider, 102)
     });
-    assert!(!hears_vlan(&a, &outsider, 101));
+    eventually("the old VLAN to fall silent", || !hears_vlan(&a, &outsider, 101));
     eventually("traffic across hosts", || a.reaches(&far) && far.reaches(&a));
     assert_eq!((one.tag(a.ovs_port()), stream.finish().lost), (tag, 0));
     // Whichever agent starts next takes the segment from here.

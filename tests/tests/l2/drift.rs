@@ -28,6 +28,10 @@ fn repairs(host: &Host, damage: &str, mended: impl FnOnce()) {
     host.sh(damage);
     mended();
     eventually(&format!("a log line after `{damage}`"), || reports() > before);
+    // Damage to a port that has not been seen whole since its repair is mended without a word.
+    eventually("the pass to end", || {
+        host.log(AGENT).rsplit_once("repaired").is_some_and(|(_, since)| since.contains(": added "))
+    });
 }
 
 with_each_firewall!(drift_is_repaired_and_logged);

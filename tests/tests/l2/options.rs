@@ -86,7 +86,7 @@ fn drop_flows_on_start_does_not_wait_for_the_server() {
     eventually("flows to be dropped", || {
         !bridges.iter().any(|bridge| has_stale_flow(&host, bridge))
     });
-    assert!(!vm.floods_to(&outsider));
+    eventually("the datapath to follow", || !vm.floods_to(&outsider));
     proxy.restore();
     eventually("traffic after the first sync", || vm.floods_to(&outsider));
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Direction, Ini, Proxy, Signal, Switch, eventually, poll};
+use neutron_lab::{Agent, Cloud, Direction, Ini, Proxy, Signal, Switch, eventually, poll, settled};
 use serde_json::{Value, json};
 
 use crate::{CIDR, misreport_switch};
@@ -22,6 +22,10 @@ fn a_failed_device_is_retried_alone_and_ever_more_slowly() {
     let network = cloud.network("local", CIDR);
     let [sound, failing] = [(); 2].map(|()| host.vm(&network, json!({})));
     cloud.boot([&sound]);
+    let pulls = || ["get_ports", "bulk_pull"].map(|method| proxy.answered(method)).concat();
+    eventually("the first port's pulls to end", || {
+        !settled(Duration::from_secs(1), pulls).contains(&false)
+    });
 
     let listed = format!(r#"[\"{}\"]"#, failing.id());
     proxy.tamper(

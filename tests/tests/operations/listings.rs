@@ -114,7 +114,10 @@ fn the_dhcp_agent_tells_of_its_networks_and_is_ready_despite_one_that_fails() {
 
     host.restart(Agent::Dhcp.name(), Signal::SIGTERM);
     tool.wait_ready();
-    let pid = |program: &str| host.sh(&format!("pgrep -x {program}")).parse::<u32>().unwrap();
+    let pid = |program: &str| {
+        let only = || host.sh(&format!("pgrep -x {program}")).parse::<u32>().ok();
+        eventually(&format!("exactly one {program}"), only)
+    };
     let expected = json!({
         "id": good.id, "state": "served", "namespace": format!("qdhcp-{}", good.id),
         "dnsmasq": [pid("dnsmasq")], "proxy": pid("haproxy"), "ports": 1, "last_error": null,

@@ -101,7 +101,7 @@ fn a_transaction_in_flight_is_never_sent_again() {
 fn the_servers_echoes_are_answered() {
     with_switch(async |switch, _| {
         switch.vsctl(
-            r#"--id=@m create Manager 'target="ptcp:6641:127.0.0.1"' inactivity_probe=1000 \
+            r#"--id=@m create Manager 'target="ptcp:6641:127.0.0.1"' inactivity_probe=3000 \
                -- set Open_vSwitch . manager_options=@m"#,
         );
         listen(switch, "db:Open_vSwitch,Open_vSwitch,manager_options");
@@ -122,7 +122,7 @@ fn the_servers_echoes_are_answered() {
 #[test]
 fn our_echoes_tell_a_frozen_server_from_a_quiet_one() {
     with_switch(async |switch, _| {
-        let interval = Duration::from_secs(1);
+        let interval = Duration::from_secs(3);
         let client = connect(unix(switch), patient().probe_interval(interval)).await;
         let is_lost = |replica: &Replica| (!replica.is_connected()).then_some(());
         assert_eq!(client.wait_for(3 * interval, is_lost).await, None);

@@ -96,7 +96,7 @@ fn the_daemons_work_with_only_what_their_units_grant() {
     assert!(daemons().lines().all(|pid| !old.lines().any(|it| it == pid)));
     eventually("a second sync", || log(&host, DHCP).matches("in sync:").count() >= 2);
     assert_eq!((before.lines().count(), children(&host)), (2, before.clone()));
-    assert!(a.pings(b.ip()));
+    a.sh(&format!("ping -n -c1 -W10 {}", b.ip()));
     // The restart has reviewed the record that a's DISCOVER left in b's conntrack zone.
     let lease = within(PATIENCE / 6, "a lease after the upgrade", || b.try_lease());
     assert_eq!(lease["ip"], b.ip().to_string());

@@ -1,7 +1,7 @@
 //! What takes a broker of one's own: TLS, lost queues, a resource alarm, and a restart.
 
 use agent_rpc::{ConnectionState, Error, Event, Source, Target, Transport};
-use neutron_lab::{Node, Signal, quote};
+use neutron_lab::{Node, PATIENCE, Signal, quote};
 use serde_json::json;
 
 use crate::support::*;
@@ -49,6 +49,7 @@ fn tls_lost_queues_a_blocked_broker_and_a_restart() {
     run_in(node.netns(), async || {
         // It starts before the broker does.
         let transport = connect("rabbit://guest:guest@127.0.0.1/?rabbit_interval_max=1");
+        booted(&transport).await;
         let (mut server, target) = server(&transport).await;
         tls(&dir).await;
         lost_queues(&node).await;
@@ -83,9 +84,17 @@ fn tls_lost_queues_a_blocked_broker_and_a_restart() {
         node.wait_exit(BROKER);
         node.start_again(BROKER);
         assert!(matches!(next(&mut server).await, Event::Interrupted(_)));
+        booted(&transport).await;
         while !matches!(next(&mut server).await, Event::Established) {}
         round_trip(&transport, &mut server, &target).await;
     });
+}
+
+/// Waits for a connection to a broker that is starting, which on a busy machine takes long.
+async fn booted(transport: &Transport) {
+    let connecting = transport.state_after(ConnectionState::Connecting);
+    let state = tokio::time::timeout(4 * PATIENCE, connecting).await;
+    assert_eq!(state, Ok(ConnectionState::Connected));
 }
 
 /// Leaves a reply queue and a host's queue as a cluster with Khepri does when their node is down:

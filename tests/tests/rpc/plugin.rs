@@ -44,8 +44,9 @@ fn tunnels_and_forwarding_entries_are_announced() {
 
         let network = cloud.network("vxlan", "10.0.0.0/24");
         let network_id: NetworkId = typed(network.id.as_str());
-        let far = two.port(&network, json!({"fixed_ips": [{"ip_address": "10.0.0.5"}]}));
-        let (far_id, near_id) = (typed(far.clone()), typed(one.port(&network, json!({}))));
+        let at = |ip: &str| json!({"fixed_ips": [{"ip_address": ip}]});
+        let (near, far) = (one.port(&network, at("10.0.0.4")), two.port(&network, at("10.0.0.5")));
+        let (near_id, far_id) = (typed(near), typed(far.clone()));
         let entry = |last| FdbEntry {
             mac: typed(far["mac_address"].clone()),
             ip: IpAddr::from([10, 0, 0, last]),
@@ -66,7 +67,7 @@ fn tunnels_and_forwarding_entries_are_announced() {
         let dump = hear!(events, Notification::FdbAdd(fdb) if fdb.direct => fdb);
         assert_eq!(dump.networks, added.networks);
 
-        cloud.update("port", id(&far), json!({"fixed_ips": [{"ip_address": "10.0.0.6"}]}));
+        cloud.update("port", id(&far), at("10.0.0.6"));
         let changes = hear!(events, Notification::FdbUpdate(all) if all.iter().any(|c| c.network == network_id) => all);
         assert_eq!((&changes[0].before, &changes[0].after), (&vec![entry(5)], &vec![entry(6)]));
         two.plugin.update_device_list(&[], &[far_id], false).await.unwrap();

@@ -171,10 +171,9 @@ fn consumers_end_without_being_cancelled() {
         let listener =
             established(serve(&transport, Source::fanout_and_host(&topic, "host0"))).await;
         let queue = format!("{topic}.host0");
-        assert_eq!(amqp.consumers(&queue).await, Some(1));
+        amqp.wait_consumers(&queue, 1).await;
         drop(listener);
-        soon("the consumer to go", async { while amqp.consumers(&queue).await != Some(0) {} })
-            .await;
+        amqp.wait_consumers(&queue, 0).await;
         transport.close().await;
         amqp.delete(&queue).await;
 

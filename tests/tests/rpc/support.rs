@@ -153,9 +153,11 @@ impl Amqp {
         self.look_at(queue).await.map(|queue| queue.message_count())
     }
 
-    /// How many consumers a queue has, if it exists.
-    pub(crate) async fn consumers(&self, queue: &str) -> Option<u32> {
-        self.look_at(queue).await.map(|queue| queue.consumer_count())
+    /// Waits until a queue has this many consumers.
+    pub(crate) async fn wait_consumers(&self, queue: &str, count: u32) {
+        let consumers = async || self.look_at(queue).await.map(|queue| queue.consumer_count());
+        let counted = async { while consumers().await != Some(count) {} };
+        soon(&format!("{count} consumers"), counted).await;
     }
 
     async fn look_at(&self, queue: &str) -> Option<lapin::Queue> {

@@ -134,7 +134,7 @@ fn a_silent_broker_is_left_for_the_next_in_the_url() {
     in_cloud(async |cloud| {
         let proxies = [cloud.broker_proxy(), cloud.broker_proxy()];
         let [a, b] = proxies.each_ref().map(|proxy| format!("guest:guest@{}", proxy.address()));
-        let transport = connect(&format!("rabbit://{a},{b}/?heartbeat_timeout_threshold=2"));
+        let transport = connect(&format!("rabbit://{a},{b}/?heartbeat_timeout_threshold=6"));
         let topic = unique();
         let mut listener = established(serve(&transport, [Source::Fanout(topic.clone())])).await;
         let used = proxies.iter().position(|proxy| proxy.connections() > 0).unwrap();
@@ -360,7 +360,6 @@ fn a_subscription_dropped_before_the_broker_accepts_it_leaves_no_consumer() {
             .await;
         }
         let _kept = established(listen()).await;
-        let queue = format!("{topic}.host0");
-        soon("the others to go", async { while amqp.consumers(&queue).await != Some(1) {} }).await;
+        amqp.wait_consumers(&format!("{topic}.host0"), 1).await;
     });
 }
