@@ -53,6 +53,42 @@ fn a_report_that_the_server_missed_is_repeated() {
     cloud.wait_status(vm.id(), "ACTIVE");
 }
 
+/// The server drops a report that crosses another change, and says that it succeeded.
+#[test]
+fn a_down_report_that_the_server_dropped_is_repeated() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let proxy = host.start_proxied(&Ini::new());
+    let vm = host.boot_vm(&cloud.network("local", CIDR), json!({}));
+    let down = |id: &str| format!(r#"\"devices_down\":[\"{id}\"]"#);
+    proxy.tamper(Direction::Out, &down(vm.id()), &down("00000000-0000-4000-8000-000000000000"));
+    cloud.update("port", vm.id(), json!({"admin_state_up": false}));
+    eventually("the report to be answered", || {
+        let calls = proxy.requests(Direction::Out, "update_device_list");
+        calls.iter().any(|call| call["devices_down"] == json!([vm.id()]))
+            && !proxy.answered("update_device_list").contains(&false)
+    });
+    assert_eq!(cloud.status(vm.id()), "ACTIVE");
+    proxy.restore();
+    cloud.wait_status(vm.id(), "DOWN");
+}
+
+/// The server looks whether a port is enabled some time before it makes it active.
+#[test]
+fn a_disabled_port_that_the_server_makes_active_is_reported_down_again() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    let vm = host.boot_vm(&cloud.network("local", CIDR), json!({}));
+    cloud.update("port", vm.id(), json!({"admin_state_up": false}));
+    // A reminder comes once, so the second time takes more than that.
+    for name in ["first", "second"] {
+        cloud.wait_status(vm.id(), "DOWN");
+        cloud.sql(&format!("update ports set status = 'ACTIVE' where id = '{}'", vm.id()));
+        cloud.update("port", vm.id(), json!({"name": name}));
+    }
+    cloud.wait_status(vm.id(), "DOWN");
+}
+
 fn follows_plugging(options: &Ini) {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(options);

@@ -2,7 +2,7 @@
 
 use agent_pipeline::firewall::OverLimit;
 use agent_rpc::cache::{Lookup, ResourceCache};
-use agent_rpc::resources::Port;
+use agent_rpc::resources::{Port, PortStatus};
 use neutron_types::{LocalVlan, NetworkType, PortId, SegmentationId, TunnelType};
 use vlan_manager::Segment;
 
@@ -127,6 +127,11 @@ impl Presence {
 
 pub(crate) fn is_bound_to(port: &Port, host: &str) -> bool {
     port.active_binding().is_some_and(|binding| binding.host == host)
+}
+
+/// Whether the server has a port active, and no other host can be the reason.
+pub(crate) fn is_active_on(port: &Port, host: &str) -> bool {
+    port.status == PortStatus::Active && Presence::of(port, host) == Ok(Presence::Bound)
 }
 
 /// This host's part in a port, if Neutron wants the port working here.

@@ -7,7 +7,7 @@ use agent_rpc::resources::{Port, PortStatus};
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::ovsdb::{Vif, VlanMode};
 
-use super::binding::{Dead, Path, Presence};
+use super::binding::{Dead, Path, Presence, is_active_on};
 use super::status::Status;
 
 #[derive(Debug)]
@@ -55,7 +55,10 @@ pub(super) enum Told {
     Nothing,
     /// Nothing by this process, but the port was already wired as it should be.
     Adopted,
-    Down,
+    /// That it is down. Nothing more was due at this revision of Neutron's record.
+    Down {
+        revision: Option<u64>,
+    },
     /// That it is up. Nothing more was due in this state, at this revision of Neutron's record.
     Up {
         live: Live,
@@ -91,9 +94,9 @@ impl LocalPort {
         access_vlan(&self.vif).is_none()
     }
 
-    /// Makes the port worth reporting again, unless the server already has it active.
+    /// Makes the port worth reporting again, unless the server already agrees.
     pub(super) fn doubt_status(&mut self) {
-        if let Told::Up { revision, .. } = &mut self.told {
+        if let Told::Up { revision, .. } | Told::Down { revision } = &mut self.told {
             *revision = None;
         }
     }
@@ -105,7 +108,7 @@ impl LocalPort {
     pub(super) fn report_working(&mut self, live: Live, record: &Port) -> Option<Status> {
         let is_active = record.status == PortStatus::Active;
         let is_news = match (self.told, live.presence) {
-            (Told::Nothing | Told::Down, _) => true,
+            (Told::Nothing | Told::Down { .. }, _) => true,
             (Told::Up { live: before, .. }, _) if before.wiring != live.wiring => true,
             // Nova would take a report from a migration's source for one from its target.
             (Told::Up { live: before, .. }, Presence::Leaving) => {
@@ -128,13 +131,16 @@ impl LocalPort {
     }
 
     /// What to tell the server of a port that it expects to work, but that does not.
-    pub(super) fn report_broken(&mut self, record: &Port) -> Option<Status> {
+    pub(super) fn report_broken(&mut self, record: &Port, host: &str) -> Option<Status> {
         let is_news = match self.told {
-            Told::Down => false,
+            // The server may act on an earlier "up", or on the DHCP agent's report, after a "down".
+            Told::Down { revision } => {
+                is_active_on(record, host) && revision < Some(record.revision)
+            }
             Told::Up { .. } => true,
             Told::Nothing | Told::Adopted => record.status != PortStatus::Down,
         };
-        self.told = Told::Down;
+        self.told = Told::Down { revision: Some(record.revision) };
         is_news.then_some(Status::Down)
     }
 }

@@ -11,14 +11,14 @@ use agent_rpc::resources::PortStatus;
 use neutron_types::{LocalVlan, MacAddr, PortId, TunnelType};
 
 use super::Host;
-use super::binding::Presence;
+use super::binding::{Presence, is_active_on};
 use super::port::{Live, Told};
-use super::status::{Report, Status};
+use super::status::Report;
 use super::trunks::{TrunkCall, TrunkReply};
 
 /// More would only take the server's time from pulls, but one slow call must not hold up all others.
 const MAX_REPORTS_IN_FLIGHT: usize = 2;
-/// How long a busy server may take to say that a port which was reported up is active.
+/// How long a busy server may take to give a port the status that was reported.
 const FOLLOW_UP: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
@@ -123,7 +123,6 @@ impl Host {
                 for &id in report.ports.iter().filter(|id| !failed.contains(id)) {
                     if let Some(port) = self.ports.get_mut(&id)
                         && !std::mem::take(&mut port.is_reminder)
-                        && report.status != Status::Down
                     {
                         self.follow_ups.push_back((now + FOLLOW_UP, id));
                     }
@@ -135,14 +134,20 @@ impl Host {
         }
     }
 
-    /// Has each port reported once more that the server has not made active. When our report and
-    /// the DHCP agent's reach it together, each can find the other still to come, and neither counts.
+    /// Has each port reported once more whose status has not followed its report. When our "up"
+    /// and the DHCP agent's report reach the server together, each can find the other still to come,
+    /// and neither counts. A "down" that crosses another change to the port can be dropped.
     pub(super) fn follow_up(&mut self, now: Instant) {
         while let Some((_, id)) = self.follow_ups.pop_front_if(|(due, _)| *due <= now) {
             if let (Some(port), Some(record)) =
                 (self.ports.get_mut(&id), self.cache.port(id).found())
-                && record.status != PortStatus::Active
-                && port.state.as_ref().is_ok_and(|live| live.presence == Presence::Bound)
+                && match (port.told, &port.state) {
+                    (Told::Down { .. }, _) => is_active_on(record, &self.name),
+                    (_, Ok(live)) => {
+                        record.status != PortStatus::Active && live.presence == Presence::Bound
+                    }
+                    (_, Err(_)) => false,
+                }
             {
                 port.is_reminder = true;
                 port.doubt_status();

@@ -212,7 +212,7 @@ impl Host {
         // The parent's patch stayed as it was, but Nova waits to hear of each plug.
         for id in trunks.observe(replica, now) {
             if let Some(port) = self.ports.get_mut(&id) {
-                port.told = Told::Down;
+                port.told = Told::Down { revision: None };
                 self.unsettled.insert(id);
                 self.status.down(id);
             }

@@ -151,7 +151,8 @@ impl Host {
             }
             // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
             Some(port) => {
-                *port = LocalPort { state: port.state.clone(), told: Told::Down, ..fresh };
+                let told = Told::Down { revision: None };
+                *port = LocalPort { state: port.state.clone(), told, ..fresh };
                 self.patience.remove(&id);
                 self.status.down(id);
             }

@@ -254,7 +254,7 @@ impl Host {
                 Err(dead) => dead.is_failure() || *dead == Dead::AdminDown,
             };
             let report = match (self.cache.port(id).found(), port.state.as_ref()) {
-                (Some(record), _) if is_broken => port.report_broken(record),
+                (Some(record), _) if is_broken => port.report_broken(record, &self.name),
                 (Some(record), Ok(&live)) if works => port.report_working(live, record),
                 (Some(_), Ok(_)) => None,
                 _ => {
