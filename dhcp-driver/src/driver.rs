@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use neutron_types::{NetworkId, SegmentationId};
+use neutron_types::{NetworkId, SegmentationId, SubnetId};
 
 use crate::{Error, Network};
 
@@ -26,6 +26,12 @@ pub trait DhcpDriver: Send + Sync {
 
     /// Like [`enable`](Self::enable), but replaces the DHCP servers even if they are right.
     async fn restart(&self, network: &Network) -> Result<Outcome, Error>;
+
+    /// After a call has failed, the subnets whose ports are served all the same, as `network` has
+    /// them. It changes nothing. A driver that cannot tell names none.
+    async fn served_subnets(&self, _network: &Network) -> BTreeSet<SubnetId> {
+        BTreeSet::new()
+    }
 
     /// Removes all that the host has for this network, if anything.
     ///

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, fs, panic};
 
 use async_trait::async_trait;
-use neutron_types::{NetworkId, SegmentationId};
+use neutron_types::{NetworkId, SegmentationId, SubnetId};
 use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span, debug, info_span};
@@ -159,6 +159,12 @@ impl DhcpDriver for Dnsmasq {
 
     async fn restart(&self, network: &Network) -> Result<Outcome, Error> {
         self.converge(network, Care::Restart).await
+    }
+
+    async fn served_subnets(&self, network: &Network) -> BTreeSet<SubnetId> {
+        let site = self.turn(network.id).lock_owned().await;
+        let served = site.served_subnets(&self.0.host, network).await;
+        served.inspect_err(|error| debug!("{error}")).unwrap_or_default()
     }
 
     async fn disable(&self, network: NetworkId) -> Result<Vec<SegmentationId>, Error> {

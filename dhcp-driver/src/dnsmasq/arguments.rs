@@ -24,8 +24,12 @@ pub(super) struct Coverage {
 
 impl Coverage {
     pub(super) fn of(scope: &Scope<'_>) -> Self {
-        let subnets = scope.served().filter(|subnet| has_range(subnet));
+        let subnets = scope.subnets().filter(|subnet| subnet.has_range());
         Self { ranges: subnets.map(|it| (it.id, it.cidr)).collect(), mtu: scope.network.mtu }
+    }
+
+    pub(super) fn includes(&self, subnet: &Subnet) -> bool {
+        self.ranges.contains(&(subnet.id, subnet.cidr))
     }
 
     /// Reads it back from a running dnsmasq's arguments. A process can rewrite those, and this one
@@ -70,12 +74,15 @@ impl Pool {
     }
 }
 
-fn has_range(subnet: &Subnet) -> bool {
-    let speaks_dhcpv6 = match subnet.ipv6_address_mode {
-        Some(mode) => mode != Ipv6Mode::Slaac,
-        None => subnet.ipv6_ra_mode.is_none(),
-    };
-    !subnet.is_ipv6() || (speaks_dhcpv6 && subnet.cidr.prefix_len() >= 64)
+impl Subnet {
+    /// Whether dnsmasq answers for it.
+    pub(crate) fn has_range(&self) -> bool {
+        let speaks_dhcpv6 = match self.ipv6_address_mode {
+            Some(mode) => mode != Ipv6Mode::Slaac,
+            None => self.ipv6_ra_mode.is_none(),
+        };
+        self.enable_dhcp && (!self.is_ipv6() || (speaks_dhcpv6 && self.cidr.prefix_len() >= 64))
+    }
 }
 
 /// Neutron's arguments, in Neutron's order, so that either agent can tell what the other started.

@@ -30,7 +30,7 @@ pub(crate) struct Instance {
     pub(crate) daemon: Daemon,
     pub(crate) directory: PathBuf,
     network: NetworkId,
-    pool: Pool,
+    pub(super) pool: Pool,
     settings: Arc<Settings>,
 }
 

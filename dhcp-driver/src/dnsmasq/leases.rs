@@ -3,9 +3,9 @@
 //! dnsmasq refuses to renew a lease that it does not know, and withholds an address for as long
 //! as it believes another client to hold it. It reads the file only when it starts.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use neutron_types::MacAddr;
 
@@ -97,6 +97,21 @@ pub(super) fn stale(leases: &str, host: &str, reassigned: &Reassigned) -> Vec<Le
         })
     };
     all(leases).filter(|lease| !is_valid(lease)).collect()
+}
+
+/// The IPv4 address of each port that has no lease, as far as the pool has room.
+pub(super) fn lacking(leases: &str, host: &str, pool: &Pool) -> Vec<(MacAddr, Ipv4Addr)> {
+    let held = Vec::from_iter(all(leases));
+    let addresses: HashSet<IpAddr> = held.iter().map(|lease| lease.address).collect();
+    let mut holders: HashSet<MacAddr> = held.iter().filter_map(Lease::mac).collect();
+    let unleased = entries(host).filter_map(|Entry { address, mac, .. }| match address {
+        IpAddr::V4(ipv4) if !addresses.contains(&address) => {
+            let is_served = pool.ranges.iter().any(|range| range.contains(&address));
+            (is_served && holders.insert(mac)).then_some((mac, ipv4))
+        }
+        _ => None,
+    });
+    unleased.take((pool.capacity as usize).saturating_sub(held.len())).collect()
 }
 
 /// The lease file to start with: every IPv4 address is leased to its port for ever, until the

@@ -1,13 +1,13 @@
 //! One dnsmasq: its files, its command line and its leases.
 
 mod arguments;
+mod client;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hosts;
 mod instance;
 mod leases;
 mod options;
-mod release;
 mod server;
 #[cfg(test)]
 mod tests;

@@ -8,13 +8,13 @@ use tracing::{debug, info, warn};
 
 use super::arguments::Coverage;
 use super::leases;
-use super::{Instance, Tables, file, release, same_table};
+use super::{Instance, Tables, client, file, same_table};
 use crate::host::files::{self, Staged};
 use crate::host::{Device, Namespace};
 use crate::process::{Process, Supervised, Unrest};
 use crate::scope::{Omission, Scope, Slot};
 use crate::site::{Care, Pass};
-use crate::{Error, Outcome, Settings};
+use crate::{Error, Outcome, Settings, Subnet};
 
 const ELSEWHERE: &str = "it is in another namespace";
 const RECONFIGURED: &str = "its configuration file has changed";
@@ -101,6 +101,9 @@ impl Server {
             } else {
                 self.end_leases(&instance.read(file::LEASES)?, &process, namespace).await?
             };
+            if reason.is_none() {
+                self.begin_leases(&process, namespace).await.unwrap_or_else(|it| warn!("{it}"));
+            }
             rehearsal?;
         }
 
@@ -115,6 +118,17 @@ impl Server {
             .end(&[Signal::TERM, Signal::KILL], instance.kill_scripts(), Some(namespace))
             .await?;
         self.start(running, pass).await.map(|()| Outcome::Restarted)
+    }
+
+    /// Whether a dnsmasq runs, and has these tables.
+    pub(crate) fn has_read_tables(&self, running: &Running) -> Result<bool, Error> {
+        let is_current = !self.unread().exists() && self.changed_tables()?.is_empty();
+        Ok(is_current && running.process().is_alive())
+    }
+
+    /// Whether it was started with a range for this subnet.
+    pub(crate) fn offers(&self, running: &Running, subnet: &Subnet) -> bool {
+        Coverage::recover(&running.process().arguments()).is_some_and(|it| it.includes(subnet))
     }
 
     /// What a first pass would do to dnsmasq. `reason` is one to restart it that is known already.
@@ -225,9 +239,9 @@ impl Server {
     ) -> Result<Option<&'static str>, Error> {
         let ended = leases::stale(leases, &self.tables.host, &self.instance.reassigned()?);
         let duid = leases::server_duid(leases).unwrap_or_default();
-        for batch in ended.chunks(release::AT_ONCE) {
+        for batch in ended.chunks(client::AT_ONCE) {
             let (device, sent, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
-            let sent = namespace.enter(move || release::send(&device, &sent, &duid)).await;
+            let sent = namespace.enter(move || client::release(&device, &sent, &duid)).await;
             if sent.inspect_err(|error| warn!("{error}")).is_err()
                 || !self.instance.lets_go(batch, process).await?
             {
@@ -235,6 +249,29 @@ impl Server {
             }
         }
         Ok(None)
+    }
+
+    /// Has dnsmasq lease each port its address, as the lease file does at a start. It ignores the
+    /// REBIND or INIT-REBOOT of a client that it has no lease for, and so of any other server's.
+    /// `--dhcp-authoritative` would cure that, but makes servers refuse each other's clients.
+    async fn begin_leases(&self, process: &Process, namespace: &Namespace) -> Result<(), Error> {
+        let instance = &self.instance;
+        let mut before = usize::MAX;
+        while let Ok(held) = process.at_rest(|| instance.read(file::LEASES)).await {
+            let mut lacking = leases::lacking(&held?, &self.tables.host, &instance.pool);
+            // An operator's own configuration can have it refuse them.
+            if lacking.is_empty() || std::mem::replace(&mut before, lacking.len()) <= lacking.len()
+            {
+                break;
+            }
+            let (device, is_last) = (self.device.clone(), lacking.len() <= client::AT_ONCE);
+            lacking.truncate(client::AT_ONCE);
+            namespace.enter(move || client::request(&device, &lacking)).await?;
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// If this fails, a dnsmasq that was under watch stays so, and is tried again from there.

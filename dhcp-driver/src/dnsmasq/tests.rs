@@ -183,7 +183,7 @@ fn the_metadata_route_leads_to_whoever_serves_it() {
 }
 
 #[test]
-fn a_segment_has_ranges_of_its_own_and_options_for_relayed_subnets() {
+fn a_segment_serves_its_own_subnets_and_the_relayed_ones() {
     let segment = |number| Some(SegmentId::from_u128(number));
     let mut network = network([subnet(2, "10.2.0.0/24", None)]);
     network.non_local_subnets.push(subnet(3, "10.3.0.0/24", None));
@@ -202,7 +202,7 @@ fn a_segment_has_ranges_of_its_own_and_options_for_relayed_subnets() {
     let coverage = Coverage::of(scope);
     let instance = Instance::new(network.id, scope.slot, &coverage, &settings().into(), None);
     assert_eq!(instance.directory, Path::new("/state/dhcp/7").join(network.id.to_string()));
-    assert_eq!(instance.daemon.args.iter().filter(|arg| arg.contains("range")).count(), 1);
+    assert_eq!(instance.daemon.args.iter().filter(|arg| arg.contains("range")).count(), 2);
 }
 
 #[test]

@@ -50,7 +50,9 @@ impl Layout {
             let port = scope.own_port;
             let mut addresses = Vec::from_iter(scope.served().flat_map(|subnet| {
                 let prefix = subnet.cidr.prefix_len();
-                port.addresses_in(subnet.id).filter_map(move |ip| IpNet::new(ip, prefix).ok())
+                // A subnet that awaits its delegated prefix is `::/64`, and no device can have `::1`.
+                let usable = port.addresses_in(subnet.id).filter(|ip| !ip.is_loopback());
+                usable.filter_map(move |ip| IpNet::new(ip, prefix).ok())
             }));
             if settings.metadata.force || settings.metadata.isolated {
                 addresses.push(IpAddr::V4(metadata::ADDRESS_V4).into());

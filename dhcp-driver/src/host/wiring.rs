@@ -58,6 +58,11 @@ impl Wiring<'_> {
         self.inside(Netlink::links).await.map(Survey)
     }
 
+    pub(crate) async fn addresses(&self) -> Result<Vec<IpAddr>, Error> {
+        let sound = self.inside(Netlink::addresses).await?.into_iter().filter(|it| it.sound);
+        Ok(sound.map(|address| address.cidr.addr()).collect())
+    }
+
     /// Whether the device is in the namespace and joined to the bridge.
     pub(crate) async fn is_plugged(&self, device: &Device, survey: &Survey) -> Result<bool, Error> {
         let inside = survey.0.iter().any(|it| it.name == device.name && it.mac == Some(device.mac));
@@ -121,12 +126,12 @@ impl Wiring<'_> {
                 checksum::stop_offloading(&device.name)?;
             }
             netlink.raise(&link, mtu)?;
-            set_addresses(netlink, link.index, &device)?;
+            let addressed = set_addresses(netlink, link.index, &device);
             // The routes only serve DNS forwarding, and a tenant can name any gateway.
             if let Err(error) = set_routes(netlink, link.index, &device) {
                 warn!("{error}");
             }
-            Ok(())
+            addressed
         })
         .await
     }
@@ -160,7 +165,9 @@ fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Er
             netlink.delete_address(link, found.cidr)?;
         }
     }
-    missing.into_iter().try_for_each(|cidr| netlink.add_address(link, cidr))
+    // One subnet's trouble is not to keep the others from being served.
+    let added = Vec::from_iter(missing.into_iter().map(|cidr| netlink.add_address(link, cidr)));
+    added.into_iter().collect()
 }
 
 /// Sets the default routes, and a host route to each gateway that lies outside our subnets.

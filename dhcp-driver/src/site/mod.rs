@@ -2,6 +2,7 @@
 
 mod directories;
 mod plan;
+mod service;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;

@@ -4,12 +4,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, thread};
 
-use dhcp_driver::{Ipv6Mode, Outcome};
-use neutron_lab::{PATIENCE, eventually};
+use dhcp_driver::{FixedIp, Ipv6Mode, Outcome, Subnet};
+use neutron_lab::{Guest, PATIENCE, eventually};
+use neutron_types::SubnetId;
 
 use crate::client::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
 use crate::fixture::{
-    Host, SERVER, add_port, add_subnet, as_is, on_host, remove_port, with_kill_scripts,
+    Host, SERVER, add_port, add_subnet, as_is, mac, on_host, remove_port, with_kill_scripts,
 };
 
 fn add_ipv6(host: &mut Host) {
@@ -170,5 +171,68 @@ fn an_ipv6_lease_renews_after_a_restart_and_rebinds_after_a_move() {
             granted(&client.ask(Client6::REBIND, Some("fd01::5"), None)).unwrap(),
             "fd01::5"
         );
+    });
+}
+
+/// Its guest may have its lease from another agent's server, which has since gone.
+#[test]
+fn a_port_that_was_added_later_can_rebind_and_reboot() {
+    on_host(as_is, |host| {
+        host.enable();
+        let (pid, guest) = (host.pid("dnsmasq"), host.guest(6));
+        Client4::new(&host.guest(5), 5).offer();
+        let wire = guest.wire();
+        for port in 6..80 {
+            add_port(&mut host.network, port, &[&format!("10.0.0.{port}")]);
+        }
+        assert_eq!(host.reload(), Outcome::Reloaded);
+        let is_reply = |frame: &[u8]| frame.get(34..36) == Some(&[0, 67]);
+        assert_eq!(wire.receive(SILENCE, is_reply), None, "no guest is told what it did not ask");
+
+        let rebooting = |port, address| {
+            Client4::new(&guest, port).send(REQUEST, None, &[(50, v4(address))], PATIENCE / 6)
+        };
+        assert_eq!(rebooting(7, "10.0.0.7").unwrap().kind, ACK);
+        assert_eq!(rebooting(79, "10.0.0.79").unwrap().kind, ACK);
+        assert_eq!(rebooting(8, "10.0.0.9").unwrap().kind, NAK);
+        guest.add_address("10.0.0.6/24");
+        let rebinding = Some(("10.0.0.6", "255.255.255.255", 2));
+        let reply = Client4::new(&guest, 6).send(REQUEST, rebinding, &[], PATIENCE / 6).unwrap();
+        assert_eq!((reply.kind, &reply.options[&51][..]), (ACK, &86_400_u32.to_be_bytes()[..]));
+        assert_eq!(host.pid("dnsmasq"), pid);
+    });
+}
+
+#[test]
+fn a_subnet_behind_a_relay_is_served_and_its_addresses_change_hands() {
+    on_host(as_is, |host| {
+        let far = Subnet::new(SubnetId::from_u128(9), "10.9.0.0/24".parse().unwrap());
+        let give = |host: &mut Host, port| {
+            let address = FixedIp::new(far.id, "10.9.0.5".parse().unwrap());
+            add_port(&mut host.network, port, &[]).fixed_ips.push(address);
+        };
+        host.network.non_local_subnets.push(far.clone());
+        give(host, 8);
+        host.enable();
+        let pid = host.pid("dnsmasq");
+
+        let router = host.guest(1);
+        let guest = Guest::new(&host.switch, "far", &mac(8).to_string());
+        host.switch.sh("ip link set far netns guest-vm1");
+        router.add_address("10.0.0.1/24");
+        router.sh(&format!(
+            "ip address add 10.9.0.1/24 dev far; ip link set far up
+             dnsmasq --conf-file=/dev/null --pid-file --port=0 --dhcp-relay=10.9.0.1,{SERVER}"
+        ));
+        assert_eq!(Client4::new(&guest, 8).lease().address, "10.9.0.5");
+
+        remove_port(&mut host.network, 8);
+        give(host, 9);
+        assert_eq!(host.reload(), Outcome::Reloaded);
+        let rebooting = [(50, v4("10.9.0.5"))];
+        let reply = Client4::new(&guest, 9).send(REQUEST, None, &rebooting, PATIENCE / 6);
+        assert_eq!(reply.unwrap().kind, ACK);
+        assert_eq!(Client4::new(&guest, 8).try_offer(), None);
+        assert!(host.pids("dnsmasq").contains(&pid));
     });
 }

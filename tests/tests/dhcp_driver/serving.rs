@@ -57,12 +57,13 @@ fn each_change_costs_the_least_that_it_can() {
         Client4::new(&guest, 5).lease();
         assert_eq!((host.enable(), host.reload()), (Outcome::Unchanged, Outcome::Unchanged));
 
-        // Process ids count every process and thread that this host starts.
+        // Process ids count threads too, and one enters the namespace to ask for the port's lease.
         let last_pid = || fs::read_to_string("/proc/sys/kernel/ns_last_pid").unwrap();
+        let last_pid = || last_pid().trim().parse::<u32>().unwrap();
         add_port(&mut host.network, 6, &["10.0.0.6"]);
         let before = last_pid();
         assert_eq!(host.reload(), Outcome::Reloaded);
-        assert_eq!(last_pid(), before);
+        assert_eq!(last_pid(), before + 1);
         assert_eq!(Client4::new(&guest, 6).lease_at_once().address, "10.0.0.6");
 
         remove_port(&mut host.network, 6);

@@ -1,0 +1,46 @@
+//! What is being served, after a pass that failed somewhere.
+
+use std::collections::BTreeSet;
+
+use neutron_types::SubnetId;
+
+use super::{Host, Plan, Site};
+use crate::host::{Namespace, Wiring};
+use crate::scope::Scope;
+use crate::{Error, Network, Subnet};
+
+impl Site {
+    /// Looks at the host, since too much can fail for a pass to know what it has left working.
+    pub(crate) async fn served_subnets(
+        &self,
+        host: &Host,
+        network: &Network,
+    ) -> Result<BTreeSet<SubnetId>, Error> {
+        let plan = Plan::new(&host.settings, host.has_ipv6, network, &mut Vec::new())?;
+        let namespace = Namespace::require(network.id)?;
+        let wiring = Wiring { switch: &host.switch, namespace: Some(&namespace) };
+        let (survey, addresses) = (wiring.survey().await?, wiring.addresses().await?);
+
+        let mut served = BTreeSet::new();
+        let servers = plan.servers.iter().zip(&plan.layout.devices);
+        for (scope, (server, device)) in Scope::all(network)?.iter().zip(servers) {
+            let Some(Some(running)) = self.servers.get(&server.slot) else { continue };
+            if !(server.has_read_tables(running)? && wiring.is_plugged(device, &survey).await?) {
+                continue;
+            }
+            // A relay may speak to any address, and a neighbour only to one in its own subnet.
+            let is_reached = |subnet: &Subnet| {
+                let is_local = scope.local.iter().any(|local| local.id == subnet.id);
+                addresses.iter().any(|address| match is_local {
+                    true => subnet.cidr.contains(address),
+                    false => address.is_ipv6() == subnet.is_ipv6(),
+                })
+            };
+            let subnets = scope.subnets().filter(|subnet| {
+                !subnet.has_range() || is_reached(subnet) && server.offers(running, subnet)
+            });
+            served.extend(subnets.map(|subnet| subnet.id));
+        }
+        Ok(served)
+    }
+}
