@@ -28,7 +28,8 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic noran
     mitigations=off init_on_alloc=0 randomize_kstack_offset=0 audit=0 apparmor=0 nowatchdog \
     tsc=reliable no_timer_check cryptomgr.notests transparent_hugepage=never";
 
-pub(crate) fn is_emulated() -> bool {
+/// Whether this process runs in the emulated machine.
+pub fn is_emulated() -> bool {
     env::var_os(INSIDE_VARIABLE).is_some()
 }
 

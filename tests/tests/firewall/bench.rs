@@ -247,8 +247,12 @@ impl Bench {
     /// Sends a packet, and does not wait for it.
     pub(crate) fn send(&self, trial: &Trial) -> [u8; 8] {
         let token = fastrand::u64(..).to_be_bytes();
-        self.ends[&trial.from].1.send(&encode(trial, token));
+        self.send_frame(trial.from, &encode(trial, token));
         token
+    }
+
+    pub(crate) fn send_frame(&self, from: u8, frame: &[u8]) {
+        self.ends[&from].1.send(frame);
     }
 
     /// Sends a packet and nothing else, and waits for it at the end whose MAC address it is sent to.

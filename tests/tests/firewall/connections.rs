@@ -165,7 +165,7 @@ fn real_stacks_talk_through_a_narrow_policy(driver: Driver) {
         near.send_to(&fragmented, (address, 53)).unwrap();
         let (length, asker) = far.recv_from(&mut fragmented).unwrap();
         far.send_to(&fragmented[..length], asker).unwrap();
-        assert_eq!(near.recv(&mut fragmented).unwrap(), 4000);
+        assert_eq!(near.recv(&mut fragmented).ok(), Some(4000), "from {address}");
 
         // The server may send nothing of its own, but an error belongs to the client's connection.
         near.connect((address, 54)).unwrap();
@@ -176,4 +176,23 @@ fn real_stacks_talk_through_a_narrow_policy(driver: Driver) {
     bench.group(1, vec![rule("egress", "IPv4")]);
     bench.sync();
     assert!(!connection.is_alive());
+}
+
+/// Each Linux bridge joins the fragments, and splits them again.
+#[test]
+fn a_fragmented_multicast_reaches_every_port_under_hybrid() {
+    let bench = Bench::populated(Driver::Hybrid);
+    let sockets = [2, 3, 4].map(|end| {
+        let socket = bench.guest(end).netns().enter(|| UdpSocket::bind("[::]:53").unwrap());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    });
+    let [listeners @ .., sender] = &sockets;
+    let everyone: std::net::Ipv6Addr = "ff05::1".parse().unwrap();
+    listeners.iter().for_each(|socket| socket.join_multicast_v6(&everyone, 0).unwrap());
+    let mut datagram = [7; 4000];
+    sender.send_to(&datagram, (everyone, 53)).unwrap();
+    for listener in listeners {
+        assert_eq!(listener.recv(&mut datagram).ok(), Some(4000));
+    }
 }

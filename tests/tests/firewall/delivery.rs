@@ -96,6 +96,8 @@ fn a_broadcast_passes_the_rules_of_a_thousand_ports() {
     for (from, also) in [(2, UPLINK), (UPLINK, 2)] {
         for (port, end) in [(53, 1), (54, 3)] {
             let broadcast = udp(from, 255, port).with_macs(mac(from), MacAddr::BROADCAST);
+            // Until the kernel has cached each slow step, whatever follows a packet overtakes it.
+            neutron_lab::eventually("the broadcast", || bench.heard(&broadcast).contains(&end));
             assert_eq!(bench.heard(&broadcast), [end, 4, also].into());
         }
     }

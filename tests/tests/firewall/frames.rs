@@ -96,6 +96,28 @@ pub(crate) fn first_fragment(mut frame: Vec<u8>) -> Vec<u8> {
     [frame, summed(packet, 10, &[]), body].concat()
 }
 
+/// The same, padded to the length that fragments need, and with a last one of eight zeros.
+pub(crate) fn two_fragments(mut frame: Vec<u8>) -> [Vec<u8>; 2] {
+    let is_ipv6 = frame[14] >> 4 == 6;
+    let (header, length) = if is_ipv6 { (54, 19) } else { (34, 17) };
+    let blocks = (frame.len() - header).div_ceil(8) as u8;
+    let resized = |frame: &mut Vec<u8>, blocks: u8| {
+        frame.resize(header + 8 * usize::from(blocks), 0);
+        frame[length] = 8 * blocks + if is_ipv6 { 0 } else { 20 };
+        first_fragment(frame.clone())
+    };
+    let first = resized(&mut frame, blocks);
+    frame.truncate(header);
+    let mut last = resized(&mut frame, 1);
+    if is_ipv6 {
+        last[56..58].copy_from_slice(&(u16::from(blocks) << 3).to_be_bytes());
+    } else {
+        let fields = [&last[14..20], &[0, blocks], &last[22..24], &[0, 0], &last[26..34]].concat();
+        last[14..34].copy_from_slice(&summed(fields, 10, &[]));
+    }
+    [first, last]
+}
+
 fn ip_header(packet: &Datagram, length: usize) -> Vec<u8> {
     let addresses = [ip_bytes(packet.src), ip_bytes(packet.dst)].concat();
     if packet.src.is_ipv6() {

@@ -202,7 +202,10 @@ fn ports_at_the_limit_of_remote_groups_reach_each_other(driver: Driver) {
     bench.group(2, rules);
     bench.port(2, |_| {});
     bench.sync();
-    assert!(bench.delivers(udp(2, 3, 53)) && bench.delivers(udp_reply(3, 2, 53)));
+    // Until the kernel has cached each slow step, whatever follows a packet overtakes it.
+    neutron_lab::eventually("a request and its reply", || {
+        bench.delivers(udp(2, 3, 53)) && bench.delivers(udp_reply(3, 2, 53))
+    });
     assert!(!bench.delivers(udp(2, 3, 54)));
     bench.assert_settled();
 }

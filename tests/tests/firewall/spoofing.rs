@@ -3,13 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use agent_pipeline::firewall::{AddressPair, Driver, Group, Payload, Transport};
-use neutron_lab::PATIENCE;
 use neutron_lab::wire::tagged;
+use neutron_lab::{Datapath, PATIENCE};
 use neutron_types::MacAddr;
 
 use crate::bench::{Bench, rule};
 use crate::cases::{Trial, UPLINK, group_id, ip, mac};
-use crate::frames::{first_fragment, packet, udp};
+use crate::frames::{first_fragment, packet, two_fragments, udp};
 
 with_each_driver!(
     only_own_addresses_can_be_claimed,
@@ -52,8 +52,16 @@ fn a_small_fragment_hides_no_dhcp_server_or_router() {
         (true, 17, Transport::Ports(547, 546), false),
         (true, 58, Transport::Icmp(134, 0), false),
     ] {
-        let heard =
-            bench.heard_altered(&packet(2, UPLINK, v6, protocol, transport), first_fragment);
+        let trial = packet(2, UPLINK, v6, protocol, transport);
+        let heard = match Datapath::current() {
+            Datapath::Userspace => bench.heard_altered(&trial, first_fragment),
+            // The kernel holds any fragment until it has the whole packet.
+            Datapath::Kernel => bench.heard_altered(&trial, |frame| {
+                let [first, last] = two_fragments(frame);
+                bench.send_frame(trial.from, &last);
+                first
+            }),
+        };
         assert_eq!(heard.contains(&UPLINK), passes, "{transport:?}, IPv6: {v6}");
     }
 }

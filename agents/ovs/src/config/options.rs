@@ -111,7 +111,7 @@ agent_runtime::options! {
             enable_security_group: bool = true,
             /// Keep remote groups in ipsets, under `iptables_hybrid`.
             enable_ipset: bool = true,
-            /// More Ethernet types, in hex, that the `openvswitch` driver lets through.
+            /// More Ethernet types, in hex, that the firewall lets through.
             permitted_ethertypes: Vec<String>,
             /// Under `openvswitch`, hold broadcast, multicast and unknown unicast to ingress rules. Upstream's agent does not.
             filter_flooded_traffic: bool = true,

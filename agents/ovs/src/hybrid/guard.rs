@@ -17,6 +17,7 @@ const RENEWAL: Duration = Duration::from_secs(LEASE.as_secs() / 4);
 #[derive(Debug, Default)]
 pub(super) struct Guard {
     pub(super) ports: Ports,
+    pub(super) permitted_ethertypes: BTreeSet<u16>,
     /// The most entries to share out, if that is less than the tracker's size.
     pub(super) capacity: Option<u64>,
     /// New connections that were refused, and have not been reported.
@@ -71,7 +72,8 @@ impl Guard {
             }
             if !self.ports.is_empty() {
                 let counters = counters.keys().map(String::as_str).collect();
-                guard_rules::write(&mut batch, &self.ports, self.credits.grant(usage), counters);
+                let (types, grant) = (&self.permitted_ethertypes, self.credits.grant(usage));
+                guard_rules::write(&mut batch, &self.ports, types, grant, counters);
             }
             (self.written, self.was_refused) = (None, true);
             batch.commit(&mut netlink).await?;

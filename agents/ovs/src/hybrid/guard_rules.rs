@@ -31,7 +31,13 @@ pub(super) fn refused_counter(vlan: LocalVlan) -> String {
 }
 
 /// Rewrites both tables. The `counters` that exist keep their values.
-pub(super) fn write(batch: &mut Batch, ports: &Ports, grant: &Grant, counters: BTreeSet<&str>) {
+pub(super) fn write(
+    batch: &mut Batch,
+    ports: &Ports,
+    permitted_ethertypes: &BTreeSet<u16>,
+    grant: &Grant,
+    counters: BTreeSet<&str>,
+) {
     batch.table(libc::NFPROTO_INET);
     for (set, is_filtered) in [("filtered", true), ("unfiltered", false)] {
         let those = ports.iter().filter(|(_, tracking)| tracking.is_some() == is_filtered);
@@ -44,7 +50,7 @@ pub(super) fn write(batch: &mut Batch, ports: &Ports, grant: &Grant, counters: B
         charges(batch, ports);
     }
     batch.table(libc::NFPROTO_BRIDGE);
-    bypasses(batch, ports);
+    bypasses(batch, ports, permitted_ethertypes);
 }
 
 pub(super) fn remove(batch: &mut Batch) {
@@ -79,6 +85,9 @@ fn zones(batch: &mut Batch, ports: &Ports) {
         let onward = Statement::goto("fragment");
         batch.rule("zones", [family, is_fragment, input().among("filtered"), onward]);
     }
+    // The kernel datapath floods copies that share their bytes. One bridge, as it splits its packet
+    // again, would write a new IPv6 fragment id into those that another has yet to join.
+    batch.rule("fragment", [Statement::unshare()]);
     for (id, _, zone) in filtered(ports) {
         let from = input().names(&bridge(id));
         batch.rule("fragment", [from, Statement::set_zone(zone), Statement::accept()]);
@@ -143,20 +152,28 @@ fn charges(batch: &mut Batch, ports: &Ports) {
     }
 }
 
-/// Closes two ways round a filter. These rules do not expire, as another agent's filters need them too.
-fn bypasses(batch: &mut Batch, ports: &Ports) {
+/// Closes three ways round a filter. These rules do not expire, as another agent's filters need them too.
+fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u16>) {
     let links =
         |(id, ..): (PortId, _, _)| ["tap", "qvb"].map(|kind| format!("{kind}{}", id.prefix(11)));
     batch.links("filtered", &Vec::from_iter(filtered(ports).flat_map(links)), None);
     let has_type = |kind: i32| {
         Statement::payload(libc::NFT_PAYLOAD_LL_HEADER, 12).equals(&(kind as u16).to_be_bytes())
     };
+    let output = || Statement::meta(libc::NFT_META_OIFNAME);
     // iptables is not shown a tagged frame, yet a guest takes one with a priority tag for untagged.
     batch.hook("forward", libc::NF_BR_FORWARD, libc::NF_BR_PRI_FILTER_BRIDGED);
     for tag in [libc::ETH_P_8021Q, libc::ETH_P_8021AD] {
-        let to = Statement::meta(libc::NFT_META_OIFNAME).among("filtered");
-        batch.rule("forward", [has_type(tag), to, Statement::drop()]);
+        batch.rule("forward", [has_type(tag), output().among("filtered"), Statement::drop()]);
     }
+    // Nor is it shown any other protocol than IP. A migrated guest is announced by RARP.
+    let permitted = permitted_ethertypes.iter().map(|&kind| kind.into());
+    for kind in [libc::ETH_P_IP, libc::ETH_P_IPV6, libc::ETH_P_ARP].into_iter().chain(permitted) {
+        batch.rule("forward", [has_type(kind), Statement::accept()]);
+    }
+    batch
+        .rule("forward", [has_type(libc::ETH_P_RARP), input().equals(b"tap"), Statement::accept()]);
+    batch.rule("forward", [output().among("filtered"), Statement::drop()]);
     // As the bridge takes its own copy of a broadcast, the kernel puts the connection on record,
     // even if the filter dropped it. Answers to it would then pass.
     batch.hook("input", libc::NF_BR_LOCAL_IN, libc::NF_BR_PRI_FILTER_BRIDGED);

@@ -287,6 +287,7 @@ impl Hybrid {
 
     /// A failure holds no port back. [`tend`](Self::tend) tries again, and reports it.
     async fn update_guard(&mut self, policy: &Policy) {
+        self.guard.permitted_ethertypes.clone_from(&policy.settings().permitted_ethertypes);
         let Some(netfilter) = &self.netfilter else { return };
         for (id, port) in policy.ports().filter(|(_, port)| port.has_linux_bridge) {
             let zone = netfilter.zone(id).unwrap_or(fragment_zone(port.vlan));

@@ -79,6 +79,13 @@ impl Statement {
         )
     }
 
+    /// Writes two bytes back as they are, which gives a packet headers of its own.
+    pub(super) fn unshare() -> Self {
+        let header = libc::NFT_PAYLOAD_NETWORK_HEADER;
+        let store = [number(5, REGISTER), number(2, header), number(3, 0), number(4, 2)];
+        Self::payload(header, 0).then(Self::new("payload", &store))
+    }
+
     /// Loads the status bits of the packet's connection. Without one, the rule does not match.
     pub(super) fn status() -> Self {
         Self::new("ct", &[number(1, REGISTER), number(2, libc::NFT_CT_STATUS)])

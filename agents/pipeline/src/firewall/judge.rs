@@ -229,7 +229,6 @@ impl Policy {
         let packet = match &frame.payload {
             Payload::Ip(packet) => packet,
             Payload::Arp(_) => return Verdict::Essential,
-            Payload::Other(_) if !openflow => return Verdict::Unfiltered,
             Payload::Other(eth_type::RARP) if egress => return Verdict::Essential,
             Payload::Other(kind) if self.settings().permitted_ethertypes.contains(kind) => {
                 return Verdict::Essential;

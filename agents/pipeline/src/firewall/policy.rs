@@ -34,7 +34,7 @@ pub struct Settings {
     pub enable_security_group: bool,
     /// `enable_ipset`, for the hybrid driver.
     pub enable_ipset: bool,
-    /// `permitted_ethertypes`, for the OpenFlow driver. Listing IP, ARP or 802.1Q has no effect.
+    /// `permitted_ethertypes`. Listing IP, ARP or 802.1Q has no effect.
     pub permitted_ethertypes: BTreeSet<u16>,
     /// `explicitly_egress_direct`, for the OpenFlow driver.
     pub explicitly_egress_direct: bool,

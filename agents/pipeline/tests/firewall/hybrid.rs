@@ -308,11 +308,9 @@ fn a_port_is_judged_as_its_own_driver_filters() {
     let packet = Datagram::new(ip(false, 1), ip(false, 2), 33, Transport::Ports(1, 9));
     for driver in [Driver::Hybrid, Driver::OpenFlow] {
         edit_port(&mut host, 2, |port| port.driver = Some(driver));
-        for payload in [Payload::Ip(packet), Payload::Other(0x88b5)] {
-            let frame = Frame::new(mac(1), mac(2), payload);
-            let verdict = host.policy.judge(port_id(2), Direction::Ingress, &frame);
-            assert_eq!(verdict.allows(), driver == Driver::Hybrid, "{payload:?}");
-        }
+        let frame = Frame::new(mac(1), mac(2), Payload::Ip(packet));
+        let verdict = host.policy.judge(port_id(2), Direction::Ingress, &frame);
+        assert_eq!(verdict.allows(), driver == Driver::Hybrid);
     }
 }
 
