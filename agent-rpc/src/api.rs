@@ -143,12 +143,24 @@ pub struct Port {
     /// How it is plugged, such as `ovs`, or else `unbound` or `binding_failed`.
     #[serde(rename = "binding:vif_type", default, deserialize_with = "or_default")]
     pub vif_type: String,
+    /// What its binding says beyond that.
+    #[serde(rename = "binding:vif_details", default, deserialize_with = "or_default")]
+    pub vif_details: VifDetails,
     /// Its own DHCP options. These are a tenant's text, unchecked.
     #[serde(default, deserialize_with = "readable")]
     pub extra_dhcp_opts: Vec<DhcpOption>,
     /// Its DNS names.
     #[serde(default, deserialize_with = "readable")]
     pub dns_assignment: Vec<DnsAssignment>,
+}
+
+/// The details of a port's binding.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[non_exhaustive]
+pub struct VifDetails {
+    /// The mechanism driver that bound it at each level, such as `openvswitch` or `ovn`.
+    #[serde(default, deserialize_with = "or_default")]
+    pub bound_drivers: std::collections::BTreeMap<String, String>,
 }
 
 /// An address of a port.

@@ -15,6 +15,8 @@ use crate::{AgentState, AgentStatus, StateClient, Transport};
 /// A busy server needs this long, however short the interval.
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// Most obstacles pass sooner, as a reconnect does.
+const OBSTACLE_GRACE: Duration = Duration::from_secs(30);
 
 /// News from a [`Heartbeat`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +25,7 @@ pub enum HeartbeatEvent {
     /// The first report was accepted. Only now are ports bound, or networks scheduled, here.
     Registered,
     /// Since then the server had given the agent up for dead, or its record had been deleted.
+    /// Or it may have, and said so in a reply that never came.
     /// The agent should resynchronize.
     Revived,
 }
@@ -45,6 +48,15 @@ pub struct Heartbeat {
 struct Input {
     state: AgentState,
     paused: bool,
+    /// What keeps the agent from its work, and since when something has.
+    obstacle: Option<(String, Instant)>,
+}
+
+impl Input {
+    fn lasting_obstacle(&self) -> Option<&str> {
+        let (cause, since) = self.obstacle.as_ref()?;
+        (since.elapsed() >= OBSTACLE_GRACE).then_some(cause)
+    }
 }
 
 impl Heartbeat {
@@ -57,7 +69,7 @@ impl Heartbeat {
         versions: Option<ResourceVersions>,
     ) -> Self {
         let client = StateClient::new(transport, interval.max(SHORTEST_DEADLINE));
-        let (input, inputs) = watch::channel(Input { state, paused: false });
+        let (input, inputs) = watch::channel(Input { state, paused: false, obstacle: None });
         let (counter, events) = watch::channel(0);
         let (failures, failure) = watch::channel(None);
         let task = tokio::spawn(beat(client, interval, versions, inputs, counter, failures));
@@ -75,14 +87,26 @@ impl Heartbeat {
         self.input.send_modify(|input| input.paused = paused);
     }
 
+    /// Says what keeps the agent from its work, if anything does. Once there has been an obstacle
+    /// for 30 s, reports are held back until there is none, so that the server sends no more work.
+    pub fn set_obstacle(&self, cause: Option<String>) {
+        self.input.send_if_modified(|input| {
+            let since = input.obstacle.take().map(|(_, since)| since);
+            input.obstacle = cause.map(|cause| (cause, since.unwrap_or_else(Instant::now)));
+            since.is_some() && input.obstacle.is_none()
+        });
+    }
+
     /// Whether a report has been accepted yet.
     pub fn is_registered(&self) -> bool {
         *self.events.borrow() > 0
     }
 
-    /// Why the last report failed, unless it was accepted or there has been none.
+    /// Why the last report failed, or which obstacle holds reports back.
     pub fn failure(&self) -> Option<String> {
-        self.failure.borrow().clone()
+        let held_back = |cause: &str| format!("heartbeats are held back, as {cause}");
+        let failure = self.failure.borrow().clone();
+        failure.or_else(|| self.input.borrow().lasting_obstacle().map(held_back))
     }
 
     /// Waits for the next event. Revivals that pile up are merged. It is cancel safe.
@@ -111,8 +135,13 @@ async fn beat(
 ) {
     let mut throttle = LogThrottle::default();
     let mut failures = 0u32;
+    let (mut accepted, mut has_lost_reply) = (Instant::now(), false);
     loop {
-        let unpaused = inputs.wait_for(|input| !input.paused).await;
+        if let Some(cause) = inputs.borrow().lasting_obstacle() {
+            warn!("heartbeats stop, so that the server sends no work here, as {cause}");
+        }
+        let is_free = |input: &Input| !input.paused && input.lasting_obstacle().is_none();
+        let unpaused = inputs.wait_for(is_free).await;
         let Ok(mut state) = unpaused.map(|input| input.state.clone()) else { return };
         let registered = *events.borrow() > 0;
         state.start_flag &= !registered;
@@ -122,6 +151,9 @@ async fn beat(
         let fault = match client.report(&state).await {
             Ok(Some(status)) => {
                 failure.send_replace(None);
+                // The server says `revived` only once. It is patient for over two intervals.
+                let is_doubtful = has_lost_reply && accepted.elapsed() > 2 * interval;
+                (accepted, has_lost_reply) = (sent, false);
                 if !registered {
                     info!("registered with the server as {} on {}", state.agent_type, state.host);
                 } else if status != AgentStatus::Alive {
@@ -129,7 +161,7 @@ async fn beat(
                 } else if failures > 0 {
                     info!("the server takes state reports again");
                 }
-                if !registered || status != AgentStatus::Alive {
+                if !registered || status != AgentStatus::Alive || is_doubtful {
                     events.send_modify(|count| *count += 1);
                 }
                 if interval.is_zero() {
@@ -143,7 +175,10 @@ async fn beat(
                 "the server ignored it as older than its own start; check the clocks".into()
             }
             Err(crate::Error::Closed) => return,
-            Err(error) => error.to_string(),
+            Err(error) => {
+                has_lost_reply |= matches!(error, crate::Error::Timeout { .. });
+                error.to_string()
+            }
         };
         if throttle.admits(&fault) {
             warn!("state report failed, will keep trying: {fault}");

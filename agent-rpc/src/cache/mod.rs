@@ -8,6 +8,7 @@
 //! pushed, at least, are remembered so that an older push which comes late is known for one.
 
 mod clock;
+mod comparison;
 mod groups;
 mod interest;
 mod members;
@@ -23,7 +24,8 @@ use std::mem::take;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
 
 use self::clock::{Clock, DELETED};
-
+use self::comparison::Findings;
+pub use self::comparison::{Comparison, Depth, Subject, Summary};
 use self::members::Members;
 pub use self::pulls::{PullRequest, Pulled};
 use self::table::{Replaced, Revised, Table};
@@ -99,6 +101,7 @@ pub struct ResourceCache {
     /// The ports that were found but not complete when changes were last taken.
     incomplete: BTreeSet<PortId>,
     review_due: bool,
+    findings: Findings,
 }
 
 impl ResourceCache {
@@ -120,6 +123,7 @@ impl ResourceCache {
             qos_policies: Table::new(50),
             incomplete: BTreeSet::new(),
             review_due: false,
+            findings: Findings::default(),
         }
     }
 
@@ -165,6 +169,7 @@ impl ResourceCache {
     pub fn invalidate(&mut self) {
         let now = self.clock.tick();
         self.early_rules.clear();
+        self.findings = Findings::default();
         self.ports.tracker.invalidate(now);
         self.networks.tracker.invalidate(now);
         self.groups.tracker.invalidate(now);
@@ -251,12 +256,16 @@ impl ResourceCache {
     /// What is held may be out of date, so it is pulled again. A member or a rule that cannot
     /// be read allows nothing.
     fn unreadable(&mut self, id: ResourceId) {
+        if let ResourceId::Port(id) = id {
+            self.members.forget(id);
+        }
+        self.doubt(id);
+    }
+
+    fn doubt(&mut self, id: ResourceId) {
         let now = self.clock.now();
         match id {
-            ResourceId::Port(id) => {
-                self.members.forget(id);
-                self.ports.tracker.doubt(id, now);
-            }
+            ResourceId::Port(id) => self.ports.tracker.doubt(id, now),
             ResourceId::Network(id) => self.networks.tracker.doubt(id, now),
             ResourceId::SecurityGroup(id) => self.groups.tracker.doubt(id, now),
             ResourceId::AddressGroup(id) => self.address_groups.tracker.doubt(id, now),
@@ -276,6 +285,10 @@ impl ResourceCache {
         } else {
             self.review_changed_ports();
         }
+        self.take_dirty()
+    }
+
+    fn take_dirty(&mut self) -> Changes {
         Changes {
             ports: take(&mut self.ports.dirty),
             networks: take(&mut self.networks.dirty),

@@ -67,27 +67,30 @@ impl ResourceCache {
         let PullRequest { filter, asked, .. } = request;
         self.clock.tick();
         self.review_due = true;
-        let pulled = match outcome {
-            Ok(pulled) => pulled,
-            Err(error) => return self.pull_failed(&filter, asked, &error),
-        };
+        match outcome {
+            Ok(pulled) => self.watching_suspects(&filter, |it| it.pulled(&filter, pulled, asked)),
+            Err(error) => self.pull_failed(&filter, asked, &error),
+        }
+    }
+
+    fn pulled(&mut self, filter: &Filter, pulled: Pulled, asked: Moment) {
         let clock = &self.clock;
         match filter {
             Filter::Ports(ids) => {
                 let ports = only!(Port, pulled).map(|port| *port);
-                for replaced in answer(&mut self.ports, &ids, ports, asked, clock) {
+                for replaced in answer(&mut self.ports, ids, ports, asked, clock) {
                     self.port_replaced(Some(replaced));
                 }
             }
             Filter::Networks(ids) => {
                 for replaced in
-                    answer(&mut self.networks, &ids, only!(Network, pulled), asked, clock)
+                    answer(&mut self.networks, ids, only!(Network, pulled), asked, clock)
                 {
                     self.network_replaced(Some(replaced));
                 }
             }
             Filter::SecurityGroups(ids) => {
-                self.groups_pulled(&ids, only!(SecurityGroup, pulled).collect(), asked);
+                self.groups_pulled(ids, only!(SecurityGroup, pulled).collect(), asked);
             }
             Filter::Members(ids) => {
                 let membership = |resource| match resource {
@@ -96,13 +99,13 @@ impl ResourceCache {
                     _ => None,
                 };
                 let ports: Vec<_> = pulled.into_iter().filter_map(membership).collect();
-                self.members.pull(&ids, &ports, asked, clock);
+                self.members.pull(ids, &ports, asked, clock);
             }
             Filter::AddressGroups(ids) => {
-                answer(&mut self.address_groups, &ids, only!(AddressGroup, pulled), asked, clock);
+                answer(&mut self.address_groups, ids, only!(AddressGroup, pulled), asked, clock);
             }
             Filter::QosPolicies(ids) => {
-                answer(&mut self.qos_policies, &ids, only!(QosPolicy, pulled), asked, clock);
+                answer(&mut self.qos_policies, ids, only!(QosPolicy, pulled), asked, clock);
             }
         }
     }

@@ -87,6 +87,11 @@ impl<V: Revised> Table<V> {
         self.slots.values().filter_map(|slot| slot.value.as_ref())
     }
 
+    /// The ids that the server has answered for, whether or not it has them.
+    pub(super) fn known(&self) -> Vec<V::Id> {
+        self.slots.keys().copied().collect()
+    }
+
     /// Takes away a reason to want an object. If it was the last, returns what was held.
     pub(super) fn release(&mut self, id: V::Id) -> Option<V> {
         let slot = self.tracker.release(id).then(|| self.slots.remove(&id))??;

@@ -1,6 +1,7 @@
 //! The calls that a layer 2 agent makes to the ML2 plugin.
 
 pub mod classic;
+mod compare;
 mod dvr;
 mod pull;
 mod trunk;

@@ -29,7 +29,7 @@ pub enum Filter {
 
 impl Filter {
     /// The type to pull, and the field and values to filter by.
-    fn parts(&self) -> (ResourceType, &'static str, Value) {
+    pub(super) fn parts(&self) -> (ResourceType, &'static str, Value) {
         match self {
             Self::Ports(ids) => (ResourceType::Port, "id", json!(ids)),
             Self::Members(ids) => (ResourceType::Port, "security_group_ids", json!(ids)),

@@ -27,6 +27,8 @@ pub struct Settings {
     pub max_request_size: usize,
     /// The largest reply, in bytes: 128 MiB. A larger one fails its call.
     pub max_reply_size: usize,
+    /// How long a subscribed topic may be silent before its binding is checked: 60 s.
+    pub binding_check_interval: Duration,
     /// The `[oslo_messaging_rabbit]` options.
     pub rabbit: RabbitOptions,
 }
@@ -42,6 +44,7 @@ impl Settings {
             connection_name: env!("CARGO_PKG_NAME").into(),
             max_request_size: 16 << 20,
             max_reply_size: 128 << 20,
+            binding_check_interval: Duration::from_secs(60),
             rabbit: RabbitOptions::default(),
         }
     }

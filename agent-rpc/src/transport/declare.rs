@@ -121,14 +121,24 @@ impl<'a> Declarer<'a> {
             // oslo.messaging makes the queue transient too, and may come to use it after us.
             queue.durable &= self.exchange(exchange).await? || queue.is_replicated();
             let consumers = self.queue(queue).await?;
-            let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
-            let (options, arguments) = Default::default();
-            match self.channel().await?.queue_bind(queue, exchange, key, options, arguments).await {
+            match self.try_bind(exchange, queue, key).await? {
                 // The exchange went with another process's queue in the meantime.
                 Err(error) if may_retry && is_not_found(&error) => may_retry = false,
                 bound => return bound.map(|()| consumers).map_err(Error::broker),
             }
         }
+    }
+
+    /// Has an existing exchange feed an existing queue. The inner error is the broker's refusal.
+    pub(super) async fn try_bind(
+        &mut self,
+        exchange: &Exchange,
+        queue: &Queue,
+        key: &str,
+    ) -> Result<lapin::Result<()>, Error> {
+        let (queue, exchange, key) = (short(&queue.name)?, short(&exchange.name)?, short(key)?);
+        let (options, arguments) = Default::default();
+        Ok(self.channel().await?.queue_bind(queue, exchange, key, options, arguments).await)
     }
 
     /// Waits until a queue has no consumer but ours. The broker gives no notice of that.
@@ -144,7 +154,7 @@ impl<'a> Declarer<'a> {
     }
 
     /// How many consumers an existing queue has.
-    async fn consumers(&mut self, name: &str) -> Result<u32, Error> {
+    pub(super) async fn consumers(&mut self, name: &str) -> Result<u32, Error> {
         let options = QueueDeclareOptions { passive: true, ..Default::default() };
         let (name, channel) = (short(name)?, self.channel().await?);
         let found = channel.queue_declare(name, options, FieldTable::default()).await;

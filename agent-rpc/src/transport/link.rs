@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
 use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer};
+use serde::Serialize;
 use tokio::sync::{Mutex as AsyncMutex, oneshot};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
@@ -14,8 +15,8 @@ use super::consume::ConsumerChannel;
 use super::declare::{Declarer, is_not_found, short};
 use super::dial::Socket;
 use super::envelope::{self, Json, ReplyTo};
-use super::lock;
 use super::topology::{Exchange, Queue};
+use super::{Target, lock};
 use crate::{Error, Settings};
 
 const PERSISTENT: u8 = 2;
@@ -50,6 +51,8 @@ pub(super) struct Link {
     socket: Socket,
     reply_queue: String,
     calls: Mutex<HashMap<String, Answer>>,
+    /// The queue of the last call to end, if no server answered it.
+    unanswered: Mutex<Option<String>>,
     direct: AsyncMutex<Publisher>,
     /// A fanout exchange vanishes with its last queue, and publishing to it then closes the
     /// channel. Calls must not share that fate.
@@ -76,6 +79,7 @@ impl Link {
             socket,
             reply_queue: reply_queue.name.clone(),
             calls: Mutex::default(),
+            unanswered: Mutex::default(),
             direct: AsyncMutex::default(),
             fanout: AsyncMutex::default(),
             cause: Mutex::new(Error::Closed),
@@ -89,6 +93,19 @@ impl Link {
         *lock(&self.cause) = cause;
         self.down.cancel();
         self.socket.shut_down();
+    }
+
+    pub(super) fn reply_queue(&self) -> &str {
+        &self.reply_queue
+    }
+
+    pub(super) fn unanswered(&self) -> Option<String> {
+        lock(&self.unanswered).clone()
+    }
+
+    /// Notes whether a server answered a call to this target.
+    pub(super) fn note_call(&self, target: &Target, is_answered: bool) {
+        *lock(&self.unanswered) = (!is_answered).then(|| target.routing_key());
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -162,8 +179,28 @@ impl Link {
         Ok(channel)
     }
 
+    /// Sends a call that the broker may drop after `expiry`, and waits for its reply.
+    pub(super) async fn call(
+        &self,
+        settings: &Settings,
+        target: &Target,
+        method: &str,
+        args: &impl Serialize,
+        expiry: Duration,
+    ) -> Result<Json, Error> {
+        let (exchange, key) = (Exchange::control(settings), target.routing_key());
+        let mut call = self.expect_reply();
+        let body = envelope::encode_request(target, method, args, Some(&call.reply_to))?;
+        self.while_up(async {
+            let (exchange, expiry) = (Some(&exchange), Some(expiry));
+            self.publish(Outgoing { exchange, key: &key, body: &body, expiry }).await?;
+            call.answer().await
+        })
+        .await
+    }
+
     /// Starts to wait for the reply to a call that is about to be sent.
-    pub(super) fn expect_reply(&self) -> PendingCall<'_> {
+    fn expect_reply(&self) -> PendingCall<'_> {
         let reply_to = ReplyTo { call_id: envelope::random_id(), queue: self.reply_queue.clone() };
         let (sender, answer) = oneshot::channel();
         lock(&self.calls).insert(reply_to.call_id.clone(), sender);
@@ -195,14 +232,14 @@ impl Link {
 }
 
 /// A call that waits for its reply. Dropping it gives up.
-pub(super) struct PendingCall<'a> {
+struct PendingCall<'a> {
     link: &'a Link,
-    pub(super) reply_to: ReplyTo,
+    reply_to: ReplyTo,
     answer: oneshot::Receiver<Result<Json, Error>>,
 }
 
 impl PendingCall<'_> {
-    pub(super) async fn answer(&mut self) -> Result<Json, Error> {
+    async fn answer(&mut self) -> Result<Json, Error> {
         (&mut self.answer).await.unwrap_or(Err(Error::Closed))
     }
 }

@@ -1,5 +1,6 @@
 //! oslo.messaging's RabbitMQ driver: one supervised connection for calls, casts and serving.
 
+mod bindings;
 mod consume;
 mod declare;
 mod dial;
@@ -8,6 +9,7 @@ mod envelope;
 pub mod fuzzing;
 mod inbox;
 mod link;
+mod quorum;
 mod request;
 mod subscription;
 mod supervisor;
@@ -20,6 +22,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use lapin::Connection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -139,16 +143,10 @@ impl Transport {
         let learned = lock(timeouts).get(method).copied();
         let allowed = target.timeout.or(learned).unwrap_or(settings.rpc_response_timeout);
         let (link, left) = self.shared.link_within(allowed).await?;
-        let exchange = Exchange::control(settings);
-        let key = target.routing_key();
-        let mut call = link.expect_reply();
-        let body = envelope::encode_request(target, method, args, Some(&call.reply_to))?;
-        let exchanged = link.while_up(async {
-            let (exchange, expiry) = (Some(&exchange), Some(left));
-            link.publish(Outgoing { exchange, key: &key, body: &body, expiry }).await?;
-            call.answer().await
-        });
-        timeout(left, exchanged).await.unwrap_or_else(|_| {
+        let exchanged = link.call(settings, target, method, args, left);
+        let outcome = timeout(left, exchanged).await;
+        link.note_call(target, !matches!(outcome, Err(_) | Ok(Err(Error::NoServer(_)))));
+        outcome.unwrap_or_else(|_| {
             // A call that needs longer than its deadline would otherwise never succeed.
             if target.timeout.is_none() {
                 let longer = allowed.saturating_mul(2).min(settings.rpc_response_max_timeout);
@@ -263,12 +261,13 @@ impl Shared {
         sent.unwrap_or_else(|_| Err(Error::Timeout { method: method.into(), after: allowed }))
     }
 
-    async fn delete_queues(&self, declarer: &mut Declarer<'_>, names: Vec<String>) {
-        for name in names {
-            if declarer.delete(&name).await {
-                lock(&self.random_queues).remove(&name);
+    async fn delete_queues(&self, connection: &Connection, names: Vec<String>) {
+        join_all(names.iter().map(async |name| {
+            if Declarer::new(connection).delete(name).await {
+                lock(&self.random_queues).remove(name);
             }
-        }
+        }))
+        .await;
     }
 
     /// Numbers the subscriptions to one fanout, which gives each a queue manager name that is

@@ -5,14 +5,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use futures_util::future::join_all;
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, error, warn};
 
+use super::bindings::{self, Proofs};
 use super::declare::{Declarer, short};
 use super::inbox::Inbox;
 use super::link::Link;
-use super::topology::{Exchange, Queue, QueueKind};
+use super::topology::{Exchange, Queue, QueueKind, Route};
 use super::{Endpoint, Request, Shared, Source, Transport, envelope, lock};
 use crate::Error;
 use crate::error::excerpt;
@@ -26,6 +28,8 @@ const REMEMBERED_IDS: usize = 128;
 /// The broker takes a little over a minute to refuse a queue whose node is down.
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(90);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const ATTEMPTS_PER_NODE: u32 = 5;
+const RENEW_AT_MOST_EVERY: Duration = Duration::from_secs(600);
 
 /// What a [`Subscription`] yields.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,6 +48,8 @@ pub enum Event<T> {
 #[derive(Debug)]
 pub struct Subscription<T> {
     events: mpsc::Receiver<Event<T>>,
+    renewal: Arc<Notify>,
+    renewed: Option<Instant>,
     _keeps_connected: Transport,
 }
 
@@ -56,6 +62,17 @@ impl<T> Subscription<T> {
     /// The next event, if one is waiting.
     pub fn try_next(&mut self) -> Option<Event<T>> {
         self.events.try_recv().ok()
+    }
+
+    /// Subscribes afresh, for a subscriber that has found messages missing. `Established` follows.
+    ///
+    /// It does so at most once in ten minutes. Messages also seem to be missing when the server is
+    /// behind with them, and every subscriber pulling its state would then put it further behind.
+    pub fn renew(&mut self) {
+        if self.renewed.is_none_or(|last| last.elapsed() >= RENEW_AT_MOST_EVERY) {
+            self.renewed = Some(Instant::now());
+            self.renewal.notify_waiters();
+        }
     }
 }
 
@@ -88,7 +105,9 @@ impl Transport {
         endpoint: Endpoint,
     ) -> Subscription<T> {
         let (sender, events) = mpsc::channel(BACKLOG);
+        let renewal = Arc::new(Notify::new());
         let listener = Listener {
+            renewal: renewal.clone(),
             shared: self.shared.clone(),
             sources,
             endpoint,
@@ -101,7 +120,7 @@ impl Transport {
             _running: self.shared.subscriptions.subscribe(),
         };
         tokio::spawn(listener.run());
-        Subscription { events, _keeps_connected: self.clone() }
+        Subscription { events, renewal, renewed: None, _keeps_connected: self.clone() }
     }
 }
 
@@ -109,6 +128,7 @@ impl Transport {
 struct Listener<T> {
     shared: Arc<Shared>,
     sources: watch::Receiver<Vec<Source>>,
+    renewal: Arc<Notify>,
     endpoint: Endpoint,
     events: mpsc::Sender<Event<T>>,
     /// For each fanout, which of the transport's subscriptions to it this is.
@@ -131,8 +151,7 @@ impl<T: Incoming> Listener<T> {
         }
         let link = lock(&shared.link).clone();
         if let Some(link) = link {
-            let mut declarer = Declarer::new(&link.connection);
-            let deleting = shared.delete_queues(&mut declarer, self.random_queues);
+            let deleting = shared.delete_queues(&link.connection, self.random_queues);
             shared.closing.run_until_cancelled(timeout(DECLARE_TIMEOUT, deleting)).await;
         }
     }
@@ -147,19 +166,29 @@ impl<T: Incoming> Listener<T> {
             if own_fault && self.throttle.admits(&error) {
                 error!("not receiving messages, will keep trying: {error}");
             }
-            self.emit(Event::Interrupted(error)).await;
+            self.emit(Event::Interrupted(error.clone())).await;
             if own_fault {
                 failures = if since.elapsed() > LONGEST_PAUSE { 1 } else { failures + 1 };
+                // A stream can be read only where it has a replica, and a node that has just
+                // started or lost a peer has none for a moment.
+                if failures % ATTEMPTS_PER_NODE == 0
+                    && error.to_string().contains("running replica")
+                {
+                    link.fail(error);
+                }
                 sleep(pause_after(failures, LONGEST_PAUSE)).await;
             }
         }
     }
 
-    /// Subscribes and passes messages on, until that fails or there is a new source.
+    /// Subscribes and passes messages on, until that fails or it is time to subscribe again.
     async fn listen(&mut self, link: &Link) -> Result<(), Error> {
         let current = self.sources.borrow().clone();
         let inbox = timeout(DECLARE_TIMEOUT, self.open(link, &current)).await;
-        let mut inbox = inbox.map_err(|_| Error::broker("it does not declare our queues"))??;
+        let (mut inbox, routes) =
+            inbox.map_err(|_| Error::broker("it does not declare our queues"))??;
+        let (shared, renewal) = (self.shared.clone(), self.renewal.clone());
+        let (renewed, proofs) = (renewal.notified(), Proofs::new(&routes));
         self.emit(Event::Established).await;
 
         let rivals = outlast_rivals(link, std::mem::take(&mut self.contested), self.events.clone());
@@ -169,48 +198,57 @@ impl<T: Incoming> Listener<T> {
             sources.wait_for(is_extended).await.is_ok()
         };
         tokio::select! {
-            Err(error) = self.forward(&mut inbox) => Err(error),
+            Err(error) = self.forward(&mut inbox, &proofs) => Err(error),
+            Err(error) = bindings::keep(link, &shared.settings, &routes, &proofs) => Err(error),
             Err(error) = rivals => Err(error),
             true = extended => Ok(()),
+            () = renewed => Ok(()),
         }
     }
 
-    async fn open(&mut self, link: &Link, sources: &[Source]) -> Result<Inbox, Error> {
+    async fn open(
+        &mut self,
+        link: &Link,
+        sources: &[Source],
+    ) -> Result<(Inbox, Vec<Route>), Error> {
         let shared = self.shared.clone();
-        let mut declarer = Declarer::new(&link.connection);
         self.contested.clear();
         let outdated = self.random_queues.clone();
-        let mut queues = Vec::new();
-        let mut declared = Ok(());
         // Queues that others declare too are the ones that can be refused. With those first, a
         // lasting refusal does not make and delete every fanout queue at each attempt.
-        let mut sources = Vec::from_iter(sources);
-        sources.sort_by_key(|source| matches!(source, Source::Fanout(_)));
-        for source in sources {
-            match self.declare(&mut declarer, source).await {
-                Ok(queue) => queues.push((source.clone(), queue)),
-                Err(error) => {
-                    declared = Err(error);
-                    break;
-                }
-            }
-        }
+        let (fanouts, named): (Vec<_>, Vec<_>) =
+            sources.iter().partition(|source| matches!(source, Source::Fanout(_)));
+        let routes = async {
+            let mut routes = self.declare(link, &named).await?;
+            routes.extend(self.declare(link, &fanouts).await?);
+            Ok::<_, Error>(routes)
+        };
+        let routes = routes.await;
         // Only now, since a fanout exchange goes with its last queue, to its publishers' cost.
-        shared.delete_queues(&mut declarer, outdated).await;
+        shared.delete_queues(&link.connection, outdated).await;
         self.random_queues.retain(|name| lock(&shared.random_queues).contains(name));
-        declared?;
-        Inbox::open(&link.connection, &shared.settings.rabbit, &queues).await
+        let routes = routes?;
+        Ok((Inbox::open(&link.connection, &shared.settings.rabbit, &routes).await?, routes))
     }
 
-    async fn declare(
-        &mut self,
-        declarer: &mut Declarer<'_>,
-        source: &Source,
-    ) -> Result<Queue, Error> {
+    /// Declares them all at once, since each may wait on a silent node.
+    async fn declare(&mut self, link: &Link, sources: &[&Source]) -> Result<Vec<Route>, Error> {
+        let mut routes: Vec<_> = sources.iter().map(|source| self.route(source)).collect();
+        let declaring = routes.iter_mut().map(|route| prepare(link, route));
+        let consumers: Vec<_> = join_all(declaring).await.into_iter().collect::<Result<_, _>>()?;
+        for (Route { queue, .. }, consumers) in routes.iter().zip(consumers) {
+            if consumers > 0 && queue.is_inherited() {
+                self.contested.push(queue.name.clone());
+            }
+        }
+        Ok(routes)
+    }
+
+    fn route(&mut self, source: &Source) -> Route {
         let settings = &self.shared.settings;
         let options = &settings.rabbit;
         let by_name = |queue: Queue| (Exchange::control(settings), queue.name.clone(), queue);
-        let (exchange, key, mut queue) = match source {
+        let (exchange, key, queue) = match source {
             Source::Shared(topic) => by_name(Queue::shared(options, topic)),
             Source::Host { topic, host } => by_name(Queue::host(options, topic, host)),
             Source::Fanout(topic) => {
@@ -223,26 +261,17 @@ impl<T: Incoming> Listener<T> {
                 )
             }
         };
-        let name = short(&queue.name)?;
         if queue.kind == QueueKind::Random {
             self.random_queues.push(queue.name.clone());
             lock(&self.shared.random_queues).insert(queue.name.clone());
         }
-        let consumers = declarer.bound_queue(&exchange, &mut queue, &key).await?;
-        if consumers > 0 && queue.is_inherited() {
-            self.contested.push(queue.name.clone());
-        }
-        if queue.kind == QueueKind::Managed {
-            // The subscriber is about to pull the present state. A backlog would replay the past.
-            let channel = declarer.channel().await?;
-            channel.queue_purge(name, Default::default()).await.map_err(Error::broker)?;
-        }
-        Ok(queue)
+        Route { source: source.clone(), exchange, key, queue }
     }
 
-    async fn forward(&mut self, inbox: &mut Inbox) -> Result<Infallible, Error> {
+    async fn forward(&mut self, inbox: &mut Inbox, proofs: &Proofs) -> Result<Infallible, Error> {
         loop {
             let (source, body) = inbox.next().await?;
+            proofs.note(&source);
             match self.accept(source, body).await {
                 Ok(Some(message)) => self.emit(Event::Message(message)).await,
                 Ok(None) => {}
@@ -287,6 +316,21 @@ impl<T: Incoming> Listener<T> {
         // If the subscriber is gone, `run` is about to notice.
         let _ = self.events.send(event).await;
     }
+}
+
+/// Declares and binds a route's queue, and says how many consumers it has.
+async fn prepare(
+    link: &Link,
+    Route { exchange, key, queue, .. }: &mut Route,
+) -> Result<u32, Error> {
+    let mut declarer = Declarer::new(&link.connection);
+    let consumers = declarer.bound_queue(exchange, queue, key).await?;
+    if queue.kind == QueueKind::Managed {
+        // The subscriber is about to pull the present state. A backlog would replay the past.
+        let (name, channel) = (short(&queue.name)?, declarer.channel().await?);
+        channel.queue_purge(name, Default::default()).await.map_err(Error::broker)?;
+    }
+    Ok(consumers)
 }
 
 /// Another consumer of our own queue takes a share of its messages, so its leaving ends a gap. It

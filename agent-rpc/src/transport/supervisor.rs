@@ -1,5 +1,6 @@
 //! The task that keeps a transport connected.
 
+use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +9,17 @@ use futures_util::StreamExt;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::declare::Declarer;
 use super::link::{Link, Replies};
 use super::topology::{Queue, QueueKind};
-use super::{ConnectionState, Shared, dial, lock};
+use super::{ConnectionState, Shared, dial, lock, quorum};
 use crate::retry::LogThrottle;
 use crate::settings::Broker;
 use crate::{Error, RabbitOptions};
 
-/// For reaching one broker, logging in and declaring the reply queue.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For reaching one broker and logging in.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the reply queue. A new quorum queue waits for a silent node, for 7 s at a time.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
 /// For deleting our queues and saying goodbye.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A connection that ends sooner counts as a failed attempt, so that a broker which accepts
@@ -41,32 +43,36 @@ async fn stay_connected(shared: &Shared) {
         shared.settings.url.brokers.iter().map(|broker| (broker, LogThrottle::default())).collect();
     // Spreads a cloud's agents over the cluster.
     fastrand::shuffle(&mut brokers);
+    let mut brokers = VecDeque::from(brokers);
     let mut reply_queues = Vec::new();
-    let mut failed_rounds = 0;
-    loop {
-        for (broker, throttle) in &mut brokers {
-            let attempt = timeout(CONNECT_TIMEOUT, connect(shared, broker, &mut reply_queues));
-            let silence = || Error::Broker(format!("no answer within {CONNECT_TIMEOUT:?}"));
-            match attempt.await.unwrap_or_else(|_| Err(silence())) {
-                Ok((link, replies)) => {
-                    let since = Instant::now();
-                    use_link(shared, broker, link, replies).await;
-                    *throttle = LogThrottle::default();
-                    if since.elapsed() >= STABLE_AFTER {
-                        failed_rounds = 0;
-                    }
-                }
-                Err(error) => {
-                    let fault = format!("cannot connect to {broker}: {}", reason(&error));
-                    if throttle.admits(&fault) {
-                        warn!("broker unavailable, will keep trying: {fault}");
-                    }
-                    *lock(&shared.fault) = fault;
+    let (mut attempts, mut failed_rounds) = (0, 0);
+    while let Some((broker, mut throttle)) = brokers.pop_front() {
+        let mut next = None;
+        match connect(shared, broker, &mut reply_queues).await {
+            Ok((link, replies)) => {
+                let since = Instant::now();
+                next = use_link(shared, broker, link, replies).await;
+                throttle = LogThrottle::default();
+                if since.elapsed() >= STABLE_AFTER {
+                    failed_rounds = 0;
                 }
             }
+            Err(error) => {
+                let fault = format!("cannot connect to {broker}: {}", reason(&error));
+                if throttle.admits(&fault) {
+                    warn!("broker unavailable, will keep trying: {fault}");
+                }
+                *lock(&shared.fault) = fault;
+            }
         }
-        sleep(pause(&shared.settings.rabbit, failed_rounds)).await;
-        failed_rounds = failed_rounds.saturating_add(1);
+        brokers.push_back((broker, throttle));
+        let place = brokers.iter().position(|&(broker, _)| Some(broker) == next);
+        brokers.rotate_left(place.unwrap_or_default());
+        attempts = (attempts + 1) % brokers.len();
+        if attempts == 0 {
+            sleep(pause(&shared.settings.rabbit, failed_rounds)).await;
+            failed_rounds = failed_rounds.saturating_add(1);
+        }
     }
 }
 
@@ -85,27 +91,43 @@ fn reason(error: &Error) -> String {
     }
 }
 
+async fn within<T>(
+    limit: Duration,
+    step: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let silence = |_| Err(Error::Broker(format!("no answer within {limit:?}")));
+    timeout(limit, step).await.unwrap_or_else(silence)
+}
+
 async fn connect(
     shared: &Shared,
     broker: &Broker,
     reply_queues: &mut Vec<String>,
 ) -> Result<(Arc<Link>, Replies), Error> {
-    let connection = dial::dial(&shared.settings, broker).await?;
+    let connection = within(DIAL_TIMEOUT, dial::dial(&shared.settings, broker)).await?;
     let queue = Queue::reply(&shared.settings.rabbit);
-    let (link, replies) = Link::open(&shared.settings, connection, &queue).await?;
+    let (link, replies) =
+        within(OPEN_TIMEOUT, Link::open(&shared.settings, connection, &queue)).await?;
     if queue.kind == QueueKind::Random {
         // The last connection's queue stays for now: a server that finds a reply queue gone
         // spends a worker on retrying for a minute.
         let older: Vec<_> = reply_queues.drain(..reply_queues.len().saturating_sub(1)).collect();
         lock(&shared.random_queues).insert(queue.name.clone());
         reply_queues.push(queue.name);
-        shared.delete_queues(&mut Declarer::new(&link.connection), older).await;
+        // One that stays expires by itself.
+        let _ = timeout(CLOSE_TIMEOUT, shared.delete_queues(&link.connection, older)).await;
     }
     Ok((Arc::new(link), replies))
 }
 
-/// Offers a link to callers until it fails.
-async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies: Replies) {
+/// Offers a link to callers until it fails. Returns the broker to try next, if one is known to work.
+async fn use_link<'a>(
+    shared: &'a Shared,
+    broker: &Broker,
+    link: Arc<Link>,
+    mut replies: Replies,
+) -> Option<&'a Broker> {
+    let (mut better, mut next) = (pin!(quorum::better_broker(shared, &link)), None);
     let mut events = pin!(link.connection.events_listener());
     info!("connected to the broker at {broker}");
     *lock(&shared.link) = Some(link.clone());
@@ -117,6 +139,10 @@ async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies
                 Some(Err(error)) => break error.to_string(),
                 None => break "it closed the connection or deleted the reply queue".into(),
             },
+            better = &mut better => {
+                next = Some(better);
+                break format!("it is cut off from its cluster, and {better} is not");
+            }
             Some(event) = events.next() => match event {
                 lapin::Event::ConnectionBlocked(why) => {
                     warn!("the broker at {broker} takes no messages for now: {why}");
@@ -137,13 +163,14 @@ async fn use_link(shared: &Shared, broker: &Broker, link: Arc<Link>, mut replies
     *lock(&shared.fault) = format!("lost {broker}: {cause}");
     shared.state.send_replace(ConnectionState::Connecting);
     link.fail(Error::Broker(cause));
+    next
 }
 
 async fn say_goodbye(shared: &Shared, link: &Link) {
     // A subscription that is being set up could otherwise declare a queue after this.
     shared.subscriptions.closed().await;
     let queues: Vec<_> = lock(&shared.random_queues).iter().cloned().collect();
-    shared.delete_queues(&mut Declarer::new(&link.connection), queues).await;
+    shared.delete_queues(&link.connection, queues).await;
     // The socket is shut down next, whatever the broker says.
     let _ = link.connection.close(lapin::protocol::constants::REPLY_SUCCESS, "OK".into()).await;
 }

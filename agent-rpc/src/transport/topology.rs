@@ -5,6 +5,7 @@
 
 use lapin::types::{AMQPValue, FieldTable};
 
+use super::Source;
 use super::envelope::random_id;
 use crate::{RabbitOptions, Settings};
 
@@ -42,6 +43,14 @@ impl Exchange {
             (false, _) => "control_exchange",
         }
     }
+}
+
+/// A source's queue, and how messages get there.
+pub(super) struct Route {
+    pub(super) source: Source,
+    pub(super) exchange: Exchange,
+    pub(super) key: String,
+    pub(super) queue: Queue,
 }
 
 /// Who else knows a queue's name.
@@ -136,6 +145,12 @@ impl Queue {
             arguments.insert("x-stream-offset".into(), text("next"));
         } else if options.enable_cancel_on_failover {
             arguments.insert("x-cancel-on-ha-failover".into(), AMQPValue::Boolean(true));
+        }
+        if self.is_inherited() {
+            // For minutes the broker may believe in a connection that we have lost, and would deal
+            // it half of our messages and replies. So the newer consumer goes first.
+            let priority = jiff::Timestamp::now().as_second();
+            arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));
         }
         arguments
     }

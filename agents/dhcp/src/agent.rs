@@ -1,14 +1,15 @@
 //! The main loop: it feeds [`State`] and runs the jobs that come out.
 
+use std::collections::BTreeSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_runtime::Daemon;
-use dhcp_driver::DhcpDriver;
+use dhcp_driver::{DhcpDriver, Network};
 use futures_util::{FutureExt, Stream, StreamExt};
 use neutron_types::NetworkId;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{info, warn};
@@ -29,6 +30,8 @@ pub(crate) struct Backends {
     pub(crate) neutron: Arc<dyn Neutron>,
     pub(crate) driver: Arc<dyn DhcpDriver>,
     pub(crate) instruments: Instruments,
+    /// Told when events have been missed, as the subscription may have gone deaf.
+    pub(crate) missed: Arc<Notify>,
 }
 
 /// A look at the state, which answers an operator. It never waits.
@@ -75,6 +78,10 @@ pub(crate) async fn run(
             if local { &mut on_host } else { &mut on_server }.spawn(backends.clone().perform(job));
         }
         load.send_if_modified(|load| std::mem::replace(load, state.load()) != *load);
+        if let count @ 1.. = state.take_missed() {
+            backends.instruments.missed.add("", count);
+            backends.missed.notify_one();
+        }
         progress.note(&state, daemon);
         tokio::task::yield_now().await;
 
@@ -172,6 +179,28 @@ impl Backends {
         }
     }
 
+    async fn serve(&self, network: &Network, inspect: bool) -> StepResult {
+        let result = match inspect {
+            true => self.driver.enable(network).await,
+            false => self.driver.reload_allocations(network).await,
+        };
+        match result {
+            Ok(outcome) => StepResult::Served(Ok(outcome)),
+            Err(error @ dhcp_driver::Error::Metadata { .. }) => {
+                StepResult::PartlyServed(error, BTreeSet::new())
+            }
+            Err(error) => {
+                let served = self.driver.served_subnets(network).await;
+                if served.is_empty() {
+                    return StepResult::Served(Err(error));
+                }
+                let subnets = network.subnets.iter().chain(&network.non_local_subnets);
+                let unserved = subnets.filter(|it| it.enable_dhcp && !served.contains(&it.id));
+                StepResult::PartlyServed(error, unserved.map(|subnet| subnet.id).collect())
+            }
+        }
+    }
+
     async fn step(&self, id: NetworkId, step: Step) -> StepResult {
         let Self { neutron, driver, .. } = self;
         match step {
@@ -180,12 +209,7 @@ impl Backends {
                 let result = self.change_port(id, &change).await;
                 StepResult::PortChanged(change, result)
             }
-            Step::Serve { network, inspect: true } => {
-                StepResult::Served(driver.enable(&network).await)
-            }
-            Step::Serve { network, inspect: false } => {
-                StepResult::Served(driver.reload_allocations(&network).await)
-            }
+            Step::Serve { network, inspect } => self.serve(&network, inspect).await,
             Step::Disable => StepResult::Disabled(driver.disable(id).await),
             Step::Release(device_id) => {
                 let result = neutron.release_port(id, &device_id).await;

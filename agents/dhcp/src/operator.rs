@@ -51,6 +51,13 @@ impl Operator {
         }
     }
 
+    /// What keeps the agent from serving any new network, if anything does.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let deaf =
+            self.subscription.as_ref().err().map(|cause| format!("it hears nothing: {cause}"));
+        deaf.or_else(|| self.switch.health().err())
+    }
+
     /// Begins an answer, for the main loop to finish.
     pub(crate) fn answer(&mut self, call: Call<Query>, heartbeat: &Heartbeat) -> Visit {
         match call {
@@ -100,7 +107,12 @@ fn complete(status: Status, state: &State, instruments: &Instruments) -> Status 
     let failing = networks
         .into_iter()
         .filter_map(|(id, network)| Some((format!("network {id}"), network.error?)));
-    status.check("first_sync", state.first_sync()).failing(sync).failing(failing)
+    let (age, interval) = state.freshness();
+    status
+        .check("first_sync", state.first_sync())
+        .in_step(age, interval)
+        .failing(sync)
+        .failing(failing)
 }
 
 fn list(

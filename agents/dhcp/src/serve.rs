@@ -12,7 +12,7 @@ use dhcp_driver::{DhcpDriver, Dnsmasq};
 use futures_util::{StreamExt, stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use crate::agent::{self, Backends, Input};
@@ -39,6 +39,8 @@ const CAPABILITIES: [Capability; 7] = [
 
 /// Each dnsmasq and haproxy is watched through a descriptor.
 const OPEN_FILES: u64 = 65_536;
+/// How often an idle agent looks at the switch, for its heartbeats' sake.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a stop waits for the broker to delete our queues.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -95,10 +97,12 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let (load, loads) = watch::channel(state.load());
     let admin = Admin::<Query>::start(&admin, metrics);
     let operator = Operator::new(transport.clone(), switch, driver.clone(), instruments.clone());
-    let sources = (messages, heartbeat, loads, admin, operator);
+    let missed = Arc::new(Notify::new());
+    let sources = (messages, heartbeat, loads, admin, operator, missed.clone());
     let inputs = stream::unfold(sources, async |mut sources| {
-        let (messages, heartbeat, loads, admin, operator) = &mut sources;
+        let (messages, heartbeat, loads, admin, operator, missed) = &mut sources;
         loop {
+            heartbeat.set_obstacle(operator.obstacle());
             let input = tokio::select! {
                 message = messages.next() => {
                     let message = message?;
@@ -113,6 +117,11 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
                     heartbeat.set_configurations(configurations(*loads.borrow_and_update()));
                     None
                 }
+                () = missed.notified() => {
+                    messages.renew();
+                    None
+                }
+                () = tokio::time::sleep(HEALTH_INTERVAL) => None,
                 call = admin.next() => Some(Input::Visit(operator.answer(call, heartbeat))),
             };
             if let Some(input) = input {
@@ -126,6 +135,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
         neutron: Arc::new(rpc::Server::new(DhcpClient::new(&transport, host))),
         driver: Arc::new(driver),
         instruments,
+        missed,
     };
     daemon.ready();
     agent::run(state, backends, inputs, load, &daemon).await;

@@ -172,15 +172,16 @@ impl Settings {
         config.read::<MetadataOptions>()?.apply(config, &mut driver.metadata)?;
 
         Ok(Self {
-            common,
             availability_zone: agent.availability_zone,
             pacing: Pacing {
+                comparison_interval: common.comparison_interval.get(),
                 resync_interval: agent.resync_interval,
                 resync_throttle: agent.resync_throttle,
                 parallel: agent.num_sync_threads,
             },
             broker: agent_runtime::broker_settings(config)?,
             ovsdb: OvsdbSettings::read(config)?,
+            common,
             driver,
             admin: Endpoints::read(config)?,
         })

@@ -81,6 +81,7 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
         is_due: true,
         retry: Backoff::default(),
         failure: None,
+        is_stalled: false,
     };
     agent.run(daemon).await;
     Ok(())
@@ -96,6 +97,8 @@ struct Agent {
     retry: Backoff,
     /// Why the last pass failed, so that a lasting failure is logged once.
     failure: Option<String>,
+    /// Whether that failure holds up every port, rather than one physical or tunnel bridge's.
+    is_stalled: bool,
 }
 
 impl Agent {
@@ -124,10 +127,9 @@ impl Agent {
             let Reconciler { switch, host, .. } = &mut self.reconciler;
             let has_answered = self.server.has_answered();
             let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
-            let deadline = [self.is_due.then_some(now), retry, host.next_deadline(now)]
-                .into_iter()
-                .flatten()
-                .min();
+            let others = [retry, host.next_deadline(now), self.server.next_deadline()];
+            let deadline = others.into_iter().flatten().chain(self.is_due.then_some(now)).min();
+            self.server.report_obstacle(host, self.failure.as_deref().filter(|_| self.is_stalled));
             // The switch comes before the server, so that a flood of pushes holds up no plug.
             tokio::select! {
                 biased;
@@ -152,6 +154,9 @@ impl Agent {
 
     async fn pass(&mut self) {
         self.report_state();
+        // The loop takes this back, unless the pass hangs.
+        self.server
+            .report_obstacle(&self.reconciler.host, Some("waits for the switch or iptables"));
         let pass = async {
             self.prefetch().await?;
             self.reconciler.pass(self.server.has_answered()).await
@@ -169,6 +174,7 @@ impl Agent {
                     warn!("a pass failed, and will be repeated: {cause}");
                 }
                 self.retry.failed(Instant::now());
+                self.is_stalled = self.reconciler.stalls_every_port(&error);
                 self.failure = Some(cause);
             }
         }

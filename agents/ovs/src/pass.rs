@@ -13,6 +13,7 @@ use agent_pipeline::physical;
 use agent_pipeline::tables::{COOKIE, REG_VLAN, int};
 use agent_runtime::Causes;
 use neutron_types::LocalVlan;
+use ovs_lib::control::Control;
 use ovs_lib::flow::{FlowFilter, FlowMod, Match, OfPort};
 use ovs_lib::openflow;
 use ovs_lib::ovsdb::{Batch, Replica};
@@ -34,6 +35,9 @@ pub(crate) struct Reconciler {
     pub(crate) switch: Switch,
     pub(crate) host: Host,
     fabric: Fabric,
+    control: Control,
+    /// Whether what the bridge learned on VLANs that an earlier agent freed has been forgotten.
+    has_forgotten: bool,
     hybrid: Hybrid,
     /// Whether iptables has been written since the start.
     is_iptables_adopted: bool,
@@ -78,6 +82,8 @@ impl Reconciler {
             instruments,
             switch,
             fabric: Fabric::default(),
+            control: settings.control(),
+            has_forgotten: false,
             did_work: false,
             passes: 0,
         }
@@ -129,6 +135,15 @@ impl Reconciler {
             }
         }
         self.switch.conntrack.stop().await;
+    }
+
+    pub(crate) fn stalls_every_port(&self, error: &Error) -> bool {
+        match error {
+            Error::Flows { bridge, .. } => bridge == self.layout.integration_bridge(),
+            Error::Iptables(_) => self.host.policy().settings().driver == firewall::Driver::Hybrid,
+            Error::Veth { .. } => false,
+            _ => true,
+        }
     }
 
     /// Whether any VIF is behind a Linux bridge. A host with none need not wake to tend them.
@@ -385,6 +400,11 @@ impl Reconciler {
 
     /// Keeps a VLAN's new segment from inheriting anything, before any port is tagged with it.
     async fn clear_leftovers(&mut self) -> Result<(), Error> {
+        if !self.has_forgotten {
+            let fresh = self.host.leftovers_mut().zones.clone();
+            self.forget(|vlan| fresh.contains(&vlan) || self.host.network_on(vlan).is_none()).await;
+            self.has_forgotten = true;
+        }
         while let Some(&vlan) = self.host.leftovers_mut().zones.first() {
             self.purge(vlan).await?;
             self.host.leftovers_mut().zones.remove(&vlan);
@@ -400,7 +420,11 @@ impl Reconciler {
             .iter()
             .all(|(id, _)| self.switch.writers[id].is_in_step() || self.is_missing(id))
         {
-            for vlan in self.host.unpurged_vlans() {
+            let freed = self.host.unpurged_vlans();
+            if !freed.is_empty() {
+                self.forget(|vlan| freed.contains(&vlan)).await;
+            }
+            for vlan in freed {
                 self.purge(vlan).await?;
                 self.host.confirm_purged(vlan);
             }
@@ -422,6 +446,16 @@ impl Reconciler {
             connection.flush_conntrack_zone(vlan.get()).await
         };
         purge.await.map_err(self.failed(BridgeId::INTEGRATION))
+    }
+
+    /// Removes VLANs from the switch's own table of addresses. That means reading all of it, so it
+    /// is done at the start and when a VLAN is freed, rather than while a port waits for a new one.
+    async fn forget(&self, is_doomed: impl Fn(LocalVlan) -> bool) {
+        let is_on = |tag| LocalVlan::new(tag).is_some_and(&is_doomed);
+        let bridge = self.layout.integration_bridge();
+        if let Err(error) = self.control.forget_addresses(bridge, is_on).await {
+            warn!("the addresses learned on unused local VLANs are left to expire: {error}");
+        }
     }
 
     fn is_missing(&self, bridge: BridgeId) -> bool {

@@ -71,6 +71,20 @@ impl Fdb {
         was_known
     }
 
+    /// Where a MAC address is.
+    pub fn endpoint_of(&self, mac: MacAddr) -> Option<IpAddr> {
+        self.endpoints.get(&mac).copied()
+    }
+
+    /// Whether it has all that an entry for a port's address would add, wherever that port is.
+    pub fn has(&self, mac: MacAddr, address: IpAddr) -> bool {
+        self.endpoint_of(mac).is_some_and(|endpoint| self.flood.contains(&endpoint))
+            && match address {
+                IpAddr::V4(address) => self.arp.get(&address) == Some(&mac),
+                IpAddr::V6(_) => true,
+            }
+    }
+
     /// Notes that a dump was just asked for. Everything stays in use until it comes.
     pub fn begin_refresh(&mut self) {
         self.since_request = Some(Vec::new());

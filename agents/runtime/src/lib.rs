@@ -8,6 +8,7 @@ mod config;
 mod daemon;
 mod logging;
 mod ovsdb;
+mod periodic;
 mod shared;
 
 pub use args::Args;
@@ -21,4 +22,5 @@ pub use daemon::{Causes, Daemon, Shutdown, Watchdog, run};
 #[doc(hidden)]
 pub use logging::fuzzing;
 pub use ovsdb::{OvsdbOptions, OvsdbSettings};
-pub use shared::{CommonOptions, Hostname};
+pub use periodic::Periodic;
+pub use shared::{CommonOptions, ComparisonInterval, Hostname};

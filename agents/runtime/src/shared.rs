@@ -23,6 +23,8 @@ crate::options! {
             report_interval: Duration = 30,
             /// Ask the server to log each heartbeat.
             log_agent_heartbeats: bool = false,
+            /// The most seconds between two comparisons of the agent's state with the server's, which find lost notifications.
+            comparison_interval: ComparisonInterval = "540",
         }
     }
 }
@@ -45,6 +47,28 @@ pub(crate) const SHARED: Program = Program::new(
     Unsupported::ignored("DEFAULT", "log_config_append", "it configures Python's logging"),
     Unsupported::ignored("DEFAULT", "log_rotation_type", "rotate the file with logrotate"),
 ]);
+
+/// The longest time between two comparisons with the server: from a second to a day.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ComparisonInterval(Duration);
+
+impl ComparisonInterval {
+    /// The time.
+    pub fn get(self) -> Duration {
+        self.0
+    }
+}
+
+impl FromStr for ComparisonInterval {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse() {
+            Ok(seconds @ 1..=86_400) => Ok(Self(Duration::from_secs(seconds))),
+            _ => Err("expected 1 to 86400 seconds"),
+        }
+    }
+}
 
 /// A host's name or address, as Neutron records it.
 #[derive(Debug, Clone, PartialEq, Eq)]

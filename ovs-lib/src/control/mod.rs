@@ -16,6 +16,7 @@
 mod client;
 mod conntrack;
 mod error;
+mod learning;
 mod multicast;
 
 pub use client::Control;

@@ -1,6 +1,7 @@
 //! Measures our agents beside upstream's, in the lab.
 
 mod chart;
+mod comparisons;
 mod datapath;
 mod dhcp;
 mod figure;
@@ -25,8 +26,8 @@ use subject::Comparison;
 /// `scripts/setup`.
 ///
 /// It fails if a measurement does not finish, or if one of our agents loses a datagram in a
-/// restart, lets one past policy, or replaces a dnsmasq. `growth` and `datapath` also fail if
-/// they miss any other target.
+/// restart, lets one past policy, or replaces a dnsmasq. `growth`, `datapath` and `comparisons`
+/// also fail if they miss any other target.
 #[derive(Parser)]
 #[command(name = "bench")]
 struct Cli {
@@ -42,7 +43,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run `ovs`, `datapath`, `dhcp` and `growth`. This is the default.
+    /// Run `ovs`, `datapath`, `dhcp`, `growth` and `comparisons`. This is the default.
     All(Comparison),
     /// Compare the OVS agents.
     Ovs(ovs::Args),
@@ -52,6 +53,8 @@ enum Command {
     Dhcp(dhcp::Args),
     /// Measure our agents at sizes that the real server is too slow to drive.
     Growth(growth::Args),
+    /// Measure what idle OVS agents cost the server by comparing their state with its.
+    Comparisons,
     /// Measure nothing, and show saved runs as one. With `--chart`, draw them.
     #[command(visible_alias = "chart")]
     Show {
@@ -72,7 +75,8 @@ fn main() -> ExitCode {
 /// Returns the faults that it found in the agents, or fails with one of its own.
 fn run(cli: Cli) -> Result<Vec<String>, String> {
     let command = cli.command.unwrap_or_else(|| Command::All(defaults()));
-    let is_strict = matches!(command, Command::Growth(_) | Command::Datapath(_));
+    let is_strict =
+        matches!(command, Command::Growth(_) | Command::Datapath(_) | Command::Comparisons);
     let mut report = Report::default();
     if let Command::Show { runs } = &command {
         for file in runs {
@@ -88,11 +92,13 @@ fn run(cli: Cli) -> Result<Vec<String>, String> {
             datapath::run(&datapath::Args { no_upstream: comparison.no_upstream }, &mut report)?;
             dhcp::run(&dhcp::Args { size: dhcp::NETWORKS, comparison }, &mut report);
             growth::run(&defaults(), &mut report);
+            comparisons::run(&mut report);
         }
         Command::Ovs(args) => ovs::run(&args, &mut report),
         Command::Datapath(args) => datapath::run(&args, &mut report)?,
         Command::Dhcp(args) => dhcp::run(&args, &mut report),
         Command::Growth(args) => growth::run(&args, &mut report),
+        Command::Comparisons => comparisons::run(&mut report),
         Command::Show { .. } => {}
     }
     print!("{report}");

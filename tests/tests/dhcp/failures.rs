@@ -142,3 +142,44 @@ fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
     wait_dnsmasq(&host, &network.id);
     assert!(!host.log(AGENT).contains("the server lists"));
 }
+
+#[test]
+fn a_subnet_that_awaits_its_prefix_holds_up_no_port() {
+    let cloud = Cloud::attach();
+    let host = unwired_host(&cloud, &options());
+    let network = dhcp_network(&cloud, "10.0.0.0/24");
+    let subnet = json!({"network_id": network.id, "ip_version": 6, "ipv6_ra_mode": "dhcpv6-stateless",
+        "ipv6_address_mode": "dhcpv6-stateless", "subnetpool_id": "prefix_delegation"});
+    let subnet = cloud.create("subnet", subnet);
+    // The server gives that address only to a DHCP port that joins the subnet later.
+    cloud.sql(&format!("update subnets set enable_dhcp = 0 where id = '{}'", id(&subnet)));
+    host.serve_dhcp(&network);
+    wait_dnsmasq(&host, &network.id);
+    cloud.update("subnet", id(&subnet), json!({"enable_dhcp": true}));
+    let query = format!("select ip_address from ipallocations where subnet_id = '{}'", id(&subnet));
+    eventually("the DHCP port to get `::1`", || cloud.sql(&query) == "::1");
+    eventually("the subnet to be served", || {
+        dnsmasq(&host, &network.id).is_some_and(|process| process.contains(id(&subnet)))
+    });
+    wait_ready(&host, &network.id, &host.port(&network, at("10.0.0.50")));
+    assert!(!host.log(AGENT).contains("cannot serve"));
+}
+
+#[test]
+fn a_subnet_that_cannot_be_served_holds_up_only_its_own_ports() {
+    let cloud = Cloud::attach();
+    let host = unwired_host(&cloud, &options());
+    let network = served_network(&host, "10.0.0.0/24");
+    let namespace = host.in_netns(&format!("qdhcp-{}", network.id));
+    let disable_ipv6 =
+        |flag| namespace.sh(&format!("sysctl net.ipv6.conf.all.disable_ipv6={flag}"));
+    disable_ipv6(1);
+    cloud.subnet(&network.id, "fd00::/64", json!({"enable_dhcp": true}));
+    host.wait_log(AGENT, "cannot serve all of it");
+
+    let [six, four] = ["fd00::50", "10.0.0.50"].map(|ip| host.port(&network, at(ip)));
+    wait_ready(&host, &network.id, &four);
+    assert!(is_blocked(&cloud, &six));
+    disable_ipv6(0);
+    wait_ready(&host, &network.id, &six);
+}

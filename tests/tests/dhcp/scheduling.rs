@@ -77,8 +77,11 @@ fn each_local_segment_of_a_routed_network_has_its_own_server() {
     let servers = [110, 120].map(|tag| format!("{tag}/{}", network.id));
     for (server, own) in servers.iter().zip(&subnets) {
         let process = wait_dnsmasq(&host, server);
-        assert!(subnets.iter().all(|subnet| process.contains(id(subnet)) == (subnet == own)));
+        let is_served = |subnet| subnet == own || subnet == &subnets[2];
+        assert!(subnets.iter().all(|subnet| process.contains(id(subnet)) == is_served(subnet)));
     }
+    let relayed = json!({"network_id": network.id, "fixed_ips": [{"ip_address": "10.0.3.50"}]});
+    crate::wait_ready(&host, &servers[0], &cloud.create("port", relayed));
     let ports = dhcp_ports(&cloud, &network);
     let mut suffixes: Vec<_> = ports.iter().filter_map(|port| port.rsplit('-').next()).collect();
     suffixes.sort_unstable();

@@ -51,6 +51,59 @@ fn a_migrating_port_is_wired_before_it_is_activated(driver: &str) {
     });
 }
 
+/// Nova makes the tap only once the target has been reported, and may give up after that.
+#[test]
+fn a_target_with_no_device_is_reported_and_an_aborted_migration_leaves_the_port_active() {
+    let cloud = Cloud::attach();
+    let [from] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let to = cloud.host();
+    let proxy = to.start_proxied(&firewall("openvswitch"));
+    let network = cloud.network("vxlan", CIDR);
+    let [vm, neighbour] = [(); 2].map(|()| from.vm(&network, json!({})));
+    cloud.boot([&vm, &neighbour]);
+    let (port, stream) = (vm.id(), neighbour.probe(&vm).stream());
+    let bindings = format!("ports/{port}/bindings");
+    let is_reported = || {
+        let calls = proxy.requests(Direction::Out, "update_device_list");
+        calls.iter().any(|call| call["devices_up"] == json!([port]))
+    };
+
+    cloud.request("POST", &bindings, Some(json!({"binding": {"host": to.name()}})));
+    to.output(&format!("ovs-vsctl {}", vm.plug_commands("br-int")));
+    eventually("the row to be parked", || to.tag(vm.ovs_port()) == Some(4095));
+    assert!(!is_reported(), "no migration has begun");
+    cloud.update("port", port, json!({"binding:profile": {"migrating_to": to.name()}}));
+    eventually("the target to be reported up", is_reported);
+
+    cloud.update("port", port, json!({"binding:profile": {}}));
+    cloud.request("DELETE", &format!("{bindings}/{}", to.name()), None);
+    cloud.wait_status(port, "ACTIVE");
+    assert_eq!(stream.finish().lost, 0);
+}
+
+#[test]
+fn a_routers_port_keeps_forwarding_while_the_server_rebinds_it() {
+    let cloud = Cloud::attach();
+    let [one, two] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let network = cloud.network("vlan", CIDR);
+    let gateway =
+        one.vm(&network, json!({"device_owner": "network:router_gateway", "device_id": ""}));
+    let outside = two.vm(&network, json!({}));
+    cloud.boot([&gateway, &outside]);
+    let (tag, stream) = (one.tag(gateway.ovs_port()), outside.probe(&gateway).stream());
+    stream.wait_flowing();
+    // A host that has no agent leaves it unbound for as long as it takes to see that.
+    for host in [two.name(), &cloud.host_name(), one.name()] {
+        cloud.update("port", gateway.id(), json!({"binding:host_id": host}));
+        one.boot_vm(&network, json!({}));
+    }
+    cloud.wait_status(gateway.id(), "ACTIVE");
+    assert_eq!((one.tag(gateway.ovs_port()), stream.finish().lost), (tag, 0));
+
+    cloud.update("port", gateway.id(), json!({"admin_state_up": false, "binding:host_id": ""}));
+    eventually("a disabled one to die", || one.tag(gateway.ovs_port()) == Some(4095));
+}
+
 fn hears_vlan(vm: &Vm, outsider: &Guest, vlan: u16) -> bool {
     outsider.frame_reaches(vm, &tagged(&outsider.broadcast(), vlan))
 }

@@ -158,6 +158,9 @@ fn a_reclaimed_vlan_leaves_nothing_to_inherit(driver: &str) {
     eventually("traces of traffic", || {
         traces(&leaving.1) == in_use && traces(&staying.1) == in_use
     });
+    let knows = |vm: &neutron_lab::Vm| host.appctl("fdb/show br-int").contains(vm.mac());
+    let was_known = knows(&staying.1);
+    assert!(was_known || driver == "openvswitch", "only that driver does its own switching");
 
     leaving.0.unplug();
     cloud.wait_status(leaving.0.id(), "DOWN");
@@ -165,4 +168,29 @@ fn a_reclaimed_vlan_leaves_nothing_to_inherit(driver: &str) {
     eventually("the old network's traces to go", || traces(&leaving.1) == (false, false));
     assert_eq!(traces(&staying.1), in_use);
     assert!(staying.2.is_alive());
+    eventually("its addresses to be forgotten", || !knows(&leaving.1));
+    assert_eq!(knows(&staying.1), was_known);
+}
+
+#[test]
+fn a_vlan_that_was_freed_while_no_agent_ran_passes_no_address_on() {
+    let cloud = Cloud::attach();
+    let [host, peer] = cloud.ovs_hosts(&firewall("noop"));
+    let [leaving, staying] = ["10.0.1.0/24", "10.0.2.0/24"].map(|cidr| {
+        let network = cloud.network("vxlan", cidr);
+        let [near, far] = [&host, &peer].map(|host| host.boot_vm(&network, json!({})));
+        eventually("traffic", || far.reaches(&near));
+        (near, far)
+    });
+    let knows = |vm: &neutron_lab::Vm| host.appctl("fdb/show br-int").contains(vm.mac());
+    let heir = host.vm(&cloud.network("vxlan", CIDR), json!({}));
+    let tag = host.tag(leaving.0.ovs_port());
+    host.stop(crate::AGENT, neutron_lab::Signal::SIGKILL);
+    leaving.0.unplug();
+    assert_eq!([&leaving.1, &staying.1].map(knows), [true, true]);
+
+    host.start_again(crate::AGENT);
+    cloud.boot([&heir]);
+    assert_eq!(host.tag(heir.ovs_port()), tag);
+    assert_eq!([&leaving.1, &staying.1].map(knows), [false, true]);
 }

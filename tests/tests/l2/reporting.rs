@@ -104,10 +104,30 @@ fn the_report_lets_the_server_bind_vhost_user_ports() {
     // Only a DPDK build has this type of interface.
     let (_proxy, options) =
         misreport_switch(&host, r#""ip6erspan","ip6gre""#, r#""dpdkvhostuser"     "#);
+    let options = options.set("ovs", "datapath_type", "netdev");
     host.start_agent(Agent::Ovs, &options.set("ovs", "vhostuser_socket_dir", "/run/vhost"));
     host.wait_registered(Agent::Ovs);
     let port = host.port(&cloud.network("local", CIDR), json!({}));
     assert_eq!(port["binding:vif_type"], "vhostuser");
     let socket = format!("/run/vhost/vhu{}", &neutron_lab::id(&port)[..11]);
     assert_eq!(port["binding:vif_details"]["vhostuser_socket"], socket);
+}
+
+#[test]
+fn a_port_that_left_while_no_agent_ran_goes_down_unless_it_is_another_agents() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&Ini::new());
+    let network = cloud.network("local", CIDR);
+    let [gone, foreign, staying] = [(); 3].map(|()| host.vm(&network, json!({})));
+    cloud.boot([&gone, &foreign, &staying]);
+    host.stop(crate::AGENT, neutron_lab::Signal::SIGKILL);
+    gone.unplug();
+    foreign.unplug();
+    let rebind = "update ml2_port_binding_levels set driver = 'ovn'";
+    cloud.sql(&format!("{rebind} where port_id = '{}'", foreign.id()));
+
+    host.start_again(crate::AGENT);
+    cloud.wait_status(gone.id(), "DOWN");
+    host.boot_vm(&network, json!({}));
+    assert_eq!([&foreign, &staying].map(|vm| cloud.status(vm.id())), ["ACTIVE"; 2]);
 }

@@ -1,6 +1,7 @@
 //! The operator's subcommands, probes and metrics, for both daemons.
 
 mod check;
+mod comparisons;
 mod conntrack;
 mod explain;
 mod health;

@@ -1,7 +1,7 @@
-//! What takes a broker of one's own: TLS, lost queues, a resource alarm, and a restart.
+//! What takes a broker of one's own: TLS, lost queues, a resource alarm, a restart, and a split.
 
 use agent_rpc::{ConnectionState, Error, Event, Source, Target, Transport};
-use neutron_lab::{Node, PATIENCE, Signal, binary, quote};
+use neutron_lab::{Cloud, Controller, Node, PATIENCE, Proxy, Signal, binary, quote};
 use serde_json::json;
 
 use crate::support::*;
@@ -169,4 +169,25 @@ async fn tls(dir: &str) {
     }
     let missing = Transport::connect(settings(&url("localhost", "missing", &client)));
     assert_eq!(missing.unwrap_err().option, "ssl_ca_file");
+}
+
+/// Two brokers that know nothing of each other are what some partitions leave.
+#[test]
+fn a_broker_that_has_no_server_is_left_for_one_that_has() {
+    let alone = Cloud::without_server();
+    in_cloud(async |cloud| {
+        let [near, far] = [cloud, &alone].map(|cloud| cloud.controller().netns());
+        let (sound, split) =
+            (cloud.broker_proxy(), Proxy::start(near, far, Controller::BROKER_ADDRESS));
+        let (mut server, target) = server(&connect(&cloud.transport_url())).await;
+        sound.cut();
+        let [one, other] = [&sound, &split].map(Proxy::address);
+        let transport = connect(&format!("rabbit://guest:guest@{one},guest:guest@{other}/"));
+        let outcome = transport.call::<()>(&target, "echo", &json!({})).await;
+        assert!(matches!(outcome, Err(Error::NoServer(_))), "{outcome:?}");
+
+        sound.restore();
+        reach(&transport, ConnectionState::Connecting).await;
+        round_trip(&transport, &mut server, &target).await;
+    });
 }

@@ -177,6 +177,18 @@ impl Amqp {
         channel.queue_delete(queue.into(), Default::default()).await.unwrap();
     }
 
+    pub(crate) async fn delete_exchange(&self, exchange: &str) {
+        let channel = self.0.create_channel().await.unwrap();
+        channel.exchange_delete(exchange.into(), Default::default()).await.unwrap();
+    }
+
+    pub(crate) async fn unbind(&self, queue: &str, exchange: &str, key: &str) {
+        let channel = self.0.create_channel().await.unwrap();
+        let unbound =
+            channel.queue_unbind(queue.into(), exchange.into(), key.into(), Default::default());
+        unbound.await.unwrap();
+    }
+
     /// Publishes bodies straight to a queue, in order.
     pub(crate) async fn publish(&self, queue: &str, bodies: impl IntoIterator<Item = String>) {
         let channel = self.0.create_channel().await.unwrap();

@@ -363,3 +363,42 @@ fn a_subscription_dropped_before_the_broker_accepts_it_leaves_no_consumer() {
         amqp.wait_consumers(&format!("{topic}.host0"), 1).await;
     });
 }
+
+#[test]
+fn a_deleted_binding_or_exchange_is_mended() {
+    in_cloud(async |cloud| {
+        let proxy = cloud.broker_proxy();
+        let mut eager = settings(&proxy.transport_url());
+        eager.binding_check_interval = BRIEF;
+        let (transport, amqp) = (Transport::connect(eager).unwrap(), Amqp::connect(cloud).await);
+        let (topic, args) = (unique(), json!({}));
+        let mut server =
+            established(serve(&transport, Source::fanout_and_host(&topic, "host0"))).await;
+        let (everyone, exchange) = (Target::new(&topic), format!("{topic}_fanout"));
+
+        let queue = format!("{topic}.host0");
+        amqp.unbind(&queue, "neutron", &queue).await;
+        assert!(gap(&mut server).await.to_string().contains("no longer feeds"));
+        round_trip(&transport, &mut server, &everyone.clone().host("host0")).await;
+
+        amqp.delete_exchange(&exchange).await;
+        assert!(gap(&mut server).await.to_string().contains(&exchange));
+
+        // Another's queue keeps the exchange, so nothing shows that this binding has gone.
+        let other = connect(&cloud.transport_url());
+        let _other = established(serve(&other, [Source::Fanout(topic.clone())])).await;
+        for queue in random_queues(&proxy, &format!("{exchange}_")) {
+            amqp.unbind(&queue, &exchange, &topic).await;
+        }
+        let sending = async {
+            loop {
+                other.fanout(&everyone, "echo", &args).await.unwrap();
+                tokio::time::sleep(BRIEF).await;
+            }
+        };
+        tokio::select! {
+            _ = message(&mut server) => {}
+            () = sending => {}
+        }
+    });
+}

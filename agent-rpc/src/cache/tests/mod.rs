@@ -1,3 +1,4 @@
+mod comparison;
 mod convergence;
 mod server;
 

@@ -1,12 +1,13 @@
 //! One network's data, merged from fetches and events that arrive in any order.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
 use std::net::IpAddr;
 
 use dhcp_driver::{Network, Port, Server};
 use neutron_types::{PortId, SubnetId};
 
+use super::dhcp_port::is_in;
 use super::ready::Lane;
 use crate::neutron::{Layout, PortRecord, Snapshot};
 
@@ -127,7 +128,11 @@ impl Cache {
                     same
                 }
                 old => {
-                    let lanes = [old.and_then(|old| old.owed), Lane::of(&record, false)];
+                    let is_alike =
+                        |old: &CachedPort| is_served_alike(&old.record.port, &record.port);
+                    let is_settled = record.active && old.as_deref().is_some_and(is_alike);
+                    let lane = Lane::of(&record, false).filter(|_| !is_settled);
+                    let lanes = [old.and_then(|old| old.owed), lane];
                     let owed = lanes.into_iter().flatten().min();
                     Box::new(CachedPort { record, seen: started, owed, in_view: false })
                 }
@@ -135,6 +140,32 @@ impl Cache {
             self.ports.insert(id, cached);
         }
         self.ports.extend(before.into_iter().filter(|(_, old)| old.seen > started));
+    }
+
+    /// Whether a fetch that began at `started` shows a change that no event has told of.
+    pub(super) fn is_behind(
+        &self,
+        fetched: &Snapshot,
+        started: Stamp,
+        deleted: &Tombstones,
+    ) -> bool {
+        if started < self.as_of {
+            return false;
+        }
+        // Not all of Neutron's own ports are announced.
+        let is_tenants = |record: &PortRecord| !record.port.device_owner.starts_with("network:");
+        let is_news = |new: &PortRecord| match self.ports.get(&new.port.id) {
+            Some(old) => {
+                old.record.revision < new.revision && !is_served_alike(&old.record.port, &new.port)
+            }
+            None => !deleted.contains(new.port.id),
+        };
+        let listed: HashSet<PortId> = fetched.ports.iter().map(|record| record.port.id).collect();
+        let is_gone =
+            |old: &CachedPort| old.seen < started && !listed.contains(&old.record.port.id);
+        self.layout.as_ref().is_none_or(|layout| layout.network != fetched.layout.network)
+            || fetched.ports.iter().any(|new| is_tenants(new) && is_news(new))
+            || self.ports.values().any(|old| is_tenants(&old.record) && is_gone(old))
     }
 
     /// Whether events show that something was missed: a port in an unknown subnet, or two
@@ -169,10 +200,15 @@ impl Cache {
     /// ports it serves in full, for [`take_reports`](Self::take_reports).
     pub(super) fn view(&mut self, servers: Vec<Server>, covered: &[SubnetId]) -> Option<Network> {
         let mut network = self.layout.as_ref()?.network.clone();
-        // A port in a subnet that some other host must serve is that host's to report.
-        let all = network.subnets.iter().chain(&network.non_local_subnets);
-        let satisfied: HashSet<SubnetId> =
-            all.filter(|s| !s.enable_dhcp || covered.contains(&s.id)).map(|s| s.id).collect();
+        // A port on a segment that has a DHCP port of its own is that one's agent's to report. Any
+        // other segment reaches us through a relay.
+        let dhcp_ports =
+            Vec::from_iter(self.ports().filter(|it| it.device_owner == "network:dhcp"));
+        let is_relayed = |id| !dhcp_ports.iter().any(|port| is_in(port, id));
+        let local = network.subnets.iter().filter(|s| !s.enable_dhcp || covered.contains(&s.id));
+        let others =
+            network.non_local_subnets.iter().filter(|s| !s.enable_dhcp || is_relayed(s.id));
+        let satisfied: HashSet<SubnetId> = local.chain(others).map(|s| s.id).collect();
         for subnet in &mut network.subnets {
             subnet.enable_dhcp &= covered.contains(&subnet.id);
         }
@@ -190,9 +226,23 @@ impl Cache {
         Some(network)
     }
 
-    /// The reports that can go now that the last view is being served.
-    pub(super) fn take_reports(&mut self) -> Vec<(PortId, Lane)> {
-        let served = self.ports.iter_mut().filter(|(_, cached)| cached.in_view);
+    /// The reports that can go now that the last view is being served, but for some subnets.
+    pub(super) fn take_reports(&mut self, unserved: &BTreeSet<SubnetId>) -> Vec<(PortId, Lane)> {
+        let is_served = |port: &Port| !unserved.iter().any(|&subnet| is_in(port, subnet));
+        let served =
+            self.ports.iter_mut().filter(|(_, it)| it.in_view && is_served(&it.record.port));
         served.filter_map(|(&id, cached)| Some((id, cached.owed.take()?))).collect()
     }
+}
+
+/// Whether guests get the same for both versions of a port. The server sends no event for a change
+/// of status or binding, and keeps its lists in no order.
+fn is_served_alike(one: &Port, other: &Port) -> bool {
+    fn same_items<T: PartialEq>(one: &[T], other: &[T]) -> bool {
+        one.len() == other.len() && one.iter().all(|item| other.contains(item))
+    }
+    one.mac_address == other.mac_address
+        && same_items(&one.fixed_ips, &other.fixed_ips)
+        && same_items(&one.extra_dhcp_opts, &other.extra_dhcp_opts)
+        && same_items(&one.dns_assignment, &other.dns_assignment)
 }

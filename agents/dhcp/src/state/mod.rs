@@ -17,6 +17,7 @@ use std::mem;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use agent_runtime::Periodic;
 use neutron_types::{NetworkId, PortId};
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -46,6 +47,8 @@ pub(crate) struct Pacing {
     pub(crate) resync_interval: Duration,
     /// The least time between the starts of two syncs.
     pub(crate) resync_throttle: Duration,
+    /// The most time between the starts of two syncs.
+    pub(crate) comparison_interval: Duration,
     /// How many networks are worked on at once.
     pub(crate) parallel: Option<NonZeroUsize>,
 }
@@ -81,6 +84,9 @@ struct RunningSync {
     news: HashMap<NetworkId, bool>,
     /// Whether there has been no gap in events since it started.
     unbroken: bool,
+    /// Whether only time called for it, so that whatever it changes had been missed.
+    is_comparison: bool,
+    time: Instant,
 }
 
 pub(crate) struct State {
@@ -102,6 +108,12 @@ pub(crate) struct State {
     /// The networks that the first sync has yet to settle, once it has its list.
     unsettled: Option<HashSet<NetworkId>>,
     sync_failure: Option<String>,
+    comparison_interval: Duration,
+    /// There is none before the first sync.
+    next_comparison: Option<Periodic>,
+    /// When the last sync began that saw no gap.
+    in_step: Option<Instant>,
+    missed: u64,
 }
 
 impl State {
@@ -131,6 +143,10 @@ impl State {
             visits: Visits::new(found),
             unsettled: None,
             sync_failure: None,
+            comparison_interval: pacing.comparison_interval,
+            next_comparison: None,
+            in_step: None,
+            missed: 0,
         }
     }
 
@@ -144,7 +160,9 @@ impl State {
 
     /// Whether the list of networks is still to come.
     pub(crate) fn is_syncing(&self) -> bool {
-        self.catching_up || self.shared.sync_needed || self.sync.is_some()
+        self.catching_up
+            || self.shared.sync_needed
+            || self.sync.as_ref().is_some_and(|it| !it.is_comparison)
     }
 
     /// Whether every network has been served, or has failed and waits for its retry.
@@ -211,11 +229,18 @@ impl State {
             return Some(Job::Report(batch));
         }
         if self.sync_due(now) == Some(now) {
-            self.shared.sync_needed = false;
+            let is_comparison = !mem::take(&mut self.shared.sync_needed);
+            self.next_comparison = Some(Periodic::new(self.comparison_interval, now.into_std()));
             self.next_sync = Some(now + self.sync_throttle);
             self.visits.sync_started(now);
             let started = self.shared.clock.advance();
-            self.sync = Some(RunningSync { started, news: HashMap::new(), unbroken: true });
+            self.sync = Some(RunningSync {
+                started,
+                news: HashMap::new(),
+                unbroken: true,
+                is_comparison,
+                time: now,
+            });
             return Some(Job::Sync);
         }
         while self.visit_due(now) == Some(now)
@@ -277,10 +302,17 @@ impl State {
     }
 
     fn sync_due(&self, now: Instant) -> Option<Instant> {
-        if !self.shared.sync_needed || !self.registered || self.sync.is_some() {
+        if !self.registered || self.sync.is_some() {
             return None;
         }
-        [Some(now), self.next_sync, self.sync_retry.waits_until(now)].into_iter().max().flatten()
+        let wanted = if self.shared.sync_needed { now } else { self.next_comparison?.due().into() };
+        let waits = [self.next_sync, self.sync_retry.waits_until(now)];
+        waits.into_iter().flatten().chain([now, wanted]).max()
+    }
+
+    /// In how many networks comparisons have found a missed change, since the last time.
+    pub(crate) fn take_missed(&mut self) -> u64 {
+        mem::take(&mut self.missed)
     }
 
     pub(crate) fn finished(&mut self, result: JobResult, now: Instant) {
@@ -310,16 +342,23 @@ impl State {
     }
 
     fn synced(&mut self, Listing { networks: listed, unreadable }: Listing) {
-        let Some(RunningSync { started, news, unbroken }) = self.sync.take() else { return };
+        let Some(RunningSync { started, news, unbroken, is_comparison, time }) = self.sync.take()
+        else {
+            return;
+        };
         self.sync_retry.reset();
         self.sync_failure = None;
         self.visits = Visits::default();
         let distrusted = mem::replace(&mut self.catching_up, !unbroken);
-        let shared = &mut self.shared;
+        self.in_step = unbroken.then_some(time).or(self.in_step);
+        let is_comparison = is_comparison && unbroken;
+        let (shared, mut missed) = (&mut self.shared, Vec::new());
 
         let mut ids: HashSet<NetworkId> = listed.iter().map(|s| s.layout.network.id).collect();
         ids.extend(&unreadable);
-        info!("the server lists {} networks for this host", ids.len());
+        if !is_comparison {
+            info!("the server lists {} networks for this host", ids.len());
+        }
         // The list may be older than an event that contradicts it. A live event is believed.
         // One that may be a replay settles nothing, so the server is asked again.
         let contradicted = |id: &NetworkId| news.get(id).is_some_and(|is| *is != ids.contains(id));
@@ -327,6 +366,7 @@ impl State {
 
         for (id, network) in &mut self.networks {
             if !ids.contains(id) && !contradicted(id) {
+                missed.extend((is_comparison && network.is_in_service()).then_some(*id));
                 network.unschedule(shared);
             }
             self.turns.request(*id, Priority::Backlog);
@@ -336,12 +376,17 @@ impl State {
         for (id, snapshot) in listed.filter(|(id, _)| !contradicted(id)) {
             let network = self.networks.entry(id).or_insert_with(|| NetworkState::new(id, false));
             match snapshot {
+                Some(snapshot) if is_comparison => {
+                    missed.extend(network.compared(snapshot, started, shared).then_some(id))
+                }
                 Some(snapshot) => network.listed(snapshot, started, shared),
                 // Its own fetch will fail alone, and say why.
                 None => network.changed(true, shared),
             }
             self.turns.request(id, Priority::Backlog);
         }
+        missed.iter().for_each(|id| warn!("a comparison found a missed change to network {id}"));
+        self.missed += missed.len() as u64;
         self.unsettled.get_or_insert_with(|| self.networks.keys().copied().collect());
     }
 }

@@ -6,7 +6,7 @@ use std::mem;
 use std::time::Duration;
 
 use dhcp_driver::{Network, Outcome, Port, Server};
-use neutron_types::{NetworkId, PortId, SegmentationId};
+use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
@@ -42,6 +42,8 @@ pub(crate) enum StepResult {
     Fetched(Stamp, Result<Option<Snapshot>, ServerError>),
     PortChanged(PortChange, Result<Option<PortRecord>, ServerError>),
     Served(Result<Outcome, dhcp_driver::Error>),
+    /// Serving failed, but only for the ports of these subnets.
+    PartlyServed(dhcp_driver::Error, BTreeSet<SubnetId>),
     Disabled(Result<Vec<SegmentationId>, dhcp_driver::Error>),
     Released(String, Result<(), ServerError>),
     Panicked,
@@ -194,12 +196,26 @@ impl NetworkState {
 
     /// A sync that began at `started` lists the network.
     pub(super) fn listed(&mut self, snapshot: Snapshot, started: Stamp, shared: &mut Shared) {
+        self.compared(snapshot, started, shared);
+        self.suspect_host();
+        self.touch();
+    }
+
+    /// The same, with no reason to doubt the host. Returns whether it told of a change that no
+    /// event had.
+    pub(super) fn compared(&mut self, snapshot: Snapshot, started: Stamp, shared: &Shared) -> bool {
         if !matches!(self.scheduled, Scheduled::Perhaps(since) if since > started) {
             self.scheduled = Scheduled::Yes;
         }
+        let is_missed =
+            self.stale.is_none() && self.cache.is_behind(&snapshot, started, &shared.deleted);
         self.merge(snapshot, started, shared);
-        self.suspect_host();
-        self.touch();
+        is_missed
+    }
+
+    /// Whether it is served, and nothing has been heard that could end that.
+    pub(super) fn is_in_service(&self) -> bool {
+        self.scheduled == Scheduled::Yes && self.is_served && self.stale.is_none()
     }
 
     pub(super) fn serves_through(&self, ports: &HashSet<PortId>) -> bool {
@@ -386,10 +402,10 @@ impl NetworkState {
                 }
                 self.host_retry.reset();
                 self.is_served = true;
-                self.report_ports(now, shared);
+                self.report_ports(&BTreeSet::new(), now, shared);
             }
-            StepResult::Served(Err(error @ dhcp_driver::Error::Metadata { .. })) => {
-                self.report_ports(now, shared);
+            StepResult::PartlyServed(error, unserved) => {
+                self.report_ports(&unserved, now, shared);
                 self.host_failed("serve all of it", error, now, shared);
             }
             StepResult::Served(Err(error)) => self.host_failed("serve it", error, now, shared),
@@ -418,8 +434,8 @@ impl NetworkState {
         }
     }
 
-    fn report_ports(&mut self, now: Instant, shared: &mut Shared) {
-        for (port, lane) in self.cache.take_reports() {
+    fn report_ports(&mut self, unserved: &BTreeSet<SubnetId>, now: Instant, shared: &mut Shared) {
+        for (port, lane) in self.cache.take_reports(unserved) {
             shared.ready.push(port, lane, now);
         }
     }

@@ -1,6 +1,7 @@
 //! The state, as the operator's subcommands tell it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use neutron_types::NetworkId;
 use tokio::time::Instant;
@@ -68,6 +69,11 @@ impl State {
             Some(0) => Ok("complete".into()),
             Some(count) => Err(format!("networks yet to be served: {count}")),
         }
+    }
+
+    /// How long ago the agent last had all the server's state, and how often it compares.
+    pub(crate) fn freshness(&self) -> (Option<Duration>, Duration) {
+        (self.in_step.map(|since| since.elapsed()), self.comparison_interval)
     }
 
     /// Why the last call for the list of networks failed, if it did.

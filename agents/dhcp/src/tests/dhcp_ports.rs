@@ -150,15 +150,21 @@ async fn each_local_segment_has_its_own_port_for_as_long_as_it_is_local() {
     assert_eq!((addresses.len(), addresses[0]), (2, reserved.port.fixed_ips[0]));
 
     let far = bench.world().add_port(network, 9);
+    let mut rival = bench.world().add_port(network, 8);
+    rival.port.device_owner = "network:dhcp".into();
+    let rival = bench.world().store(network, rival).port;
     let gone = bench.world().subnets(network).split_off(1);
     bench.world().network(network).layout.network.non_local_subnets = gone;
     bench.send(Event::NetworkChanged(network));
     bench.announce(network, &far);
     pass(10.0).await;
-    let mut world = bench.world();
-    assert_eq!(world.dhcp_ports(network), [ports[1].clone()]);
-    assert_eq!(world.served[&network].servers.len(), 1);
-    assert_eq!(world.reported, [], "that port is for the agent on its own segment to report");
+    assert_eq!(bench.world().dhcp_ports(network), [ports[1].clone(), rival.clone()]);
+    assert_eq!(bench.world().served[&network].servers.len(), 1);
+    assert_eq!(bench.world().reported, [], "it is for the agent on its own segment to report");
+
+    bench.send(Event::PortDeleted(network, rival.id));
+    pass(10.0).await;
+    assert_eq!(bench.world().reported, [far.port.id], "with no agent there, it is relayed");
 }
 
 #[tokio::test(start_paused = true)]

@@ -386,6 +386,8 @@ impl DhcpDriver for Fakes {
 pub(super) struct Bench {
     fakes: Arc<Fakes>,
     pub(super) parallel: Option<NonZeroUsize>,
+    /// Without it, no comparison comes in a test's time.
+    pub(super) comparison_interval: Option<Duration>,
     visits: Option<mpsc::UnboundedSender<Input>>,
     agent: Option<(mpsc::UnboundedSender<Event>, Daemon, JoinHandle<()>)>,
 }
@@ -418,6 +420,7 @@ impl Bench {
         self.visits = Some(visits);
         let (fakes, daemon) = (self.fakes.clone(), Daemon::default());
         let pacing = Pacing {
+            comparison_interval: self.comparison_interval.unwrap_or(Duration::from_secs(86_400)),
             resync_interval: Duration::from_secs(5),
             resync_throttle: Duration::from_secs(1),
             parallel: self.parallel,
@@ -430,8 +433,12 @@ impl Bench {
                 let found = existing.into_iter().map(|network| Found { network, is_served });
                 let state = State::new(Identity::new(HOST), pacing, &Vec::from_iter(found));
                 let (instruments, _) = Instruments::new();
-                let backends =
-                    Backends { neutron: fakes.clone(), driver: fakes.clone(), instruments };
+                let backends = Backends {
+                    neutron: fakes.clone(),
+                    driver: fakes.clone(),
+                    instruments,
+                    missed: Arc::default(),
+                };
                 let events = stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Input::Event);
                 let visits = stream::poll_fn(move |cx| visitors.poll_recv(cx));
                 let load = fakes.world().load.clone();

@@ -166,3 +166,25 @@ async fn networks_on_the_host_are_served_without_waiting_for_a_slow_list() {
         assert_eq!([world.count("enable"), world.count("fetch")], [500, fetches]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn lost_events_are_made_up_for_within_the_interval_and_an_idle_host_is_left_alone() {
+    let mut bench = Bench::default();
+    bench.comparison_interval = Some(std::time::Duration::from_secs(540));
+    let [kept, removed] = [(); 2].map(|()| bench.world().add_network());
+    bench.start();
+    pass(10.0).await;
+    bench.world().calls.clear();
+    pass(1100.0).await;
+    let counts = ["sync", "enable", "fetch", "write"].map(|call| bench.world().count(call));
+    assert!(matches!(counts, [2..=3, 0, 0, 0]), "{counts:?}");
+
+    let port = bench.world().add_port(kept, 9).port.id;
+    let added = bench.world().add_network();
+    bench.world().network(removed).scheduled = false;
+    pass(545.0).await;
+    assert_eq!(bench.world().served.keys().collect::<Vec<_>>(), [&kept, &added]);
+    assert_eq!(bench.world().reported, [port]);
+    let (age, interval) = bench.look(State::freshness).await;
+    assert!(age.is_some_and(|age| age <= interval));
+}

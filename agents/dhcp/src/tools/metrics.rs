@@ -9,6 +9,7 @@ pub(crate) struct Instruments {
     pub(crate) networks: Gauge,
     pub(crate) ports: Gauge,
     pub(crate) queue_depth: Gauge,
+    pub(crate) missed: Counter,
     pub(crate) reconnects: Counter,
     pub(crate) child_restarts: Counter,
 }
@@ -23,6 +24,12 @@ impl Instruments {
             networks: all.gauge("networks", "The networks on this host", "state"),
             ports: all.gauge("ports", "The ports of networks in each state", "state"),
             queue_depth: all.gauge("queue_depth", "The work that waits or is under way", "queue"),
+            missed: all.counter(
+                "missed_changes",
+                "Changes that only a comparison with the server found",
+                "",
+                &[""],
+            ),
             reconnects: all.counter("reconnects", "Connections made again", "peer", &peers),
             child_restarts: all.counter("child_restarts", "Dead children brought back", "", &[""]),
         };

@@ -50,6 +50,7 @@ pub struct Settings {
     pub(crate) host: String,
     pub(crate) broker: agent_rpc::Settings,
     pub(crate) report_interval: Duration,
+    pub(crate) comparison_interval: Duration,
     pub(crate) report_size: usize,
     /// The part of the state report that never changes.
     pub(crate) configurations: Map<String, Value>,
@@ -111,6 +112,7 @@ impl Settings {
             host: common.host.to_string(),
             broker: agent_runtime::broker_settings(config)?,
             report_interval: common.report_interval,
+            comparison_interval: common.comparison_interval.get(),
             report_size: options.rpc_resources_processing_step.get(),
             configurations,
             run_dir: ovsdb.endpoint().run_dir(),

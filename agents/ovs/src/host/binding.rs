@@ -85,6 +85,13 @@ impl Path {
     }
 }
 
+/// The owners of ports that are plugged on several hosts at once.
+pub(super) const REPLICATED: [&str; 3] = [
+    "network:router_interface_distributed",
+    "network:ha_router_replicated_interface",
+    "network:router_centralized_snat",
+];
+
 /// This host's part in a port's life.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Presence {
@@ -102,27 +109,28 @@ pub(crate) enum Presence {
 
 impl Presence {
     fn of(port: &Port, host: &str) -> Result<Self, Dead> {
-        const REPLICATED: [&str; 3] = [
-            "network:router_interface_distributed",
-            "network:ha_router_replicated_interface",
-            "network:router_centralized_snat",
-        ];
         let is_bound = is_bound_to(port, host);
-        match port.migration_target() {
+        // An inactive binding says nothing. A finished migration leaves one at its source and an
+        // aborted one at its target, and the server tells no one when Nova deletes it.
+        match port.active_binding().and_then(|active| active.migrating_to.as_deref()) {
             _ if REPLICATED.contains(&port.device_owner.as_str()) => Ok(Self::Replicated),
             Some(target) if is_bound && target != host => Ok(Self::Leaving),
             _ if is_bound => Ok(Self::Bound),
             _ if !port.is_compute() => Ok(Self::Visiting),
-            // An inactive binding alone is also what a finished migration leaves at its source.
-            _ if port
-                .active_binding()
-                .is_some_and(|active| active.migrating_to.as_deref() == Some(host)) =>
-            {
-                Ok(Self::Arriving)
-            }
+            Some(target) if target == host => Ok(Self::Arriving),
             _ => Err(Dead::Elsewhere),
         }
     }
+}
+
+/// Whether a port is plugged on every host of its router, and bound to whichever is active.
+pub(crate) fn moves_with_its_router(port: &Port) -> bool {
+    const OWNERS: [&str; 3] = [
+        "network:ha_router_replicated_interface",
+        "network:router_gateway",
+        "network:router_centralized_snat",
+    ];
+    OWNERS.contains(&port.device_owner.as_str())
 }
 
 pub(crate) fn is_bound_to(port: &Port, host: &str) -> bool {

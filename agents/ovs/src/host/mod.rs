@@ -5,9 +5,12 @@
 //! [`Host::plan_vifs`] into database edits, and [`Host::settle`] into status reports. An input only
 //! marks what it touches, so start-up, resync and repair are all the same few calls.
 
+mod absentees;
 mod adoption;
+mod arrivals;
 mod binding;
 mod bystanders;
+mod comparison;
 mod drivers;
 mod extensions;
 mod filter;
@@ -41,6 +44,8 @@ use ovs_lib::openflow::Meter;
 use vlan_manager::VlanManager;
 
 use self::adoption::Stall;
+use self::arrivals::Announced;
+pub(crate) use self::comparison::Missed;
 use self::extensions::Extensions;
 use self::filter::Filter;
 pub(crate) use self::inspect::{Fetched, Unknowns};
@@ -90,6 +95,10 @@ pub(crate) struct Host {
     ledgers: PerBridge<Ledger>,
     leftovers: Leftovers,
     status: StatusQueue,
+    announced: Announced,
+    is_roll_call_due: bool,
+    has_roll_call_failed: bool,
+    missed: Vec<Missed>,
     reports_in_flight: usize,
     /// The ports that have been reported up, by when the server should have them active.
     follow_ups: VecDeque<(Instant, PortId)>,
@@ -155,6 +164,10 @@ impl Host {
             ledgers,
             leftovers: Leftovers::default(),
             status: StatusQueue::default(),
+            announced: Announced::new(),
+            is_roll_call_due: true,
+            has_roll_call_failed: false,
+            missed: Vec::new(),
             reports_in_flight: 0,
             follow_ups: VecDeque::new(),
             tally: Tally::default(),
@@ -192,6 +205,7 @@ impl Host {
         self.routers.iter_mut().for_each(Routers::invalidate);
         self.trunks.iter_mut().for_each(Trunks::invalidate);
         self.status.retry_now();
+        self.is_roll_call_due |= self.has_roll_call_failed;
         self.ports.values_mut().for_each(LocalPort::doubt_status);
         self.dirty.extend(self.ports.keys());
     }
@@ -202,6 +216,7 @@ impl Host {
         self.filter.absorb(&self.cache, &changes);
         self.peers.expire(now);
         self.follow_up(now);
+        self.announce_arrivals();
         let is_shared = !(changes.networks.is_empty()
             && changes.security_groups.is_empty()
             && changes.qos_policies.is_empty());

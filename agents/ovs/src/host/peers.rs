@@ -1,13 +1,13 @@
 //! Which hosts each tunnel segment reaches: all of them in a full mesh, or those that
 //! l2population names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::fdb::{Entry, Fdb};
 use agent_rpc::notify::{self, FdbChange, FdbNetwork};
-use neutron_types::{LocalVlan, NetworkId, NetworkType, SegmentationId, TunnelType};
+use neutron_types::{LocalVlan, MacAddr, NetworkId, NetworkType, SegmentationId, TunnelType};
 
 use crate::backoff::Backoff;
 use crate::config::Overlay;
@@ -31,6 +31,8 @@ pub(super) struct Peers {
 #[derive(Debug, Default)]
 struct Mesh {
     endpoints: Fdb,
+    /// Their names, as of the last sync. `None` is a host that was asked about, and has no endpoint.
+    hosts: BTreeMap<String, Option<IpAddr>>,
     /// Whether the server has confirmed our own endpoint, and listed the others.
     is_registered: bool,
     is_current: bool,
@@ -198,7 +200,7 @@ impl Peers {
     pub(super) fn finish_sync(
         &mut self,
         kind: TunnelType,
-        endpoints: Option<Vec<IpAddr>>,
+        endpoints: Option<Vec<(IpAddr, Option<String>)>>,
         now: Instant,
     ) {
         self.edit_mesh(kind, |mesh| {
@@ -207,8 +209,10 @@ impl Peers {
                 mesh.is_current = false;
                 return mesh.retry.failed(now);
             };
-            mesh.endpoints
-                .apply_dump(endpoints.into_iter().map(|endpoint| (endpoint, Entry::Flood)));
+            mesh.endpoints.apply_dump(endpoints.iter().map(|&(ip, _)| (ip, Entry::Flood)));
+            mesh.hosts.retain(|_, endpoint| endpoint.is_none());
+            mesh.hosts
+                .extend(endpoints.into_iter().filter_map(|(ip, host)| Some((host?, Some(ip)))));
             mesh.is_registered = true;
             mesh.retry.reset();
         });
@@ -220,7 +224,10 @@ impl Peers {
 
     /// A host has gone, or has another endpoint now. l2population does not say so itself.
     pub(super) fn remove_host(&mut self, (kind, endpoint): Peer) {
-        self.edit_mesh(kind, |mesh| mesh.endpoints.remove(endpoint, Entry::Flood));
+        self.edit_mesh(kind, |mesh| {
+            mesh.endpoints.remove(endpoint, Entry::Flood);
+            mesh.hosts.retain(|_, at| *at != Some(endpoint));
+        });
         for joined in self.segments.values_mut().filter(|joined| joined.kind == kind) {
             joined.is_changed |= joined.fdb.remove_endpoint(endpoint);
         }
@@ -312,6 +319,57 @@ impl Peers {
         })?;
         joined.is_changed = true;
         Some(joined)
+    }
+}
+
+/// Comparisons with the server.
+impl Peers {
+    pub(super) fn networks(&self) -> Vec<NetworkId> {
+        Vec::from_iter(BTreeSet::from_iter(self.segments.values().map(|joined| joined.network)))
+    }
+
+    /// Checks the way to another host's port, which is active on `host` if that is given. Returns
+    /// whether it is wrong, in which case the server is asked for it again.
+    pub(super) fn doubts(
+        &mut self,
+        network: NetworkId,
+        mac: MacAddr,
+        addresses: &[IpAddr],
+        host: Option<&str>,
+    ) -> bool {
+        let is_populated = self.is_populated();
+        let joined = self.segments.values_mut().find(|joined| joined.network == network);
+        let Some((mesh, joined)) = joined.and_then(|it| Some((self.meshes.get_mut(&it.kind)?, it)))
+        else {
+            return false;
+        };
+        if !is_populated {
+            return host.is_some_and(|host| mesh.doubts(host));
+        }
+        let found = joined.fdb.endpoint_of(mac);
+        let is_wrong = match host.map(|host| mesh.hosts.get(host).copied().flatten()) {
+            None => found.is_some(),
+            Some(endpoint) => {
+                let has_moved = endpoint.zip(found).is_some_and(|(right, found)| right != found);
+                has_moved || !addresses.iter().all(|&address| joined.fdb.has(mac, address))
+            }
+        };
+        let is_news = is_wrong && !joined.needs_dump;
+        joined.needs_dump |= is_wrong;
+        is_news
+    }
+}
+
+impl Mesh {
+    /// Syncs again, once, for a host that the last sync did not list. Returns whether its
+    /// announcement was surely lost: those name no host, so any since then may have been its.
+    fn doubts(&mut self, host: &str) -> bool {
+        if self.hosts.contains_key(host) {
+            return false;
+        }
+        self.hosts.insert(host.into(), None);
+        self.is_current = false;
+        self.endpoints.endpoints().len() <= self.hosts.values().flatten().count()
     }
 }
 

@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use agent_rpc::cache::{PullRequest, Pulled};
+use agent_rpc::api;
+use agent_rpc::cache::{Comparison, PullRequest, Pulled, Summary};
 use agent_rpc::resources::PortStatus;
-use neutron_types::{LocalVlan, MacAddr, PortId, TunnelType};
+use neutron_types::{LocalVlan, MacAddr, NetworkId, PortId, TunnelType};
 
 use super::Host;
 use super::binding::{Presence, is_active_on};
@@ -30,13 +31,18 @@ pub(crate) enum Request {
     DvrMacs,
     /// A call about the trunk of this parent port.
     Trunk(PortId, TrunkCall),
+    Compare(Comparison),
+    /// The ports of these networks that changed within this time.
+    Neighbours(Vec<NetworkId>, Duration),
+    /// The ports that the server has active on this host.
+    RollCall,
 }
 
 #[derive(Debug)]
 pub(crate) enum Answer {
     Pull(PullRequest, Result<Pulled, agent_rpc::Error>),
-    /// Every endpoint, unless the call failed.
-    TunnelSync(TunnelType, Option<Vec<IpAddr>>),
+    /// Every endpoint and its host, unless the call failed.
+    TunnelSync(TunnelType, Option<Vec<(IpAddr, Option<String>)>>),
     Report {
         report: Report,
         segments: Vec<LocalVlan>,
@@ -45,6 +51,9 @@ pub(crate) enum Answer {
     /// This host's DVR MAC and every host's, unless a call failed.
     DvrMacs(Option<(MacAddr, Vec<MacAddr>)>),
     Trunk(PortId, Option<TrunkReply>),
+    Compare(Comparison, Result<Summary, agent_rpc::Error>),
+    Neighbours(Vec<api::Port>),
+    RollCall(Option<Vec<api::Port>>),
 }
 
 impl Request {
@@ -56,6 +65,7 @@ impl Request {
             Self::Report(..) => "status",
             Self::DvrMacs => "dvr",
             Self::Trunk(..) => "trunk",
+            Self::Compare(_) | Self::Neighbours(..) | Self::RollCall => "compare",
         }
     }
 }
@@ -106,6 +116,12 @@ impl Host {
                 }
                 self.peers.finish_sync(kind, endpoints, now);
             }
+            Answer::Compare(comparison, Ok(summary)) => {
+                self.cache.apply_comparison(&comparison, &summary)
+            }
+            Answer::Compare(_, Err(_)) => {}
+            Answer::Neighbours(ports) => self.compare_neighbours(&ports),
+            Answer::RollCall(ports) => self.finish_roll_call(ports),
             Answer::DvrMacs(macs) => {
                 if let Some(routers) = &mut self.routers {
                     routers.finish_fetch(macs, now);

@@ -74,6 +74,16 @@ impl Vifs {
         self.strangers().map(move |vif| (vif, "dead", why(vif))).chain(waiting)
     }
 
+    /// The ports whose VIF has no device.
+    pub(super) fn deviceless(&self) -> impl Iterator<Item = (PortId, &Vif)> {
+        self.without_device(&self.scanned).filter_map(|vif| Some((port_id(vif)?, vif)))
+    }
+
+    /// Whether a port is a trunk's parent or subport, for which the agent itself makes a VIF.
+    pub(super) fn is_in_trunk(&self, port: PortId) -> bool {
+        self.in_trunks.contains(&port)
+    }
+
     /// Those whose device the switch could not open, as a rule because it does not exist yet.
     fn without_device<'a>(&'a self, replica: &'a Replica) -> impl Iterator<Item = &'a Vif> {
         // One that has neither an OpenFlow port nor an error is about to get one or the other.

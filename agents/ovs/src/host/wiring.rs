@@ -12,7 +12,9 @@ use tracing::{debug, info, warn};
 use vlan_manager::Segment;
 
 use super::Host;
-use super::binding::{Dead, Path, Presence, is_bound_to, presence_of, segment_of};
+use super::binding::{
+    Dead, Path, Presence, is_bound_to, moves_with_its_router, presence_of, segment_of,
+};
 use super::drivers::{driver_of, has_linux_bridge};
 use super::filter::address_pair;
 use super::port::{Live, Told, Wiring, access_vlan};
@@ -89,7 +91,18 @@ impl Host {
 
     fn decide(&mut self, id: PortId, topology: &Topology, now: Instant) -> Result<Live, Dead> {
         let local = self.ports.get(&id).ok_or(Dead::Unknown)?;
-        let presence = presence_of(&self.cache, id, &self.name)?;
+        let is_failing_over =
+            |record: &Port| moves_with_its_router(record) && record.admin_state_up;
+        let presence = match presence_of(&self.cache, id, &self.name) {
+            // The server unbinds a router's ports on their way to its new host, where they are in use.
+            Err(Dead::Unbound)
+                if local.wiring().is_some()
+                    && self.cache.port(id).found().is_some_and(is_failing_over) =>
+            {
+                return local.state.clone();
+            }
+            presence => presence?,
+        };
         if local.is_ancillary {
             return Ok(Live { presence, wiring: None });
         }
@@ -266,11 +279,6 @@ impl Host {
 }
 
 fn describe(filtered: &mut FilteredPort, record: &Port, presence: Presence) {
-    const MOVES_WITH_ITS_ROUTER: [&str; 3] = [
-        "network:ha_router_replicated_interface",
-        "network:router_gateway",
-        "network:router_centralized_snat",
-    ];
     filtered.fixed_ips = record.fixed_ips.iter().map(|fixed| fixed.ip).collect();
     filtered.address_pairs = record.address_pairs.iter().map(address_pair).collect();
     filtered.groups = record.security_groups.iter().copied().collect();
@@ -278,7 +286,7 @@ fn describe(filtered: &mut FilteredPort, record: &Port, presence: Presence) {
     filtered.trusted = record.device_owner.starts_with("network:");
     filtered.replicated =
         matches!(presence, Presence::Arriving | Presence::Leaving | Presence::Visiting)
-            || MOVES_WITH_ITS_ROUTER.contains(&record.device_owner.as_str());
+            || moves_with_its_router(record);
 }
 
 fn direct_flows(port: &FilteredPort) -> Vec<Flow> {

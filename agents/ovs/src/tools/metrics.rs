@@ -14,6 +14,7 @@ pub(crate) struct Instruments {
     pub(crate) flows: Gauge,
     pub(crate) queue_depth: Gauge,
     pub(crate) repairs: Counter,
+    pub(crate) missed: Counter,
     pub(crate) reconnects: Counter,
     pub(crate) refusals: Refusals,
 }
@@ -46,6 +47,12 @@ impl Instruments {
                 "Changes by others that were put right",
                 "kind",
                 &["flows", "tag", "port", "iptables", "fail_open"],
+            ),
+            missed: metrics.counter(
+                "missed_changes",
+                "Changes that only a comparison with the server found",
+                "",
+                &[""],
             ),
             reconnects: metrics.counter(
                 "reconnects",

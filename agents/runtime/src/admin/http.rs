@@ -50,10 +50,9 @@ pub(super) async fn answer<Q>(
                 false => (UNAVAILABLE, TEXT, "the main loop is stuck\n".into()),
             }
         }
-        // Anyone may ask, so the causes, which name tenants' ports, are kept for the socket.
-        ("GET" | "HEAD", "/readyz") => match line.status().await.failed_checks() {
-            failed if failed.is_empty() => (OK, TEXT, "ready\n".into()),
-            failed => (UNAVAILABLE, TEXT, format!("not ready: {}\n", failed.join(", "))),
+        ("GET" | "HEAD", "/readyz") => match line.status().await.readiness() {
+            (true, text) => (OK, TEXT, text),
+            (false, text) => (UNAVAILABLE, TEXT, text),
         },
         ("GET" | "HEAD", _) => {
             ("404 Not Found", TEXT, "try /metrics, /healthz or /readyz\n".into())

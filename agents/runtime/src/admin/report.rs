@@ -1,11 +1,16 @@
 //! Answers, in the two forms that an operator can ask for: text and JSON.
 
 use std::fmt::{self, Display, Write};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::logging::OneLine;
+
+const IN_STEP: &str = "in_step";
+/// What a comparison and its pulls may take on a busy server.
+const COMPARISON_SLACK: Duration = Duration::from_secs(120);
 
 /// The answer to a subcommand.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,6 +68,30 @@ impl Status {
                 _ => Err("it has yet to answer".into()),
             };
         self.check("server", outcome)
+    }
+
+    /// Adds the `in_step` check, by the time since the agent last knew that it had all the server's
+    /// state. It fails once two comparisons in a row are long overdue.
+    pub fn in_step(self, age: Option<Duration>, interval: Duration) -> Self {
+        let outcome = match age.map(|age| (age, format!("{} s ago", age.as_secs()))) {
+            Some((age, detail)) if age > 2 * interval + COMPARISON_SLACK => Err(detail),
+            Some((_, detail)) => Ok(detail),
+            None => Ok("not yet".into()),
+        };
+        self.check(IN_STEP, outcome)
+    }
+
+    /// What `/readyz` says. Anyone may ask, so the causes, which name tenants' ports, are left out.
+    pub(super) fn readiness(&self) -> (bool, String) {
+        let failed = self.failed_checks();
+        let mut text = match failed.is_empty() {
+            true => "ready\n".into(),
+            false => format!("not ready: {}\n", failed.join(", ")),
+        };
+        if let Some((_, Ok(age) | Err(age))) = self.checks.iter().find(|it| it.0 == IN_STEP) {
+            text += &format!("in step: {age}\n");
+        }
+        (failed.is_empty(), text)
     }
 
     /// Adds things that fail alone, such as ports, each with its cause. They leave the daemon ready.

@@ -175,13 +175,20 @@ impl Cloud {
                 let pulled = self.pull(request.filter());
                 (Answer::Pull(request, Ok(pulled)), Vec::new())
             }
-            Request::TunnelSync(kind, _) => {
-                (Answer::TunnelSync(kind, Some((0..3).map(endpoint).collect())), Vec::new())
-            }
+            Request::TunnelSync(kind, _) => (
+                Answer::TunnelSync(
+                    kind,
+                    Some((0..3).map(|n| (endpoint(n), Some(host_name(n)))).collect()),
+                ),
+                Vec::new(),
+            ),
             Request::DvrMacs => {
                 (Answer::DvrMacs(Some((mac(240), (240..243).map(mac).collect()))), Vec::new())
             }
             Request::Trunk(..) => unreachable!("the model switch has no trunk bridge"),
+            Request::Compare(_) | Request::Neighbours(..) | Request::RollCall => {
+                unreachable!("the model starts no comparison")
+            }
             Request::Report(report, segments) => {
                 let mut dumps = Vec::new();
                 for &id in &report.ports {

@@ -1,5 +1,8 @@
 //! The agent's dealings with the Neutron server. Every call runs beside the main loop.
 
+mod calls;
+mod freshness;
+
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
@@ -13,14 +16,19 @@ use agent_runtime::admin;
 use ovs_lib::ovsdb::Replica;
 use serde_json::{Map, Value, json};
 use tokio::task::JoinSet;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
+use self::calls::call;
+use self::freshness::Freshness;
 use crate::config::{PROGRAM, Settings};
-use crate::host::{Answer, Host, Request, Status, TrunkCall, TrunkReply};
+use crate::host::{Answer, Host, Missed};
 use crate::tools::metrics::Instruments;
 
 /// The most notifications taken in before the switch gets a look again.
 const MAX_DRAIN: usize = 64;
+/// A server that answers anything has answered a comparison by then, so it is not just one
+/// tenant's object that cannot be pulled.
+const PULL_PATIENCE: Duration = Duration::from_secs(120);
 
 pub(crate) struct Server {
     transport: Transport,
@@ -36,6 +44,9 @@ pub(crate) struct Server {
     subscribed: Subscribed,
     has_answered: bool,
     pull_failure: Option<String>,
+    /// Since when no pull or comparison has succeeded, if any has failed.
+    failing_since: Option<Instant>,
+    freshness: Freshness,
     has_discovered: bool,
     calls: JoinSet<Option<Answer>>,
     instruments: Instruments,
@@ -78,6 +89,8 @@ impl Server {
             instruments,
             has_answered: false,
             pull_failure: None,
+            failing_since: None,
+            freshness: Freshness::new(settings.comparison_interval, Instant::now()),
             has_discovered: false,
             calls: JoinSet::new(),
         }
@@ -101,16 +114,35 @@ impl Server {
         self.calls.len()
     }
 
-    /// The checks of the broker and the server.
-    pub(crate) fn status(&self) -> admin::Status {
-        let subscription = match &self.subscribed {
+    fn subscription(&self) -> Result<(), String> {
+        match &self.subscribed {
             Subscribed::Yes => Ok(()),
             Subscribed::NotYet => Err("not connected yet".into()),
             Subscribed::Interrupted(cause) => Err(cause.clone()),
-        };
+        }
+    }
+
+    /// The checks of the broker and the server.
+    pub(crate) fn status(&self) -> admin::Status {
         admin::Status::default()
-            .broker(&self.transport, subscription)
+            .broker(&self.transport, self.subscription())
             .server(self.heartbeat.as_ref())
+            .in_step(self.freshness.age(Instant::now()), self.freshness.interval)
+    }
+
+    /// Stops the heartbeats while no port can be wired. `fault` is the host's own reason for that.
+    pub(crate) fn report_obstacle(&self, host: &Host, fault: Option<&str>) {
+        let Some(heartbeat) = &self.heartbeat else { return };
+        let deaf = self.subscription().err().map(|cause| format!("it hears nothing: {cause}"));
+        let is_lasting = self.failing_since.is_some_and(|since| since.elapsed() > PULL_PATIENCE);
+        let pulls = self.pull_failure().filter(|_| is_lasting && !host.is_in_step());
+        let pulls = pulls.map(|cause| format!("it can fetch nothing: {cause}"));
+        heartbeat.set_obstacle(fault.map(|cause| format!("it {cause}")).or(deaf).or(pulls));
+    }
+
+    /// When a comparison is next due.
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        self.freshness.due().filter(|_| matches!(self.subscribed, Subscribed::Yes))
     }
 
     /// Waits for news and gives it to the host, with all else that is waiting. It is cancel safe.
@@ -128,7 +160,7 @@ impl Server {
                 self.has_answered = true;
                 if event == HeartbeatEvent::Revived {
                     info!("the server had given this agent up for dead, so it resyncs");
-                    host.resync();
+                    self.resync(host);
                 }
             }
         }
@@ -163,19 +195,48 @@ impl Server {
             return;
         }
         self.discover_versions(host);
+        self.review_findings(host);
         let mut requests: Vec<_> = host.start_pulls().collect();
+        if let Some(depth) = self.freshness.start(Instant::now()) {
+            requests.extend(host.start_comparison(depth, self.freshness.interval));
+        }
         // The server announces a port at the endpoint that the agent's record has.
         if self.heartbeat.as_ref().is_some_and(Heartbeat::is_registered) {
             requests.extend(host.start_reports(self.report_size, Instant::now()));
+            requests.extend(host.start_roll_call());
         }
         for request in requests {
             let (plugin, time) = (self.plugin(), self.instruments.rpc_time.clone());
+            let name = self.host.clone();
             self.calls.spawn(async move {
                 let (kind, start) = (request.kind(), Instant::now());
-                let answer = call(&plugin, request).await;
+                let answer = call(&plugin, &name, request).await;
                 time.observe(kind, start.elapsed());
                 Some(answer)
             });
+        }
+    }
+
+    fn resync(&mut self, host: &mut Host) {
+        self.freshness.resyncing(Instant::now());
+        host.resync();
+    }
+
+    fn review_findings(&mut self, host: &mut Host) {
+        if host.is_in_step() {
+            self.freshness.settled();
+        }
+        for missed in host.take_missed() {
+            self.instruments.missed.add("", 1);
+            match missed {
+                Missed::Push(subject) => {
+                    warn!("a comparison found a missed change to {subject}");
+                    self.subscription.renew();
+                }
+                Missed::Forwarding(port) => {
+                    warn!("a comparison found a missed change to the way to port {port}")
+                }
+            }
         }
     }
 
@@ -225,7 +286,7 @@ impl Server {
                     (!matches!(self.subscribed, Subscribed::NotYet) && self.has_answered).into(),
                 );
                 self.subscribed = Subscribed::Yes;
-                host.resync();
+                self.resync(host);
             }
             Event::Interrupted(cause) => {
                 self.subscribed = Subscribed::Interrupted(cause.to_string())
@@ -241,89 +302,23 @@ impl Server {
         // No call is ever cancelled, so one that did not finish has panicked.
         let answer = joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
         if let Some(answer) = answer {
-            if let Answer::Pull(_, result) = &answer {
-                self.has_answered |= result.is_ok();
-                self.pull_failure = result.as_ref().err().map(ToString::to_string);
+            let failure = match &answer {
+                Answer::Pull(_, result) => {
+                    self.has_answered |= result.is_ok();
+                    self.pull_failure = result.as_ref().err().map(ToString::to_string);
+                    Some(result.is_err())
+                }
+                Answer::Compare(comparison, result) => {
+                    self.freshness.finish(result.is_ok());
+                    (!comparison.is_empty()).then_some(result.is_err())
+                }
+                _ => None,
+            };
+            if let Some(has_failed) = failure {
+                let since = self.failing_since.unwrap_or_else(Instant::now);
+                self.failing_since = has_failed.then_some(since);
             }
             host.answer(answer, Instant::now());
-        }
-    }
-}
-
-async fn call(plugin: &PluginClient, request: Request) -> Answer {
-    match request {
-        Request::Pull(request) => {
-            let result = plugin.pull(&request).await;
-            Answer::Pull(request, result)
-        }
-        Request::TunnelSync(kind, local_ip) => {
-            let reply = plugin.tunnel_sync(local_ip, kind).await;
-            let reply = reply.inspect_err(|error| {
-                warn!("cannot register the {kind} endpoint, and will try again: {error}")
-            });
-            Answer::TunnelSync(
-                kind,
-                reply.ok().map(|all| all.iter().map(|peer| peer.ip_address).collect()),
-            )
-        }
-        Request::DvrMacs => {
-            // The first call allocates our address, and only then does the list have it.
-            let fetch = async {
-                Ok::<_, agent_rpc::Error>((plugin.dvr_mac().await?, plugin.dvr_macs().await?))
-            };
-            let reply = fetch.await.inspect_err(|error| {
-                warn!("cannot fetch the DVR MAC addresses, and will try again: {error}")
-            });
-            Answer::DvrMacs(reply.ok().map(|(own, all)| {
-                (own.mac_address, all.iter().map(|host| host.mac_address).collect())
-            }))
-        }
-        Request::Trunk(parent, call) => {
-            let reply = match call {
-                TrunkCall::Fetch => plugin.trunk_of(parent).await.map(TrunkReply::Fetched),
-                TrunkCall::Bind(subport) => {
-                    let id = subport.port_id;
-                    plugin.update_subport_bindings(&[subport]).await.map(|bound| {
-                        TrunkReply::Bound(id, bound.values().any(|ports| !ports.items.is_empty()))
-                    })
-                }
-                TrunkCall::SetStatus(id, status) => {
-                    let reply = plugin.update_trunk_status(id, status).await;
-                    reply.map(|()| TrunkReply::StatusSet(status))
-                }
-            };
-            let reply = reply.inspect_err(|error| {
-                warn!("a call for the trunk of port {parent} failed, and will be repeated: {error}")
-            });
-            Answer::Trunk(parent, reply.ok())
-        }
-        Request::Report(report, segments) => {
-            debug!("reporting {:?} for {:?}", report.status, report.ports);
-            let (ports, none) = (report.ports.as_slice(), [].as_slice());
-            let (up, down) =
-                if report.status == Status::Down { (none, ports) } else { (ports, none) };
-            let failed = match plugin
-                .update_device_list(up, down, report.status == Status::UpAndRefresh)
-                .await
-            {
-                Ok(reply) => {
-                    let failed = [reply.failed_up, reply.failed_down].concat();
-                    for port in &failed {
-                        warn!(
-                            "the server could not set the status of port {port}; it will be sent again"
-                        );
-                    }
-                    failed
-                }
-                Err(error) => {
-                    warn!(
-                        "cannot report the status of {} ports, and will try again: {error}",
-                        ports.len()
-                    );
-                    ports.to_vec()
-                }
-            };
-            Answer::Report { report, segments, failed }
         }
     }
 }

@@ -1,0 +1,73 @@
+//! Noticing that the node in use is cut off from its cluster.
+//!
+//! Such a node goes on answering heartbeats, but delivers nothing, and may stay deaf after the
+//! partition has healed. What it cannot do is change the cluster's records, which takes a majority.
+//! If it has gone on as a cluster of its own, it can, but then no server reads its queues.
+
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use lapin::Connection;
+use lapin::protocol::constants::REPLY_SUCCESS;
+use tokio::time::{sleep, timeout};
+
+use super::declare::{Declarer, short};
+use super::link::Link;
+use super::{ConnectionState, Shared, dial};
+use crate::Error;
+use crate::retry::pause_after;
+use crate::settings::Broker;
+
+const INTERVAL: Duration = Duration::from_secs(20);
+/// A sound node answers in milliseconds, or in seconds while its cluster elects a leader.
+const PATIENCE: Duration = Duration::from_secs(6);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Every broker has it, and nothing of Neutron's sends to it.
+const EXCHANGE: &str = "amq.direct";
+
+/// Returns, with a broker that works, once the link's node does not.
+///
+/// A cluster that is slow or has no majority is so on every node. Moving would gain nothing then,
+/// and would have a whole cloud's agents pull their state at once.
+pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Broker {
+    // A broker that has blocked us reads nothing from us.
+    let is_stuck = async || {
+        !matches!(timeout(PATIENCE, probe(&link.connection, link)).await, Ok(Ok(())))
+            && *shared.state.borrow() != ConnectionState::Blocked
+    };
+    loop {
+        sleep(INTERVAL.mul_f64(1.0 - fastrand::f64() / 4.0)).await;
+        let mut rounds = 0;
+        while is_stuck().await {
+            // The address in use is tried too, as it may be a load balancer's.
+            let trials = shared.settings.url.brokers.iter().map(|broker| {
+                Box::pin(async move {
+                    let (connection, _socket) = dial::dial(&shared.settings, broker).await?;
+                    let outcome = probe(&connection, link).await;
+                    let _ = connection.close(REPLY_SUCCESS, "OK".into()).await;
+                    outcome.map(|()| broker)
+                })
+            });
+            if let Ok(Ok((broker, _))) = timeout(PATIENCE, select_ok(trials)).await
+                && is_stuck().await
+            {
+                return broker;
+            }
+            rounds += 1;
+            sleep(PATIENCE + pause_after(rounds, LONGEST_PAUSE)).await;
+        }
+    }
+}
+
+/// Whether a connection's node could do what is asked of `link`.
+async fn probe(connection: &Connection, link: &Link) -> Result<(), Error> {
+    let (mut declarer, queue) = (Declarer::new(connection), short(link.reply_queue())?);
+    let (options, arguments) = Default::default();
+    // The binding carries nothing, and goes when the queue does. A refusal is an answer too.
+    let channel = declarer.channel().await?;
+    let _ = channel.queue_bind(queue.clone(), EXCHANGE.into(), queue, options, arguments).await;
+    match link.unanswered() {
+        Some(topic) if declarer.consumers(&topic).await? == 0 => Err(Error::NoServer(topic)),
+        _ => declarer.channel().await.map(drop),
+    }
+}

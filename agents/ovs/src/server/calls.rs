@@ -1,0 +1,104 @@
+//! Carries out the host's requests, and logs their failures.
+
+use agent_rpc::PluginClient;
+use serde_json::json;
+use tracing::{debug, warn};
+
+use crate::host::{Answer, Request, Status, TrunkCall, TrunkReply};
+
+pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) -> Answer {
+    match request {
+        Request::Pull(request) => {
+            let result = plugin.pull(&request).await;
+            Answer::Pull(request, result)
+        }
+        Request::TunnelSync(kind, local_ip) => {
+            let reply = plugin.tunnel_sync(local_ip, kind).await;
+            let reply = reply.inspect_err(|error| {
+                warn!("cannot register the {kind} endpoint, and will try again: {error}")
+            });
+            Answer::TunnelSync(
+                kind,
+                reply
+                    .ok()
+                    .map(|all| all.into_iter().map(|peer| (peer.ip_address, peer.host)).collect()),
+            )
+        }
+        Request::Compare(comparison) => {
+            let result = plugin.compare(&comparison).await.inspect_err(cannot_compare);
+            Answer::Compare(comparison, result)
+        }
+        Request::Neighbours(networks, period) => {
+            let ports = plugin.changed_ports(&networks, period).await.inspect_err(cannot_compare);
+            Answer::Neighbours(ports.map(|ports| ports.items).unwrap_or_default())
+        }
+        Request::RollCall => {
+            let filters = json!({"binding:host_id": [host], "status": ["ACTIVE"]});
+            let ports = plugin.ports(&filters).await.inspect_err(cannot_compare);
+            Answer::RollCall(ports.ok().map(|ports| ports.items))
+        }
+        Request::DvrMacs => {
+            // The first call allocates our address, and only then does the list have it.
+            let fetch = async {
+                Ok::<_, agent_rpc::Error>((plugin.dvr_mac().await?, plugin.dvr_macs().await?))
+            };
+            let reply = fetch.await.inspect_err(|error| {
+                warn!("cannot fetch the DVR MAC addresses, and will try again: {error}")
+            });
+            Answer::DvrMacs(reply.ok().map(|(own, all)| {
+                (own.mac_address, all.iter().map(|host| host.mac_address).collect())
+            }))
+        }
+        Request::Trunk(parent, call) => {
+            let reply = match call {
+                TrunkCall::Fetch => plugin.trunk_of(parent).await.map(TrunkReply::Fetched),
+                TrunkCall::Bind(subport) => {
+                    let id = subport.port_id;
+                    plugin.update_subport_bindings(&[subport]).await.map(|bound| {
+                        TrunkReply::Bound(id, bound.values().any(|ports| !ports.items.is_empty()))
+                    })
+                }
+                TrunkCall::SetStatus(id, status) => {
+                    let reply = plugin.update_trunk_status(id, status).await;
+                    reply.map(|()| TrunkReply::StatusSet(status))
+                }
+            };
+            let reply = reply.inspect_err(|error| {
+                warn!("a call for the trunk of port {parent} failed, and will be repeated: {error}")
+            });
+            Answer::Trunk(parent, reply.ok())
+        }
+        Request::Report(report, segments) => {
+            debug!("reporting {:?} for {:?}", report.status, report.ports);
+            let (ports, none) = (report.ports.as_slice(), [].as_slice());
+            let (up, down) =
+                if report.status == Status::Down { (none, ports) } else { (ports, none) };
+            let failed = match plugin
+                .update_device_list(up, down, report.status == Status::UpAndRefresh)
+                .await
+            {
+                Ok(reply) => {
+                    let failed = [reply.failed_up, reply.failed_down].concat();
+                    for port in &failed {
+                        warn!(
+                            "the server could not set the status of port {port}; it will be sent again"
+                        );
+                    }
+                    failed
+                }
+                Err(error) => {
+                    warn!(
+                        "cannot report the status of {} ports, and will try again: {error}",
+                        ports.len()
+                    );
+                    ports.to_vec()
+                }
+            };
+            Answer::Report { report, segments, failed }
+        }
+    }
+}
+
+fn cannot_compare(error: &agent_rpc::Error) {
+    warn!("cannot compare this host's state with the server's, and will try again: {error}");
+}
