@@ -22,12 +22,12 @@ mod systemd;
 mod wait;
 pub mod wire;
 
-pub use cloud::{Agent, Cloud, Controller, Host, Network, Vm, id};
+pub use cloud::{Agent, Cloud, Cluster, Controller, Host, Instance, Network, Nova, Vm, id};
 pub use datapath::Datapath;
 pub use flow_watch::{FlowWatch, is_learned};
 pub use guest::{Guest, Lease};
 pub use ini::Ini;
-pub use machine::run_on_kernel;
+pub use machine::{is_emulated, run_on_kernel};
 pub use namespace::{Netns, Shell, quote};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, inside_node};

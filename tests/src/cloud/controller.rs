@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::relay::{Request, Wanted};
 use super::remote::Remote;
-use super::{api, slot};
+use super::{Cluster, api, slot};
 use crate::ini::Ini;
 use crate::namespace::quote;
 use crate::node::Node;
@@ -29,6 +29,7 @@ const IDENTITY: &str = "/run/lab/controller";
 /// address and management bridge, and passes on connections and queries.
 pub struct Controller {
     remote: Option<Remote>,
+    cluster: Option<Cluster>,
     node: Node,
 }
 
@@ -51,8 +52,19 @@ impl Controller {
     /// Starts a controller. The server and every agent read `common`; only the server reads
     /// `server`.
     pub fn start(common: &Ini, server: &Ini) -> Self {
+        Self::serve(Self::boot(common), server)
+    }
+
+    /// As [`Controller::start`], with a [`Cluster`] in place of its own broker.
+    pub(super) fn start_clustered(common: &Ini, server: &Ini) -> Self {
+        let url = Ini::new().set("DEFAULT", "transport_url", Cluster::transport_url(&[0, 1, 2]));
+        let mut this = Self::bare(&url.with(common));
+        this.cluster = Some(Cluster::start(&this.node));
+        Self::serve(this, server)
+    }
+
+    fn serve(this: Self, server: &Ini) -> Self {
         let venv = venv();
-        let this = Self::boot(common);
         let files = [
             this.common_config(),
             this.write("server.ini", this.server_options().with(server).to_string()),
@@ -61,7 +73,9 @@ impl Controller {
         let flags = format!("--config-file {} --config-file {}", files[0], files[1]);
 
         this.start_database(&flags);
-        this.wait_broker();
+        if this.cluster.is_none() {
+            this.wait_broker();
+        }
         let venv = venv.display();
         let api = match is_eventlet_server() {
             true => format!("env OS_DEFAULT__API_WORKERS=1 {venv}/bin/neutron-server {flags}"),
@@ -85,12 +99,17 @@ impl Controller {
 
     /// Makes the node and starts its broker, without waiting for that.
     pub(super) fn boot(common: &Ini) -> Self {
-        let this = Self { remote: None, node: managed_node() };
+        let this = Self::bare(common);
+        this.start_broker();
+        this
+    }
+
+    fn bare(common: &Ini) -> Self {
+        let this = Self { remote: None, cluster: None, node: managed_node() };
         fs::write(this.path(IDENTITY), this.dir().as_os_str().as_encoded_bytes())
             .expect("marking the controller");
         this.write("pid", this.pid().to_string());
         this.write("neutron.conf", common_options().with(common).to_string());
-        this.start_broker();
         this
     }
 
@@ -99,7 +118,13 @@ impl Controller {
         let node = managed_node();
         let remote = Remote::open(wanted, &node);
         node.write("neutron.conf", remote.common_config());
-        Self { remote: Some(remote), node }
+        Self { remote: Some(remote), cluster: None, node }
+    }
+
+    /// The brokers of a cloud from [`Cloud::clustered`](super::Cloud::clustered).
+    #[track_caller]
+    pub fn cluster(&self) -> &Cluster {
+        self.cluster.as_ref().expect("a clustered cloud")
     }
 
     pub(super) fn remote(&self) -> Option<&Remote> {
@@ -115,9 +140,11 @@ impl Controller {
                 .is_ok_and(|identity| Path::new(&identity) == dir)
         };
         match pid.filter(is_it) {
-            Some(pid) => {
-                Self { remote: None, node: Node::attach("controller", pid, dir.to_owned()) }
-            }
+            Some(pid) => Self {
+                remote: None,
+                cluster: None,
+                node: Node::attach("controller", pid, dir.to_owned()),
+            },
             None => panic!("no controller runs in {}: start one with `lab up`", dir.display()),
         }
     }
@@ -143,9 +170,10 @@ impl Controller {
     /// Runs `rabbitmqctl`, which costs about a second of CPU.
     #[track_caller]
     pub fn rabbitmqctl(&self, arguments: &str) -> String {
-        match &self.remote {
-            Some(remote) => remote.ask(&Request::Rabbitmqctl(arguments.to_owned())),
-            None => self.sh(&format!("{} --quiet {arguments}", self.rabbitmq("rabbitmqctl"))),
+        match (&self.remote, &self.cluster) {
+            (Some(remote), _) => remote.ask(&Request::Rabbitmqctl(arguments.to_owned())),
+            (_, Some(cluster)) => cluster.rabbitmqctl(arguments),
+            _ => self.sh(&format!("{} --quiet {arguments}", self.rabbitmq("rabbitmqctl"))),
         }
     }
 

@@ -1,8 +1,10 @@
 //! One test's share of a Neutron cloud.
 
 mod api;
+mod cluster;
 mod controller;
 mod host;
+mod nova;
 mod relay;
 mod remote;
 mod slot;
@@ -14,8 +16,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 pub use api::{Network, id};
+pub use cluster::Cluster;
 pub use controller::Controller;
 pub use host::{Agent, Host};
+pub use nova::{Instance, Nova};
 pub(crate) use relay::Relay;
 pub use vm::Vm;
 
@@ -64,6 +68,11 @@ impl Cloud {
             }),
             false => Controller::start(common, server),
         })
+    }
+
+    /// As [`Cloud::private`], on a [`Cluster`] of three brokers.
+    pub fn clustered(common: &Ini, server: &Ini) -> Self {
+        Self::on(Controller::start_clustered(common, server))
     }
 
     /// Starts a controller that has only the broker, for a caller that plays the server itself.

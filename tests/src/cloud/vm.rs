@@ -62,11 +62,7 @@ impl Vm {
 
     /// The `ovs-vsctl` commands that plug it into `bridge`, for use in a larger transaction.
     pub fn plug_commands(&self, bridge: &str) -> String {
-        let (name, id, mac) = (&self.ovs_port, self.id(), self.mac());
-        format!(
-            "-- add-port {bridge} {name} -- set Interface {name} external_ids:iface-id={id} \
-             external_ids:attached-mac={mac} external_ids:iface-status=active"
-        )
+        plug_commands(bridge, &self.ovs_port, &self.port)
     }
 
     /// Plugs it into `br-int` with no tag, as os-vif does by default.
@@ -92,6 +88,15 @@ impl Vm {
     fn vsctl(&self, commands: &str) {
         self.host.sh(&format!("ovs-vsctl --timeout=60 {commands}"));
     }
+}
+
+pub(super) fn plug_commands(bridge: &str, name: &str, port: &Value) -> String {
+    let (id, mac) = (id(port), &port["mac_address"]);
+    let mac = mac.as_str().expect("a port with a MAC address");
+    format!(
+        "-- add-port {bridge} {name} -- set Interface {name} external_ids:iface-id={id} \
+         external_ids:attached-mac={mac} external_ids:iface-status=active"
+    )
 }
 
 impl Deref for Vm {
