@@ -25,6 +25,13 @@ build() {
     lab=${CARGO_TARGET_DIR:-target}/debug/lab
 }
 
+# Packs the programs that were just built, for the tests that install them.
+package_for_tests() {
+    local folder=${lab%/*}
+    rm -rf "$folder/packages"
+    scripts/package --prebuilt "$folder" --output "$folder/packages" "$@" >/dev/null
+}
+
 cargo_test=(cargo test --locked --workspace --features neutron-lab/lab)
 
 # Builds the tests and runs them beside one controller. Arguments go to `cargo test`.
@@ -32,6 +39,7 @@ test_in_lab() {
     build --bins --tests --features neutron-lab/lab
     # This also builds the examples, which some tests run.
     "${cargo_test[@]}" --no-run
+    if [[ " $* " != *" --test"[\ =]* || $* == *packaging* ]]; then package_for_tests; fi
 
     # Lab tests mostly wait, so more of them run at once than there are cores. Past a few, though,
     # they only queue for the one Neutron server.
@@ -41,11 +49,13 @@ test_in_lab() {
 }
 
 # As `test_in_lab`, on the kernel datapath. Unless the arguments name suites, it runs those that
-# send packets. It uses the controller of `lab up`, if there is one.
+# send packets, and the one that needs systemd. It uses the controller of `lab up`, if there is one.
 test_on_kernel() {
     local runner controller=()
-    [[ " $* " == *" --test"[\ =]* ]] || set -- --test={kernel,firewall,l2,features,cloud} "$@"
-    build --bin={lab,ovs-agent,ovs-cleanup,dhcp-agent} --examples --features neutron-lab/lab
+    [[ " $* " == *" --test"[\ =]* ]] || set -- --test={kernel,firewall,l2,features,cloud,systemd} "$@"
+    build --bin={lab,ovs-agent,ovs-cleanup,dhcp-agent,write-manuals} --examples \
+        --features neutron-lab/lab
+    if [[ $* == *systemd* ]]; then package_for_tests --format deb; fi
     runner="target.'cfg(all())'.runner = ['$(realpath "$lab")', 'kernel', '--']"
     # This crate has a `firewall` suite too, which sends no packet.
     set -- --exclude agent-pipeline "$@"

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::ops::Deref;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,8 @@ use crate::scratch::Scratch;
 use crate::wait::{eventually, poll};
 
 /// The node's first process. It reaps orphans until its standard input closes, which happens
-/// however its owner ends, and the kernel then kills everything else in the PID namespace.
+/// however its owner ends, and the kernel then kills everything else in the PID namespace. A line
+/// that comes before then is a command that takes over the job.
 const INIT: &str = r#"
 hostname "$NODE"
 ip link set lo up
@@ -37,7 +38,7 @@ done
 printf '#!/bin/sh\nif [ "$1" = bound ]; then /usr/bin/env; fi\n' > /run/lab/print-lease
 chmod +x /run/lab/print-lease
 echo ready
-cat > /dev/null
+eval "$(head --lines 1)"
 exit
 "#;
 
@@ -154,6 +155,12 @@ impl Node {
         other.sh(&format!(
             "echo 1 > /proc/sys/net/ipv6/conf/{far}/disable_ipv6; ip link set {far} up"
         ));
+    }
+
+    /// Has the node's first process run one line of shell.
+    pub(crate) fn tell_init(&self, line: &str) {
+        let input = self.0.owned.as_ref().and_then(|(holder, _)| holder.stdin.as_ref());
+        writeln!(input.expect("a node of this process"), "{line}").expect("writing to the node");
     }
 
     /// Keeps this node's logs, and those beside them, as a panic would.

@@ -55,6 +55,16 @@ impl Settings {
         crate::transport::tls::connector(&self.clone().resolve()?.rabbit).map(drop)
     }
 
+    /// The same, for a tool that runs beside the daemon that these settings are for.
+    ///
+    /// Under `use_queue_manager` both would read one reply queue, and each get half of the replies.
+    #[must_use]
+    pub fn with_own_queues(mut self) -> Self {
+        self.rabbit.use_queue_manager = false;
+        self.url.options.retain(|(name, _)| name != "use_queue_manager");
+        self
+    }
+
     /// Applies the URL's options, and refuses what cannot work.
     pub(crate) fn resolve(mut self) -> Result<Self, SettingsError> {
         for (name, value) in &self.url.options {

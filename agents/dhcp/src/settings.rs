@@ -154,10 +154,18 @@ pub struct Settings {
 impl Settings {
     /// Reads and checks the options of [`PROGRAM`].
     pub fn read(config: &Config) -> Result<Self, ConfigError> {
-        let common: CommonOptions = config.read()?;
-        let switch: OvsdbOptions = config.read()?;
-        let agent: AgentOptions = config.read()?;
-        agent.check(config)?;
+        let (common, switch) = (config.read::<CommonOptions>(), config.read::<OvsdbOptions>());
+        let agent = config.read::<AgentOptions>().and_then(|it| it.check(config).map(|()| it));
+        let (broker, ovsdb) = (agent_runtime::broker_settings(config), OvsdbSettings::read(config));
+        ConfigError::all([
+            common.as_ref().err(),
+            agent.as_ref().err(),
+            config.read::<DnsmasqOptions>().as_ref().err(),
+            config.read::<MetadataOptions>().as_ref().err(),
+            broker.as_ref().err(),
+            ovsdb.as_ref().err(),
+        ])?;
+        let (common, switch, agent) = (common?, switch?, agent?);
 
         let state_path = full_path(config, "state_path", common.state_path.clone())?;
         let mut driver = dhcp_driver::Settings::new(common.host.as_str(), state_path);
@@ -179,8 +187,8 @@ impl Settings {
                 resync_throttle: agent.resync_throttle,
                 parallel: agent.num_sync_threads,
             },
-            broker: agent_runtime::broker_settings(config)?,
-            ovsdb: OvsdbSettings::read(config)?,
+            broker: broker?,
+            ovsdb: ovsdb?,
             common,
             driver,
             admin: Endpoints::read(config)?,
@@ -205,13 +213,11 @@ impl AgentOptions {
                 &["respawn"],
             ),
         ];
-        for (group, name, value, supported) in choices {
-            if !supported.contains(&value.as_str()) {
-                let value = value.lines().next().unwrap_or_default();
-                let problem = format!("{value:?} is not supported; use {}", supported[0]);
-                return Err(config.error(group, name, problem));
-            }
-        }
+        ConfigError::all(choices.map(|(group, name, value, supported)| {
+            let shown = value.lines().next().unwrap_or_default();
+            let problem = format!("{shown:?} is not supported; use {}", supported[0]);
+            (!supported.contains(&value.as_str())).then(|| config.error(group, name, problem))
+        }))?;
         if self.resync_interval.is_zero() {
             return Err(config.error("DEFAULT", "resync_interval", "it must be more than 0"));
         }

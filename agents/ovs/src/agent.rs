@@ -83,8 +83,7 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
         failure: None,
         is_stalled: false,
     };
-    agent.run(daemon).await;
-    Ok(())
+    agent.run(daemon).await
 }
 
 struct Agent {
@@ -102,7 +101,7 @@ struct Agent {
 }
 
 impl Agent {
-    async fn run(mut self, daemon: &Daemon) {
+    async fn run(mut self, daemon: &Daemon) -> Result<(), Error> {
         let mut watchdog = daemon.watchdog();
         let mut iptables_check = tokio::time::interval(IPTABLES_CHECK_INTERVAL);
         iptables_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -115,7 +114,7 @@ impl Agent {
             self.is_due |= host.absorb(now) || self.retry.has_failed() && self.retry.is_ready(now);
             self.server.start_calls(host);
             if std::mem::take(&mut self.is_due) {
-                self.pass().await;
+                self.pass().await?;
                 self.server.start_calls(&mut self.reconciler.host);
             }
             if self.reconciler.host.is_synced() && !std::mem::replace(&mut is_ready, true) {
@@ -137,11 +136,11 @@ impl Agent {
                 () = watchdog.feed() => {}
                 _ = self.polling.wait() => self.is_due = true,
                 () = switch.changed() => self.is_due = true,
-                _ = iptables_check.tick() => self.is_due |= self.reconciler.recheck_iptables().await.is_some(),
+                _ = iptables_check.tick() => self.is_due |= self.reconciler.recheck_iptables().await,
                 _ = iptables_tending.tick(), if needs_tending => self.is_due |= self.reconciler.tend_iptables().await,
                 errand = self.operator.next() => {
                     let failure = self.failure.as_deref();
-                    self.is_due |= self.operator.answer(errand, &mut self.reconciler, &self.server, failure).await;
+                    self.operator.answer(errand, &self.reconciler, &self.server, failure).await;
                 }
                 () = self.server.listen(host) => {}
                 () = sleep_until(deadline) => {}
@@ -150,9 +149,11 @@ impl Agent {
             self.is_due |= self.server.has_answered() != has_answered;
         }
         self.reconciler.stop().await;
+        Ok(())
     }
 
-    async fn pass(&mut self) {
+    /// It fails only if the agent must not go on.
+    async fn pass(&mut self) -> Result<(), Error> {
         self.report_state();
         // The loop takes this back, unless the pass hangs.
         self.server
@@ -168,6 +169,7 @@ impl Agent {
                 self.retry.reset();
                 self.failure = None;
             }
+            Err(error @ Error::WouldUnfilter { .. }) => return Err(error),
             Err(error) => {
                 let cause = Causes(&error).to_string();
                 if self.failure.as_ref() != Some(&cause) {
@@ -179,6 +181,7 @@ impl Agent {
             }
         }
         self.report_state();
+        Ok(())
     }
 
     /// Before the first sync, keeps the server at work while the switch is waited for.

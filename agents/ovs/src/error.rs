@@ -39,6 +39,16 @@ pub enum Error {
     /// No interface has the tunnel endpoint's address.
     #[error("[ovs] local_ip: no interface has the address {0}")]
     LocalIp(IpAddr),
+    /// The host has filtered ports, and the files name no firewall driver.
+    #[error(
+        "[securitygroup] firewall_driver is not set, which would take the filters off {ports} ports; \
+         name their driver, or write noop"
+    )]
+    #[non_exhaustive]
+    WouldUnfilter {
+        /// How many ports are filtered now.
+        ports: usize,
+    },
     /// The host's addresses could not be listed.
     #[error("cannot list this host's addresses")]
     Addresses(#[source] io::Error),

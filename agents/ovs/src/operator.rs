@@ -55,14 +55,14 @@ impl Operator {
         }
     }
 
-    /// Returns whether a pass is due. `failure` is why the last one failed.
+    /// It changes nothing. `failure` is why the last pass failed.
     pub(crate) async fn answer(
         &mut self,
         errand: Errand,
-        reconciler: &mut Reconciler,
+        reconciler: &Reconciler,
         server: &Server,
         failure: Option<&str>,
-    ) -> bool {
+    ) {
         let host = &reconciler.host;
         match errand {
             Errand::Call(Call::Status(responder)) => {
@@ -105,17 +105,14 @@ impl Operator {
                 )));
             }
             Errand::Explain(question, Ok(fetched), responder) => {
-                let iptables = reconciler.recheck_iptables().await;
                 let mut differences = reconciler.switch.faults();
                 differences.extend(failure.map(|cause| {
                     format!("the switch may differ from what the agent wants: {cause}")
                 }));
-                differences.extend(iptables.clone().flatten());
+                differences.extend(reconciler.inspect_iptables().await);
                 responder.send(reconciler.host.explain(&question, &fetched, differences));
-                return iptables.is_some();
             }
         }
-        false
     }
 
     fn status(

@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use agent_pipeline::dvr::Routing;
-use agent_pipeline::firewall;
+use agent_pipeline::firewall::{self, iptables::Filters};
 use agent_pipeline::physical;
 use agent_pipeline::tables::{COOKIE, REG_VLAN, int};
 use agent_runtime::Causes;
 use neutron_types::LocalVlan;
 use ovs_lib::control::Control;
-use ovs_lib::flow::{FlowFilter, FlowMod, Match, OfPort};
+use ovs_lib::flow::{Flow, FlowFilter, FlowMod, Match, OfPort};
 use ovs_lib::openflow;
 use ovs_lib::ovsdb::{Batch, Replica};
 use tracing::{info, warn};
@@ -44,6 +44,8 @@ pub(crate) struct Reconciler {
     /// Why it could not be tended last time, so that a lasting failure is logged once.
     tending_fault: Option<String>,
     must_wipe: PerBridge<bool>,
+    /// Whether no driver is named, and the host has yet to be found free of filtered ports.
+    may_unfilter: bool,
     /// Whether a pass that was cut short, perhaps an earlier process's, may have left a VIF muted.
     may_be_muted: bool,
     /// Whether this pass has changed anything.
@@ -75,6 +77,7 @@ impl Reconciler {
             is_iptables_adopted: false,
             tending_fault: None,
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
+            may_unfilter: settings.is_unfiltered_by_default,
             may_be_muted: true,
             host,
             layout,
@@ -134,6 +137,9 @@ impl Reconciler {
                 warn!("a VIF may be left with no-forward set: {}", Causes(&error));
             }
         }
+        if let Err(error) = self.switch.restore_controllers().await {
+            warn!("a bridge may be left with no primary controller: {}", Causes(&error));
+        }
         self.switch.conntrack.stop().await;
     }
 
@@ -166,24 +172,34 @@ impl Reconciler {
                 self.instruments.refusals.record(network, count);
             }
         }
-        findings.needs_recheck && self.recheck_iptables().await.is_some()
+        findings.needs_recheck && self.recheck_iptables().await
     }
 
-    /// Puts right what others have done to iptables.
-    ///
-    /// If it looked, any port may have gained or lost its protection, and it returns what was wrong.
-    pub(crate) async fn recheck_iptables(&mut self) -> Option<Option<String>> {
-        let hybrid = self.is_iptables_adopted.then_some(&mut self.hybrid)?;
-        let fault = match hybrid.recheck(self.host.policy()).await {
-            Ok(false) => return Some(None),
+    /// Puts right what others have done to iptables. Returns whether it looked, in which case any
+    /// port may have gained or lost its protection.
+    pub(crate) async fn recheck_iptables(&mut self) -> bool {
+        if !self.is_iptables_adopted {
+            return false;
+        }
+        match self.hybrid.recheck(self.host.policy()).await {
+            Ok(false) => {}
             Ok(true) => {
                 self.instruments.repairs.add("iptables", 1);
-                "repaired iptables rules or ipsets that were deleted or altered".into()
+                warn!("repaired iptables rules or ipsets that were deleted or altered");
             }
-            Err(error) => format!("cannot check iptables: {}", Causes(&error)),
-        };
-        warn!("{fault}");
-        Some(Some(fault))
+            Err(error) => warn!("cannot check iptables: {}", Causes(&error)),
+        }
+        true
+    }
+
+    /// How iptables differs from what the agent wants, if it does. Nothing is changed.
+    pub(crate) async fn inspect_iptables(&self) -> Option<String> {
+        match self.is_iptables_adopted.then_some(&self.hybrid)?.differs(self.host.policy()).await {
+            Ok(differs) => {
+                differs.then(|| "iptables rules or ipsets were deleted or altered".into())
+            }
+            Err(error) => Some(format!("cannot check iptables: {}", Causes(&error))),
+        }
     }
 
     async fn round(&mut self, has_heard: bool) -> Result<Progress, Error> {
@@ -259,6 +275,11 @@ impl Reconciler {
         topology: &Topology,
         has_heard: bool,
     ) -> Result<bool, Error> {
+        if self.may_unfilter {
+            let (flows, chains) = self.present_filters().await?;
+            self.host.refuse_to_unfilter(&flows, |port| chains.contains(port))?;
+            self.may_unfilter = false;
+        }
         let mut can_read_tunnels = true;
         for (id, bridge) in self.layout.bridges.iter() {
             let writer = &self.switch.writers[id];
@@ -296,20 +317,20 @@ impl Reconciler {
             None => Vec::new(),
         };
         self.host.inherit_learning(topology, &tunnel_flows);
-        self.keep_drivers().await?;
+        let (flows, chains) = self.present_filters().await?;
+        self.host.keep_drivers(&flows, |port| chains.contains(port));
         self.host.adopt(replica, topology, &tunnel_flows);
         info!("the first sync is complete, with {} ports", self.host.port_count());
         Ok(true)
     }
 
-    async fn keep_drivers(&mut self) -> Result<(), Error> {
+    /// The flows and chains that lead ports into their filters, whichever agent wrote them.
+    async fn present_filters(&mut self) -> Result<(Vec<Flow>, Filters), Error> {
         let (id, entries) = (BridgeId::INTEGRATION, FlowFilter::all().table(int::DISPATCH));
         let dump = async { self.switch.writers[id].connection()?.dump_flows(&entries).await };
         let flows = dump.await.map_err(self.failed(id))?;
         let chains = self.hybrid.look(self.host.policy().settings()).await;
-        let chains = chains.map_err(|error| Error::Iptables(error.into()))?;
-        self.host.keep_drivers(&flows, |port| chains.contains(port));
-        Ok(())
+        Ok((flows, chains.map_err(|error| Error::Iptables(error.into()))?))
     }
 
     async fn write_iptables(&mut self, changes: &firewall::Changes) -> Result<(), Error> {

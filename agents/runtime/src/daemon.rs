@@ -123,8 +123,7 @@ pub fn run<Settings, E: Into<AnyError>>(
     settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
     main: impl AsyncFnOnce(Settings, Daemon) -> Result<(), E>,
 ) -> ExitCode {
-    let started = Config::load(program, args).and_then(|config| {
-        let settings = settings(&config)?;
+    let started = Config::load_settings(program, args, settings).and_then(|(config, settings)| {
         let logger = Logger::install(&config)?;
         info!("{} {} is starting", program.name, env!("CARGO_PKG_VERSION"));
         config.warnings().iter().for_each(|warning| warn!("{warning}"));

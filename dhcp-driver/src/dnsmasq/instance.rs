@@ -7,20 +7,15 @@ use std::time::Duration;
 use neutron_types::NetworkId;
 use tokio::time::sleep;
 use tracing::warn;
-use uuid::Uuid;
 
 use super::arguments::{self, Coverage, Pool};
 use super::leases::{self, Lease, Reassigned};
-use super::{Running, file};
+use super::provenance::Provenance;
+use super::{Running, file, log};
 use crate::host::{Namespace, files};
 use crate::process::{Daemon, Invocation, Process, Program, Respawn, Unrest};
 use crate::scope::Slot;
 use crate::{Error, Settings};
-
-/// Carries a digest of `dnsmasq_config_file` in dnsmasq's own environment. Container deployments
-/// copy that file anew at each start, so its times alone would call for needless restarts.
-/// It is set even if there is no such file, and so marks a dnsmasq that this driver started.
-const DIGEST_VARIABLE: &str = "DNSMASQ_CONFIG_DIGEST";
 
 /// The pauses between looks for a RELEASE's effect. A busy kernel delivers even a local packet late.
 const RELEASE_PAUSES_MS: [u64; 5] = [0, 2, 20, 100, 400];
@@ -103,17 +98,15 @@ impl Instance {
         Ok(false)
     }
 
-    fn config_digest(&self) -> String {
-        let path = self.settings.dnsmasq.config_file.as_ref();
-        let content = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        Uuid::new_v5(&Uuid::nil(), &content).to_string()
+    pub(super) fn provenance(&self) -> Provenance<'_> {
+        Provenance::new(&self.directory, self.settings.dnsmasq.config_file.as_deref())
     }
 
     /// Whether the tables have changed under a dnsmasq whose agent keeps no [`file::UNREAD`].
     pub(super) fn may_be_behind(&self, process: &Process) -> bool {
         let changed =
             |name: &&str| files::changed_at(&self.directory.join(name)) > process.started_at();
-        process.variable(DIGEST_VARIABLE).is_none()
+        self.provenance().recorded(process).is_none()
             && [file::HOST, file::ADDN_HOSTS, file::OPTS].iter().any(changed)
     }
 
@@ -135,18 +128,27 @@ impl Instance {
         (!self.directory.join(file::LEASES).exists()).then_some("its lease file is gone")
     }
 
-    pub(super) fn config_changed_since(&self, process: &Process) -> bool {
-        let Some(path) = &self.settings.dnsmasq.config_file else { return false };
-        match process.variable(DIGEST_VARIABLE) {
-            Some(digest) => digest != self.config_digest(),
-            None => files::changed_at(path) > process.started_at(),
-        }
+    /// Asks dnsmasq whether it would accept the arguments and the configuration file.
+    ///
+    /// A wrapper is no use for that: it cannot start a second container for the namespace, and
+    /// does not wait for the answer.
+    pub(super) async fn rehearse(&self, namespace: &Namespace) -> Result<(), Error> {
+        let Some(program) = Program::Dnsmasq.unwrapped() else {
+            let wrapped = Program::Dnsmasq.is_wrapped().then_some(());
+            return wrapped.ok_or_else(|| Error::process(self.name(), "is not installed"));
+        };
+        let args = ["--test"].into_iter().chain(self.daemon.args.iter().map(String::as_str));
+        Invocation::new(program, args).run(Some(namespace)).await
     }
 
-    /// Asks dnsmasq whether it would accept the arguments and the configuration file.
-    pub(super) async fn rehearse(&self, namespace: &Namespace) -> Result<(), Error> {
-        let args = ["--test"].into_iter().chain(self.daemon.args.iter().map(String::as_str));
-        Invocation::new(Program::Dnsmasq.name(), args).run(Some(namespace)).await
+    /// dnsmasq says itself what is wrong with a log or a configuration file that we cannot help.
+    fn claim_logs(&self) {
+        let config_file = self.settings.dnsmasq.config_file.as_deref();
+        let config = config_file.and_then(|it| files::read(it).ok()?).unwrap_or_default();
+        let options = config.lines().chain(self.daemon.args.iter().map(String::as_str));
+        for path in log::named_in(options) {
+            log::claim(&path).unwrap_or_else(|error| warn!("{error}"));
+        }
     }
 
     /// Starts dnsmasq on the files as they are, less the leases that have ended.
@@ -160,8 +162,10 @@ impl Instance {
         if let Err(error) = stored.or_else(|_| store()) {
             warn!("starting dnsmasq with the leases that it had: {error}");
         }
-        let digest = Some((DIGEST_VARIABLE, self.config_digest()));
-        let process = self.daemon.start(namespace, digest).await?;
+        self.claim_logs();
+        let digest = self.provenance().digest();
+        let process = self.daemon.start(namespace).await?;
+        self.provenance().record(&process, &digest);
         if process.at_rest(|| ()).await == Err(Unrest::Lost) {
             return Err(Error::process(self.name(), "died while reading its files"));
         }

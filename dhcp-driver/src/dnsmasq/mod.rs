@@ -7,7 +7,9 @@ pub mod fuzzing;
 mod hosts;
 mod instance;
 mod leases;
+mod log;
 mod options;
+mod provenance;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -33,6 +35,8 @@ pub(crate) mod file {
     /// Present until dnsmasq has read the files as they are, and let go of the leases that ended.
     /// It holds a [`Reassigned`](super::leases::Reassigned).
     pub(super) const UNREAD: &str = ".unread";
+    /// dnsmasq's pid, its start in milliseconds after boot, and a digest of its configuration file.
+    pub(super) const STARTED: &str = ".started";
 }
 
 /// The files that dnsmasq reads again on SIGHUP.

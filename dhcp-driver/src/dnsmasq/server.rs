@@ -63,6 +63,10 @@ impl Server {
                 // Its agent may have been stopped short of SIGHUP. An empty mark fits a full disk.
                 files::replace(&self.unread(), "")?;
             }
+            let provenance = self.instance.provenance();
+            if provenance.recorded(&process).is_none() && !provenance.has_changed_since(&process) {
+                provenance.record(&process, &provenance.digest());
+            }
             *running = Some(pass.supervisor.watch(self.instance.clone(), process));
         }
         Ok(())
@@ -144,7 +148,7 @@ impl Server {
         let is_elsewhere = namespace.is_none_or(|it| it.id() != process.namespace);
         let reason = reason
             .or(is_elsewhere.then_some(ELSEWHERE))
-            .or(instance.config_changed_since(&process).then_some(RECONFIGURED))
+            .or(instance.provenance().has_changed_since(&process).then_some(RECONFIGURED))
             .or_else(|| instance.mismatch_of(process.arguments()));
         if let Some(reason) = reason {
             return Ok(Some(format!("dnsmasq would be restarted: {reason}")));
@@ -197,7 +201,9 @@ impl Server {
             Some("that was asked for")
         } else if process.namespace != pass.namespace.id() {
             Some(ELSEWHERE)
-        } else if pass.care == Care::Inspect && self.instance.config_changed_since(&process) {
+        } else if pass.care == Care::Inspect
+            && self.instance.provenance().has_changed_since(&process)
+        {
             Some(RECONFIGURED)
         } else if first.is_some_and(|it| it.started_after_boot() > process.started_after_boot()) {
             // Linux tries the newest socket on a shared port first, and the first server's is

@@ -93,6 +93,18 @@ pub(crate) fn changed_at(path: &Path) -> Option<SystemTime> {
     Some(SystemTime::UNIX_EPOCH + Duration::new(seconds, nanos))
 }
 
+/// Whether two paths lead to one file.
+pub(crate) fn are_same(one: &Path, other: &Path) -> bool {
+    let identity = |path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+    identity(one) == identity(other)
+}
+
+/// Whether a daemon that we start may write there. Unless we are root, it lacks our `DAC_OVERRIDE`,
+/// and so does the check that `access` makes.
+pub(crate) fn is_writable_unaided(path: &Path) -> bool {
+    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
 /// The names in a directory, or none if there is no such directory.
 pub(crate) fn list(path: &Path) -> Result<Vec<String>, Error> {
     let names = || -> io::Result<_> {

@@ -33,7 +33,7 @@ impl Instance {
 
     async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
         namespace.enter(set_sysctls).await?;
-        self.daemon.start(namespace, None).await
+        self.daemon.start(namespace).await
     }
 }
 
@@ -196,7 +196,7 @@ impl Proxies {
         remove_files(&own)
     }
 
-    /// The proxies in a namespace, other than `own`.
+    /// The proxies in a namespace, other than `own` and the worker that it has under a wrapper.
     async fn strays(
         &self,
         namespace: &Namespace,
@@ -206,7 +206,7 @@ impl Proxies {
         let is_proxy =
             move |args: &_| Program::Haproxy.own_file(args).and_then(Path::parent) == Some(&folder);
         let mut found = Process::search(Program::Haproxy, Some(namespace.id()), is_proxy).await?;
-        found.retain(|it| own.is_none_or(|own| own.pid != it.pid));
+        found.retain(|it| own.is_none_or(|own| own.pid != it.pid && it.parent() != Some(own.pid)));
         Ok(found)
     }
 

@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 use tokio::time::{Instant, sleep};
 
+use super::invocation::{installed, is_script};
 use super::{Invocation, Process};
 use crate::Error;
 use crate::host::{Namespace, files};
@@ -26,6 +27,16 @@ impl Program {
             Self::Dnsmasq => "dnsmasq",
             Self::Haproxy => "haproxy",
         }
+    }
+
+    /// Whether its name runs a script, such as kolla's, which starts it in a side container.
+    pub(crate) fn is_wrapped(self) -> bool {
+        installed(self.name()).first().is_some_and(|it| is_script(it))
+    }
+
+    /// The program itself, behind any wrappers.
+    pub(crate) fn unwrapped(self) -> Option<PathBuf> {
+        installed(self.name()).into_iter().find(|it| !is_script(it))
     }
 
     /// The file in these arguments that no other instance uses.
@@ -92,20 +103,22 @@ impl Daemon {
         Ok(())
     }
 
-    /// Starts it, with one more variable if given. On return it has bound its sockets.
-    pub(crate) async fn start(
-        &self,
-        namespace: &Namespace,
-        variable: Option<(&'static str, String)>,
-    ) -> Result<Process, Error> {
+    /// Starts it. On return it has bound its sockets.
+    pub(crate) async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
         let name = self.program.name();
+        if let Some(folder) = self.pid_file.parent()
+            && !files::is_writable_unaided(folder)
+            && !self.program.is_wrapped()
+        {
+            let problem = format!("cannot write in {}, which is another user's", folder.display());
+            return Err(Error::process(name, problem));
+        }
         files::remove(&self.pid_file)?;
-        let invocation = Invocation::new(name, &self.args)
+        Invocation::new(name, &self.args)
             .env("PROCESS_TAG", format!("{name}-{}", self.key))
-            .inheriting(self.program.capabilities());
-        let invocation =
-            variable.into_iter().fold(invocation, |it, (name, value)| it.env(name, value));
-        invocation.run(Some(namespace)).await?;
+            .inheriting(self.program.capabilities())
+            .run(Some(namespace))
+            .await?;
 
         let start = Instant::now();
         loop {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -143,11 +143,14 @@ impl Process {
         arguments(self.pid, self.program).unwrap_or_default()
     }
 
-    pub(crate) fn variable(&self, name: &str) -> Option<String> {
-        let environment = self.detail("environ");
-        environment
-            .split('\0')
-            .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+    pub(crate) fn parent(&self) -> Option<i32> {
+        let status = self.detail("status");
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    }
+
+    /// Where we find the file that it knows by this path. A side container has mounts of its own.
+    pub(crate) fn view_of(&self, path: &Path) -> PathBuf {
+        format!("/proc/{}/root/{}", self.pid, path.display()).into()
     }
 
     /// How long after boot it started, rounded up to the kernel's 10 ms.

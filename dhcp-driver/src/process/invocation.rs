@@ -2,16 +2,16 @@
 
 use std::env;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::{CapabilitySet, configure_capability_in_ambient_set};
 use tokio::process::{Child, Command};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 use crate::host::{Namespace, aside};
@@ -22,7 +22,32 @@ const DEADLINE: Duration = Duration::from_secs(60);
 /// Searched after `PATH`, which for an unprivileged user tends to lack them.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// How Docker and Podman exit when they cannot make a container. A wrapper gives each side
+/// container its namespace's name, which the engine frees some time after the last one has ended.
+const NO_CONTAINER: i32 = 125;
+const NAME_FREED_WITHIN: Duration = Duration::from_secs(10);
+const ENGINE_PAUSE: Duration = Duration::from_millis(200);
+
+fn search_path() -> String {
+    match env::var("PATH") {
+        Ok(path) if !path.is_empty() => format!("{path}:{SYSTEM_PATH}"),
+        _ => SYSTEM_PATH.into(),
+    }
+}
+
+/// The files that have a program's name, led by the one that would be run.
+pub(super) fn installed(program: impl AsRef<Path>) -> Vec<PathBuf> {
+    let files = env::split_paths(&search_path()).map(|dir| dir.join(&program)).collect::<Vec<_>>();
+    files.into_iter().filter(|it| it.is_file()).collect()
+}
+
+pub(super) fn is_script(path: &Path) -> bool {
+    let mut magic = [0; 2];
+    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"#!"
+}
+
 /// A command with an empty environment, since ours may hold the broker's password.
+#[derive(Clone)]
 #[must_use]
 pub(crate) struct Invocation {
     program: PathBuf,
@@ -58,6 +83,21 @@ impl Invocation {
 
     /// Runs it, and fails with what it printed unless it succeeds.
     pub(crate) async fn run(self, namespace: Option<&Namespace>) -> Result<(), Error> {
+        let start = Instant::now();
+        loop {
+            let (status, said) = self.clone().run_once(namespace).await?;
+            if status.success() {
+                return Ok(());
+            }
+            if status.code() != Some(NO_CONTAINER) || start.elapsed() > NAME_FREED_WITHIN {
+                let problem = format!("ended with {status}: {}", said.trim().replace('\n', "; "));
+                return Err(Error::process(self.program.display(), problem));
+            }
+            sleep(ENGINE_PAUSE).await;
+        }
+    }
+
+    async fn run_once(self, namespace: Option<&Namespace>) -> Result<(ExitStatus, String), Error> {
         let program = self.program.display().to_string();
         let failed = |problem: String| Error::process(&program, problem);
         let spawn = move || {
@@ -74,13 +114,9 @@ impl Invocation {
             return Err(failed(format!("did not finish in {DEADLINE:?}")));
         };
         let status = status.map_err(|cause| failed(format!("cannot be waited for: {cause}")))?;
-        if status.success() {
-            return Ok(());
-        }
         let mut said = [0; 1024];
         let length = errors.read_at(&mut said, 0).unwrap_or(0);
-        let said = String::from_utf8_lossy(&said[..length]);
-        Err(failed(format!("ended with {status}: {}", said.trim().replace('\n', "; "))))
+        Ok((status, String::from_utf8_lossy(&said[..length]).into_owned()))
     }
 
     /// Must have a thread to itself, whose capabilities it lowers.
@@ -94,17 +130,12 @@ impl Invocation {
         let (input, errors) = (memory("input")?, memory("errors")?);
         input.write_all_at(self.input.as_bytes(), 0)?;
 
-        let path = match env::var("PATH") {
-            Ok(path) if !path.is_empty() => format!("{path}:{SYSTEM_PATH}"),
-            _ => SYSTEM_PATH.into(),
-        };
-        let found =
-            env::split_paths(&path).map(|dir| dir.join(&self.program)).find(|it| it.is_file());
+        let found = installed(&self.program).into_iter().next();
         let child = Command::new(found.ok_or(io::ErrorKind::NotFound)?)
             .arg0(&self.program)
             .args(&self.args)
             .env_clear()
-            .env("PATH", path)
+            .env("PATH", search_path())
             .envs(self.env.iter().cloned())
             .current_dir(Path::new("/"))
             .process_group(0)

@@ -241,6 +241,8 @@ tables! {
         target: String,
         /// Milliseconds of silence after which the switch sends an echo.
         inactivity_probe: Option<i64>,
+        /// The `type` column: `primary` or `service`. Unset is `primary`, unless the switch listens.
+        kind: Option<String>,
     }
 
     /// A quality-of-service configuration.

@@ -194,7 +194,15 @@ impl Host {
     /// Schedules a network to this host's DHCP agent. The server schedules nothing by itself.
     #[track_caller]
     pub fn serve_dhcp(&self, network: &Network) {
-        let path = format!("agents/{}/dhcp-networks", self.wait_registered(Agent::Dhcp));
+        self.wait_registered(Agent::Dhcp);
+        self.schedule(network);
+    }
+
+    /// The same, for a DHCP agent that the lab did not start.
+    #[track_caller]
+    pub fn schedule(&self, network: &Network) {
+        let agent = eventually("a DHCP agent", || self.agent_row(Agent::Dhcp, "id"));
+        let path = format!("agents/{agent}/dhcp-networks");
         self.cloud.request("POST", &path, Some(json!({"network_id": network.id})));
     }
 

@@ -65,6 +65,54 @@ fn igmp_snooping_sends_multicast_only_to_members() {
     reconfigure(&snooping.set("ovs", "igmp_flood", true).set("ovs", "igmp_flood_reports", false));
     eventually("multicast to reach the wire", || multicast_reaches(&sender, &outsider));
     eventually("reports to stop flooding", || reports() == "\"false\"");
+    assert!(!multicast_reaches(&sender, &other));
+}
+
+#[test]
+fn snooping_that_neutron_23_set_up_goes_on_flooding() {
+    for driver in ["noop", "openvswitch"] {
+        let cloud = Cloud::attach();
+        let options = crate::firewall(driver).set("ovs", "igmp_snooping_enable", true);
+        let [host] = cloud.ovs_hosts(&options);
+        let network = cloud.network("flat", CIDR);
+        let [sender, other] = [(); 2].map(|()| host.vm(&network, json!({})));
+        cloud.boot([&sender, &other]);
+        let outsider = cloud.outsider(1);
+        let floods = || [&*other, &outsider].map(|to| multicast_reaches(&sender, to));
+        assert_eq!(floods(), [false; 2]);
+
+        host.stop(Agent::Ovs.name(), Signal::SIGTERM);
+        host.vsctl(
+            "set Bridge br-int other_config:mcast-snooping-disable-flood-unregistered=false \
+             -- set Port int-br-phys1 other_config:mcast-snooping-flood=true",
+        );
+        host.start_again(Agent::Ovs.name());
+        host.boot_vm(&network, json!({}));
+        eventually("groups with no members to flood", || floods() == [true; 2]);
+
+        let options = options.set("ovs", "igmp_flood_unregistered", false);
+        host.replace_agent(Signal::SIGTERM, Agent::Ovs, &options);
+        eventually("the option to end it", || floods() == [false; 2]);
+    }
+}
+
+#[test]
+fn only_noop_takes_the_filters_off_a_host() {
+    for driver in ["openvswitch", "iptables_hybrid"] {
+        let cloud = Cloud::attach();
+        let [host] = cloud.ovs_hosts(&crate::firewall(driver));
+        let network = cloud.network("local", CIDR);
+        let closed = json!({"security_groups": []});
+        let [vm, intruder] = [closed, json!({})].map(|port| host.boot_vm(&network, port));
+
+        host.replace_agent(Signal::SIGTERM, Agent::Ovs, &crate::firewall(""));
+        assert!(!host.wait_exit(Agent::Ovs.name()).success());
+        host.wait_log(Agent::Ovs.name(), "would take the filters off 2 ports");
+        assert!(!intruder.reaches(&vm));
+
+        host.start_agent(Agent::Ovs, &crate::firewall("noop"));
+        eventually("the filters to go", || intruder.reaches(&vm));
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use neutron_lab::{Agent, Direction, Ini, Signal, eventually, is_learned, throughout};
+use neutron_lab::{Agent, Direction, Ini, Signal, Switch, eventually, is_learned, throughout};
 use serde_json::json;
 
 use crate::scene::{Scene, provoke_upstream_sweep};
@@ -139,6 +139,51 @@ fn switch_restarts_are_repaired_without_the_server(driver: &str) {
     assert_eq!(scene.tags(), tags);
 }
 
+/// This is how packages upgrade the switch.
+#[test]
+fn the_flows_that_ovs_ctl_restores_are_never_deleted() {
+    let scene = Scene::new("openvswitch");
+    let (host, intrusion) = (&scene.host, scene.intrusion());
+    // It insists on loading the kernel's module, which the userspace datapath does not use.
+    host.write("bin/modprobe", "");
+    let ovs_ctl = |command| {
+        host.sh(&format!(
+            "cd {}; chmod +x bin/*; mkdir -p openvswitch
+             PATH=$PWD/bin:$PATH OVS_RUNDIR=/run/openvswitch OVS_DBDIR=$PWD OVS_LOGDIR=$PWD \
+             OVS_SYSCONFDIR=$PWD /usr/share/openvswitch/scripts/ovs-ctl --system-id=random \
+                 --no-monitor --no-mlockall --no-record-hostname {command} &>>ovs-ctl.log",
+            host.dir().display()
+        ))
+    };
+    let flows = scene.settled_flows();
+    host.vsctl("set-manager ptcp:6640:127.0.0.1");
+    for daemon in [Switch::VSWITCHD, Switch::OVSDB] {
+        host.stop(daemon, Signal::SIGTERM);
+    }
+    ovs_ctl("start");
+    scene.wait_flows(&flows);
+
+    // The agent leaves this table alone, so the flow lasts only if none is ever deleted.
+    host.ofctl("add-flow br-int table=200,actions=drop");
+    let flows = scene.settled_flows();
+    for _ in 0..2 {
+        ovs_ctl("restart");
+        assert_eq!(host.all_flows(), flows);
+        scene.wait_forwarding();
+        assert_eq!(scene.settled_flows(), flows);
+    }
+
+    let kinds = || host.vsctl("--bare --columns type list Controller");
+    assert_eq!(kinds().split_whitespace().collect::<Vec<_>>(), ["service"; 4]);
+    host.boot_vm(&scene.network, json!({}));
+    let flows = scene.settled_flows();
+    host.stop(AGENT, Signal::SIGTERM);
+    assert!(!kinds().contains("service"));
+    assert_eq!(host.all_flows(), flows);
+    scene.wait_forwarding();
+    assert_eq!(intrusion.finish().received, 0);
+}
+
 /// Launchpad bug 1607787.
 #[test]
 fn a_frozen_agent_costs_no_flow() {
@@ -150,7 +195,7 @@ fn a_frozen_agent_costs_no_flow() {
     scene.settled_flows();
     let (traffic, watch) = (scene.traffic(), host.watch_flows());
     host.signal(AGENT, Signal::SIGSTOP);
-    host.wait_log(neutron_lab::Switch::VSWITCHD, "no response to inactivity probe");
+    host.wait_log(Switch::VSWITCHD, "no response to inactivity probe");
     // A bridge that is not secure fails open after three probe intervals.
     throughout(Duration::from_secs(4), "no flow change", || watch.changes().is_empty());
     host.signal(AGENT, Signal::SIGCONT);

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Direction, Host, Ini, Network, Signal, eventually, settled};
+use neutron_lab::{Agent, Cloud, Direction, Host, Ini, Network, Signal, eventually, id, settled};
 use serde_json::json;
 
-use crate::{Tool, dhcp_network, mentions};
+use crate::{Tool, dhcp_network, firewall, mentions};
 
 const READ_ONLY_CALLS: [&str; 3] = ["has_alive_neutron_server", "bulk_pull", "get_network_info"];
 
@@ -96,4 +96,61 @@ fn it_says_what_would_change_and_changes_nothing() {
     assert!(!counts.contains(&0) && counts.iter().sum::<usize>() == all, "{counts:?} of {all}");
     assert_eq!(watch.changes(), [""; 0]);
     assert_eq!(snapshot(&host, &network), before);
+}
+
+#[test]
+fn it_names_what_upstreams_agent_treats_otherwise() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let options = firewall("openvswitch");
+    host.start_agent(Agent::UpstreamOvs, &options);
+    let network = cloud.network("local", "10.0.0.0/24");
+    host.wait_registered(Agent::UpstreamOvs);
+    let plain = host.boot_vm(&network, json!({}));
+    let check = |options: &Ini| Tool::new(&host, Agent::Ovs, options).run("check");
+    let (code, findings) = check(&options);
+    assert!(code == 0 && mentions(&findings["differences"], &network.id), "{findings:#}");
+
+    let group = cloud.create("security_group", json!({"stateful": false}));
+    let stateless = host.boot_vm(&network, json!({"security_groups": [id(&group)]}));
+    let (code, findings) = check(&options);
+    assert!(code == 1 && mentions(&findings["problems"], stateless.id()), "{findings:#}");
+    assert!(!mentions(&findings, plain.id()), "{findings:#}");
+    cloud.create(
+        "security_group_rule",
+        json!({"security_group_id": id(&group), "direction": "ingress"}),
+    );
+    let (code, findings) = check(&options);
+    assert!(code == 0 && mentions(&findings["differences"], stateless.id()), "{findings:#}");
+
+    let (code, findings) = check(&firewall(""));
+    assert!(code == 1 && mentions(&findings["problems"], "filters off 2 ports"), "{findings:#}");
+    let refused =
+        options.set("agent", "extensions", "sfc,taas").set("agent", "baremetal_smartnic", true);
+    assert_eq!(check(&refused).1["problems"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn no_subcommand_takes_a_daemons_replies_or_mends_iptables() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let options =
+        firewall("iptables_hybrid").set("oslo_messaging_rabbit", "use_queue_manager", true);
+    let tool = Tool::ready(&host, Agent::Ovs, &options);
+    let network = cloud.network("local", "10.0.0.0/24");
+    let [a, b] = [(); 2].map(|()| host.boot_vm(&network, json!({})));
+
+    let proxy = host.broker_proxy();
+    Tool::new(&host, Agent::Ovs, &options.through(&proxy)).json("check");
+    let (sent, managed) = (proxy.transcript(Direction::Out), format!("reply_{}:", host.name()));
+    assert!(sent.contains("reply_") && !sent.contains(&managed));
+
+    // The agent's own check, once a minute, may come between the two.
+    let question = format!("explain --from {} --to {}", a.id(), b.id());
+    let is_altered = || mentions(&tool.json(&question), "deleted or altered");
+    assert!(!is_altered());
+    eventually("two answers with no repair between them", || {
+        host.sh("ipset flush");
+        is_altered() && is_altered()
+    });
 }

@@ -2,8 +2,6 @@
 
 use neutron_lab::Node;
 
-use crate::machine::{install, is_active, prepare};
-
 const PROGRAMS: [(&str, &str); 3] = [
     ("ovs-agent", "neutron-openvswitch-agent"),
     ("ovs-cleanup", "neutron-ovs-cleanup"),
@@ -11,18 +9,64 @@ const PROGRAMS: [(&str, &str); 3] = [
 ];
 
 #[test]
-fn installing_takes_over_nothing_and_removing_leaves_nothing() {
+fn the_debian_packages_take_over_nothing_and_leave_nothing() {
+    install_and_remove(
+        "dpkg --install *.deb",
+        "dpkg --listfiles neutron-agents-ovs neutron-agents-dhcp",
+        "dpkg --purge neutron-agents-ovs neutron-agents-dhcp",
+    );
+}
+
+/// Debian's `rpm` knows of no installed package, and so cannot check dependencies.
+#[test]
+fn the_rpms_take_over_nothing_and_leave_nothing() {
+    install_and_remove(
+        "rpm --dbpath /var/lib/rpm --install --nodeps *.rpm
+         rpm --dbpath /var/lib/rpm --reinstall --nodeps *.rpm",
+        "rpm --dbpath /var/lib/rpm --query --list neutron-agents-ovs neutron-agents-dhcp",
+        "rpm --dbpath /var/lib/rpm --erase --nodeps neutron-agents-ovs neutron-agents-dhcp",
+    );
+}
+
+#[test]
+fn the_programs_run_on_enterprise_linux_9() {
     let node = Node::new("machine");
-    prepare(&node);
+    let needs = node.beside_packages("rpm --query --package --requires *.rpm");
+    let minor = |line: &str| line.split_once("GLIBC_2.")?.1.split(['.', ')']).next()?.parse().ok();
+    let newest: Option<u32> = needs.lines().filter_map(minor).max();
+    assert!(newest.is_some_and(|it| it <= 34), "{needs}");
+    let libraries = ["libc.so", "libm.so", "libgcc_s.so", "ld-linux"];
+    let mut linked = needs.lines().filter(|line| line.contains(".so"));
+    assert!(linked.all(|line| libraries.iter().any(|it| line.starts_with(it))), "{needs}");
+}
+
+/// Unpacking a `lib` folder over an image would replace its link of that name.
+#[test]
+fn the_archive_holds_only_roots_files_under_usr() {
+    let listing = Node::new("machine").beside_packages("tar --list --verbose --file *.tar.gz");
+    assert!(
+        listing.lines().all(|it| it.contains(" root/root ") && it.contains(" usr/")),
+        "{listing}"
+    );
+    assert!(
+        PROGRAMS
+            .iter()
+            .all(|(ours, theirs)| listing.contains(&format!("{theirs} -> ../../../bin/{ours}")))
+    );
+}
+
+fn install_and_remove(install: &str, list: &str, remove: &str) {
+    let node = Node::new("machine");
+    node.overlay_files();
     let enabled = || node.sh("ls /etc/systemd/system/*.wants");
     let before = enabled();
-    install(&node);
+    node.beside_packages(install);
     assert_eq!(enabled(), before);
+    assert_eq!(node.sh("stat --format %U:%G /var/lib/neutron"), "neutron:neutron");
 
-    let files = node.sh("dpkg --listfiles neutron-agents-ovs neutron-agents-dhcp");
+    let files = node.sh(list);
     assert!(!files.contains("/etc"), "{files}");
     for (program, upstream) in PROGRAMS {
-        assert!(!is_active(&node, program));
         let alias = format!("/usr/lib/neutron-agents/bin/{upstream}");
         assert!(files.lines().filter(|file| file.contains(upstream)).eq([&alias]), "{files}");
         for path in [program, &alias] {
@@ -52,7 +96,7 @@ fn installing_takes_over_nothing_and_removing_leaves_nothing() {
 
     node.sh("systemctl enable ovs-agent ovs-cleanup dhcp-agent");
     assert_ne!(enabled(), before);
-    node.sh("dpkg --purge neutron-agents-ovs neutron-agents-dhcp");
+    node.sh(remove);
     assert_eq!(enabled(), before);
     assert!(!node.succeeds("test -e /usr/lib/neutron-agents"));
 }

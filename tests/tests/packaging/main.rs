@@ -1,27 +1,34 @@
-//! The Debian packages, installed with dpkg on hosts whose `/etc`, `/usr` and `/var` are overlays.
+//! The packages and images, on hosts whose `/etc`, `/usr` and `/var` are overlays.
 
+mod containers;
 mod contents;
 mod examples;
-mod machine;
-mod migration;
+mod kolla;
 mod probes;
-mod services;
 
-use neutron_lab::{Agent, Cloud, Host, Network, eventually};
+use neutron_lab::{Agent, Cloud, Host, Network, eventually, guide_commands};
 use serde_json::json;
 
 const OVS: &str = "ovs-agent";
 const DHCP: &str = "dhcp-agent";
+const PATH: &str = "PATH=/usr/lib/neutron-agents/bin:$PATH";
 
-fn dhcp_network(cloud: &Cloud) -> Network {
-    cloud.network_with("vxlan", "10.0.0.0/24", json!({}), json!({"enable_dhcp": true}))
+/// Starts the installed daemons as the guide has a container do it, without root.
+fn start_unprivileged(host: &Host) {
+    for (name, script) in [OVS, DHCP].into_iter().zip(guide_commands::<2>("Other containers")) {
+        let script = host.write(&format!("{name}.sh"), script);
+        host.start(name, &format!("env {PATH} sh {}", script.display()));
+    }
 }
 
-/// Waits until both of the host's agents have registered, and schedules the network to it.
-fn serve_dhcp(host: &Host, network: &Network) {
-    let agent = eventually("both agents to register", || {
-        host.agent_row(Agent::Ovs, "id").and(host.agent_row(Agent::Dhcp, "id"))
-    });
-    let path = format!("agents/{agent}/dhcp-networks");
-    host.cloud().request("POST", &path, Some(json!({"network_id": network.id})));
+fn dhcp_network(cloud: &Cloud, cidr: &str) -> Network {
+    cloud.network_with("vxlan", cidr, json!({}), json!({"enable_dhcp": true}))
+}
+
+/// A new network, scheduled to the host once both of its agents have registered.
+fn served_network(host: &Host, cidr: &str) -> Network {
+    let network = dhcp_network(host.cloud(), cidr);
+    eventually("an OVS agent", || host.agent_row(Agent::Ovs, "id"));
+    host.schedule(&network);
+    network
 }

@@ -1,10 +1,9 @@
 //! What kolla's and openstack-helm's health checks ask of the daemons, and what their logs show.
 
-use neutron_lab::{Cloud, Host, Ini, quote, venv};
+use neutron_lab::{Cloud, Host, Ini, Signal, quote, venv};
 use serde_json::json;
 
-use crate::machine::{configured_host, install, log};
-use crate::{DHCP, OVS, dhcp_network, serve_dhcp};
+use crate::{DHCP, OVS, served_network, start_unprivileged};
 
 /// Each unit, the program name that the checks look for, and the topic that helm calls.
 const DAEMONS: [(&str, &str, &str); 2] = [
@@ -44,12 +43,11 @@ fn health_probes_pass_and_debug_logs_hold_no_secret() {
         .set("DEFAULT", "metadata_proxy_shared_secret", "hunter2-metadata")
         .set("keystone_authtoken", "password", "hunter2-keystone")
         .set("oslo_messaging_notifications", "transport_url", "rabbit://a:hunter2@127.0.0.1:1/");
-    let host = configured_host(&cloud, &options);
-    install(&host);
+    let host = cloud.configured_host(&options);
+    host.install_packages();
     assert!(!DAEMONS.iter().any(|(_, name, _)| is_connected(&host, name)));
-    host.sh("systemctl start ovs-agent dhcp-agent");
-    let network = dhcp_network(&cloud);
-    serve_dhcp(&host, &network);
+    start_unprivileged(&host);
+    let network = served_network(&host, "10.0.0.0/24");
     host.boot_vm(&network, json!({})).lease();
 
     assert!(DAEMONS.iter().all(|(_, name, _)| is_connected(&host, name)));
@@ -59,10 +57,10 @@ fn health_probes_pass_and_debug_logs_hold_no_secret() {
     let switch = host.vsctl("show");
     assert!(switch.contains("Bridge br-int") && !switch.contains("error:"), "{switch}");
 
-    host.sh("systemctl stop ovs-agent dhcp-agent");
     for (unit, name, _) in DAEMONS {
+        host.stop(unit, Signal::SIGTERM);
         assert!(!is_connected(&host, name));
-        let log = log(&host, unit);
+        let log = host.log(unit);
         assert!(log.contains("DEBUG"), "{log}");
         assert!(!log.contains("hunter2") && !log.contains(":guest"), "{log}");
     }

@@ -34,7 +34,7 @@ async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Err
     let database = settings.ovsdb.connect_passively();
     let driver = Dnsmasq::new(settings.driver.clone(), database.clone())?;
     let networks = driver.existing_networks().await?;
-    let transport = Transport::connect(settings.broker.clone())?;
+    let transport = Transport::connect(settings.broker.clone().with_own_queues())?;
     if let Some(replica) = findings.reach(&transport, &database).await {
         let bridge = &settings.driver.integration_bridge;
         if replica.bridge_named(bridge).is_none() {

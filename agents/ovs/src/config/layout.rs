@@ -12,6 +12,7 @@ use ovs_lib::flow::TableId;
 use ovs_lib::openflow::{Scope, TableSettings};
 use ovs_lib::ovsdb::{Tos, Tunnel};
 
+use super::Igmp;
 use super::options::AgentOptions;
 
 const DEFAULT_VXLAN_PORT: u16 = 4789;
@@ -147,14 +148,6 @@ impl Overlay {
     pub(crate) fn reaches(&self, endpoint: IpAddr) -> bool {
         endpoint != self.local_ip && endpoint.is_ipv4() == self.local_ip.is_ipv4()
     }
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Igmp {
-    pub(crate) snooping: bool,
-    pub(crate) flood: bool,
-    pub(crate) flood_reports: bool,
-    pub(crate) flood_unregistered: bool,
 }
 
 /// The shape that the configuration gives the switch.

@@ -1,5 +1,6 @@
 //! The agent's settings, checked against each other.
 
+mod igmp;
 mod layout;
 mod options;
 mod placement;
@@ -17,6 +18,7 @@ use ovs_lib::control::Control;
 use ovs_lib::openflow;
 use serde_json::{Map, Value, json};
 
+pub(crate) use self::igmp::Igmp;
 pub(crate) use self::layout::{
     BridgeId, Layout, Link, LinkKind, ManagedBridge, Overlay, PerBridge, Role,
 };
@@ -61,6 +63,8 @@ pub struct Settings {
     run_dir: PathBuf,
     pub(crate) layout: Layout,
     pub(crate) firewall: firewall::Settings,
+    /// Whether the files leave security groups off without saying so.
+    pub(crate) is_unfiltered_by_default: bool,
     pub(crate) extensions: Vec<Arc<dyn Extension>>,
     pub(crate) trunk_enabled: bool,
     pub(crate) drop_flows_on_start: bool,
@@ -83,12 +87,23 @@ impl Settings {
         config: &Config,
         mut extensions: Vec<Arc<dyn Extension>>,
     ) -> Result<Self, ConfigError> {
-        let (common, options): (CommonOptions, AgentOptions) = (config.read()?, config.read()?);
-        extensions.push(Arc::new(Qos { meters_bandwidth: options.qos_meter_bandwidth }));
-        let extensions = choose_extensions(config, &options.extensions, &extensions)?;
-        let layout = Layout::read(config, &options)?;
-        let firewall = read_firewall(config, &options)?;
-        let ovsdb = OvsdbSettings::read(config)?;
+        let (common, options) = (config.read::<CommonOptions>(), config.read::<AgentOptions>());
+        let (broker, ovsdb) = (agent_runtime::broker_settings(config), OvsdbSettings::read(config));
+        let shared = [common.as_ref().err(), broker.as_ref().err(), ovsdb.as_ref().err()];
+        let own = options.and_then(|options| {
+            extensions.push(Arc::new(Qos { meters_bandwidth: options.qos_meter_bandwidth }));
+            let chosen = choose_extensions(config, &options.extensions, &extensions);
+            let (layout, firewall) =
+                (Layout::read(config, &options), read_firewall(config, &options));
+            ConfigError::all([
+                chosen.as_ref().err(),
+                layout.as_ref().err(),
+                firewall.as_ref().err(),
+            ])?;
+            Ok((options, chosen?, layout?, firewall?))
+        });
+        ConfigError::all(shared.into_iter().chain([own.as_ref().err()]))?;
+        let (common, ovsdb, (options, extensions, layout, firewall)) = (common?, ovsdb?, own?);
 
         let mut configurations = placement::report(config, common.host.as_str(), &options)?;
         let fields = [
@@ -110,7 +125,7 @@ impl Settings {
 
         Ok(Self {
             host: common.host.to_string(),
-            broker: agent_runtime::broker_settings(config)?,
+            broker: broker?,
             report_interval: common.report_interval,
             comparison_interval: common.comparison_interval.get(),
             report_size: options.rpc_resources_processing_step.get(),
@@ -122,6 +137,8 @@ impl Settings {
                 .probe_interval(options.of_inactivity_probe.max(MIN_SILENCE)),
             layout,
             firewall,
+            is_unfiltered_by_default: options.enable_security_group
+                && options.firewall_driver.is_none(),
             extensions,
             trunk_enabled: options.trunk_enabled,
             drop_flows_on_start: options.drop_flows_on_start,
@@ -173,23 +190,27 @@ fn choose_extensions(
     names: &[String],
     available: &[Arc<dyn Extension>],
 ) -> Result<Vec<Arc<dyn Extension>>, ConfigError> {
-    let mut chosen = Vec::<Arc<dyn Extension>>::new();
+    let (mut chosen, mut problems) = (Vec::<Arc<dyn Extension>>::new(), Vec::new());
     for name in names {
         let Some(extension) = available.iter().find(|extension| extension.name() == name) else {
             let known: Vec<_> = available.iter().map(|extension| extension.name()).collect();
-            let problem =
-                format!("there is no extension {name:?}; this agent has {}", known.join(", "));
-            return Err(config.error("agent", "extensions", problem));
+            problems.push(format!(
+                "there is no extension {name:?}; this agent has {}",
+                known.join(", ")
+            ));
+            continue;
         };
         if extension.tables().contains(&int::LEARNED) {
-            let problem =
-                format!("{name} declares table {}, which the switch learns into", int::LEARNED);
-            return Err(config.error("agent", "extensions", problem));
+            problems.push(format!(
+                "{name} declares table {}, which the switch learns into",
+                int::LEARNED
+            ));
         }
         if chosen.iter().all(|other| other.name() != name) {
             chosen.push(Arc::clone(extension));
         }
     }
+    ConfigError::all(problems.iter().map(|it| Some(config.error("agent", "extensions", it))))?;
     Ok(chosen)
 }
 
@@ -197,6 +218,12 @@ fn read_firewall(
     config: &Config,
     options: &AgentOptions,
 ) -> Result<firewall::Settings, ConfigError> {
+    if options.firewall_driver.is_none()
+        && let Some(line) = config.misspelling("securitygroup", "firewall_driver")
+    {
+        let problem = format!("{line} misspells it, which would leave every port unfiltered");
+        return Err(config.error("securitygroup", "firewall_driver", problem));
+    }
     let name = options.firewall_driver.as_deref().unwrap_or("noop");
     let Some(&(driver, _)) =
         DRIVERS.iter().find(|(_, names)| names.contains(&name.replace(':', ".").as_str()))
@@ -290,6 +317,28 @@ pub(crate) mod tests {
                 "{error}"
             );
         }
+    }
+
+    #[test]
+    fn a_misspelled_driver_option_is_refused() {
+        for text in [
+            "[securitygroup]\nfirewal_driver = openvswitch",
+            "[securitygroup]\nfirewall-driver = openvswitch",
+            "[security_group]\nfirewall_driver = openvswitch",
+        ] {
+            let error = settings(text).unwrap_err().to_string();
+            assert!(error.contains("agent.conf:2 misspells it"), "{error}");
+            assert!(settings(&format!("{text}\n[securitygroup]\nfirewall_driver = noop")).is_ok());
+        }
+    }
+
+    #[test]
+    fn every_refusal_is_named_at_once() {
+        let text = "[agent]\nextensions = sfc,qos,taas\ntunnel_types = gre\n\
+                    [securitygroup]\nfirewall_driver = iptables";
+        let error = settings(text).unwrap_err().to_string();
+        let culprits = ["\"sfc\"", "\"taas\"", "local_ip", "\"iptables\""];
+        assert!(culprits.iter().all(|it| error.contains(it)), "{error}");
     }
 
     #[test]

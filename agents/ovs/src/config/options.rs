@@ -57,12 +57,12 @@ agent_runtime::options! {
             of_inactivity_probe: Duration = 10,
             /// Send multicast on the integration bridge only to ports that joined its group.
             igmp_snooping_enable: bool = false,
-            /// Send all multicast to the other bridges too.
-            igmp_flood: bool = false,
+            /// Send all multicast to the other bridges too. Unset is `false`, except where Neutron 23 or older set up snooping.
+            igmp_flood: Option<bool>,
             /// Send membership reports to the other bridges.
             igmp_flood_reports: bool = true,
-            /// Flood multicast whose group has no members.
-            igmp_flood_unregistered: bool = false,
+            /// Flood multicast whose group has no members. Unset is `false`, with the same exception.
+            igmp_flood_unregistered: Option<bool>,
             /// Enforce bandwidth limits by meters, not by policing and queues.
             qos_meter_bandwidth: bool = false,
             /// Wire trunks and their subports.
@@ -105,7 +105,7 @@ agent_runtime::options! {
             quitting_rpc_timeout: Duration = 10,
         }
         securitygroup {
-            /// `openvswitch`, `iptables_hybrid` or `noop`, or the class path of one. Unset is `noop`.
+            /// `openvswitch`, `iptables_hybrid` or `noop`, or the class path of one. Unset is `noop`, but is refused on a host with filtered ports.
             firewall_driver: Option<String>,
             /// Apply security groups. Without them, only spoofing is prevented.
             enable_security_group: bool = true,

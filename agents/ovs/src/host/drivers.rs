@@ -12,6 +12,7 @@ use tracing::info;
 
 use super::Host;
 use super::filter::Filter;
+use crate::Error;
 
 /// os-vif gives this name to the switch's end of the link to a VIF's Linux bridge.
 const BRIDGED_PREFIX: &str = "qvo";
@@ -27,6 +28,23 @@ pub(super) fn driver_of(filter: &Filter, vif: &Vif, kept: Option<Driver>) -> Opt
 }
 
 impl Host {
+    /// Fails if a VIF is filtered now. One behind a Linux bridge counts, as iptables may be unreadable.
+    pub(crate) fn refuse_to_unfilter(
+        &self,
+        flows: &[Flow],
+        has_chains: impl Fn(PortId) -> bool,
+    ) -> Result<(), Error> {
+        let with_flows = OpenFlowFirewall::ports_filtered_by(flows);
+        let filtered = self.ports.iter().filter(|&(&id, port)| {
+            let has_flows = port.vif.ofport.is_some_and(|ofport| with_flows.contains(&ofport));
+            has_flows || has_chains(id) || has_linux_bridge(&port.vif)
+        });
+        match filtered.count() {
+            0 => Ok(()),
+            ports => Err(Error::WouldUnfilter { ports }),
+        }
+    }
+
     /// Finds the VIFs that only the other driver is filtering. `flows` are the integration bridge's.
     pub(crate) fn keep_drivers(&mut self, flows: &[Flow], has_chains: impl Fn(PortId) -> bool) {
         let with_flows = OpenFlowFirewall::ports_filtered_by(flows);

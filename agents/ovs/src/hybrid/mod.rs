@@ -324,6 +324,16 @@ impl Hybrid {
         self.excuse(policy, outcome)
     }
 
+    /// Whether [`recheck`](Self::recheck) would find rules or sets to put right. It only reads.
+    pub async fn differs(&self, policy: &Policy) -> Result<bool, Error> {
+        if self.presence != Presence::InUse {
+            return Ok(false);
+        }
+        let ipset = policy.settings().enable_ipset && is_required(policy);
+        let (mut netfilter, (ports, _)) = (self.kernel.read(ipset).await?, self.by_refusal(policy));
+        Ok(!netfilter.plan(policy, &ports, &Changes::default()).steps.is_empty())
+    }
+
     async fn compare(&mut self, policy: &Policy) -> Result<bool, Error> {
         let was_settled = self.netfilter.take().is_some();
         let repaired = self.rebuild(policy).await?;

@@ -48,8 +48,12 @@ pub(super) fn configure_bridges(
         }
         if bridge.role == Role::Integration {
             let igmp = layout.igmp;
-            let key = "mcast-snooping-disable-flood-unregistered";
-            other_config.insert(key, (!igmp.flood_unregistered).to_string());
+            for (key, value) in igmp.record(row) {
+                other_config.extend(value.map(|value| (key, value.to_string())));
+                if value.is_none() && row.is_some_and(|row| row.other_config.contains_key(key)) {
+                    batch.edit(row_id).remove_other_config([key]);
+                }
+            }
             if row.is_none_or(|row| row.mcast_snooping_enable != igmp.snooping) {
                 batch.edit(row_id).mcast_snooping(igmp.snooping);
             }
@@ -215,8 +219,9 @@ impl Plan<'_> {
             };
             if bridge == BridgeId::INTEGRATION {
                 let igmp = self.layout.igmp;
+                let floods = igmp.floods_uplinks(bridge_row(self.replica, self.layout, bridge));
                 spec = spec
-                    .other_config("mcast-snooping-flood", igmp.flood.to_string())
+                    .other_config("mcast-snooping-flood", floods.to_string())
                     .other_config("mcast-snooping-flood-reports", igmp.flood_reports.to_string());
             }
             let is_final = is_joined || link.kind != LinkKind::Patch;

@@ -10,6 +10,7 @@ mod support;
 mod tables;
 mod topology;
 pub(crate) mod trunk;
+mod upgrade;
 pub(crate) mod veth;
 
 use std::cell::RefCell;
@@ -86,14 +87,21 @@ impl Switch {
         let mut tasks = JoinSet::new();
         let (accepted_sender, accepted) = watch::channel(HashMap::new());
         tasks.spawn(channel::accept_controllers(listener, accepted_sender));
+        tasks.spawn(upgrade::watch(database.clone(), layout.clone()));
         let wake = Arc::new(Notify::new());
 
         // The first flows must agree with it already, or a restart would change them twice.
-        let first = snooping::read(&settings.control(), &layout).await;
+        let first = snooping::read(&settings.control(), &layout, &database.replica()).await;
         let (table, snooping) = watch::channel(first.unwrap_or_default());
         if layout.igmp.snooping && settings.firewall.driver != Driver::Noop {
             let wake = Arc::clone(&wake);
-            tasks.spawn(snooping::follow(settings.control(), layout.clone(), table, wake));
+            tasks.spawn(snooping::follow(
+                settings.control(),
+                layout.clone(),
+                database.clone(),
+                table,
+                wake,
+            ));
         }
 
         let writers = layout.bridges.map(|bridge| {
@@ -215,6 +223,28 @@ impl Switch {
         self.repairs.add("fail_open", 1);
         self.set_up().await?;
         connection.restore(snapshot).await.map_err(self.failed(id))
+    }
+
+    /// Gives back each bridge the primary controller that it lost in an [`upgrade`].
+    ///
+    /// That deletes its flows, which are put back at once. Neutron's agent would delete them in the
+    /// same way as it starts, and have none to put back until it had heard from the server.
+    pub(crate) async fn restore_controllers(&mut self) -> Result<(), Error> {
+        for id in self.layout.bridges.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            let (replica, mut batch) = (self.database.replica(), Batch::new());
+            for controller in upgrade::controllers(&replica, &self.layout, id) {
+                if upgrade::is_service(controller) {
+                    batch.edit(controller.id).set("type", "primary");
+                }
+            }
+            if !batch.is_empty() {
+                let connection = self.writers[id].connection().map_err(self.failed(id))?.clone();
+                let snapshot = connection.snapshot().await.map_err(self.failed(id))?;
+                self.apply_while(batch, None).await?;
+                connection.restore(snapshot).await.map_err(self.failed(id))?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes room for so many flows of ours in the tunnel bridge's learning table. The room that

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::Snooping;
 use neutron_types::LocalVlan;
 use ovs_lib::control::{self, Control, Interest};
+use ovs_lib::ovsdb::{Client, Replica};
 use tokio::sync::{Notify, watch};
 use tracing::warn;
 
@@ -22,6 +23,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub(crate) async fn read(
     control: &Control,
     layout: &Layout,
+    replica: &Replica,
 ) -> Result<Option<Snooping>, control::Error> {
     if !layout.igmp.snooping {
         return Ok(None);
@@ -32,8 +34,9 @@ pub(crate) async fn read(
         entries => entries?,
     };
     let mut snooping = Snooping::default();
-    snooping.floods_uplinks = layout.igmp.flood;
-    snooping.floods_unregistered = layout.igmp.flood_unregistered;
+    let bridge = replica.bridge_named(layout.integration_bridge());
+    snooping.floods_uplinks = layout.igmp.floods_uplinks(bridge);
+    snooping.floods_unregistered = layout.igmp.floods_unregistered(bridge);
     for entry in entries {
         let Some(vlan) = LocalVlan::new(entry.vlan) else { continue };
         match entry.interest {
@@ -50,13 +53,14 @@ pub(crate) async fn read(
 pub(super) async fn follow(
     control: Control,
     layout: Layout,
+    database: Client,
     table: watch::Sender<Option<Snooping>>,
     wake: Arc<Notify>,
 ) {
     let mut answered = Some(Instant::now());
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let new = match read(&control, &layout).await {
+        let new = match read(&control, &layout, &database.replica()).await {
             Ok(new) => {
                 answered = Some(Instant::now());
                 new

@@ -5,6 +5,7 @@
 use std::time::Instant;
 
 use agent_pipeline::dvr::Routing;
+use agent_pipeline::tables::COOKIE;
 use agent_rpc::{PluginClient, Transport};
 use agent_runtime::admin::Findings;
 use agent_runtime::{Capability, Causes};
@@ -27,7 +28,7 @@ pub(super) async fn check(settings: Settings) -> Findings {
     if let Err(error) = Capability::require(settings.capabilities()) {
         findings.problems.push(error.to_string());
     }
-    let transport = match Transport::connect(settings.broker.clone()) {
+    let transport = match Transport::connect(settings.broker.clone().with_own_queues()) {
         Ok(transport) => transport,
         Err(error) => {
             findings.problems.push(error.to_string());
@@ -82,9 +83,12 @@ async fn predict(
         layout.overlay.as_ref().and_then(|overlay| installed[overlay.bridge].as_deref());
     let chains = Hybrid::new().look(&settings.firewall).await.unwrap_or_default();
     let entries = installed[BridgeId::INTEGRATION].as_deref().unwrap_or_default();
+    if settings.is_unfiltered_by_default {
+        host.refuse_to_unfilter(entries, |port| chains.contains(port))?;
+    }
     host.keep_drivers(entries, |port| chains.contains(port));
     host.set_snooping(
-        switch::snooping::read(&settings.control(), layout).await.unwrap_or_default(),
+        switch::snooping::read(&settings.control(), layout, replica).await.unwrap_or_default(),
     );
     host.adopt(replica, &topology, tunnel_flows.unwrap_or_default());
     host.plan(&topology, Instant::now());
@@ -98,6 +102,9 @@ async fn predict(
         host.unicast_flow_count(),
     ));
     host.preview_ports(findings);
+    if entries.iter().all(|flow| flow.cookie != COOKIE) {
+        host.preview_differences(findings);
+    }
     for (id, bridge) in layout.bridges.iter() {
         let Some(flows) = &installed[id] else { continue };
         let diff = FlowDiff::between(flows, host.ledgers_mut()[id].flows());

@@ -32,6 +32,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod differences;
 mod essential;
 pub mod iptables;
 mod judge;
@@ -42,6 +43,7 @@ mod rule;
 mod segment;
 mod spoofing;
 
+pub use differences::Difference;
 pub use judge::{Datagram, Frame, Payload, Transport, Verdict};
 pub use openflow::{OpenFlowFirewall, Part};
 pub use policy::{Changes, Driver, Limit, OverLimit, Policy, Settings};

@@ -360,6 +360,10 @@ impl Policy {
         self.groups.get(&group).map_or(&[], |group| &group.rules)
     }
 
+    pub(super) fn rejected(&self, group: SecurityGroupId) -> impl Iterator<Item = RuleId> {
+        self.groups.get(&group).into_iter().flat_map(|group| group.rejected.iter().copied())
+    }
+
     pub(super) fn outline(&self, group: SecurityGroupId) -> Outline {
         self.groups.get(&group).map(|group| group.outline).unwrap_or_default()
     }

@@ -73,19 +73,17 @@ fn dry_run<Settings>(
     settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
     check: impl AsyncFnOnce(Settings) -> Findings,
 ) -> ExitCode {
-    let run = || -> Result<Findings, Box<dyn std::error::Error>> {
-        let config = Config::load(program, args)?;
-        let settings = settings(&config)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let run = || -> Result<Findings, Vec<String>> {
+        let (config, settings) =
+            Config::load_settings(program, args, settings).map_err(ConfigError::into_faults)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| vec![error.to_string()])?;
         let mut findings = runtime.block_on(check(settings));
         runtime.shutdown_background();
         findings.warnings = config.warnings();
         Ok(findings)
     };
-    let findings = run().unwrap_or_else(|error| Findings {
-        problems: vec![error.to_string()],
-        ..Findings::default()
-    });
+    let findings = run().unwrap_or_else(|problems| Findings { problems, ..Findings::default() });
     print(&findings.into_reply(), json)
 }
 

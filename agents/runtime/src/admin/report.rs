@@ -133,6 +133,9 @@ impl Status {
 pub struct Findings {
     /// What is broken or unsupported.
     pub problems: Vec<String>,
+    /// What would be treated otherwise than by upstream's agent, and what to do about it. A
+    /// difference that would cut traffic is a problem instead.
+    pub differences: Vec<String>,
     /// What the daemon would change.
     pub changes: Vec<String>,
     /// What cannot be known without starting it.
@@ -149,6 +152,7 @@ impl Findings {
         let sections = [
             ("Warnings", &self.warnings, false),
             ("Problems", &self.problems, true),
+            ("Differs from upstream's agent", &self.differences, false),
             ("Would change", &self.changes, is_safe),
             ("Cannot predict", &self.unpredictable, is_safe),
         ];

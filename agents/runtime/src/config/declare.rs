@@ -55,9 +55,9 @@ macro_rules! options {
             )*)*];
 
             fn read(config: &$crate::Config) -> Result<Self, $crate::ConfigError> {
-                Ok(Self {$($(
-                    $field: config.get::<$type, _>(stringify!($group), stringify!($field))?,
-                )*)*})
+                $($(let $field = config.get::<$type, _>(stringify!($group), stringify!($field));)*)*
+                $crate::ConfigError::all([$($($field.as_ref().err(),)*)*])?;
+                Ok(Self {$($($field: $field?,)*)*})
             }
         }
     };

@@ -1,8 +1,10 @@
 //! Configuration, read the way oslo.config reads it.
 
 mod declare;
+mod error;
 mod ini;
 mod sources;
+mod spelling;
 mod template;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -13,30 +15,16 @@ use std::fmt;
 
 use self::declare::Treatment;
 pub use self::declare::{Declaration, Options, Program, Unsupported};
-use self::ini::fold_group;
+pub use self::error::ConfigError;
+use self::ini::{Assignment, fold_group};
 use self::sources::{Layer, Origin};
 pub use self::value::{Secret, Value, ViaFromStr};
 use crate::Args;
-use crate::logging::OneLine;
 
 /// How many `$name` references one value may follow in all. It ends loops.
 const MAX_REFERENCES: usize = 100;
 /// How long one value may be, with the text of all that it refers to.
 const MAX_VALUE_SIZE: usize = 64 << 10;
-
-/// A fault in the configuration: one line that says where it is, and holds no secret.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{}: {}", OneLine(place), OneLine(problem))]
-pub struct ConfigError {
-    place: String,
-    problem: String,
-}
-
-impl ConfigError {
-    fn new(place: impl fmt::Display, problem: impl fmt::Display) -> Self {
-        Self { place: place.to_string(), problem: problem.to_string() }
-    }
-}
 
 /// The files, flags and environment of one program.
 pub struct Config {
@@ -58,10 +46,7 @@ impl Config {
     /// Reads the files that `args` names, or the default ones, and checks that they ask for
     /// nothing that the program refuses.
     pub fn load(program: &Program, args: &Args) -> Result<Self, ConfigError> {
-        let environment = std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        });
-        Self::load_with_environment(program, args, environment)
+        Self::load_with_environment(program, args, environment())
     }
 
     /// Like [`load`](Self::load), with these variables in place of the process's own.
@@ -70,11 +55,31 @@ impl Config {
         args: &Args,
         environment: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, ConfigError> {
-        let environment = environment.into_iter().collect();
-        let layers = sources::load(program.name, args, &environment)?;
-        let config = Self { program: *program, layers, environment };
+        let config = Self::gather(program, args, environment)?;
         config.check_refused()?;
         Ok(config)
+    }
+
+    /// Loads the files and reads a program's settings, and reports the faults of both together.
+    pub(crate) fn load_settings<Settings>(
+        program: &Program,
+        args: &Args,
+        read: impl FnOnce(&Self) -> Result<Settings, ConfigError>,
+    ) -> Result<(Self, Settings), ConfigError> {
+        let config = Self::gather(program, args, environment())?;
+        let settings = read(&config);
+        ConfigError::all([config.check_refused().as_ref().err(), settings.as_ref().err()])?;
+        Ok((config, settings?))
+    }
+
+    fn gather(
+        program: &Program,
+        args: &Args,
+        environment: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, ConfigError> {
+        let environment = environment.into_iter().collect();
+        let layers = sources::load(program.name, args, &environment)?;
+        Ok(Self { program: *program, layers, environment })
     }
 
     /// The program that this configuration is for.
@@ -129,13 +134,36 @@ impl Config {
         ignored.chain(renamed).chain(slips).collect()
     }
 
-    /// A habit from other INI dialects, which oslo.config accepts in silence.
-    fn slip(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
+    /// Where a line was probably meant to set an option, but misspells its name or its group's.
+    pub fn misspelling(&self, group: &str, name: &str) -> Option<String> {
         let folded = fold_group(group);
-        if let Some(origin) = self.layers.iter().find_map(|layer| layer.misspelled(&folded, name)) {
-            return Some(format!(
-                "{origin}: ignored, because it must be written as [{group}] {name}"
-            ));
+        let is_meant = |written: &Assignment| {
+            spelling::is_near(&written.key, name)
+                && spelling::is_near(written.group.trim(), &folded)
+                && self.nearest(written).is_some_and(|nearest| nearest == name)
+        };
+        let (_, origin) = self.layers.iter().find_map(|layer| layer.last(is_meant))?;
+        Some(origin.to_string())
+    }
+
+    /// The declared name that is closest to a written one, unless that is itself known.
+    fn nearest(&self, written: &Assignment) -> Option<&'static str> {
+        let is_written = |group, name| *written.group == *fold_group(group) && written.key == name;
+        let declared = || self.program.declarations();
+        let aliases = declared().filter_map(|option| option.alias);
+        let mut known = (declared().map(|option| (option.group, option.name)).chain(aliases))
+            .chain(self.unsupported().map(|option| (option.group, option.name)));
+        if known.any(|(group, name)| is_written(group, name)) {
+            return None;
+        }
+        let names = declared().map(|option| option.name);
+        names.min_by_key(|name| spelling::distance(&written.key, name))
+    }
+
+    /// A typing mistake, or a habit from other INI dialects. oslo.config accepts both in silence.
+    fn slip(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
+        if let Some(origin) = self.misspelling(group, name) {
+            return Some(format!("{origin}: ignored; did you mean [{group}] {name}?"));
         }
         let (text, _) = self.find(group, name)?;
         let commented =
@@ -149,17 +177,17 @@ impl Config {
     }
 
     fn check_refused(&self) -> Result<(), ConfigError> {
-        for Unsupported { group, name, treatment, reason } in self.unsupported() {
-            let refused = self.find(group, name).is_some_and(|(text, _)| match treatment {
+        let refusals = self.unsupported().filter_map(|option| {
+            let Unsupported { group, name, treatment, reason } = option;
+            let (text, _) = self.find(group, name)?;
+            let is_refused = match treatment {
                 Treatment::Ignored => false,
                 Treatment::RefusedIf(value) => value::boolean(text) == Ok(*value),
                 Treatment::RefusedIfSet => !text.is_empty(),
-            });
-            if refused {
-                return Err(self.error(group, name, format!("not supported: {reason}")));
-            }
-        }
-        Ok(())
+            };
+            is_refused.then(|| self.error(group, name, format!("not supported: {reason}")))
+        });
+        ConfigError::all(refusals.map(Some))
     }
 
     fn place(&self, group: &str, name: &str) -> String {
@@ -226,6 +254,11 @@ impl Config {
             self.expand(group, name, trail)
         })
     }
+}
+
+fn environment() -> impl Iterator<Item = (String, String)> {
+    std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
 }
 
 fn variable(group: &str, name: &str) -> String {

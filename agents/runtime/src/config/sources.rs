@@ -44,18 +44,10 @@ impl Layer {
         self.last(|written| written.key == key && *written.group == *group)
     }
 
-    /// Where the key or its group is written in the wrong case, or the group with spaces around
-    /// it. Each of those makes it another option.
-    pub(super) fn misspelled(&self, group: &str, key: &str) -> Option<Origin<'_>> {
-        let found = self.last(|written| {
-            (&*written.group, written.key.as_str()) != (group, key)
-                && written.key.eq_ignore_ascii_case(key)
-                && written.group.trim().eq_ignore_ascii_case(group)
-        });
-        found.map(|(_, origin)| origin)
-    }
-
-    fn last(&self, is_wanted: impl Fn(&Assignment) -> bool) -> Option<(&str, Origin<'_>)> {
+    pub(super) fn last(
+        &self,
+        is_wanted: impl Fn(&Assignment) -> bool,
+    ) -> Option<(&str, Origin<'_>)> {
         let found = self.assignments.iter().rfind(|written| is_wanted(written))?;
         let in_file = |path| Origin::File(path, found.line);
         Some((&found.value, self.file.as_deref().map_or(Origin::CommandLine, in_file)))

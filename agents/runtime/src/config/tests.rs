@@ -218,12 +218,15 @@ fn habits_from_other_dialects_are_read_as_oslo_does_but_warned_of() {
     assert_eq!((flood, name.as_str()), (false, "br0 # the bridge"));
     let [comment, case] = config.warnings().try_into().unwrap();
     assert!(comment.ends_with(":3: [ovs] name includes what follows # or ; on its line"));
-    assert!(case.ends_with(":2: ignored, because it must be written as [ovs] flood"));
+    assert!(case.ends_with(":2: ignored; did you mean [ovs] flood?"));
 
     for (text, expected) in [
-        ("[default]\nworkers = 1", "written as [DEFAULT] workers"),
-        ("[ DEFAULT ]\nworkers = 1", "written as [DEFAULT] workers"),
-        ("[OVS ]\nflood = true", "written as [ovs] flood"),
+        ("[default]\nworkers = 1", "did you mean [DEFAULT] workers?"),
+        ("[ DEFAULT ]\nworkers = 1", "did you mean [DEFAULT] workers?"),
+        ("[DEFAULT]\nwrokers = 1", "did you mean [DEFAULT] workers?"),
+        ("[DEFUALT]\nworkers = 1", "did you mean [DEFAULT] workers?"),
+        ("[DEFAULT]\ntransport-url = x", "did you mean [DEFAULT] transport_url?"),
+        ("[OVS ]\nflood = true", "did you mean [ovs] flood?"),
         ("[ovs]\nname = br0\t; the bridge", "follows # or ; on its line"),
         ("[ovs]\nname = br0\n  ; the bridge", "follows # or ; on its line"),
     ] {
@@ -231,4 +234,8 @@ fn habits_from_other_dialects_are_read_as_oslo_does_but_warned_of() {
         assert!(warning.ends_with(expected), "{warning}");
     }
     assert_eq!(load(&["[OVS]\nname = a#b;c\n[other]\nFlood = 1"]).unwrap().warnings(), [""; 0]);
+    assert_eq!(
+        load(&["[DEFAULT]\napi_workers = 1\n[ovn]\nflood = 1"]).unwrap().warnings(),
+        [""; 0]
+    );
 }

@@ -1,5 +1,6 @@
 //! The host's state, told in Neutron's terms for the operator's subcommands.
 
+mod differences;
 mod explain;
 mod flows;
 

@@ -5,13 +5,13 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixListener;
 use std::thread;
 
-use neutron_lab::{Cloud, Host, Ini, Node, NotifySocket, PATIENCE, Vm, eventually, id, within};
+use neutron_lab::{Cloud, Host, Ini, Node, PATIENCE, Vm, eventually, id, within};
 use serde_json::json;
 
-use crate::machine::{
-    children, configured_host, install, is_active, log, override_unit, unit_setting,
+use crate::{
+    DHCP, OVS, booted_host, children, dhcp_network, is_active, log, override_unit, property,
+    unit_setting,
 };
-use crate::{DHCP, OVS, dhcp_network, serve_dhcp};
 
 fn hybrid() -> Ini {
     Ini::new().set("securitygroup", "firewall_driver", "iptables_hybrid")
@@ -44,7 +44,7 @@ fn ask_metadata(vm: &Vm) -> Option<String> {
 
 /// Checks that the daemon is the unit's user, with the unit's capabilities and no way to others.
 fn assert_confined(node: &Node, unit: &str) {
-    let status = node.sh(&format!("cat /proc/$(cat /run/systemd/{unit}.pid)/status"));
+    let status = node.sh(&format!("cat /proc/{}/status", property(node, unit, "MainPID")));
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
     let count = u64::from_str_radix(field("CapEff:"), 16).unwrap().count_ones() as usize;
     assert_eq!(count, unit_setting(node, unit, "AmbientCapabilities").split(' ').count());
@@ -61,12 +61,11 @@ fn the_daemons_work_with_only_what_their_units_grant() {
         "ovsdb_connection",
         "unix:/run/openvswitch/db.sock",
     );
-    let host = configured_host(&cloud, &options);
-    install(&host);
+    let host = booted_host(&cloud, &options);
+    host.install_packages();
     echo_metadata(&host);
     host.sh("systemctl start ovs-agent dhcp-agent");
-    let network = dhcp_network(&cloud);
-    serve_dhcp(&host, &network);
+    let network = dhcp_network(&host);
     assert_confined(&host, OVS);
     assert_confined(&host, DHCP);
 
@@ -90,10 +89,13 @@ fn the_daemons_work_with_only_what_their_units_grant() {
     assert!(host.sh("ip netns").contains(&network.id));
 
     // An upgrade restarts the daemons, and not their children.
-    let (daemons, before) = (|| host.sh("cat /run/systemd/*.pid"), children(&host));
+    let (daemons, before) =
+        (|| [OVS, DHCP].map(|unit| property(&host, unit, "MainPID")), children(&host));
     let old = daemons();
-    install(&host);
-    assert!(daemons().lines().all(|pid| !old.lines().any(|it| it == pid)));
+    host.install_packages();
+    eventually("both to be back", || {
+        daemons().iter().all(|pid| !old.contains(pid)) && is_active(&host, OVS)
+    });
     eventually("a second sync", || log(&host, DHCP).matches("in sync:").count() >= 2);
     assert_eq!((before.lines().count(), children(&host)), (2, before.clone()));
     a.sh(&format!("ping -n -c1 -W10 {}", b.ip()));
@@ -105,39 +107,48 @@ fn the_daemons_work_with_only_what_their_units_grant() {
         assert!(!log.contains("ERROR") && !log.contains("denied"), "{log}");
     }
 
-    host.sh("systemctl stop ovs-agent dhcp-agent; systemctl start ovs-cleanup");
+    host.sh("systemctl stop ovs-agent dhcp-agent");
+    assert_eq!(children(&host), before);
+    assert!(!host.succeeds("systemctl start ovs-cleanup"));
+    host.sh("systemctl enable ovs-cleanup; systemctl restart multi-user.target");
     assert!(!host.ports("br-int").iter().any(|port| port == a.ovs_port()));
     assert!(!host.succeeds(&format!("ip link show {}", a.ovs_port())));
 }
 
 #[test]
-fn systemd_hears_from_both_daemons() {
-    let host = configured_host(&Cloud::attach(), &Ini::new());
-    install(&host);
+fn a_daemon_that_hangs_is_replaced() {
+    let host = booted_host(&Cloud::attach(), &Ini::new());
+    host.install_packages();
     for unit in [OVS, DHCP] {
-        let path = format!("/run/systemd/{unit}.notify");
-        let systemd = NotifySocket::bind(&host.path(&path));
-        let hear = |expected| systemd.hear(expected);
-        assert!(unit_setting(&host, unit, "WatchdogSec").parse::<u32>().unwrap() > 0);
-        override_unit(&host, unit, "WatchdogSec=1");
-        host.sh(&format!("chmod 777 {path}; systemctl start {unit}"));
-        ["READY=1", "WATCHDOG=1", "WATCHDOG=1"].into_iter().for_each(hear);
-        host.sh(&format!("kill $(cat /run/systemd/{unit}.pid)"));
-        hear("STOPPING=1");
+        assert_eq!(property(&host, unit, "Type"), "notify");
+        override_unit(&host, unit, "WatchdogSec=10\nWatchdogSignal=KILL");
+        host.sh(&format!("systemctl start {unit}"));
+        let fed = || property(&host, unit, "WatchdogTimestampMonotonic");
+        let first = fed();
+        eventually("the watchdog to be fed", || fed() != first);
+        assert_eq!(property(&host, unit, "NRestarts"), "0");
+        host.sh(&format!("systemctl kill --kill-whom main --signal STOP {unit}"));
+        eventually("a restart", || {
+            property(&host, unit, "NRestarts") == "1" && is_active(&host, unit)
+        });
     }
 }
 
 #[test]
 fn each_missing_capability_is_named() {
     let options = hybrid().set("ovs", "ovsdb_connection", "unix:/run/openvswitch/db.sock");
-    let host = configured_host(&Cloud::attach(), &options);
-    install(&host);
+    let host = booted_host(&Cloud::attach(), &options);
+    host.install_packages();
     for unit in [OVS, DHCP] {
         let granted = unit_setting(&host, unit, "AmbientCapabilities");
         for missing in granted.split(' ') {
             let rest = Vec::from_iter(granted.split(' ').filter(|&it| it != missing)).join(" ");
-            override_unit(&host, unit, &format!("AmbientCapabilities={rest}"));
-            host.sh(&format!("systemctl start {unit}"));
+            override_unit(
+                &host,
+                unit,
+                &format!("Restart=no\nAmbientCapabilities=\nAmbientCapabilities={rest}"),
+            );
+            host.sh(&format!("systemctl reset-failed; systemctl start --no-block {unit}"));
             if (unit, missing) == (OVS, "CAP_DAC_OVERRIDE") {
                 // Whether it needs this one depends on who owns the switch's sockets.
                 eventually("a complaint", || log(&host, unit).contains("Permission denied"));
@@ -158,27 +169,16 @@ fn a_proxy_of_another_user_needs_two_more_capabilities() {
         "metadata_proxy_user",
         "nobody",
     );
-    let host = configured_host(&cloud, &options);
-    install(&host);
-    host.sh("systemctl start ovs-agent dhcp-agent");
-    eventually("a refusal", || {
-        log(&host, DHCP).contains("missing CAP_SETUID, CAP_SETGID:") && !is_active(&host, DHCP)
-    });
+    let host = booted_host(&cloud, &options);
+    host.install_packages();
+    host.sh("systemctl start ovs-agent");
+    assert!(!host.succeeds("systemctl start dhcp-agent"));
+    assert!(log(&host, DHCP).contains("missing CAP_SETUID, CAP_SETGID:"));
 
-    for key in ["AmbientCapabilities", "CapabilityBoundingSet"] {
-        let granted = unit_setting(&host, DHCP, key);
-        override_unit(&host, DHCP, &format!("{key}={granted} CAP_SETUID CAP_SETGID"));
-    }
+    let more = ["AmbientCapabilities", "CapabilityBoundingSet"]
+        .map(|key| format!("{key}=CAP_SETUID CAP_SETGID"));
+    override_unit(&host, DHCP, &more.join("\n"));
     host.sh("systemctl start dhcp-agent");
-    serve_dhcp(&host, &dhcp_network(&cloud));
+    dhcp_network(&host);
     eventually("haproxy to run as nobody", || host.succeeds("pgrep -x -u nobody haproxy"));
-}
-
-/// The lab's `systemctl` has no control groups and makes no mount namespaces, so this reads the unit.
-#[test]
-fn the_dhcp_unit_spares_its_children_and_shares_its_mounts() {
-    let unit = include_str!("../../../packaging/systemd/dhcp-agent.service");
-    assert!(unit.lines().any(|line| line == "KillMode=process"));
-    let mounting = ["Private", "Protect", "Mount", "Bind", "Read", "Inaccessible", "Temporary"];
-    assert_eq!(unit.lines().find(|line| mounting.iter().any(|it| line.starts_with(it))), None);
 }

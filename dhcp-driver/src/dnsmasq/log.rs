@@ -1,0 +1,63 @@
+//! dnsmasq's log files. It does not start unless it can open them.
+
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
+
+use tracing::info;
+
+use crate::Error;
+use crate::host::files;
+
+/// The files that these arguments, or these lines of a configuration file, have it log to.
+pub(super) fn named_in<'a>(options: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
+    let path = |option: &'a str| {
+        let (name, value) = option.split_once('=')?;
+        let value = value.split(" #").next()?.trim().trim_matches('"');
+        // Anything else is a syslog facility.
+        let is_file = name.trim().trim_start_matches("--") == "log-facility" && value.contains('/');
+        is_file.then(|| Path::new("/").join(value))
+    };
+    options.filter_map(path).collect()
+}
+
+/// Makes sure that a dnsmasq of ours can write to a log.
+///
+/// One that root started has given its log to `nobody`. Taking it back would need `CAP_CHOWN`, so
+/// it is renamed, as a rotation would, and any dnsmasq that has it open goes on writing there.
+pub(super) fn claim(path: &Path) -> Result<(), Error> {
+    // A log that the configuration file names is every network's.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    if files::is_writable_unaided(path) {
+        return Ok(());
+    }
+    if path.is_file() {
+        let changed = files::changed_at(path).and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        let aside = format!("{}.{}", path.display(), changed.unwrap_or_default().as_secs());
+        fs::rename(path, &aside).map_err(|cause| Error::file("rename", path, cause))?;
+        info!("{} was another user's, and is now {aside}", path.display());
+    }
+    let created = File::options().append(true).create(true).mode(0o640).open(path);
+    created.map(drop).map_err(|cause| Error::file("create", path, cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_files_count_as_logs() {
+        let options = [
+            "--log-facility=/var/log/a",
+            " log-facility = \"/var/log/b\" # all networks",
+            "log-facility=local0",
+            "log-facility=-",
+            "#log-facility=/var/log/c",
+            "log-async",
+        ];
+        assert_eq!(named_in(options.into_iter()), ["/var/log/a", "/var/log/b"].map(PathBuf::from));
+    }
+}
