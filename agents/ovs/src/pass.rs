@@ -226,6 +226,9 @@ impl Reconciler {
         }
         self.host.gate(|port| self.hybrid.protection(port));
         let other_bridges = self.write_flows().await?;
+        if self.host.release_chains() {
+            return Ok(Progress::More);
+        }
         self.clear_leftovers().await?;
         self.switch.conntrack.set_zones(self.host.zones());
 

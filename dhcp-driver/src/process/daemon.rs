@@ -122,13 +122,17 @@ impl Daemon {
 
         let start = Instant::now();
         loop {
-            let written = files::read(&self.pid_file)?.is_some_and(|text| text.ends_with('\n'));
+            let written = files::read(&self.pid_file)?.filter(|text| text.ends_with('\n'));
+            // haproxy's master executes itself again, and meanwhile shows no command line.
+            let has_ended = written.is_some_and(|pid| !Process::exists(pid.trim()));
             match self.find()? {
                 Some(mut process) => {
                     process.is_ours = true;
                     return Ok(process);
                 }
-                None if written => return Err(Error::process(name, "ended as soon as it started")),
+                None if has_ended => {
+                    return Err(Error::process(name, "ended as soon as it started"));
+                }
                 None if start.elapsed() > PID_FILE_LIMIT => {
                     return Err(Error::process(
                         name,

@@ -124,6 +124,12 @@ impl Process {
         .await
     }
 
+    /// Whether any process but a zombie has this id.
+    pub(super) fn exists(pid: &str) -> bool {
+        fs::read(format!("/proc/{pid}/status"))
+            .is_ok_and(|status| !String::from_utf8_lossy(&status).contains("\nState:\tZ"))
+    }
+
     pub(crate) fn is_alive(&self) -> bool {
         let mut exit = [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
         poll(&mut exit, PollTimeout::ZERO) != Ok(1)

@@ -14,7 +14,7 @@ mount -t 9p -o msize=512000 temp "$outside"
 
 # The kernel loads the rest as they are needed.
 mount --bind "${modules:?}" /lib/modules
-modprobe --all virtio_net openvswitch br_netfilter
+modprobe --all virtio_net openvswitch br_netfilter tun
 ip link set lo up
 ip address add "${address:?}" dev eth0
 ip link set eth0 up

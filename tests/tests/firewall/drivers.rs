@@ -95,7 +95,7 @@ fn under_hybrid_a_vif_with_no_linux_bridge_is_filtered_to_its_last_moment() {
     bare.plug_isolated();
     cloud.wait_status(bare.id(), "ACTIVE");
     assert!(client.probe(&bare).port(53).udp() && bare.probe(&client).port(53).udp());
-    assert!(!bare.probe(&client).port(53).source([10, 0, 0, 251].into()).udp());
+    assert!(!bare.probe(&client).port(53).source([10, 0, 0, 1].into()).udp());
 
     let allowed = client.probe(&bare).port(53).stream();
     allowed.wait_flowing();

@@ -34,7 +34,8 @@ fn overheard<const N: usize>(sender: &Guest, to: (IpAddr, u16), listeners: [&Vm;
 #[test]
 fn a_virtual_address_is_reached_wherever_it_moves_and_only_there() {
     const MAC: &str = "00:00:5e:00:01:07";
-    let vip = IpAddr::from([10, 0, 0, 250]);
+    // The gateway's address is the only one that no port can be given by chance.
+    let vip = IpAddr::from([10, 0, 0, 1]);
     let cloud = Cloud::attach();
     let [one, two] = cloud.ovs_hosts(&options(Driver::OpenFlow));
     let network = cloud.network("vlan", "10.0.0.0/24");
@@ -107,7 +108,7 @@ fn a_port_that_an_operator_puts_on_a_vlan_is_switched_and_judged() {
     allow(&cloud, &servers, "tcp", 80, None);
     let server = host.boot_vm(&network, json!({"security_groups": [servers]}));
     let probe = Guest::new(&host, "probe", "02:00:00:00:00:77");
-    probe.add_address("10.0.0.251/24");
+    probe.add_address("10.0.0.1/24");
     host.vsctl(&format!("add-port br-int probe tag={}", host.tag(server.ovs_port()).unwrap()));
     eventually("a connection", || probe.probe(&server).port(80).tcp().is_some());
     assert!(probe.probe(&server).port(81).tcp().is_none());

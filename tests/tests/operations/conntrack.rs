@@ -54,7 +54,7 @@ impl<'a> Tenant<'a> {
         let network = host.cloud().network("local", "10.0.0.0/24");
         let [client, server] = [(); 2].map(|()| host.vm(&network, json!({})));
         host.cloud().boot([&client, &server]);
-        client.sh("ip neigh replace 10.0.0.250 lladdr 02:00:00:00:00:77 dev eth0");
+        client.sh("ip neigh replace 10.0.0.1 lladdr 02:00:00:00:00:77 dev eth0");
         let zone = host.tag(client.ovs_port()).unwrap().into();
         let tenant = Self { host, network, client, server, zone };
         eventually("a limit", || tenant.usage());
@@ -74,7 +74,7 @@ impl<'a> Tenant<'a> {
         self.client.netns().enter(|| {
             let socket = UdpSocket::bind("0.0.0.0:4000").unwrap();
             ports.for_each(|port| {
-                assert_eq!(socket.send_to(b"x", ("10.0.0.250", port)).unwrap(), 1)
+                assert_eq!(socket.send_to(b"x", ("10.0.0.1", port)).unwrap(), 1)
             });
         });
     }

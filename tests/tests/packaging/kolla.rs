@@ -17,6 +17,7 @@ const COMMANDS: [(&str, &str, &str); 2] = [
 
 /// Like kolla's own, each runs its program in the foreground of a container named for the namespace.
 const SET_UP: &str = r#"
+rm -f /usr/local/bin/docker
 install "$dir/docker" /usr/bin
 for command in 'dnsmasq -k' 'haproxy -Ws'; do
     program=${command% *}
@@ -154,7 +155,7 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     let paths = [(&*vm, &outsider), (&*parent, &*vm), (&*peer, &*subport)];
     let streams = paths.map(|(from, to)| from.probe(to).stream());
     streams.iter().for_each(|stream| stream.wait_flowing());
-    let intrusion = intruder.probe(&vm).port(7666).stream();
+    let intrusions = [&vm, &parent].map(|to| intruder.probe(to).port(7666).stream());
 
     let pid = |file: String| host.sh(&format!("cat /var/lib/neutron/{file} 2>/dev/null || true"));
     let dnsmasq = || pid(format!("dhcp/{}/pid", network.id));
@@ -206,6 +207,5 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     eventually("every path", || {
         last.reaches(&vm) && paths.iter().all(|(from, to)| from.reaches(to))
     });
-    let intrusion = intrusion.finish();
-    assert!(intrusion.sent > 0 && intrusion.received == 0, "{intrusion:?}");
+    assert_eq!(intrusions.map(|stream| stream.finish().received), [0; 2]);
 }

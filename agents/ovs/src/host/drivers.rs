@@ -3,6 +3,9 @@
 //! iptables sees only a VIF behind a Linux bridge, so flows filter the others. And the two drivers
 //! keep connections in different zones: a VIF that changed drivers would lose those that only its
 //! peer was speaking on. So it keeps the one that it has until it is plugged again.
+//!
+//! A trunk's parent may be behind a Linux bridge too. That bridge carries the subports' tagged
+//! frames, so it gets rules that pass everything, and flows filter the parent like its subports.
 
 use agent_pipeline::firewall::{Driver, OpenFlowFirewall};
 use neutron_types::PortId;
@@ -62,5 +65,16 @@ impl Host {
             port.kept_driver = Some(driver);
             self.has_kept_iptables |= driver == Driver::Hybrid;
         }
+        let is_parent = |id| self.trunks.as_ref().is_some_and(|it| it.instance_vif(id).is_some());
+        let ports = self.ports.keys().copied();
+        self.leaving_iptables = ports.filter(|&id| is_parent(id) && has_chains(id)).collect();
+    }
+
+    /// Lets go of the chains that Neutron's agent gave trunks' parents. Call it once the flows are
+    /// in. Returns whether there were any, in which case their ports must be planned again.
+    pub(crate) fn release_chains(&mut self) -> bool {
+        let ports = std::mem::take(&mut self.leaving_iptables);
+        self.dirty.extend(ports.iter().filter(|id| self.ports.contains_key(id)));
+        !ports.is_empty()
     }
 }

@@ -79,6 +79,8 @@ pub(crate) struct Host {
     ports: BTreeMap<PortId, LocalPort>,
     /// The ports to decide on again.
     dirty: BTreeSet<PortId>,
+    /// The trunks' parents whose chains must stay until their flows have been written.
+    leaving_iptables: BTreeSet<PortId>,
     /// The ports to gate and report on: all but those that work, and have not changed since.
     unsettled: BTreeSet<PortId>,
     /// While a port's new groups are on their way, how long it may keep the old ones.
@@ -155,6 +157,7 @@ impl Host {
             vifs: Vifs::default(),
             ports: BTreeMap::new(),
             dirty: BTreeSet::new(),
+            leaving_iptables: BTreeSet::new(),
             unsettled: BTreeSet::new(),
             patience: BTreeMap::new(),
             vlans: VlanManager::new(),

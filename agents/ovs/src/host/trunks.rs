@@ -94,6 +94,11 @@ impl Trunks {
         replugged
     }
 
+    /// The instance's own VIF, if this port is a trunk's parent.
+    pub(super) fn instance_vif(&self, port: PortId) -> Option<&Vif> {
+        self.by_parent.get(&port).map(|local| &local.vif)
+    }
+
     /// A push says only that some subport came or went. The trunk is fetched again, whole.
     pub(super) fn notice(&mut self, push: &Push) {
         let id = match push {
@@ -203,6 +208,7 @@ impl Host {
             if let Some(port) = self.ports.get_mut(&id) {
                 port.told = Told::Down { revision: None };
                 self.unsettled.insert(id);
+                self.dirty.insert(id);
                 self.status.down(id);
             }
         }

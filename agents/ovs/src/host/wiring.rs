@@ -126,7 +126,10 @@ impl Host {
             FilteredPort::new(ofport, attached.vlan, local.vif.mac.unwrap_or(record.mac));
         filtered.uplink = path.bridge().and_then(|bridge| topology.links[bridge].inner);
         describe(&mut filtered, record, presence);
-        filtered.has_linux_bridge = has_linux_bridge(&local.vif);
+        let instance_vif =
+            self.trunks.as_ref().and_then(|it| it.instance_vif(id)).unwrap_or(&local.vif);
+        filtered.has_linux_bridge =
+            has_linux_bridge(instance_vif) && !self.leaving_iptables.contains(&id);
         filtered.driver = driver_of(&self.filter, &local.vif, local.kept_driver);
         local.was_unfiltered = !self.filter.policy().filters(&filtered);
         local.is_direct_stale = true;

@@ -87,6 +87,7 @@ async fn predict(
         host.refuse_to_unfilter(entries, |port| chains.contains(port))?;
     }
     host.keep_drivers(entries, |port| chains.contains(port));
+    host.release_chains();
     host.set_snooping(
         switch::snooping::read(&settings.control(), layout, replica).await.unwrap_or_default(),
     );
