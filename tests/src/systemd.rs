@@ -6,8 +6,9 @@ use std::path::Path;
 use crate::node::Node;
 use crate::wait::{PATIENCE, eventually};
 
-/// Leaves systemd nothing to start by itself, such as what would clean `/tmp`.
+/// Leaves systemd nothing to start by itself, such as what would clean `/tmp`, and no host name to set.
 const EMPTY_SYSTEM: &str = r"
+rm -f /etc/hostname
 cd /usr/lib/systemd
 rm -rf system/*.wants system-generators /etc/systemd/system/*
 mkdir /etc/systemd/system/{service.d,multi-user.target.wants}

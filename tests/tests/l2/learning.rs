@@ -169,6 +169,8 @@ fn what_was_learned_goes_with_its_vlan_or_its_tunnel() {
 fn table_settings_are_kept_right_and_an_operators_bound_stands() {
     let cloud = Cloud::attach();
     let host = cloud.host();
+    // Open vSwitch 3.5 names a table's prefix fields only at this level.
+    host.appctl("vlog/set bridge:dbg");
     host.add_bridge("br-tun");
     host.vsctl(
         "set Bridge br-tun flow_tables:20=@t \
@@ -184,10 +186,7 @@ fn table_settings_are_kept_right_and_an_operators_bound_stands() {
     };
     assert_eq!(get("br-tun", 20, "flow_limit"), "500000");
     assert_eq!(get("br-int", 72, "prefixes"), "[ip_dst, ip_src, ipv6_dst]");
-    host.wait_log(
-        neutron_lab::Switch::VSWITCHD,
-        "table 82: Prefix lookup with: ip_dst,ip_src,ipv6_src",
-    );
+    host.wait_log(neutron_lab::Switch::VSWITCHD, "82: Prefix lookup with: ip_dst,ip_src,ipv6_src");
 
     let settings = table_settings(&host);
     restart(&host, &vm);

@@ -73,9 +73,7 @@ impl<'a> Tenant<'a> {
     fn open(&self, ports: Range<u16>) {
         self.client.netns().enter(|| {
             let socket = UdpSocket::bind("0.0.0.0:4000").unwrap();
-            ports.for_each(|port| {
-                assert_eq!(socket.send_to(b"x", ("10.0.0.1", port)).unwrap(), 1)
-            });
+            ports.for_each(|port| assert_eq!(socket.send_to(b"x", ("10.0.0.1", port)).unwrap(), 1));
         });
     }
 

@@ -113,10 +113,7 @@ fn kollas_cloud() -> Cloud {
     Cloud::private(&queues, &Ini::new().set("DEFAULT", "router_auto_schedule", true))
 }
 
-#[test]
-fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
-    let [check, status] = guide_commands("kolla-ansible");
-    let cloud = kollas_cloud();
+fn kollas_host(cloud: &Cloud) -> Host {
     let hybrid = "neutron.agent.linux.iptables_firewall.OVSHybridIptablesFirewallDriver";
     let host = cloud.configured_host(
         &Ini::new()
@@ -128,6 +125,59 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     );
     host.write("docker", include_str!("docker"));
     host.sh(&format!("dir={}{SET_UP}", host.dir().display()));
+    host
+}
+
+fn dnsmasq_pid(host: &Host, network: &Network) -> String {
+    host.sh(&format!("cat /var/lib/neutron/dhcp/{}/pid 2>/dev/null || true", network.id))
+}
+
+fn proxy_pids(host: &Host) -> String {
+    host.sh("pgrep -x haproxy || true")
+}
+
+/// Each of these changes needs a new container, whose name the last one still has.
+fn change_side_containers(host: &Host, network: &Network, vm: &Vm) {
+    let cloud = host.cloud();
+    let subnet = cloud.subnet(&network.id, "10.0.1.0/24", json!({"enable_dhcp": true}));
+    let late = host.boot_vm(network, json!({"fixed_ips": [{"subnet_id": id(&subnet)}]}));
+    assert_eq!(late.lease()["ip"], late.ip().to_string());
+    let killed = dnsmasq_pid(host, network);
+    host.sh("pkill -KILL -x 'dnsmasq|haproxy'");
+    eventually("both to be back", || {
+        ![killed.as_str(), ""].contains(&&*dnsmasq_pid(host, network))
+            && !proxy_pids(host).is_empty()
+    });
+    vm.lease();
+    let containers = || host.sh("docker ps").lines().count();
+    let brief = served_network(host, "10.2.0.0/24");
+    eventually("two more containers", || containers() == 4);
+    cloud.delete("network", &brief.id);
+    eventually("them to go", || containers() == 2);
+}
+
+#[test]
+fn the_side_containers_outlive_the_agents_and_follow_every_change() {
+    let host = kollas_host(&Cloud::attach());
+    host.beside_packages("tar -C / -xf *.tar.gz");
+    start_containers(&host, Image::Ours);
+    let network = served_network(&host, "10.0.0.0/24");
+    let vm = host.boot_vm(&network, json!({}));
+    let pids = || (dnsmasq_pid(&host, &network), proxy_pids(&host));
+    eventually("the proxy and its worker", || pids().1.lines().count() == 2);
+    let before = pids();
+    recreate_containers(&host, Signal::SIGKILL, Image::Ours);
+    host.boot_vm(&network, json!({})).lease();
+    assert_eq!(pids(), before);
+    change_side_containers(&host, &network, &vm);
+}
+
+#[test]
+#[ignore = "it takes minutes: run `scripts/test --test packaging -- --ignored`"]
+fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
+    let [check, status] = guide_commands("kolla-ansible");
+    let cloud = kollas_cloud();
+    let host = kollas_host(&cloud);
     start_containers(&host, Image::Upstreams);
     let l3 = Ini::new().set("DEFAULT", "enable_metadata_proxy", false).set(
         "DEFAULT",
@@ -139,7 +189,7 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     let (network, other) =
         (served_network(&host, "10.0.0.0/24"), cloud.network("vxlan", "10.1.0.0/24"));
     let newcomer = || {
-        let vm = host.boot_vm(&network, json!({}));
+        let vm = host.boot_vm(&network, json!({"fixed_ips": [{"subnet_id": network.subnet_id}]}));
         assert_eq!(vm.lease()["ip"], vm.ip().to_string());
         vm
     };
@@ -157,9 +207,7 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     streams.iter().for_each(|stream| stream.wait_flowing());
     let intrusions = [&vm, &parent].map(|to| intruder.probe(to).port(7666).stream());
 
-    let pid = |file: String| host.sh(&format!("cat /var/lib/neutron/{file} 2>/dev/null || true"));
-    let dnsmasq = || pid(format!("dhcp/{}/pid", network.id));
-    let proxy = || host.sh("pgrep -x haproxy || true");
+    let (dnsmasq, proxy) = (|| dnsmasq_pid(&host, &network), || proxy_pids(&host));
     eventually("upstream's proxy", || proxy().lines().count() == 2);
     let (first_dnsmasq, first_proxy) = (dnsmasq(), proxy());
 
@@ -184,25 +232,10 @@ fn a_host_is_checked_swapped_restarted_and_rolled_back_under_traffic() {
     }
     assert_eq!(host.sh("ps -o user= -C haproxy | tail -1"), "neutron");
 
-    // Each of these needs a new container, whose name the last one still has.
-    let subnet = cloud.subnet(&network.id, "10.0.1.0/24", json!({"enable_dhcp": true}));
-    let late = host.boot_vm(&network, json!({"fixed_ips": [{"subnet_id": id(&subnet)}]}));
-    assert_eq!(late.lease()["ip"], late.ip().to_string());
-    let killed = dnsmasq();
-    host.sh("pkill -KILL -x 'dnsmasq|haproxy'");
-    eventually("both to be back", || {
-        ![killed.as_str(), ""].contains(&&*dnsmasq()) && !proxy().is_empty()
-    });
-    vm.lease();
-    let containers = || host.sh("docker ps").lines().count();
-    let brief = served_network(&host, "10.2.0.0/24");
-    eventually("two more containers", || containers() == 4);
-    cloud.delete("network", &brief.id);
-    eventually("them to go", || containers() == 2);
+    change_side_containers(&host, &network, &vm);
     assert_eq!(streams.map(|stream| stream.finish().lost), [0; 3]);
 
     recreate_containers(&host, Signal::SIGTERM, Image::Upstreams);
-    // Upstream's agent does not wait for a container's name, and may need several tries.
     let last = newcomer();
     eventually("every path", || {
         last.reaches(&vm) && paths.iter().all(|(from, to)| from.reaches(to))

@@ -104,7 +104,7 @@ async fn lost_queues(node: &Node) {
     const LOSE: &str = r#"
         Dead = spawn(fun() -> ok end),
         Lose = fun(Queue) -> amqqueue:set_pid(Queue, Dead) end,
-        [ok = rabbit_misc:execute_mnesia_transaction(fun() ->
+        [{atomic, ok} = mnesia:transaction(fun() ->
             rabbit_amqqueue:store_queue(Lose(element(2,
                 rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, Name))))) end)
             || Name <- [<<"reply_h:p:1">>, <<"lost.host0">>]]."#;
