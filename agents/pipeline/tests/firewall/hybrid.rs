@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use agent_pipeline::firewall::iptables::{
-    MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, keeps,
+    MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, filters, keeps,
 };
 use agent_pipeline::firewall::{
     AntiSpoofing, Datagram, Direction, Driver, FilteredPort, Frame, Group, Payload, Policy,
@@ -58,8 +58,11 @@ impl Host {
     }
 
     fn send(&mut self, Trial { from, frame, .. }: &Trial) -> BTreeSet<u8> {
-        let mut passes =
-            |end, direction| end == UPLINK || self.kernel.passes(end, direction, frame);
+        let mut passes = |end, direction| {
+            end == UPLINK
+                || bridge_passes(&self.policy, end, direction, frame)
+                    && self.kernel.passes(end, direction, frame)
+        };
         if !passes(*from, Direction::Egress) {
             return BTreeSet::new();
         }
@@ -80,6 +83,14 @@ impl Host {
         }
         (chains, self.kernel.sets.clone(), self.ledger.flows())
     }
+}
+
+/// The agent's nftables table for Linux bridges, which stops the protocols that iptables is not shown.
+fn bridge_passes(policy: &Policy, end: u8, direction: Direction, frame: &Frame) -> bool {
+    let Payload::Other(kind) = frame.payload else { return true };
+    !policy.port(port_id(end)).is_some_and(|port| filters(policy, port))
+        || policy.settings().permitted_ethertypes.contains(&kind)
+        || (kind, direction) == (ovs_lib::flow::eth_type::RARP, Direction::Egress)
 }
 
 #[test]
