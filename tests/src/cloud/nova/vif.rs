@@ -33,6 +33,8 @@ impl<'a> Vif<'a> {
     /// libvirt's part: it makes the tap, and the guest runs.
     pub(super) fn run(&mut self) {
         let guest = self.guest.get_or_insert_with(|| Vm::new(self.host, self.port.clone()));
+        // libvirt raises the tap. The userspace datapath can lower one whose name it has just had.
+        self.host.sh(&format!("ip link set {} up", guest.tap()));
         guest.sh("ip link set eth0 up");
         guest.configure_addresses();
         // A migrated guest announces itself, and a booted one soon sends something too.
