@@ -137,9 +137,6 @@ impl Reconciler {
                 warn!("a VIF may be left with no-forward set: {}", Causes(&error));
             }
         }
-        if let Err(error) = self.switch.restore_controllers().await {
-            warn!("a bridge may be left with no primary controller: {}", Causes(&error));
-        }
         self.switch.conntrack.stop().await;
     }
 

@@ -41,14 +41,20 @@ fn a_migrating_port_is_wired_before_it_is_activated(driver: &str) {
         target.reaches(&waiting) && waiting.reaches(&target)
     });
 
+    // The source's last broadcast teaches the target's bridge that the address is elsewhere.
+    eventually("the source to be heard on the target's host", || source.floods_to(&waiting));
     cloud.request("PUT", &format!("{bindings}/{}/activate", to.name()), None);
     eventually("the source to leave br-int", || from.ofport(source.ovs_port()).is_none());
     cloud.request("DELETE", &format!("{bindings}/{}", from.name()), None);
     cloud.update("port", port, json!({"binding:host_id": to.name(), "binding:profile": {}}));
     cloud.wait_status(port, "ACTIVE");
     eventually("traffic to follow", || {
-        left_behind.reaches(&target) && target.reaches(&left_behind)
+        // QEMU announces a guest that has resumed, several times. A bridge that learns has no other
+        // way to find it.
+        target.wire().send(&target.broadcast());
+        left_behind.reaches(&target)
     });
+    eventually("the target's own traffic to leave", || target.reaches(&left_behind));
 }
 
 /// Nova makes the tap only once the target has been reported, and may give up after that.

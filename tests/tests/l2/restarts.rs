@@ -166,22 +166,32 @@ fn the_flows_that_ovs_ctl_restores_are_never_deleted() {
     // The agent leaves this table alone, so the flow lasts only if none is ever deleted.
     host.ofctl("add-flow br-int table=200,actions=drop");
     let flows = scene.settled_flows();
-    for _ in 0..2 {
+    let restart = || {
+        let stream = scene.vm.probe(&scene.far).port(7001).stream();
+        stream.wait_flowing();
         ovs_ctl("restart");
         assert_eq!(host.all_flows(), flows);
         scene.wait_forwarding();
         assert_eq!(scene.settled_flows(), flows);
-    }
+        stream.finish().lost
+    };
+    let with_agent = [restart(), restart()];
 
-    let kinds = || host.vsctl("--bare --columns type list Controller");
-    assert_eq!(kinds().split_whitespace().collect::<Vec<_>>(), ["service"; 4]);
-    host.boot_vm(&scene.network, json!({}));
-    let flows = scene.settled_flows();
+    let watch = host.watch_flows();
     host.stop(AGENT, Signal::SIGTERM);
-    assert!(!kinds().contains("service"));
-    assert_eq!(host.all_flows(), flows);
     scene.wait_forwarding();
+    assert_eq!(watch.changes(), [""; 0]);
+    drop(watch);
+    let without = [restart(), restart()];
+    println!("datagrams lost in a restart: {with_agent:?} with the agent, {without:?} without");
     assert_eq!(intrusion.finish().received, 0);
+
+    // Neutron's agent works through the controllers as they are now, and causes no flush.
+    host.start_agent(Agent::UpstreamOvs, &scene.options);
+    let newcomer = host.boot_vm(&scene.network, json!({}));
+    eventually("upstream to wire a port", || newcomer.reaches(&scene.far));
+    let kinds = host.vsctl("--bare --columns type list Controller");
+    assert_eq!(kinds.split_whitespace().collect::<Vec<_>>(), ["service"; 4]);
 }
 
 /// Launchpad bug 1607787.

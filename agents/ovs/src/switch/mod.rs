@@ -225,28 +225,6 @@ impl Switch {
         connection.restore(snapshot).await.map_err(self.failed(id))
     }
 
-    /// Gives back each bridge the primary controller that it lost in an [`upgrade`].
-    ///
-    /// That deletes its flows, which are put back at once. Neutron's agent would delete them in the
-    /// same way as it starts, and have none to put back until it had heard from the server.
-    pub(crate) async fn restore_controllers(&mut self) -> Result<(), Error> {
-        for id in self.layout.bridges.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            let (replica, mut batch) = (self.database.replica(), Batch::new());
-            for controller in upgrade::controllers(&replica, &self.layout, id) {
-                if upgrade::is_service(controller) {
-                    batch.edit(controller.id).set("type", "primary");
-                }
-            }
-            if !batch.is_empty() {
-                let connection = self.writers[id].connection().map_err(self.failed(id))?.clone();
-                let snapshot = connection.snapshot().await.map_err(self.failed(id))?;
-                self.apply_while(batch, None).await?;
-                connection.restore(snapshot).await.map_err(self.failed(id))?;
-            }
-        }
-        Ok(())
-    }
-
     /// Makes room for so many flows of ours in the tunnel bridge's learning table. The room that
     /// is over is given back only after [`fit_room`](Self::fit_room).
     pub(crate) async fn make_room(&mut self, unicast_flows: u32) -> Result<(), ovsdb::Error> {

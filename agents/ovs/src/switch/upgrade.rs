@@ -2,7 +2,8 @@
 //!
 //! The switch ignores its controllers while `flow-restore-wait` is set. When that ends, each bridge
 //! gains a first primary controller, and that deletes all of its flows. A service controller
-//! connects just the same and deletes nothing, so ours are turned into those meanwhile.
+//! connects just the same and deletes nothing, so ours are turned into those. They stay so, since
+//! turning one back would delete the flows after all. Neutron's agent keeps a controller that it finds.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ const SERVICE: &str = "service";
 /// The flag is set for some tenths of a second, soon after the database is back.
 const RETRY: Duration = Duration::from_millis(50);
 
-pub(super) fn controllers<'a>(
+fn controllers<'a>(
     replica: &'a Replica,
     layout: &Layout,
     bridge: BridgeId,
@@ -24,7 +25,7 @@ pub(super) fn controllers<'a>(
     bridge_row(replica, layout, bridge).into_iter().flat_map(|row| replica.controllers_of(row))
 }
 
-pub(super) fn is_service(controller: &ControllerRow) -> bool {
+fn is_service(controller: &ControllerRow) -> bool {
     controller.kind.as_deref() == Some(SERVICE)
 }
 
