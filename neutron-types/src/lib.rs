@@ -1,47 +1,11 @@
 #![doc = include_str!("../README.md")]
 
 mod id;
-mod mac;
 mod segment;
 
 pub use id::{
     AddressGroupId, NetworkId, PortId, QosPolicyId, RouterId, RuleId, SecurityGroupId, SegmentId,
     SubnetId, TrunkId,
 };
-pub use mac::MacAddr;
-pub use segment::{LocalVlan, NetworkType, SegmentationId, TunnelType};
-
-/// Text or a number that is not a valid value of the type asked for.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{input:?} is not {expected}")]
-pub struct ParseError {
-    input: String,
-    expected: &'static str,
-}
-
-impl ParseError {
-    /// The input may be a tenant's, so only its start is kept for the message.
-    fn new(input: &str, expected: &'static str) -> Self {
-        let input = input.chars().take(64).collect();
-        Self { input, expected }
-    }
-}
-
-/// Serializes a type as its `Display` text, and deserializes it through `FromStr`.
-macro_rules! serde_as_text {
-    ($type:ty) => {
-        impl serde::Serialize for $type {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                let text = String::deserialize(deserializer)?;
-                text.parse().map_err(serde::de::Error::custom)
-            }
-        }
-    };
-}
-use serde_as_text;
+pub use net_support::{MacAddr, ParseError, TunnelType};
+pub use segment::{LocalVlan, NetworkType, SegmentationId};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{ParseError, serde_as_text};
+use crate::TunnelType;
 
 /// The VLAN that stands for one network segment inside one host: 1 to 4094.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,48 +46,6 @@ impl fmt::Display for SegmentationId {
         self.0.fmt(f)
     }
 }
-
-/// An overlay encapsulation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum TunnelType {
-    /// VXLAN.
-    Vxlan,
-    /// GRE.
-    Gre,
-    /// Geneve.
-    Geneve,
-}
-
-impl TunnelType {
-    /// Neutron's name for it.
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Vxlan => "vxlan",
-            Self::Gre => "gre",
-            Self::Geneve => "geneve",
-        }
-    }
-}
-
-impl FromStr for TunnelType {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        [Self::Vxlan, Self::Gre, Self::Geneve]
-            .into_iter()
-            .find(|kind| kind.as_str() == text)
-            .ok_or_else(|| ParseError::new(text, "vxlan, gre or geneve"))
-    }
-}
-
-impl fmt::Display for TunnelType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-serde_as_text!(TunnelType);
 
 /// The type of a network segment.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -143,4 +101,14 @@ impl fmt::Display for NetworkType {
     }
 }
 
-serde_as_text!(NetworkType);
+impl serde::Serialize for NetworkType {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for NetworkType {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer).map(|text| text.as_str().into())
+    }
+}

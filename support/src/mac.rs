@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::str::FromStr;
 
-use crate::{ParseError, serde_as_text};
+use crate::parse::{ParseError, serde_as_text};
 
 /// An Ethernet address. It prints in lower case, with colons.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,8 +47,7 @@ impl MacAddr {
     }
 }
 
-/// Neutron stores an address as its user spelled it, so this takes six, three or two groups
-/// of hex digits between `:`, `-` or `.`, or twelve bare digits.
+/// Takes six, three or two groups of hex digits between `:`, `-` or `.`, or twelve bare digits.
 impl FromStr for MacAddr {
     type Err = ParseError;
 
