@@ -10,8 +10,12 @@ pub mod flow;
 pub mod openflow;
 #[cfg(feature = "client")]
 pub mod ovsdb;
+#[cfg(feature = "client")]
+mod reconciler;
 
 #[cfg(feature = "client")]
-pub use bridge::{Bridge, BridgeError, BridgeSpec, Snapshot};
+pub use bridge::{Bridge, BridgeError, BridgeSpec, ControllerPort, Snapshot};
 pub use ipnet::IpNet;
 pub use neutron_types::{MacAddr, TunnelType};
+#[cfg(feature = "client")]
+pub use reconciler::{Culprit, Purge, Reconciler, WriteError, Written};

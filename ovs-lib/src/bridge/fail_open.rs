@@ -4,10 +4,56 @@
 //! interval of a second or more. A first controller causes such a flush, and the switch applies
 //! controllers before the fail mode. Making the bridge secure then leaves the flow where it is.
 
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Bridge, BridgeError, BridgeSpec};
 use crate::flow::{Flow, FlowFilter, FlowMod, TableId};
 use crate::openflow::{Connection, Error, Meter};
+use crate::ovsdb::Batch;
 
 const FIRST: TableId = TableId(0);
+
+impl Bridge {
+    /// Rids the bridge of the hidden fail-open flow, and says whether it [had
+    /// that](Connection::is_stuck_open).
+    ///
+    /// The repair removes the bridge's controllers, which flushes it, and then makes it fit `spec`,
+    /// which should name a controller. Its permanent flows are put back at once.
+    pub async fn repair_fail_open(&self, spec: &BridgeSpec) -> Result<bool, BridgeError> {
+        const RETRY: Duration = Duration::from_millis(20);
+
+        let connection = self.connection().await?;
+        if !connection.is_stuck_open().await? {
+            return Ok(false);
+        }
+        let snapshot = connection.snapshot().await?;
+        let mut batch = Batch::new();
+        batch.edit(self.row(&self.client.refresh().await?)?.id).remove_controllers();
+        self.client.apply(batch).await?;
+        self.fit(spec).await?;
+        // A controller connection went with its controller, and the switch must dial again.
+        let deadline = Instant::now() + self.client.timeout();
+        loop {
+            let restore = async { Ok(self.connection().await?.restore(snapshot.clone()).await?) };
+            match restore.await {
+                Ok(()) => break,
+                Err(BridgeError::OpenFlow(error))
+                    if error.is_disconnect() && Instant::now() < deadline =>
+                {
+                    sleep(RETRY).await
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        tracing::warn!(
+            "repaired bridge {}, whose hidden fail-open flow took every packet",
+            self.name
+        );
+        Ok(true)
+    }
+}
 
 impl Connection {
     /// Whether a secure bridge has the hidden fail-open flow, which no dump shows and no deletion
@@ -39,7 +85,8 @@ impl Connection {
 
     /// Gives a bridge that has been flushed what it had.
     pub async fn restore(&self, snapshot: Snapshot) -> Result<(), Error> {
-        for meter in &snapshot.meters {
+        let present = self.dump_meters().await?;
+        for meter in snapshot.meters.iter().filter(|meter| !present.contains(meter)) {
             self.add_meter(meter).await?;
         }
         let mut changes: Vec<_> = snapshot.flows.into_iter().map(FlowMod::Add).collect();

@@ -1,8 +1,10 @@
 //! A bridge's flows.
 
+use std::io;
+
 use super::{Bridge, BridgeError};
 use crate::flow::{Flow, FlowFilter, FlowMod};
-use crate::openflow::{Connection, FlowDiff, Scope};
+use crate::openflow::{Connection, Error, FlowDiff, Scope};
 
 impl Bridge {
     /// The OpenFlow connection. It is opened on first use, and again after it has closed.
@@ -12,8 +14,28 @@ impl Bridge {
         if let Some(open) = slot.as_ref().filter(|connection| !connection.is_closed()) {
             return Ok(open.clone());
         }
+        Ok(slot.insert(self.dial().await?).clone())
+    }
+
+    /// Makes one attempt to connect. It prefers the management socket: a controller connection
+    /// comes only when the switch's own back-off ends, and anyone on the host could make one.
+    pub(crate) async fn dial(&self) -> Result<Connection, Error> {
+        if let Err(error) = self.check_name() {
+            let cause = io::Error::new(io::ErrorKind::InvalidInput, error.to_string());
+            return Err(Error::Io { address: self.name.as_str().into(), cause: cause.into() });
+        }
         let socket = self.run_dir.join(format!("{}.mgmt", self.name));
-        Ok(slot.insert(Connection::connect_unix(&socket).await?).clone())
+        self.options.connect_unix(socket).await.or_else(|error| {
+            let Some(connection) = self.controller_connection() else { return Err(error) };
+            tracing::debug!("using the controller connection of {}: {error}", self.name);
+            Ok(connection)
+        })
+    }
+
+    fn controller_connection(&self) -> Option<Connection> {
+        let (port, replica) = (self.controller_port.as_ref()?, self.client.replica());
+        let id = replica.bridge_named(&self.name)?.datapath_id.as_deref()?;
+        port.connection(u64::from_str_radix(id, 16).ok()?)
     }
 
     /// Adds flows: all of them, or none. Each replaces any flow with its table, priority and match.

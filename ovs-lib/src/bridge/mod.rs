@@ -1,23 +1,21 @@
 //! One bridge, a call at a time.
 
+mod controller_port;
 mod fail_open;
 mod flows;
+mod spec;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::Mutex;
 
+pub use self::controller_port::ControllerPort;
 pub use self::fail_open::Snapshot;
+pub use self::spec::BridgeSpec;
 use crate::flow::OfPort;
 use crate::openflow::{self, Connection};
-use crate::ovsdb::{
-    self, Batch, BridgeRow, Client, FailMode, PortRow, PortSpec, Replica, Tunnel, Vif, Vlan,
-};
-
-/// The version that [`Connection`] speaks.
-const PROTOCOL: &str = "OpenFlow14";
+use crate::ovsdb::{self, Batch, BridgeRow, Client, PortRow, PortSpec, Replica, Tunnel, Vif, Vlan};
 
 /// A failure of a [`Bridge`] call.
 #[derive(Debug, thiserror::Error)]
@@ -64,64 +62,6 @@ pub enum BridgeError {
     },
 }
 
-/// What [`Bridge::create`] makes sure of. Whatever is not set here is left as it is.
-#[derive(Debug, Clone, Default)]
-#[must_use]
-pub struct BridgeSpec {
-    datapath_type: Option<String>,
-    fail_mode: Option<FailMode>,
-    controller: Option<(String, Duration)>,
-}
-
-impl BridgeSpec {
-    /// Sets the datapath type: `system` or `netdev`.
-    pub fn datapath_type(self, kind: impl Into<String>) -> Self {
-        Self { datapath_type: Some(kind.into()), ..self }
-    }
-
-    /// Sets the fail mode.
-    pub fn fail_mode(self, mode: FailMode) -> Self {
-        Self { fail_mode: Some(mode), ..self }
-    }
-
-    /// Sets the only controller, and the silence after which the switch probes it.
-    pub fn controller(self, target: impl Into<String>, inactivity_probe: Duration) -> Self {
-        Self { controller: Some((target.into(), inactivity_probe)), ..self }
-    }
-
-    /// Adds to `batch` the changes, if any, that make the bridge `name` exist and fit this spec.
-    ///
-    /// A probe interval below a second takes two calls, with the first batch applied in between.
-    /// See [`Batch::ensure_controller`].
-    pub fn ensure(
-        &self,
-        batch: &mut Batch,
-        replica: &Replica,
-        name: &str,
-    ) -> ovsdb::RowId<BridgeRow> {
-        let row = replica.bridge_named(name);
-        let id = row.map_or_else(|| batch.create_bridge(name), |row| row.id);
-        if let Some(kind) = &self.datapath_type
-            && row.is_none_or(|row| !ovsdb::same_type(&row.datapath_type, kind))
-        {
-            batch.edit(id).datapath_type(kind);
-        }
-        if let Some(mode) = self.fail_mode
-            && row.is_none_or(|row| row.fail_mode != Some(mode))
-        {
-            batch.edit(id).fail_mode(mode);
-        }
-        if let Some((target, probe)) = &self.controller {
-            batch.ensure_controller(replica, id, target, *probe);
-        }
-        // An empty list allows every version.
-        if row.is_some_and(|row| !row.protocols.is_empty() && !row.protocols.contains(PROTOCOL)) {
-            batch.edit(id).add_protocols([PROTOCOL]);
-        }
-        id
-    }
-}
-
 /// A bridge's ports and flows, by name.
 ///
 /// Each call sees all that was committed before it, by any program.
@@ -133,6 +73,8 @@ pub struct Bridge {
     client: Client,
     name: String,
     run_dir: PathBuf,
+    options: openflow::Options,
+    controller_port: Option<ControllerPort>,
     connection: Arc<Mutex<Option<Connection>>>,
 }
 
@@ -142,13 +84,33 @@ impl Bridge {
     /// Flows go through the socket `NAME.mgmt` in the switch's [run directory](ovsdb::Endpoint::run_dir).
     pub fn new(client: Client, name: impl Into<String>) -> Self {
         let run_dir = client.endpoint().run_dir();
-        Self { client, name: name.into(), run_dir, connection: Arc::default() }
+        Self {
+            client,
+            name: name.into(),
+            run_dir,
+            options: openflow::Options::default(),
+            controller_port: None,
+            connection: Arc::default(),
+        }
     }
 
     /// The same bridge, with its management socket in another directory.
     #[must_use]
     pub fn with_run_dir(self, run_dir: impl Into<PathBuf>) -> Self {
         Self { run_dir: run_dir.into(), connection: Arc::default(), ..self }
+    }
+
+    /// The same bridge, with other deadlines and limits for its management socket.
+    #[must_use]
+    pub fn with_options(self, options: openflow::Options) -> Self {
+        Self { options, connection: Arc::default(), ..self }
+    }
+
+    /// The same bridge, reached through the connection that it makes to a controller port whenever
+    /// its management socket cannot be reached. That connection is shared by all who use it.
+    #[must_use]
+    pub fn with_controller_port(self, port: ControllerPort) -> Self {
+        Self { controller_port: Some(port), connection: Arc::default(), ..self }
     }
 
     /// The bridge's name.
@@ -177,8 +139,9 @@ impl Bridge {
         self.check_name()?;
         self.fit(spec).await?;
         self.opened(&self.name)?;
-        if spec.fail_mode == Some(FailMode::Secure) && spec.controller.is_some() {
-            self.close(spec).await?;
+        // A program that uses only the database may have no way to the management socket.
+        if spec.is_secure_with_controller() && self.connection().await.is_ok() {
+            self.repair_fail_open(spec).await?;
         }
         Ok(())
     }
@@ -191,22 +154,6 @@ impl Bridge {
             if is_first || !batch.is_empty() {
                 self.client.apply(batch).await?;
             }
-        }
-        Ok(())
-    }
-
-    /// Rids the bridge of the hidden fail-open flow, if it has that.
-    async fn close(&self, spec: &BridgeSpec) -> Result<(), BridgeError> {
-        // A program that uses only the database may have no way to the management socket.
-        let Ok(connection) = self.connection().await else { return Ok(()) };
-        if connection.is_stuck_open().await? {
-            let snapshot = connection.snapshot().await?;
-            let mut batch = Batch::new();
-            batch.edit(self.row(&self.client.replica())?.id).remove_controllers();
-            self.client.apply(batch).await?;
-            self.fit(spec).await?;
-            connection.restore(snapshot).await?;
-            tracing::warn!("repaired bridge {}, which was stuck in fail-open mode", self.name);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use super::matches::VLAN_PRESENT;
 use super::value::ones;
-use super::{Ct, Field, Learn, MeterId, Nat, OfPort, Subfield, TableId, Value};
+use super::{Controller, Ct, Field, Learn, MeterId, Nat, OfPort, Subfield, TableId, Value};
 
 /// An action or an instruction. A flow lists them as `ovs-ofctl` does: a [`Meter`](Self::Meter)
 /// first, then the actions, then [`WriteMetadata`](Self::WriteMetadata) and
@@ -23,6 +23,9 @@ pub enum Action {
         /// How many bytes are sent.
         max_len: u16,
     },
+    /// Sends the packet to the controller with userdata, a meter or another argument. Make it
+    /// from a [`Controller`], which has the plainer form if that suffices.
+    ToController(Box<Controller>),
     /// Adds a VLAN tag with this Ethernet type; see [`Action::push_vlan`].
     PushVlan(u16),
     /// Removes the outer VLAN tag. The switch insists that the flow match or push one.
@@ -209,6 +212,16 @@ impl Action {
             Self::Clone(actions) => actions,
             Self::Ct(ct) => &ct.exec,
             _ => &[],
+        }
+    }
+
+    /// Visits every `learn` in a list, nested ones too.
+    pub(crate) fn each_learn(actions: &[Self], visit: &mut impl FnMut(&Learn)) {
+        for action in actions {
+            match action {
+                Self::Learn(learn) => visit(learn),
+                _ => Self::each_learn(action.nested(), visit),
+            }
         }
     }
 }

@@ -122,6 +122,16 @@ pub enum FlowMod {
     Delete(FlowFilter),
 }
 
+impl FlowMod {
+    /// The key of the one flow that changes, unless this deletes by a filter.
+    pub fn key(&self) -> Option<&FlowKey> {
+        match self {
+            Self::Add(Flow { key, .. }) | Self::DeleteStrict(key) => Some(key),
+            Self::Delete(_) => None,
+        }
+    }
+}
+
 impl From<Flow> for FlowMod {
     fn from(flow: Flow) -> Self {
         Self::Add(flow)

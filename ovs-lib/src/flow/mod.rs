@@ -29,6 +29,7 @@ macro_rules! debug_as_display {
 }
 
 mod action;
+mod controller;
 mod ct;
 mod entry;
 mod error;
@@ -38,6 +39,7 @@ mod field;
 pub mod fuzzing;
 mod ids;
 mod learn;
+mod ledger;
 mod matches;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -46,12 +48,14 @@ mod value;
 pub(crate) mod wire;
 
 pub use action::{Action, SetField};
+pub use controller::{Controller, PacketInReason};
 pub use ct::{Ct, CtZone, Nat, NatSide};
 pub use entry::{Flow, FlowFilter, FlowKey, FlowMod};
 pub use error::{InvalidFlow, ParseFlowError};
 pub use field::{Field, Subfield};
 pub use ids::{Cookie, MeterId, OfPort, TableId};
 pub use learn::{Learn, LearnSource, LearnSpec};
+pub use ledger::{FlowOwner, Ledger};
 pub use matches::Match;
 pub use text::{DisplayActions, parse_actions};
 pub use value::{CtState, Value};

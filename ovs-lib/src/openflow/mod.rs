@@ -15,6 +15,7 @@ mod client;
 pub mod codec;
 mod diff;
 mod meter;
+mod packet_in;
 mod port;
 mod refusal;
 mod report;
@@ -22,9 +23,12 @@ mod scope;
 mod table;
 
 #[cfg(feature = "client")]
-pub use client::{Connection, Error, FlowMonitor, Listener, Options};
+pub(crate) use client::PacketSink;
+#[cfg(feature = "client")]
+pub use client::{Connection, Error, FlowMonitor, Listener, Options, Packets};
 pub use diff::{FlowDiff, diff};
 pub use meter::{Meter, MeterBand, MeterUnit};
+pub use packet_in::PacketIn;
 pub use port::PortDescription;
 pub use refusal::SwitchError;
 pub use report::{FlowEvent, FlowStats};

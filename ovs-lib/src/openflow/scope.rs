@@ -12,12 +12,18 @@ pub struct Scope {
     tables: Option<BTreeSet<TableId>>,
     excluded: BTreeSet<(TableId, u16)>,
     narrowed: BTreeMap<TableId, Match>,
+    has_meters: bool,
 }
 
 impl Scope {
     /// Every table.
     pub fn all() -> Self {
-        Self { tables: None, excluded: BTreeSet::new(), narrowed: BTreeMap::new() }
+        Self {
+            tables: None,
+            excluded: BTreeSet::new(),
+            narrowed: BTreeMap::new(),
+            has_meters: false,
+        }
     }
 
     /// These tables.
@@ -35,7 +41,11 @@ impl Scope {
     /// Leaves out every table and priority that a `learn` action of these flows writes to.
     #[must_use]
     pub fn excluding_learned(mut self, flows: impl IntoIterator<Item: Borrow<Flow>>) -> Self {
-        flows.into_iter().for_each(|flow| self.exclude_targets(&flow.borrow().actions));
+        for flow in flows {
+            Action::each_learn(&flow.borrow().actions, &mut |learn| {
+                self.excluded.insert((learn.table, learn.priority));
+            });
+        }
         self
     }
 
@@ -48,6 +58,26 @@ impl Scope {
     pub fn narrowing(mut self, table: TableId, ours: Match) -> Self {
         self.narrowed.insert(table, ours);
         self
+    }
+
+    /// Takes in all of the bridge's meters: a reconciler deletes those that its ledger lacks.
+    /// Otherwise it deletes only meters that its ledger once had.
+    #[must_use]
+    pub fn with_meters(self) -> Self {
+        Self { has_meters: true, ..self }
+    }
+
+    /// Whether [all meters](Self::with_meters) are in the scope.
+    pub fn has_meters(&self) -> bool {
+        self.has_meters
+    }
+
+    /// For a flow whose match is just its table's [narrowing](Self::narrowing), the key of the
+    /// flow that it stands in for: the one at its priority that matches everything.
+    pub fn superseded_by(&self, key: &FlowKey) -> Option<FlowKey> {
+        let is_default =
+            !key.matches.is_empty() && self.narrowed.get(&key.table) == Some(&key.matches);
+        is_default.then(|| FlowKey::new(key.table, key.priority, Match::new()))
     }
 
     /// Filters that choose the scope's tables, with those narrowed for which `is_crowded` holds.
@@ -72,21 +102,17 @@ impl Scope {
 
     /// Whether a flow with this key is in the scope.
     pub fn contains(&self, key: &FlowKey) -> bool {
-        self.has_table(key.table) && !self.excluded.contains(&(key.table, key.priority))
+        self.has_priority((key.table, key.priority))
+    }
+
+    /// Whether the flows at one priority of a table are in the scope.
+    pub(crate) fn has_priority(&self, (table, priority): (TableId, u16)) -> bool {
+        self.has_table(table) && !self.excluded.contains(&(table, priority))
     }
 
     /// Whether any of a table is in the scope.
     pub(super) fn has_table(&self, table: TableId) -> bool {
         self.tables.as_ref().is_none_or(|tables| tables.contains(&table))
-    }
-
-    fn exclude_targets(&mut self, actions: &[Action]) {
-        for action in actions {
-            if let Action::Learn(learn) = action {
-                self.excluded.insert((learn.table, learn.priority));
-            }
-            self.exclude_targets(action.nested());
-        }
     }
 }
 

@@ -121,7 +121,10 @@ impl Operation {
 pub struct Step(usize);
 
 /// Operations that the server carries out in order: all of them, or none.
-#[derive(Debug, Clone, Default)]
+///
+/// It serializes as the array of its operations, in the JSON of RFC 7047.
+#[derive(Debug, Clone, Default, Serialize)]
+#[serde(transparent)]
 pub struct Transaction {
     operations: Vec<Operation>,
 }

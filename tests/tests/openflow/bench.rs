@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use neutron_lab::Switch;
 use ovs_lib::flow::{Flow, FlowFilter, FlowMod, Match, OfPort, parse_actions};
 use ovs_lib::openflow::{Connection, FlowDiff, Scope};
+use ovs_lib::ovsdb::{Client, Endpoint};
+use ovs_lib::{Bridge, Reconciler};
 
 /// A UDP datagram from 10.0.0.1:1000 at 02:00:00:00:00:01 to 10.0.0.2:2000, with no UDP checksum.
 pub(crate) const DATAGRAM: [u8; 42] = [
@@ -59,6 +61,10 @@ impl Bench {
 
     pub(crate) async fn connect(&self) -> Connection {
         Connection::connect_unix(socket(&self.switch)).await.unwrap()
+    }
+
+    pub(crate) fn reconciler(&self, scope: Scope) -> Reconciler {
+        Bridge::new(Client::new(Endpoint::Unix(self.switch.db_socket())), "br0").reconciler(scope)
     }
 
     pub(crate) async fn dump(&self) -> Vec<Flow> {

@@ -5,6 +5,7 @@ const PORTABLE: &str = "
 actions=drop
 cookie=0xfedcba9876543210,idle_timeout=600,hard_timeout=900,in_port=LOCAL actions=NORMAL
 in_port=65279 action=output:1,2,IN_PORT,LOCAL,FLOOD,ALL,controller,CONTROLLER:128
+in_port=30 actions=controller(reason=no_match,id=3),controller(max_len=9,userdata=01.02,pause)
 in_port=3 actions=controller(max_len=64),output:NXM_NX_REG5[],output:reg1[0..15]
 dl_src=FA:16:3E:00:00:01,dl_dst=01:00:00:00:00:00/01:00:00:00:00:00 actions=resubmit:4
 dl_type=0x88cc,dl_src=*,reg1=010 actions=resubmit(,60),resubmit(3,61),resubmit(LOCAL,)

@@ -7,3 +7,5 @@ mod connection;
 mod corpus;
 mod forms;
 mod monitor;
+mod packets;
+mod reconciler;

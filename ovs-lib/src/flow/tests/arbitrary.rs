@@ -84,6 +84,20 @@ fn learn() -> impl Strategy<Value = Learn> {
     )
 }
 
+fn controller() -> impl Strategy<Value = Controller> {
+    let reason = select(&PacketInReason::NAMES[..]);
+    (any::<(u16, bool)>(), 0..2u16, reason, vec(any::<u8>(), 0..10), 0..3u32).prop_map(
+        |((max_len, pause), id, (reason, _), userdata, meter)| Controller {
+            max_len,
+            id,
+            reason,
+            userdata,
+            pause,
+            meter: Some(MeterId(meter)),
+        },
+    )
+}
+
 fn nat() -> impl Strategy<Value = Nat> {
     let addresses = (1..u32::MAX - 1, 0..2u32, any::<bool>()).prop_map(|(first, more, v6)| {
         let address = |bits: u32| match v6 {
@@ -128,6 +142,7 @@ fn action() -> impl Strategy<Value = Action> {
         (port(), option::of(table())).prop_map(|(port, table)| Action::Resubmit { port, table }),
         (any::<u32>(), 1..3u8, 2..=64u8).prop_map(|(id, k, n)| Action::conjunction(id, k, n)),
         vec(any::<u8>(), 0..20).prop_map(|note| Action::note(&note)),
+        controller().prop_map(Action::from),
         learn().prop_map(Action::from),
         nat().prop_map(|nat| Action::Nat(Box::new(nat))),
         any::<[u8; 4]>()

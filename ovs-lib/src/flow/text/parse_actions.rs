@@ -10,8 +10,8 @@ use crate::flow::error::excerpt;
 use crate::flow::matches::VLAN_PRESENT;
 use crate::flow::wire::{MAX_DEPTH, Reader};
 use crate::flow::{
-    Action, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId, Nat, NatSide,
-    OfPort, ParseFlowError, Subfield, TableId,
+    Action, Controller, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId,
+    Nat, NatSide, OfPort, PacketInReason, ParseFlowError, Subfield, TableId,
 };
 
 type Result<T> = std::result::Result<T, ParseFlowError>;
@@ -106,9 +106,7 @@ impl Parser<'_> {
                 Some(port) => Some(Action::Output(port)),
                 None => words::subfield(text).map(Action::OutputFrom),
             }),
-            "controller" if !item.value.is_empty() => item.read(|text| {
-                number(text.strip_prefix("max_len=").unwrap_or(text)).map(Action::controller)
-            }),
+            "controller" => controller(item.value).map(Action::from),
             "push_vlan" => item.read(number).map(Action::PushVlan),
             "pop_vlan" | "strip_vlan" => item.bare(Action::PopVlan),
             "mod_vlan_vid" | "set_vlan_vid" => item
@@ -219,6 +217,30 @@ fn resubmit(text: &str) -> Option<Action> {
         port: if port.is_empty() { OfPort::IN_PORT } else { words::port(port)? },
         table: if table.is_empty() { None } else { Some(words::table(table)?) },
     })
+}
+
+fn controller(text: &str) -> Result<Controller> {
+    let mut controller = Controller::new();
+    if let Some(max_len) = number(text) {
+        return Ok(controller.max_len(max_len));
+    }
+    let mut items = Items(text);
+    while let Some(item) = items.next()? {
+        match item.name {
+            "max_len" => controller.max_len = item.read(number)?,
+            "id" => controller.id = item.read(number)?,
+            "reason" => {
+                let mut names = PacketInReason::NAMES.into_iter();
+                let named = names.find(|(_, name)| name.eq_ignore_ascii_case(item.value));
+                controller.reason = item.read(|_| named)?.0;
+            }
+            "userdata" => controller.userdata = item.read(words::bytes)?,
+            "pause" => controller.pause = item.bare(true)?,
+            "meter_id" => controller.meter = Some(MeterId(item.read(number)?)),
+            _ => return Err(ParseFlowError::bad("controller", item.name)),
+        }
+    }
+    Ok(controller)
 }
 
 fn nat(text: &str) -> Result<Nat> {

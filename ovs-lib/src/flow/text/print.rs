@@ -11,8 +11,8 @@ use crate::flow::field::Style;
 use crate::flow::matches::{Term, VLAN_PRESENT};
 use crate::flow::value::ones;
 use crate::flow::{
-    Action, Ct, CtZone, Field, Flow, FlowFilter, FlowKey, FlowMod, Learn, LearnSource, LearnSpec,
-    Match, Nat, NatSide, OfPort, SetField, Subfield,
+    Action, Controller, Ct, CtZone, Field, Flow, FlowFilter, FlowKey, FlowMod, Learn, LearnSource,
+    LearnSpec, Match, Nat, NatSide, OfPort, PacketInReason, SetField, Subfield,
 };
 
 /// Writes items with commas between them.
@@ -227,6 +227,9 @@ impl Display for Action {
             Self::Output(port) => write!(out, "output:{port}"),
             Self::OutputFrom(bits) => write!(out, "output:{bits}"),
             Self::Controller { max_len } => write!(out, "CONTROLLER:{max_len}"),
+            Self::ToController(to) => {
+                write!(out, "controller({})", fmt::from_fn(|out| controller_arguments(to, out)))
+            }
             Self::PushVlan(eth_type) => write!(out, "push_vlan:{eth_type:#06x}"),
             Self::PopVlan => out.write_str("pop_vlan"),
             Self::SetField(set) => set.fmt(out),
@@ -285,6 +288,22 @@ impl Display for SetField {
             }
         }
     }
+}
+
+fn controller_arguments(controller: &Controller, out: &mut Formatter<'_>) -> fmt::Result {
+    let mut list = List::new(out);
+    if controller.reason != PacketInReason::Action {
+        list.item(format_args!("reason={}", controller.reason))?;
+    }
+    if controller.max_len != u16::MAX {
+        list.item(format_args!("max_len={}", controller.max_len))?;
+    }
+    list.setting("id", controller.id)?;
+    if !controller.userdata.is_empty() {
+        list.item(format_args!("userdata={}", hex(&controller.userdata, ".")))?;
+    }
+    list.flag("pause", controller.pause)?;
+    list.setting("meter_id", controller.meter.map_or(0, |meter| meter.0))
 }
 
 fn ct_arguments(ct: &Ct, out: &mut Formatter<'_>) -> fmt::Result {

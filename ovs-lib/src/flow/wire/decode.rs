@@ -6,25 +6,25 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::{
-    DecodeError, MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, Reader, action, instruction, nx, spec,
-    unpack_flags,
+    DecodeError, MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, Reader, action, controller, instruction,
+    nx, spec, unpack_flags,
 };
 use crate::flow::matches::big_endian;
 use crate::flow::{
-    Action, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId, Nat, NatSide,
-    OfPort, Subfield, TableId,
+    Action, Controller, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId,
+    Nat, NatSide, OfPort, PacketInReason, Subfield, TableId,
 };
 
 /// A match, with its header and padding.
 pub(crate) fn matches(input: &mut Reader<'_>) -> Result<Match, DecodeError> {
-    let (kind, length) = (input.u16()?, input.u16()?);
-    if kind != MATCH_OXM {
-        return Err(DecodeError::impossible("match type", kind));
+    match input.property()? {
+        (MATCH_OXM, body) => entries(body),
+        (kind, _) => Err(DecodeError::impossible("match type", kind)),
     }
-    let size = length.checked_sub(4).ok_or(DecodeError::impossible("match length", length))?;
-    let mut entries = Reader(input.take(size.into())?);
-    input.skip(usize::from(length.wrapping_neg() % 8))?;
+}
 
+/// A match with no header and no padding.
+pub(crate) fn entries(mut entries: Reader<'_>) -> Result<Match, DecodeError> {
     let mut matches = Match::new();
     while !entries.is_empty() {
         matches = match entry(&mut entries)? {
@@ -132,6 +132,14 @@ fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
             port: OfPort::new(body.u16().ok()?.into()),
             table: table(body)?.filter(|_| kind == nx::RESUBMIT_TABLE),
         },
+        nx::CONTROLLER => Controller {
+            max_len: body.u16().ok()?,
+            id: body.u16().ok()?,
+            reason: PacketInReason::from_number(body.u8().ok()?)?,
+            ..Controller::new()
+        }
+        .into(),
+        nx::CONTROLLER_PROPERTIES => to_controller(body)?.into(),
         nx::POP_QUEUE => Action::PopQueue,
         nx::MOVE => {
             let (width, src, dst) = (body.u16().ok()?, body.u16().ok()?, body.u16().ok()?);
@@ -200,6 +208,24 @@ fn subfield(body: &mut Reader<'_>, width: u16) -> Option<Subfield> {
 fn stacked(body: &mut Reader<'_>) -> Option<Subfield> {
     let offset = body.u16().ok()?;
     Subfield::try_new(field(body)?, offset, body.u16().ok()?)
+}
+
+fn to_controller(body: &mut Reader<'_>) -> Option<Controller> {
+    let mut action = Controller::new();
+    body.skip(6).ok()?;
+    while !body.is_empty() {
+        let (kind, mut value) = body.property().ok()?;
+        match kind {
+            controller::MAX_LEN => action.max_len = value.u16().ok()?,
+            controller::ID => action.id = value.u16().ok()?,
+            controller::REASON => action.reason = PacketInReason::from_number(value.u8().ok()?)?,
+            controller::USERDATA => action.userdata = value.0.to_vec(),
+            controller::PAUSE => action.pause = true,
+            controller::METER => action.meter = Some(MeterId(value.u32().ok()?)),
+            _ => return None,
+        }
+    }
+    Some(action)
 }
 
 fn ct(body: &mut Reader<'_>, depth: usize) -> Option<Ct> {

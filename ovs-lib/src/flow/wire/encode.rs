@@ -4,11 +4,13 @@ use std::net::IpAddr;
 
 use bytes::BufMut;
 
-use super::{MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, action, instruction, nx, pack_flags, spec};
+use super::{
+    MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, action, controller, instruction, nx, pack_flags, spec,
+};
 use crate::flow::matches::{Term, VLAN_PRESENT, VLAN_PRIORITY};
 use crate::flow::{
-    Action, Ct, CtZone, Field, Flow, InvalidFlow, Learn, LearnSource, LearnSpec, Match, Nat,
-    NatSide, OfPort, SetField, Subfield, TableId,
+    Action, Controller, Ct, CtZone, Field, Flow, InvalidFlow, Learn, LearnSource, LearnSpec, Match,
+    Nat, NatSide, OfPort, SetField, Subfield, TableId,
 };
 
 type Result<T = ()> = std::result::Result<T, InvalidFlow>;
@@ -30,12 +32,7 @@ pub(crate) fn put_match(out: &mut Vec<u8>, matches: &Match) -> Result {
             return Err(InvalidFlow::ValueTooWide { field, value });
         }
     }
-    let start = out.len();
-    out.put_u16(MATCH_OXM);
-    out.put_u16(checked_length(4 + matches.as_bytes().len())?);
-    out.put_slice(matches.as_bytes());
-    pad(out, start);
-    Ok(())
+    put_property(out, MATCH_OXM, matches.as_bytes())
 }
 
 /// The switch accepts these conditions but leaves them out of a dump, so that a flow with one could
@@ -126,6 +123,9 @@ fn problem(action: &Action) -> Option<&'static str> {
         Action::OutputFrom(bits) if bits.width() > 64 => Some("reads more than 64 bits"),
         Action::SetField(set) if set.value() & !set.mask() != 0 => Some(TOO_WIDE),
         Action::SetField(set) if set.mask() == 0 => Some("writes no bits"),
+        Action::ToController(arguments) if Action::from((**arguments).clone()) != *action => {
+            Some("has a plainer form, which `Action::from` gives")
+        }
         Action::Move { src, dst } if src.width() != dst.width() => Some(WIDTHS),
         Action::Conjunction { clause, clauses, .. }
             if !(2..=64).contains(clauses) || !(1..=*clauses).contains(clause) =>
@@ -173,6 +173,9 @@ fn put_action(out: &mut Vec<u8>, action: &Action, depth: usize) -> Result {
         Action::Output(OfPort::CONTROLLER) => output(out, OfPort::CONTROLLER, u16::MAX),
         Action::Output(port) => output(out, *port, 0),
         Action::Controller { max_len } => output(out, OfPort::CONTROLLER, *max_len),
+        Action::ToController(arguments) => {
+            try_nicira(out, nx::CONTROLLER_PROPERTIES, |out| put_controller(out, arguments))
+        }
         Action::OutputFrom(bits) => nicira(out, nx::OUTPUT_FROM, |out| {
             out.put_u16(span(*bits));
             put_header(out, bits.field());
@@ -251,6 +254,30 @@ fn put_set_field(out: &mut Vec<u8>, set: &SetField) -> Result {
             put_number(out, set.mask(), size);
         }),
     }
+}
+
+fn put_controller(out: &mut Vec<u8>, action: &Controller) -> Result {
+    out.put_bytes(0, 6);
+    put_property(out, controller::MAX_LEN, &action.max_len.to_be_bytes())?;
+    put_property(out, controller::ID, &action.id.to_be_bytes())?;
+    put_property(out, controller::REASON, &[action.reason as u8])?;
+    if !action.userdata.is_empty() {
+        put_property(out, controller::USERDATA, &action.userdata)?;
+    }
+    if action.pause {
+        put_property(out, controller::PAUSE, &[])?;
+    }
+    action.meter.map_or(Ok(()), |id| put_property(out, controller::METER, &id.0.to_be_bytes()))
+}
+
+/// A type, a length that leaves the padding out, a payload and padding.
+fn put_property(out: &mut Vec<u8>, kind: u16, payload: &[u8]) -> Result {
+    let start = out.len();
+    out.put_u16(kind);
+    out.put_u16(checked_length(4 + payload.len())?);
+    out.put_slice(payload);
+    pad(out, start);
+    Ok(())
 }
 
 fn put_ct(out: &mut Vec<u8>, ct: &Ct, depth: usize) -> Result {

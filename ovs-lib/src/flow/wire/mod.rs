@@ -4,7 +4,7 @@ mod decode;
 mod encode;
 mod reader;
 
-pub(crate) use decode::{instructions, matches};
+pub(crate) use decode::{entries, instructions, matches};
 pub(crate) use encode::{put_actions, put_flow, put_match, table_number};
 pub use reader::DecodeError;
 pub(crate) use reader::Reader;
@@ -47,15 +47,27 @@ mod nx {
     pub(super) const RESUBMIT_TABLE: u16 = 14;
     pub(super) const OUTPUT_FROM: u16 = 15;
     pub(super) const LEARN: u16 = 16;
+    pub(super) const CONTROLLER: u16 = 20;
     pub(super) const PUSH: u16 = 27;
     pub(super) const POP: u16 = 28;
     pub(super) const LOAD_MASKED: u16 = 33;
     pub(super) const CONJUNCTION: u16 = 34;
     pub(super) const CT: u16 = 35;
     pub(super) const NAT: u16 = 36;
+    pub(super) const CONTROLLER_PROPERTIES: u16 = 37;
     pub(super) const CLONE: u16 = 42;
     pub(super) const CT_CLEAR: u16 = 43;
     pub(super) const LEARN_LIMITED: u16 = 45;
+}
+
+/// Types of the properties of a `controller` action.
+mod controller {
+    pub(super) const MAX_LEN: u16 = 0;
+    pub(super) const ID: u16 = 1;
+    pub(super) const REASON: u16 = 2;
+    pub(super) const USERDATA: u16 = 3;
+    pub(super) const PAUSE: u16 = 4;
+    pub(super) const METER: u16 = 5;
 }
 
 /// The word before each part of a `learn`: its width, and these flags.

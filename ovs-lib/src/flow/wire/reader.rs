@@ -57,6 +57,16 @@ impl<'a> Reader<'a> {
         self.take(length).map(drop)
     }
 
+    /// Takes a property: its type, and its payload without the padding that follows.
+    pub(crate) fn property(&mut self) -> Result<(u16, Self), DecodeError> {
+        let (kind, length) = (self.u16()?, self.u16()?);
+        let size =
+            length.checked_sub(4).ok_or(DecodeError::impossible("property length", length))?;
+        let payload = Self(self.take(size.into())?);
+        self.skip(usize::from(length.wrapping_neg() % 8))?;
+        Ok((kind, payload))
+    }
+
     /// Takes a whole record whose length, a multiple of 8, is the 16 bits at offset `at`.
     pub(crate) fn record(&mut self, at: usize) -> Result<Self, DecodeError> {
         let mut ahead = Self(self.0);

@@ -14,8 +14,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, broadcast, mpsc, oneshot};
 
 use super::exchange::{Bundle, Call, Exchange};
+use super::packets::{PacketSink, PacketSinks};
 use super::task::{Events, Job, Task};
-use super::{Error, FlowMonitor, Options};
+use super::{Error, FlowMonitor, Options, Packets};
 use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort, TableId};
 use crate::openflow::codec::{Reply, Request};
 use crate::openflow::diff::Comparison;
@@ -41,6 +42,8 @@ struct Shared {
     failure: OnceLock<Error>,
     events: Events,
     monitoring: OnceCell<()>,
+    packets: PacketSinks,
+    packets_requested: OnceCell<()>,
 }
 
 impl Connection {
@@ -64,7 +67,8 @@ impl Connection {
         let shared = Arc::<Shared>::default();
         let connection = Self { jobs, shared: shared.clone(), datapath_id: 0 };
         tokio::spawn(async move {
-            let mut task = Task::new(address, options, shared.events.clone());
+            let mut task =
+                Task::new(address, options, shared.events.clone(), shared.packets.clone());
             if let Err(error) = task.run(stream, &mut queue).await {
                 shared.failure.get_or_init(|| error);
             }
@@ -215,6 +219,31 @@ impl Connection {
         let requests: Vec<_> = filters.iter().map(start).collect();
         self.call_all("a flow monitor", &requests, (), |(), _| ()).await?;
         Ok(FlowMonitor { events, connection: self.clone() })
+    }
+
+    /// The packets that the bridge sends to its controller from now on. The stream keeps the
+    /// connection open, and ends when that closes.
+    pub async fn packets(&self) -> Result<Packets, Error> {
+        let (sink, packets) = PacketSink::new();
+        self.forward_packets(from_ref(&sink)).await?;
+        let connection = self.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = connection.closed() => {}
+                () = sink.queue.closed() => {}
+            }
+        });
+        Ok(packets)
+    }
+
+    /// Feeds these sinks for as long as they live. Only the first sink costs a round trip.
+    pub(crate) async fn forward_packets(&self, sinks: &[PacketSink]) -> Result<(), Error> {
+        for sink in sinks {
+            self.shared.packets.add(sink);
+            let request = || self.command("a request for packets", Request::SendPackets);
+            self.shared.packets_requested.get_or_try_init(request).await?;
+        }
+        Ok(())
     }
 
     /// Adds a meter, which must exist before a flow can use it.

@@ -6,6 +6,7 @@ mod exchange;
 mod listener;
 mod monitor;
 mod options;
+mod packets;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -15,3 +16,5 @@ pub use error::Error;
 pub use listener::Listener;
 pub use monitor::FlowMonitor;
 pub use options::Options;
+pub(crate) use packets::PacketSink;
+pub use packets::Packets;

@@ -10,6 +10,7 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::exchange::{Exchange, WRITE_AHEAD};
+use super::packets::PacketSinks;
 use super::{Error, Options};
 use crate::openflow::FlowEvent;
 use crate::openflow::codec::{Reply, Request, message_length};
@@ -39,6 +40,7 @@ pub(super) struct Task {
     address: String,
     options: Options,
     events: Events,
+    packets: PacketSinks,
     /// The job whose requests are being written. Its barrier is not yet on its way.
     writing: Option<Job>,
     waiting: VecDeque<Job>,
@@ -51,12 +53,18 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub(super) fn new(address: String, options: Options, events: Events) -> Self {
+    pub(super) fn new(
+        address: String,
+        options: Options,
+        events: Events,
+        packets: PacketSinks,
+    ) -> Self {
         let now = Instant::now();
         Self {
             address,
             options,
             events,
+            packets,
             writing: None,
             waiting: VecDeque::new(),
             output: Vec::new(),
@@ -154,6 +162,7 @@ impl Task {
             match reply {
                 Reply::Echo(payload) => self.send(Request::EchoReply(&payload), xid),
                 Reply::FlowEvents(events) => self.publish(events),
+                Reply::PacketIn(packet) => self.packets.publish(&packet),
                 Reply::Other => {}
                 reply => self.route(xid, reply, length)?,
             }

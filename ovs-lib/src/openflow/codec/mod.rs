@@ -45,9 +45,17 @@ mod kind {
     pub(super) const MULTIPART_REPLY: u8 = 19;
     pub(super) const BARRIER_REQUEST: u8 = 20;
     pub(super) const BARRIER_REPLY: u8 = 21;
+    pub(super) const SET_ASYNC: u8 = 28;
     pub(super) const METER_MOD: u8 = 29;
     pub(super) const BUNDLE_CONTROL: u8 = 33;
     pub(super) const BUNDLE_ADD: u8 = 34;
+}
+
+/// Subtypes of Nicira messages.
+mod nx {
+    pub(super) const SET_PACKET_IN_FORMAT: u32 = 16;
+    pub(super) const FLUSH_ZONE: u32 = 29;
+    pub(super) const PACKET_IN: u32 = 30;
 }
 
 /// Types of multipart message.

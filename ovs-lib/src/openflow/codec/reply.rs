@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use super::{DecodeError, HEADER_SIZE, NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart};
-use crate::flow::wire::{self, Reader};
-use crate::flow::{Cookie, Flow, FlowKey, MeterId, OfPort, TableId};
+use super::{
+    DecodeError, HEADER_SIZE, NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart, nx,
+};
+use crate::flow::wire::{self, NICIRA, Reader};
+use crate::flow::{Cookie, Flow, FlowKey, MeterId, OfPort, PacketInReason, TableId};
 use crate::openflow::{
-    FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, PortDescription, SwitchError,
+    FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, PacketIn, PortDescription, SwitchError,
 };
 
 type Result<T> = std::result::Result<T, DecodeError>;
@@ -43,6 +45,9 @@ pub enum Reply {
     Ports(Vec<PortDescription>),
     /// What a flow monitor saw others do.
     FlowEvents(Vec<FlowEvent>),
+    /// A packet for the controller, in the form that [`SendPackets`](super::Request::SendPackets)
+    /// asks for.
+    PacketIn(PacketIn),
     /// Anything else. Its body is not examined.
     Other,
 }
@@ -69,6 +74,9 @@ impl Reply {
             kind::ECHO_REQUEST => Self::Echo(body.0.to_vec()),
             kind::FEATURES_REPLY => Self::Features { datapath_id: body.u64()? },
             kind::BARRIER_REPLY => Self::Barrier,
+            kind::EXPERIMENTER if (body.u32(), body.u32()) == (Ok(NICIRA), Ok(nx::PACKET_IN)) => {
+                Self::PacketIn(packet_in(body)?)
+            }
             kind::MULTIPART_REPLY => {
                 let kind = body.u16()?;
                 body.skip(6)?;
@@ -122,6 +130,38 @@ fn flow(mut record: Reader<'_>) -> Result<FlowStats> {
     let flow =
         Flow { key, actions: wire::instructions(record)?, cookie, idle_timeout, hard_timeout };
     Ok(FlowStats { flow, packets, bytes, age, flags, importance })
+}
+
+fn packet_in(mut body: Reader<'_>) -> Result<PacketIn> {
+    const FRAME: u16 = 0;
+    const TABLE: u16 = 3;
+    const COOKIE: u16 = 4;
+    const REASON: u16 = 5;
+    const METADATA: u16 = 6;
+    const USERDATA: u16 = 7;
+
+    let mut packet = PacketIn { cookie: Cookie(u64::MAX), ..PacketIn::new(OfPort::ANY, []) };
+    while !body.is_empty() {
+        let (kind, mut value) = body.property()?;
+        match kind {
+            FRAME => packet.frame = value.0.to_vec(),
+            TABLE => packet.table = TableId(value.u8()?),
+            COOKIE => {
+                value.skip(4)?;
+                packet.cookie = Cookie(value.u64()?);
+            }
+            REASON => {
+                // OpenFlow adds reasons by dividing up this one.
+                let reason = PacketInReason::from_number(value.u8()?);
+                packet.reason = reason.unwrap_or(PacketInReason::Action);
+            }
+            METADATA => packet.metadata = wire::entries(value)?,
+            USERDATA => packet.userdata = value.0.to_vec(),
+            _ => {}
+        }
+    }
+    packet.in_port = packet.metadata.get_in_port().unwrap_or(OfPort::ANY);
+    Ok(packet)
 }
 
 fn flow_counts(mut body: Reader<'_>) -> Result<Vec<(TableId, u32)>> {

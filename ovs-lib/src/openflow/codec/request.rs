@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart};
+use super::{NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart, nx};
 use crate::flow::wire::{self, NICIRA, pack_flags};
 use crate::flow::{
     Action, Flow, FlowFilter, FlowMod, InvalidFlow, Match, MeterId, OfPort, TableId,
@@ -66,6 +66,8 @@ pub enum Request<'a> {
     SetForwarding(&'a [PortDescription], bool),
     /// Forgets the connections of a zone.
     FlushConntrackZone(u16),
+    /// Asks for the packets that are sent to the controller, with their userdata, in two messages.
+    SendPackets,
     /// Runs actions on a frame, as if it had come in on a port.
     PacketOut(OfPort, &'a [Action], &'a [u8]),
 }
@@ -109,17 +111,22 @@ impl Request<'_> {
                 kind::BUNDLE_CONTROL,
                 &[&id.to_be_bytes(), &(step as u16).to_be_bytes(), &BUNDLE_FLAGS.to_be_bytes()],
             ),
-            Self::FlushConntrackZone(zone) => {
-                const FLUSH_ZONE: u32 = 29;
-                plain(
-                    kind::EXPERIMENTER,
-                    &[
-                        &NICIRA.to_be_bytes(),
-                        &FLUSH_ZONE.to_be_bytes(),
-                        &[0; 6],
-                        &zone.to_be_bytes(),
-                    ],
-                )
+            Self::FlushConntrackZone(zone) => plain(
+                kind::EXPERIMENTER,
+                &[
+                    &NICIRA.to_be_bytes(),
+                    &nx::FLUSH_ZONE.to_be_bytes(),
+                    &[0; 6],
+                    &zone.to_be_bytes(),
+                ],
+            ),
+            Self::SendPackets => {
+                const WITH_PROPERTIES: u32 = 2;
+                let words = [NICIRA, nx::SET_PACKET_IN_FORMAT, WITH_PROPERTIES];
+                plain(kind::EXPERIMENTER, &[words.map(u32::to_be_bytes).as_flattened()])?;
+                // A management connection gets no packets until it has sent this, even empty. The
+                // other way to ask, a switch configuration, also resets the handling of fragments.
+                plain(kind::SET_ASYNC, &[])
             }
             Self::SetForwarding(ports, forwards) => ports.iter().try_for_each(|port| {
                 let config = if forwards { 0 } else { NO_FORWARD };
