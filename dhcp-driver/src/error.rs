@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use net_support::netlink;
 use neutron_types::PortId;
 
 /// Why a network could not be served or removed. Its message includes the cause.
@@ -71,6 +72,12 @@ pub enum Error {
         /// What went wrong with the proxy.
         cause: Box<Error>,
     },
+}
+
+impl From<netlink::Error> for Error {
+    fn from(netlink::Error { action, name, cause, .. }: netlink::Error) -> Self {
+        Self::Kernel { action, name, cause }
+    }
 }
 
 impl Error {

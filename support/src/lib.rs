@@ -2,7 +2,11 @@
 
 mod backoff;
 mod mac;
+#[cfg(feature = "netlink")]
+pub mod netlink;
 mod parse;
+#[cfg(feature = "process")]
+pub mod process;
 #[cfg(feature = "tls")]
 pub mod tls;
 mod tunnel;

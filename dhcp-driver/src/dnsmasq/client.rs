@@ -9,7 +9,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use super::leases::Lease;
 use crate::Error;
 use crate::host::Device;
-use crate::host::netlink::Netlink;
+use net_support::netlink::Netlink;
 
 /// dnsmasq's socket buffer holds this many messages with room to spare.
 pub(super) const AT_ONCE: usize = 32;

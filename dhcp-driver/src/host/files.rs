@@ -102,7 +102,7 @@ pub(crate) fn are_same(one: &Path, other: &Path) -> bool {
 /// Whether a daemon that we start may write there. Unless we are root, it lacks our `DAC_OVERRIDE`,
 /// and so does the check that `access` makes.
 pub(crate) fn is_writable_unaided(path: &Path) -> bool {
-    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
+    nix::unistd::access(path, nix::unistd::AccessFlags::W_OK).is_ok()
 }
 
 /// The names in a directory, or none if there is no such directory.

@@ -3,7 +3,6 @@
 mod checksum;
 pub(crate) mod files;
 mod layout;
-pub(crate) mod netlink;
 mod netns;
 mod switch;
 mod wiring;

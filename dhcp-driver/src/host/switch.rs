@@ -1,16 +1,14 @@
 //! The switch's side of a device.
 
 use neutron_types::LocalVlan;
+use ovs_lib::Bridge;
 use ovs_lib::ovsdb::{Batch, Client, PortSpec, Replica, Vlan};
 
 use super::layout::{Device, switch_name};
 use crate::Error;
 
 /// The integration bridge.
-pub(crate) struct Switch {
-    client: Client,
-    bridge: String,
-}
+pub(crate) struct Switch(Bridge);
 
 fn failure(
     action: &'static str,
@@ -22,16 +20,16 @@ fn failure(
 
 impl Switch {
     pub(crate) fn new(client: Client, bridge: String) -> Self {
-        Self { client, bridge }
+        Self(Bridge::new(client, bridge))
     }
 
     async fn replica(&self, name: &str) -> Result<Replica, Error> {
-        self.client.connected().await.map_err(|cause| failure("look up", name, cause))
+        self.0.client().connected().await.map_err(|cause| failure("look up", name, cause))
     }
 
     fn is_on_bridge(&self, replica: &Replica, name: &str) -> bool {
         let bridge = replica.port_named(name).and_then(|port| replica.bridge_of(port.id));
-        bridge.is_some_and(|bridge| bridge.name == self.bridge)
+        bridge.is_some_and(|bridge| bridge.name == self.0.name())
     }
 
     /// Whether the bridge has a port for this device. Its VLAN is the L2 agent's affair.
@@ -47,27 +45,17 @@ impl Switch {
             described && self.is_on_bridge(replica, &name)
         };
         // An outage of the database removes no port, so what was last seen will do.
-        Ok(shows_it(&self.client.replica()) || shows_it(&self.replica(&name).await?))
+        Ok(shows_it(&self.0.client().replica()) || shows_it(&self.replica(&name).await?))
     }
 
     /// Adds the port on the dead VLAN, where it stays until the L2 agent knows its network.
     /// On return an internal port's device exists.
     pub(super) async fn add(&self, device: &Device) -> Result<(), Error> {
         let name = switch_name(&device.name);
-        let bridge = self.replica(&name).await?.bridge_named(&self.bridge).map(|bridge| bridge.id);
-        let missing = || failure("add", &name, format!("there is no bridge {}", self.bridge));
         let port =
             if device.is_veth() { PortSpec::system(&name) } else { PortSpec::internal(&name) };
         let port = port.vif(device.port, device.mac).vlan(Vlan::trunk_only(LocalVlan::DEAD_TAG));
-
-        let mut batch = Batch::new();
-        batch.add_port(bridge.ok_or_else(missing)?, port);
-        self.client.apply(batch).await.map_err(|cause| failure("add", &name, cause))?;
-        let replica = self.client.replica();
-        match replica.interface_named(&name).and_then(|row| row.error.as_deref()) {
-            Some(error) => Err(failure("add", &name, error)),
-            None => Ok(()),
-        }
+        self.0.add_port(port).await.map(drop).map_err(|cause| failure("add", &name, cause))
     }
 
     /// Removes the device's port, if it has one, and waits until the switch has let go of it.
@@ -82,6 +70,11 @@ impl Switch {
         };
         let mut batch = Batch::new();
         batch.delete_port(port);
-        self.client.apply(batch).await.map(drop).map_err(|cause| failure("remove", &name, cause))
+        self.0
+            .client()
+            .apply(batch)
+            .await
+            .map(drop)
+            .map_err(|cause| failure("remove", &name, cause))
     }
 }

@@ -1,14 +1,12 @@
 //! Makes a namespace match its [`Layout`](super::Layout).
 
-use std::fs;
 use std::net::IpAddr;
-use std::path::Path;
 
 use ipnet::IpNet;
+use net_support::netlink::{Link, Netlink, Route, set_sysctl};
 use tracing::{info, warn};
 
 use super::layout::switch_name;
-use super::netlink::{Link, Netlink, Route};
 use super::{Device, Namespace, Switch, aside, checksum};
 use crate::Error;
 
@@ -55,12 +53,12 @@ impl Wiring<'_> {
     }
 
     pub(crate) async fn survey(&self) -> Result<Survey, Error> {
-        self.inside(Netlink::links).await.map(Survey)
+        self.inside(|netlink| Ok(netlink.links()?)).await.map(Survey)
     }
 
     pub(crate) async fn addresses(&self) -> Result<Vec<IpAddr>, Error> {
-        let sound = self.inside(Netlink::addresses).await?.into_iter().filter(|it| it.sound);
-        Ok(sound.map(|address| address.cidr.addr()).collect())
+        let all = self.inside(|netlink| Ok(netlink.addresses()?)).await?;
+        Ok(all.iter().filter(|it| it.is_usable).map(|address| address.cidr.addr()).collect())
     }
 
     /// Whether the device is in the namespace and joined to the bridge.
@@ -75,9 +73,9 @@ impl Wiring<'_> {
     pub(crate) async fn unplug(&self, name: &str) -> Result<(), Error> {
         self.switch.remove(name).await?;
         let (inner, outer) = (name.to_owned(), switch_name(name));
-        self.inside(move |netlink| netlink.delete_link(&inner)).await?;
+        self.inside(move |netlink| Ok(netlink.delete_link(&inner)?)).await?;
         if outer.starts_with("tap") && nix::net::if_::if_nametoindex(outer.as_str()).is_ok() {
-            aside(move || Netlink::open()?.delete_link(&outer)).await?;
+            aside(move || Ok(Netlink::open()?.delete_link(&outer)?)).await?;
         }
         Ok(())
     }
@@ -91,7 +89,7 @@ impl Wiring<'_> {
             let (inner, outer) = (device.name.clone(), switch_name(&device.name));
             aside(move || {
                 Netlink::open()?.add_veth(&outer, &inner)?;
-                set_sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")
+                Ok(set_sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")?)
             })
             .await?;
         }
@@ -99,7 +97,7 @@ impl Wiring<'_> {
             tokio::join!(self.switch.add(device), checksum::fill_in_replies(namespace));
         added.and(filled)?;
         let (name, mac, namespace) = (device.name.clone(), device.mac, namespace.clone());
-        aside(move || Netlink::open()?.move_link(&name, mac, namespace.fd())).await
+        aside(move || Ok(Netlink::open()?.move_link(&name, mac, namespace.fd())?)).await
     }
 
     /// Gives a plugged device its state, addresses and routes, changing only what differs.
@@ -109,23 +107,24 @@ impl Wiring<'_> {
         mtu: u32,
         userspace: bool,
     ) -> Result<(), Error> {
+        let mtu = (mtu > 0).then_some(mtu);
         if device.is_veth() {
             let outer = switch_name(&device.name);
             aside(move || {
                 let netlink = Netlink::open()?;
-                netlink.raise(&netlink.require_link(&outer)?, mtu)
+                Ok(netlink.set_link(&netlink.require_link(&outer)?, true, mtu)?)
             })
             .await?;
         }
 
         let device = device.clone();
         self.inside(move |netlink| {
-            netlink.raise(&netlink.require_link("lo")?, 0)?;
+            netlink.set_link(&netlink.require_link("lo")?, true, None)?;
             let link = netlink.require_link(&device.name)?;
             if device.is_veth() && userspace {
                 checksum::stop_offloading(&device.name)?;
             }
-            netlink.raise(&link, mtu)?;
+            netlink.set_link(&link, true, mtu)?;
             let addressed = set_addresses(netlink, link.index, &device);
             // The routes only serve DNS forwarding, and a tenant can name any gateway.
             if let Err(error) = set_routes(netlink, link.index, &device) {
@@ -140,25 +139,14 @@ impl Wiring<'_> {
 /// Sets those of the calling thread's namespace. A lookup in `/proc/sys/net` takes longer with each
 /// namespace on the host, so this is done before the steps that depend on it, not on every pass.
 pub(crate) fn set_sysctls() -> Result<(), Error> {
-    SYSCTLS.iter().try_for_each(|(name, value)| set_sysctl(name, value))
-}
-
-fn set_sysctl(name: &str, value: &str) -> Result<(), Error> {
-    let path = Path::new("/proc/sys/net").join(name);
-    match super::files::read(&path)? {
-        Some(old) if old.trim() != value => {
-            fs::write(&path, value).map_err(|cause| Error::file("set", &path, cause))
-        }
-        // A kernel without IPv6 has none of its settings.
-        _ => Ok(()),
-    }
+    Ok(SYSCTLS.iter().try_for_each(|(name, value)| set_sysctl(name, value))?)
 }
 
 /// A duplicate is deleted and added again, which tests whether its rival is still there.
 fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Error> {
     let mut missing = device.addresses.clone();
     for found in netlink.addresses()?.into_iter().filter(|address| address.link == link) {
-        if found.sound && missing.contains(&found.cidr) {
+        if found.is_usable && missing.contains(&found.cidr) {
             missing.retain(|cidr| *cidr != found.cidr);
         } else if found.cidr.addr() != device.mac.link_local() {
             set_sysctls()?;
@@ -167,7 +155,7 @@ fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Er
     }
     // One subnet's trouble is not to keep the others from being served.
     let added = Vec::from_iter(missing.into_iter().map(|cidr| netlink.add_address(link, cidr)));
-    added.into_iter().collect()
+    Ok(added.into_iter().collect::<Result<(), _>>()?)
 }
 
 /// Sets the default routes, and a host route to each gateway that lies outside our subnets.
@@ -191,5 +179,5 @@ fn set_routes(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Error
         netlink.delete_route(*route)?;
     }
     wanted.retain(|route| !found.contains(route));
-    wanted.into_iter().try_for_each(|route| netlink.add_route(route))
+    Ok(wanted.into_iter().try_for_each(|route| netlink.add_route(route))?)
 }

@@ -3,21 +3,19 @@
 use std::env;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use net_support::process::{Finished, Limits, Running};
 use rustix::thread::{CapabilitySet, configure_capability_in_ambient_set};
-use tokio::process::{Child, Command};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::process::Command;
+use tokio::time::{Instant, sleep};
 
 use crate::Error;
 use crate::host::{Namespace, aside};
 
-/// Long enough for a wrapper to start a container.
-const DEADLINE: Duration = Duration::from_secs(60);
+/// The deadline is long enough for a wrapper to start a container.
+const LIMITS: Limits = Limits { deadline: Duration::from_secs(60), stdout: None, stderr: 1024 };
 
 /// Searched after `PATH`, which for an unprivileged user tends to lack them.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -85,64 +83,47 @@ impl Invocation {
     pub(crate) async fn run(self, namespace: Option<&Namespace>) -> Result<(), Error> {
         let start = Instant::now();
         loop {
-            let (status, said) = self.clone().run_once(namespace).await?;
+            let Finished { status, stderr, .. } = self.clone().run_once(namespace).await?;
             if status.success() {
                 return Ok(());
             }
             if status.code() != Some(NO_CONTAINER) || start.elapsed() > NAME_FREED_WITHIN {
-                let problem = format!("ended with {status}: {}", said.trim().replace('\n', "; "));
+                let problem = format!("ended with {status}: {}", stderr.trim().replace('\n', "; "));
                 return Err(Error::process(self.program.display(), problem));
             }
             sleep(ENGINE_PAUSE).await;
         }
     }
 
-    async fn run_once(self, namespace: Option<&Namespace>) -> Result<(ExitStatus, String), Error> {
+    async fn run_once(self, namespace: Option<&Namespace>) -> Result<Finished, Error> {
         let program = self.program.display().to_string();
-        let failed = |problem: String| Error::process(&program, problem);
         let spawn = move || {
             let failed = |cause| format!("cannot be run: {cause}");
             self.spawn().map_err(|cause| Error::process(self.program.display(), failed(cause)))
         };
-        let (mut child, errors) = match namespace {
+        let running = match namespace {
             Some(namespace) => namespace.enter(spawn).await?,
             None => aside(spawn).await?,
         };
-
-        let Ok(status) = timeout(DEADLINE, child.wait()).await else {
-            let _ = child.kill().await;
-            return Err(failed(format!("did not finish in {DEADLINE:?}")));
-        };
-        let status = status.map_err(|cause| failed(format!("cannot be waited for: {cause}")))?;
-        let mut said = [0; 1024];
-        let length = errors.read_at(&mut said, 0).unwrap_or(0);
-        Ok((status, String::from_utf8_lossy(&said[..length]).into_owned()))
+        running.finish().await.map_err(|cause| Error::process(program, cause))
     }
 
     /// Must have a thread to itself, whose capabilities it lowers.
-    fn spawn(&self) -> io::Result<(Child, File)> {
+    fn spawn(&self) -> io::Result<Running> {
         for capability in self.withheld.iter() {
             // This fails only for a capability that the kernel does not know.
             let _ = configure_capability_in_ambient_set(capability, false);
         }
-        // Unlike pipes, these neither fill up nor break when we exit.
-        let memory = |name: &str| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
-        let (input, errors) = (memory("input")?, memory("errors")?);
-        input.write_all_at(self.input.as_bytes(), 0)?;
-
         let found = installed(&self.program).into_iter().next();
-        let child = Command::new(found.ok_or(io::ErrorKind::NotFound)?)
+        let mut command = Command::new(found.ok_or(io::ErrorKind::NotFound)?);
+        command
             .arg0(&self.program)
             .args(&self.args)
             .env_clear()
             .env("PATH", search_path())
             .envs(self.env.iter().cloned())
             .current_dir(Path::new("/"))
-            .process_group(0)
-            .stdin(input)
-            .stdout(Stdio::null())
-            .stderr(errors.try_clone()?)
-            .spawn()?;
-        Ok((child, errors))
+            .process_group(0);
+        Running::start(&mut command, self.input.as_bytes(), LIMITS)
     }
 }

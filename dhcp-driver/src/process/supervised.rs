@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use net_support::Backoff;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 use tracing::{Instrument, error, info, warn};
@@ -11,8 +12,7 @@ use tracing::{Instrument, error, info, warn};
 use super::Process;
 use crate::Error;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(30));
 /// A daemon that lived this long has recovered from its earlier deaths.
 const HEALTHY_LIFE: Duration = Duration::from_secs(10);
 
@@ -67,10 +67,6 @@ fn current(cell: &Mutex<Arc<Process>>) -> Arc<Process> {
     cell.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
-fn longer(pause: Duration) -> Duration {
-    (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
-}
-
 /// Returns `None` once there is nothing left to watch.
 async fn keep_alive<D: Respawn, T>(
     daemon: Arc<D>,
@@ -79,15 +75,16 @@ async fn keep_alive<D: Respawn, T>(
     respawns: Arc<AtomicU64>,
 ) -> Option<()> {
     let name = daemon.name();
-    let mut pause = Duration::ZERO;
+    let (mut deaths, mut pause) = (0u32, Duration::ZERO);
     loop {
         let (process, since) = (current(&*cell.upgrade()?), Instant::now());
         process.exited().await;
         if since.elapsed() > HEALTHY_LIFE {
-            pause = Duration::ZERO;
+            (deaths, pause) = (0, Duration::ZERO);
         }
         sleep(pause).await;
-        pause = longer(pause);
+        deaths = deaths.saturating_add(1);
+        pause = BACKOFF.delay(deaths);
 
         // An operation that stopped or replaced the daemon has dropped the cell by now.
         let Some(turn) = turn.upgrade() else {
@@ -102,7 +99,7 @@ async fn keep_alive<D: Respawn, T>(
                 warn!("{name} {} died, and is back as {}", process.pid, new.pid);
                 *cell.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);
             }
-            Err(error) => error!("{name} {} died; next try in {pause:?}: {error}", process.pid),
+            Err(error) => error!("{name} {} died; next try in {pause:.1?}: {error}", process.pid),
         }
     }
 }

@@ -34,7 +34,7 @@ fn a_missing_bridge_is_named_and_can_be_made_later() {
     let adjust = |settings: &mut Settings, _: &Node| settings.integration_bridge = "br-late".into();
     on_host(adjust, |host| {
         let error = host.agent.enable(&host.network).unwrap_err().to_string();
-        assert!(error.contains("there is no bridge br-late"), "{error}");
+        assert!(error.contains("bridge br-late does not exist"), "{error}");
         assert_eq!(host.agent.existing(), [host.network.id]);
         host.switch.add_bridge("br-late");
         assert_eq!(host.reload(), Outcome::Started);

@@ -54,10 +54,10 @@ pub(super) async fn revise(
     // Linux 6.8 and later can leave other zones out. Earlier kernels ignore the request.
     let only = zones.first().filter(|_| zones.len() == 1);
     let filter = only.map(|zone| attribute(CTA_ZONE, &zone.to_be_bytes())).unwrap_or_default();
-    let mut edits = Vec::new();
     let dump = message(MSG_GET, libc::NLM_F_DUMP, 0, &filter);
-    netlink.exchange(&dump, |body| edits.extend(consider(body, zones, &mut decide))).await?;
-    for edit in edits {
+    let collect =
+        |edits: &mut Vec<_>, body: &[u8]| edits.extend(consider(body, zones, &mut decide));
+    for edit in netlink.dump(&dump, collect).await? {
         match netlink.exchange(&edit, |_| {}).await {
             // It has expired since the dump.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -69,14 +69,12 @@ pub(super) async fn revise(
 
 /// How many entries each zone has.
 pub(super) async fn census() -> io::Result<BTreeMap<u16, u64>> {
-    let mut counts = BTreeMap::new();
-    let count = |body: &[u8]| {
+    let count = |counts: &mut BTreeMap<_, _>, body: &[u8]| {
         if let Some(zone) = body.get(PREAMBLE..).and_then(|entry| fixed(entry, CTA_ZONE)) {
             *counts.entry(u16::from_be_bytes(zone)).or_default() += 1;
         }
     };
-    Netlink::open()?.exchange(&message(MSG_GET, libc::NLM_F_DUMP, 0, &[]), count).await?;
-    Ok(counts)
+    Netlink::open()?.dump(&message(MSG_GET, libc::NLM_F_DUMP, 0, &[]), count).await
 }
 
 /// The message that edits one dumped entry, if it needs one.

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use agent_pipeline::firewall::Family;
 use agent_pipeline::firewall::iptables::{Netfilter, Step, unlisted_table};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use net_support::process::{Finished, Limits, Running};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -21,10 +20,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const LOCK_WAIT: &str = "--wait=30";
 /// What it says when it does not get that lock. Its exit status is also that of a refused rule.
 const LOCK_COMPLAINTS: [&str; 2] = ["xtables lock", "can't open lock file"];
-/// The most bytes that a program may print: some two million rules, or four million set entries.
-const MAX_OUTPUT: u64 = 256 << 20;
-/// How many bytes of a program's complaint are kept.
-const MAX_COMPLAINT: u64 = 400;
+/// The limit on output is some two million rules, or four million set entries.
+const LIMITS: Limits = Limits { deadline: DEADLINE, stdout: Some(256 << 20), stderr: 400 };
 
 #[derive(Debug, Default)]
 pub(super) struct Kernel {
@@ -80,50 +77,19 @@ impl Kernel {
         let cannot_run = |source| Error::Run { program, source };
         let mut command = Command::new(self.programs.join(program));
         command.args(arguments).env("LC_ALL", "C").kill_on_drop(true);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().map_err(cannot_run)?;
-        let (stdin, stdout, stderr) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let feed = async {
-            if let Some(mut stdin) = stdin {
-                // A program that stops reading says why when it exits.
-                let _ = stdin.write_all(input.as_bytes()).await;
-            }
-            io::Result::Ok(())
-        };
-        let finish = async {
-            let (stdout, stderr) = stdout.zip(stderr).ok_or(io::ErrorKind::BrokenPipe)?;
-            let (output, words) = (all_of(stdout, MAX_OUTPUT), start_of(stderr, MAX_COMPLAINT));
-            tokio::try_join!(feed, output, words, child.wait())
-        };
-        let ((), output, words, status) = within_deadline(finish).await.map_err(cannot_run)?;
+        let running = Running::start(&mut command, input.as_bytes(), LIMITS).map_err(cannot_run)?;
+        let Finished { status, stdout, stderr, .. } = running.finish().await.map_err(cannot_run)?;
         if status.success() {
-            return Ok(output);
+            return Ok(stdout);
         }
         let complaint =
-            format!("{} ({status})", Vec::from_iter(words.split_whitespace()).join(" "));
+            format!("{} ({status})", Vec::from_iter(stderr.split_whitespace()).join(" "));
         // Being killed, or kept from the lock, says nothing about the input.
         if status.code().is_none() || LOCK_COMPLAINTS.iter().any(|text| complaint.contains(text)) {
             return Err(cannot_run(io::Error::other(complaint)));
         }
         Err(Error::Refused { program, complaint })
     }
-}
-
-/// All that a program prints. Past `limit` bytes, reading stops with an error.
-async fn all_of(pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if pipe.take(limit + 1).read_to_end(&mut bytes).await? as u64 > limit {
-        return Err(io::Error::other(format!("it printed more than {limit} bytes")));
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// The first `limit` bytes that a program prints. The rest is read too, so that it can finish.
-async fn start_of(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<String> {
-    let start = all_of((&mut pipe).take(limit), limit).await?;
-    tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
-    Ok(start)
 }
 
 pub(super) async fn revise(
@@ -165,13 +131,6 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn output_is_whole_or_an_error() {
-        assert_eq!(all_of(&b"12345678"[..], 8).await.unwrap(), "12345678");
-        let error = all_of(tokio::io::repeat(b'x'), 8).await.unwrap_err();
-        assert_eq!(error.to_string(), "it printed more than 8 bytes");
-    }
-
-    #[tokio::test]
     async fn trouble_with_the_lock_is_not_blamed_on_the_rules() {
         for (words, refused) in [
             ("Another app is currently holding the xtables lock. Stopped waiting", false),
@@ -184,10 +143,10 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_complaint_longer_than_a_pipe_is_cut_short() {
+    async fn a_long_complaint_is_cut_short() {
         let script = "printf '%0200000d' 0 >&2; exit 2";
         let error = Kernel::default().run("sh", &["-c", script], "").await.unwrap_err();
-        let kept = "0".repeat(MAX_COMPLAINT as usize);
+        let kept = "0".repeat(LIMITS.stderr as usize);
         assert_eq!(error.to_string(), format!("sh failed: {kept} (exit status: 2)"));
     }
 }

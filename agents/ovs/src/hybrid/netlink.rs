@@ -1,15 +1,18 @@
-//! Netfilter's netlink socket, and the framing of its messages.
+//! Netfilter's netlink socket.
+//!
+//! Attributes are read in place. A dump can have a million entries, of which few matter, and
+//! `netlink-packet-netfilter` would allocate for every attribute of each.
 
 use std::{fmt, io};
 
-use nix::errno::Errno;
+use net_support::netlink::{DUMP_ATTEMPTS, Reply};
 use nix::libc;
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::SndBufForce;
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_HEADER_SIZE, NetlinkHeader, NlasIterator};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 
-const HEADER: usize = size_of::<libc::nlmsghdr>();
 /// The family, version and resource id that follow a netfilter message's header.
 pub(super) const PREAMBLE: usize = 4;
 /// The kernel sends a dump in pieces of at most 32 KiB.
@@ -45,57 +48,54 @@ impl Netlink {
             let _ = setsockopt(self.socket.socket_ref(), SndBufForce, &request.len());
         }
         self.socket.send(request).await?;
+        let mut reply = Reply::default();
         loop {
             self.buffer.clear();
             self.socket.recv(&mut self.buffer).await?;
-            let mut rest = &self.buffer[..];
-            while !rest.is_empty() {
-                let (kind, body) = next_message(&mut rest).ok_or(Errno::EBADMSG)?;
-                if ![libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&kind.into()) {
-                    each(body);
-                    continue;
-                }
-                return match body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
-                    0 => Ok(()),
-                    code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                };
+            if reply.read(&self.buffer, |message| each(message.payload()))? {
+                return Ok(());
             }
         }
     }
+
+    /// Folds a dump's entries into a `T`. A dump that the kernel marks as interrupted may lack
+    /// entries, so it is repeated with a fresh `T`.
+    pub(super) async fn dump<T: Default>(
+        &mut self,
+        request: &[u8],
+        mut fold: impl FnMut(&mut T, &[u8]),
+    ) -> io::Result<T> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut folded = T::default();
+            match self.exchange(request, |body| fold(&mut folded, body)).await {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map(|()| folded),
+            }
+        }
+        Err(io::ErrorKind::Interrupted.into())
+    }
 }
 
-pub(super) fn message(kind: u16, flags: libc::c_int, family: u8, attributes: &[u8]) -> Vec<u8> {
-    let length = (HEADER + PREAMBLE + attributes.len()) as u32;
-    let flags = (libc::NLM_F_REQUEST | flags) as u16;
-    let header = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]];
-    [&header.concat()[..], &[family, 0, 0, 0], attributes].concat()
-}
-
-fn next_message<'a>(rest: &mut &'a [u8]) -> Option<(u16, &'a [u8])> {
-    let [a, b, c, d, low, high] = *rest.first_chunk()?;
-    let length = u32::from_ne_bytes([a, b, c, d]) as usize;
-    let body = rest.get(HEADER..length)?;
-    *rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-    Some((u16::from_ne_bytes([low, high]), body))
-}
-
-pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let length = 4 + value.len() as u16;
-    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
+fn emit(part: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; part.buffer_len()];
+    part.emit(&mut bytes);
     bytes
 }
 
-pub(super) fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
-        let [a, b, c, d] = *attributes.first_chunk()?;
-        let length = usize::from(u16::from_ne_bytes([a, b]));
-        let value = attributes.get(4..length)?;
-        if u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16 == wanted {
-            return Some(value);
-        }
-        attributes = attributes.get(length.next_multiple_of(4)..)?;
-    }
+pub(super) fn message(kind: u16, flags: libc::c_int, family: u8, attributes: &[u8]) -> Vec<u8> {
+    let mut header = NetlinkHeader::default();
+    header.length = (header.buffer_len() + PREAMBLE + attributes.len()) as u32;
+    (header.message_type, header.flags) = (kind, (libc::NLM_F_REQUEST | flags) as u16);
+    [&emit(&header)[..], &[family, 0, 0, 0], attributes].concat()
+}
+
+pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    emit(&DefaultNla::new(kind, value.into()))
+}
+
+pub(super) fn find(attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes).flatten().find(|it| it.kind() == wanted)?;
+    found.into_inner().get(NLA_HEADER_SIZE..found.length().into())
 }
 
 pub(super) fn fixed<const N: usize>(attributes: &[u8], wanted: u16) -> Option<[u8; N]> {

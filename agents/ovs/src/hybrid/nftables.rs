@@ -272,7 +272,13 @@ pub(super) async fn take_counters(netlink: &mut Netlink) -> io::Result<BTreeMap<
         Some((name.to_owned(), u64::from_be_bytes(fixed(find(attributes, 4)?, 2)?)))
     };
     let mut counters = BTreeMap::new();
-    netlink.exchange(&dump, |body| counters.extend(read(body))).await?;
+    // An interrupted dump has reset the counters that it reached, so the attempts add up.
+    let add = |(): &mut (), body: &[u8]| {
+        if let Some((name, packets)) = read(body) {
+            *counters.entry(name).or_default() += packets;
+        }
+    };
+    netlink.dump(&dump, add).await?;
     Ok(counters)
 }
 

@@ -1,20 +1,16 @@
-//! Links, addresses and routes of the calling thread's namespace.
-//!
-//! The kernel does a request's work inside `send`, which for a link can take tens of
-//! milliseconds. So this is blocking, and used only on threads set aside for it.
+//! Links, addresses, routes and sysctls of the calling thread's network namespace.
 
-use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::RawFd;
+use std::{fs, io};
 
 use ipnet::IpNet;
-use neutron_types::MacAddr;
 use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
     NetlinkPayload,
 };
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use rtnetlink::packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
@@ -25,43 +21,82 @@ use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use rtnetlink::sys::{Socket, SocketAddr, protocols};
 use rtnetlink::{LinkUnspec, LinkVeth};
 
-use crate::Error;
+use super::{DUMP_ATTEMPTS, Reply};
+use crate::MacAddr;
 
-#[derive(Debug, Clone)]
-pub(crate) struct Link {
-    pub(crate) index: u32,
-    pub(crate) name: String,
-    pub(crate) mac: Option<MacAddr>,
+/// A request that the kernel refused.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {name}: {cause}")]
+#[non_exhaustive]
+pub struct Error {
+    /// What was tried.
+    pub action: &'static str,
+    /// The device, address or setting.
+    pub name: String,
+    /// What the kernel said.
+    pub cause: io::Error,
+}
+
+impl Error {
+    fn new(action: &'static str, name: impl ToString, cause: impl Into<io::Error>) -> Self {
+        Self { action, name: name.to_string(), cause: cause.into() }
+    }
+}
+
+/// A network device.
+#[derive(Debug, Clone, Default)]
+pub struct Link {
+    /// The interface index.
+    pub index: u32,
+    /// The interface name.
+    pub name: String,
+    /// The hardware address, if that is an Ethernet address.
+    pub mac: Option<MacAddr>,
+    /// Whether the device is one end of a veth pair.
+    pub is_veth: bool,
     mtu: u32,
     up: bool,
 }
 
+/// An address of a device.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Address {
-    pub(crate) link: u32,
-    pub(crate) cidr: IpNet,
-    /// Whether it neither expires nor has been found to be a duplicate.
-    pub(crate) sound: bool,
+#[non_exhaustive]
+pub struct Address {
+    /// The device's index.
+    pub link: u32,
+    /// The address, with its prefix length.
+    pub cidr: IpNet,
+    /// Whether the address is permanent, and has not been found to be a duplicate.
+    pub is_usable: bool,
 }
 
 /// A route of the main table that the kernel did not derive from an address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Route {
-    pub(crate) link: u32,
-    pub(crate) destination: IpNet,
-    pub(crate) gateway: Option<IpAddr>,
+pub struct Route {
+    /// The index of the outgoing device.
+    pub link: u32,
+    /// The prefix that is routed.
+    pub destination: IpNet,
+    /// The next hop, unless the destination is on the link.
+    pub gateway: Option<IpAddr>,
 }
 
-pub(crate) struct Netlink(Socket);
+/// A routing socket, in the network namespace of the thread that opened it.
+///
+/// The kernel does a request's work inside `send`, which for a link can take tens of milliseconds.
+/// So every call blocks, and async code should make it on another thread.
+#[derive(Debug)]
+pub struct Netlink(Socket);
 
 impl Netlink {
-    pub(crate) fn open() -> Result<Self, Error> {
+    /// Opens a socket.
+    pub fn open() -> Result<Self, Error> {
         let open = || {
             let socket = Socket::new(protocols::NETLINK_ROUTE)?;
             socket.connect(&SocketAddr::new(0, 0))?;
             io::Result::Ok(Self(socket))
         };
-        open().map_err(|cause| Error::kernel("open", "a netlink socket", cause))
+        open().map_err(|cause| Error::new("open", "a netlink socket", cause))
     }
 
     fn request(&self, message: Message, flags: u16) -> io::Result<Vec<Message>> {
@@ -72,25 +107,16 @@ impl Netlink {
         request.serialize(&mut bytes);
         self.0.send(&bytes, 0)?;
 
-        let mut answers = Vec::new();
-        loop {
-            let (datagram, _) = self.0.recv_from_full()?;
-            let mut rest = &datagram[..];
-            while !rest.is_empty() {
-                let answer = NetlinkMessage::<Message>::deserialize(rest)
-                    .map_err(|error| io::Error::other(error.to_string()))?;
-                let length = (answer.header.length as usize).next_multiple_of(4);
-                rest = rest.get(length..).unwrap_or_default();
-                match answer.payload {
-                    NetlinkPayload::InnerMessage(message) => answers.push(message),
-                    NetlinkPayload::Error(error) if error.code.is_some() => {
-                        return Err(error.to_io());
-                    }
-                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(answers),
-                    _ => {}
-                }
-            }
-        }
+        let (mut reply, mut answers) = (Reply::default(), Vec::new());
+        while !reply.read(&self.0.recv_from_full()?.0, |message| {
+            answers.push(NetlinkMessage::<Message>::deserialize(message.into_inner()));
+        })? {}
+        let inner = |answer: Result<NetlinkMessage<_>, _>| match answer.map(|it| it.payload) {
+            Ok(NetlinkPayload::InnerMessage(message)) => Some(Ok(message)),
+            Ok(_) => None,
+            Err(error) => Some(Err(io::Error::other(error))),
+        };
+        answers.into_iter().filter_map(inner).collect()
     }
 
     fn change(
@@ -100,7 +126,7 @@ impl Netlink {
         message: Message,
         flags: u16,
     ) -> Result<(), Error> {
-        self.request(message, flags).map(drop).map_err(|cause| Error::kernel(action, name, cause))
+        self.request(message, flags).map(drop).map_err(|cause| Error::new(action, name, cause))
     }
 
     fn dump<T>(
@@ -109,65 +135,79 @@ impl Netlink {
         message: Message,
         read: fn(Message) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
-        let answers = self.request(message, NLM_F_DUMP);
-        let answers = answers.map_err(|cause| Error::kernel("list", name, cause))?;
+        let mut attempts = (0..DUMP_ATTEMPTS).map(|_| self.request(message.clone(), NLM_F_DUMP));
+        let is_interrupted = |error: &io::Error| error.kind() == io::ErrorKind::Interrupted;
+        let answers = attempts.find(|answers| !answers.as_ref().is_err_and(is_interrupted));
+        let answers = answers.unwrap_or_else(|| Err(io::ErrorKind::Interrupted.into()));
+        let answers = answers.map_err(|cause| Error::new("list", name, cause))?;
         Ok(answers.into_iter().filter_map(read).collect())
     }
 
-    pub(crate) fn links(&self) -> Result<Vec<Link>, Error> {
+    /// Every device.
+    pub fn links(&self) -> Result<Vec<Link>, Error> {
         self.dump("devices", Message::GetLink(LinkMessage::default()), read_link)
     }
 
-    pub(crate) fn link(&self, name: &str) -> Result<Option<Link>, Error> {
+    /// The device with this name. A name that is too long for a device names none.
+    pub fn link(&self, name: &str) -> Result<Option<Link>, Error> {
+        if name.len() >= nix::libc::IFNAMSIZ {
+            return Ok(None);
+        }
         match self.request(Message::GetLink(LinkUnspec::new_with_name(name).build()), 0) {
             Ok(answers) => Ok(answers.into_iter().find_map(read_link)),
             Err(error) if error.raw_os_error() == Some(nix::libc::ENODEV) => Ok(None),
-            Err(cause) => Err(Error::kernel("look up", name, cause)),
+            Err(cause) => Err(Error::new("look up", name, cause)),
         }
     }
 
-    pub(crate) fn require_link(&self, name: &str) -> Result<Link, Error> {
-        self.link(name)?.ok_or_else(|| Error::kernel("find", name, nix::Error::ENODEV))
+    /// The device with this name, which must exist.
+    pub fn require_link(&self, name: &str) -> Result<Link, Error> {
+        self.link(name)?.ok_or_else(|| Error::new("find", name, nix::Error::ENODEV))
     }
 
-    pub(crate) fn add_veth(&self, name: &str, peer: &str) -> Result<(), Error> {
+    /// Creates a veth pair, with both ends down.
+    pub fn add_veth(&self, name: &str, peer: &str) -> Result<(), Error> {
         let mut pair = LinkVeth::new(name, peer).build();
-        pair.header.flags = LinkFlags::empty();
+        // The builder would bring one end up.
+        (pair.header.flags, pair.header.change_mask) = Default::default();
         self.change("create", name, Message::NewLink(pair), NLM_F_CREATE | NLM_F_EXCL)
     }
 
-    /// Deletes the link if it is there.
-    pub(crate) fn delete_link(&self, name: &str) -> Result<(), Error> {
+    /// Deletes a device, if it exists.
+    pub fn delete_link(&self, name: &str) -> Result<(), Error> {
         match self.request(Message::DelLink(LinkUnspec::new_with_name(name).build()), 0) {
             Err(cause) if cause.raw_os_error() != Some(nix::libc::ENODEV) => {
-                Err(Error::kernel("delete", name, cause))
+                Err(Error::new("delete", name, cause))
             }
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn move_link(&self, name: &str, mac: MacAddr, to: RawFd) -> Result<(), Error> {
+    /// Gives a device a MAC address, and moves it to the namespace that `to` refers to.
+    pub fn move_link(&self, name: &str, mac: MacAddr, to: RawFd) -> Result<(), Error> {
         let link = LinkUnspec::new_with_index(self.require_link(name)?.index);
         let link = link.setns_by_fd(to).address(mac.octets().into()).build();
         self.change("move", name, Message::SetLink(link), 0)
     }
 
-    /// Sets the link up, with this MTU unless it is zero.
-    pub(crate) fn raise(&self, link: &Link, mtu: u32) -> Result<(), Error> {
-        let mtu = if mtu == 0 { link.mtu } else { mtu };
-        if link.up && link.mtu == mtu {
+    /// Sets a device up or down, and sets its MTU if one is given. Sends nothing if both are right.
+    pub fn set_link(&self, link: &Link, up: bool, mtu: Option<u32>) -> Result<(), Error> {
+        let mtu = mtu.unwrap_or(link.mtu);
+        if (link.up, link.mtu) == (up, mtu) {
             return Ok(());
         }
-        let message = LinkUnspec::new_with_index(link.index).mtu(mtu).up().build();
+        let change = LinkUnspec::new_with_index(link.index).mtu(mtu);
+        let message = if up { change.up() } else { change.down() }.build();
         self.change("set the MTU and state of", &link.name, Message::SetLink(message), 0)
     }
 
-    pub(crate) fn addresses(&self) -> Result<Vec<Address>, Error> {
+    /// The addresses of every device.
+    pub fn addresses(&self) -> Result<Vec<Address>, Error> {
         self.dump("addresses", Message::GetAddress(AddressMessage::default()), read_address)
     }
 
-    /// Neutron gives an address to one port only, so only a link-local one is probed for rivals.
-    pub(crate) fn add_address(&self, link: u32, cidr: IpNet) -> Result<(), Error> {
+    /// Adds an address. Only a link-local IPv6 address goes through duplicate detection.
+    pub fn add_address(&self, link: u32, cidr: IpNet) -> Result<(), Error> {
         let mut message = address_message(link, cidr);
         match cidr {
             IpNet::V4(cidr) if cidr.prefix_len() < 31 => {
@@ -181,15 +221,18 @@ impl Netlink {
         self.change("add", cidr, Message::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
-    pub(crate) fn delete_address(&self, link: u32, cidr: IpNet) -> Result<(), Error> {
+    /// Deletes an address.
+    pub fn delete_address(&self, link: u32, cidr: IpNet) -> Result<(), Error> {
         self.change("delete", cidr, Message::DelAddress(address_message(link, cidr)), 0)
     }
 
-    pub(crate) fn routes(&self) -> Result<Vec<Route>, Error> {
+    /// The static routes of the main table.
+    pub fn routes(&self) -> Result<Vec<Route>, Error> {
         self.dump("routes", Message::GetRoute(RouteMessage::default()), read_route)
     }
 
-    pub(crate) fn add_route(&self, route: Route) -> Result<(), Error> {
+    /// Adds a route, or replaces the route to its destination.
+    pub fn add_route(&self, route: Route) -> Result<(), Error> {
         let mut message = route_message(route);
         message.header.protocol = RouteProtocol::Static;
         message.header.scope =
@@ -198,13 +241,15 @@ impl Netlink {
         self.change("add a route to", route.destination, Message::NewRoute(message), flags)
     }
 
-    pub(crate) fn delete_route(&self, route: Route) -> Result<(), Error> {
+    /// Deletes a route.
+    pub fn delete_route(&self, route: Route) -> Result<(), Error> {
         let mut message = route_message(route);
         message.header.scope = RouteScope::NoWhere;
         self.change("delete the route to", route.destination, Message::DelRoute(message), 0)
     }
 
-    pub(crate) fn add_neighbour(&self, link: u32, ip: Ipv6Addr, mac: MacAddr) -> Result<(), Error> {
+    /// Adds a permanent IPv6 neighbour entry.
+    pub fn add_neighbour(&self, link: u32, ip: Ipv6Addr, mac: MacAddr) -> Result<(), Error> {
         let mut message = NeighbourMessage::default();
         message.header.family = AddressFamily::Inet6;
         message.header.ifindex = link;
@@ -218,6 +263,19 @@ impl Netlink {
     }
 }
 
+/// Sets a value under `/proc/sys/net`, such as `ipv6/conf/eth0/disable_ipv6`, if it differs.
+/// A setting that does not exist is no error, since a kernel without IPv6 has none of its settings.
+pub fn set_sysctl(name: &str, value: &str) -> Result<(), Error> {
+    let path = format!("/proc/sys/net/{name}");
+    let set = |old: String| if old.trim() == value { Ok(()) } else { fs::write(&path, value) };
+    match fs::read_to_string(&path).and_then(set) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::new("set", path, cause))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
@@ -225,12 +283,15 @@ fn family(address: IpAddr) -> AddressFamily {
 fn read_link(message: Message) -> Option<Link> {
     let Message::NewLink(LinkMessage { header, attributes, .. }) = message else { return None };
     let up = header.flags.contains(LinkFlags::Up);
-    let mut link = Link { index: header.index, name: String::new(), mac: None, mtu: 0, up };
+    let mut link = Link { index: header.index, up, ..Link::default() };
     for attribute in attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(MacAddr::new),
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::LinkInfo(info) => {
+                link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
+            }
             _ => {}
         }
     }
@@ -258,7 +319,7 @@ fn read_address(message: Message) -> Option<Address> {
     Some(Address {
         link: header.index,
         cidr: IpNet::new(address, header.prefix_len).ok()?,
-        sound: header.flags.contains(AddressHeaderFlags::Permanent)
+        is_usable: header.flags.contains(AddressHeaderFlags::Permanent)
             && !header.flags.contains(AddressHeaderFlags::Dadfailed),
     })
 }

@@ -1,0 +1,7 @@
+//! Linux's netlink: links, addresses and routes, and the reading of any reply.
+
+mod reply;
+mod route;
+
+pub use reply::{DUMP_ATTEMPTS, Reply};
+pub use route::{Address, Error, Link, Netlink, Route, set_sysctl};
