@@ -1,6 +1,6 @@
 //! The interface between a DHCP agent and whatever serves the leases.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use neutron_types::{NetworkId, SegmentationId, SubnetId};
@@ -10,8 +10,8 @@ use crate::{Error, Network};
 /// Serves DHCP, DNS and metadata for networks on this host.
 ///
 /// Every method states a goal, not a step: it can be called whatever is on the host, and again
-/// after an error. Calls for different networks run side by side, and calls for one network take
-/// turns. Dropping the driver stops nothing.
+/// after an error. Calls for different networks run side by side, and calls for one network run one
+/// after another. Dropping the driver stops nothing.
 #[async_trait]
 pub trait DhcpDriver: Send + Sync {
     /// Inspects all that the host has for this network, and makes it right with the least
@@ -40,13 +40,35 @@ pub trait DhcpDriver: Send + Sync {
 
     /// The networks that have state on this host, whoever left it.
     async fn existing_networks(&self) -> Result<BTreeSet<NetworkId>, Error>;
+
+    /// Supervises the DHCP servers that already run, and returns their networks. The agent calls
+    /// this once, at its start, and attends first to the existing networks that are not named.
+    async fn supervise_existing(&self) -> Result<BTreeSet<NetworkId>, Error> {
+        Ok(BTreeSet::new())
+    }
+
+    /// What runs for each network that has state on this host. It changes nothing.
+    async fn inventory(&self) -> Result<BTreeMap<NetworkId, Presence>, Error> {
+        Ok(BTreeMap::new())
+    }
+
+    /// What [`enable`](Self::enable) would change, in lines for an operator. It changes nothing, so
+    /// it is safe beside another agent.
+    async fn preview(&self, _network: &Network) -> Result<Vec<String>, Error> {
+        Ok(vec!["the driver cannot say what it would change".into()])
+    }
+
+    /// How many times a daemon has died and been started again. The count never goes down.
+    fn respawns(&self) -> u64 {
+        0
+    }
 }
 
 /// The most disturbing thing that was done to a network's DHCP servers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// They were running, with the right data.
+    /// The servers were running, with the right data.
     Unchanged,
     /// A running server was given new data.
     Reloaded,
@@ -54,4 +76,16 @@ pub enum Outcome {
     Started,
     /// A running server was replaced.
     Restarted,
+}
+
+/// What runs on this host for one network, whoever started it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Presence {
+    /// The name of its namespace.
+    pub namespace: Option<String>,
+    /// The process id of each live DHCP server. A routed network has one for each local segment.
+    pub dnsmasq: Vec<i32>,
+    /// The process id of its metadata proxy.
+    pub proxy: Option<i32>,
 }

@@ -72,6 +72,9 @@ pub enum Error {
         /// What went wrong with the proxy.
         cause: Box<Error>,
     },
+    /// A failure of another crate's driver, which fits no other variant.
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl From<netlink::Error> for Error {

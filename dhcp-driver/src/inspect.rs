@@ -8,22 +8,10 @@ use neutron_types::NetworkId;
 use crate::dnsmasq::file;
 use crate::host::{Namespace, Wiring};
 use crate::process::{Process, Program};
-use crate::site::{Host, Plan};
-use crate::{Error, Network};
+use crate::runtime::{Host, NetworkPlan};
+use crate::{Error, Network, Presence};
 
-/// What runs on this host for one network, whoever started it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Presence {
-    /// The name of its namespace.
-    pub namespace: Option<String>,
-    /// The process id of each live dnsmasq. A routed network has one for each local segment.
-    pub dnsmasq: Vec<i32>,
-    /// The process id of its metadata proxy.
-    pub proxy: Option<i32>,
-}
-
-/// Goes by the pid files, so it never waits for a network's turn.
+/// Reads only pid files and namespaces, so it never waits for a network's lock.
 pub(crate) fn inventory(host: &Host) -> Result<BTreeMap<NetworkId, Presence>, Error> {
     let mut inventory = BTreeMap::<_, Presence>::new();
     for (network, slot) in host.directories.list()? {
@@ -46,7 +34,7 @@ pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String
         Arc::make_mut(&mut settings).dnsmasq.base_log_dir = None;
     }
     let mut omissions = Vec::new();
-    let plan = Plan::new(&settings, host.has_ipv6, network, &mut omissions)?;
+    let plan = NetworkPlan::new(&settings, host.has_ipv6, network, &mut omissions)?;
 
     let mut changes = Vec::new();
     let namespace = Namespace::open(network.id)?;
@@ -57,13 +45,13 @@ pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String
         }
     }
     let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
-    let survey = wiring.survey().await?;
-    let stale = survey.names().filter(|name| !plan.keeps(name));
+    let found = wiring.found_devices().await?;
+    let stale = found.names().filter(|name| !plan.keeps(name));
     changes.extend(stale.map(|name| format!("device {name} would be removed")));
 
-    for (server, device) in plan.servers.iter().zip(&plan.layout.devices) {
+    for (server, device) in plan.servers.iter().zip(&plan.spec.devices) {
         let mut reason = would_log.then_some("it would keep a log");
-        if !wiring.is_plugged(device, &survey).await? {
+        if !wiring.is_plugged(device, &found).await? {
             changes.push(format!("device {} would be plugged", device.name));
             reason = Some("its device must be plugged again");
         }

@@ -8,17 +8,18 @@ mod inspect;
 mod metadata;
 mod network;
 mod process;
+mod runtime;
 mod scope;
 mod service;
 mod settings;
-mod site;
 
+pub use async_trait::async_trait;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use dnsmasq::fuzzing;
-pub use driver::{DhcpDriver, Outcome};
+pub use driver::{DhcpDriver, Outcome, Presence};
 pub use error::Error;
-pub use inspect::Presence;
+pub use host::{DeviceManager, Namespace};
 pub use ipnet::IpNet;
 pub use network::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,

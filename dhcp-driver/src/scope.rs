@@ -7,16 +7,16 @@ use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 
 use crate::{Error, Network, Port, Server, Subnet};
 
-/// Tells a network's servers apart on disk.
+/// Which of a network's DHCP servers is meant. It names the server's directory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Slot {
+pub(crate) enum SegmentSlot {
     /// The one server of a network that is not routed.
     Whole,
     /// The server of the segment with this key.
     Segment(Option<SegmentationId>),
 }
 
-impl Slot {
+impl SegmentSlot {
     /// The slot whose networks are kept in a directory of this name.
     pub(crate) fn from_directory(name: &str) -> Option<Self> {
         match name {
@@ -41,9 +41,9 @@ impl Slot {
 }
 
 /// One server's share of a network. Its lists are in id order.
-pub(crate) struct Scope<'a> {
+pub(crate) struct ServerScope<'a> {
     pub(crate) network: &'a Network,
-    pub(crate) slot: Slot,
+    pub(crate) slot: SegmentSlot,
     pub(crate) own_port: &'a Port,
     pub(crate) ports: Vec<&'a Port>,
     /// The subnets on the server's own link.
@@ -51,7 +51,7 @@ pub(crate) struct Scope<'a> {
     non_local: Vec<&'a Subnet>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> ServerScope<'a> {
     /// The scope of each server, in slot order.
     pub(crate) fn all(network: &'a Network) -> Result<Vec<Self>, Error> {
         let scopes = network.servers.iter().map(|server| Self::new(network, server));
@@ -83,7 +83,9 @@ impl<'a> Scope<'a> {
         non_local.sort_by_key(|subnet| subnet.id);
         ports.sort_by_key(|port| port.id);
 
-        let slot = server.segment.map_or(Slot::Whole, |it| Slot::Segment(it.segmentation_id));
+        let slot = server
+            .segment
+            .map_or(SegmentSlot::Whole, |it| SegmentSlot::Segment(it.segmentation_id));
         Ok(Self { network, slot, own_port, ports, local, non_local })
     }
 

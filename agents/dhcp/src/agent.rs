@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agent_runtime::Daemon;
 use dhcp_driver::{DhcpDriver, Network};
@@ -11,17 +11,17 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use neutron_types::NetworkId;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{sleep_until, timeout};
 use tracing::{info, warn};
 
+use crate::metrics::Instruments;
 use crate::neutron::{Event, Load, Neutron, PortRecord, ServerError};
 use crate::state::{Job, JobResult, PortChange, State, Step, StepResult};
-use crate::tools::metrics::Instruments;
 
-/// Waiting events are taken in together, so that they merge, but no more than this at a time.
-const EVENTS_PER_TURN: usize = 1024;
-/// A sync's backlog starts in small helpings, so that an event can get ahead of the rest.
-const JOBS_PER_TURN: usize = 8;
+/// Waiting events are read together so that they merge, but no more than this at a time.
+const EVENTS_PER_ITERATION: usize = 1024;
+/// A sync's backlog is started a few jobs at a time, so that an event can overtake it.
+const JOBS_PER_ITERATION: usize = 8;
 /// How long a stop waits for work on the host, such as a dnsmasq that is being replaced.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
@@ -30,25 +30,30 @@ pub(crate) struct Backends {
     pub(crate) neutron: Arc<dyn Neutron>,
     pub(crate) driver: Arc<dyn DhcpDriver>,
     pub(crate) instruments: Instruments,
-    /// Told when events have been missed, as the subscription may have gone deaf.
+    /// Notified when a comparison finds a missed event, since the subscription may be broken.
     pub(crate) missed: Arc<Notify>,
 }
 
-/// A look at the state, which answers an operator. It never waits.
-pub(crate) type Visit = Box<dyn FnOnce(&State) + Send>;
+/// A read of the state that answers an operator's call. It must not block.
+pub(crate) type AdminQuery = Box<dyn FnOnce(&State) + Send>;
 
 pub(crate) enum Input {
     Event(Event),
-    Visit(Visit),
+    AdminQuery(AdminQuery),
 }
 
 impl Input {
     fn deliver(self, state: &mut State, now: Instant) {
         match self {
             Self::Event(event) => state.handle(event, now),
-            Self::Visit(visit) => visit(state),
+            Self::AdminQuery(query) => query(state),
         }
     }
+}
+
+/// The time by tokio's clock, which tests can pause.
+pub(crate) fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
 }
 
 /// Runs until the daemon is told to stop, which removes nothing. Keeps `load` current.
@@ -65,15 +70,15 @@ pub(crate) async fn run(
     let mut progress = Progress::default();
 
     loop {
-        let now = Instant::now();
+        let start = now();
         let waiting = std::iter::from_fn(|| inputs.next().now_or_never().flatten());
-        for input in waiting.take(EVENTS_PER_TURN) {
-            input.deliver(&mut state, now);
+        for input in waiting.take(EVENTS_PER_ITERATION) {
+            input.deliver(&mut state, start);
         }
         while let Some(result) = on_host.try_join_next().or_else(|| on_server.try_join_next()) {
-            result.into_iter().for_each(|result| state.finished(result, now));
+            result.into_iter().for_each(|result| state.finished(result, start));
         }
-        for job in std::iter::from_fn(|| state.next_job(now)).take(JOBS_PER_TURN) {
+        for job in std::iter::from_fn(|| state.next_job(start)).take(JOBS_PER_ITERATION) {
             let local = matches!(&job, Job::Step(_, step) if step.is_on_host());
             if local { &mut on_host } else { &mut on_server }.spawn(backends.clone().perform(job));
         }
@@ -85,23 +90,23 @@ pub(crate) async fn run(
         progress.note(&state, daemon);
         tokio::task::yield_now().await;
 
-        let wake = state.wakes_at(now);
+        let wake = state.wakes_at(start);
         tokio::select! {
             biased;
             () = daemon.shutdown().cancelled() => break,
             () = watchdog.feed() => {}
-            Some(input) = inputs.next() => input.deliver(&mut state, Instant::now()),
-            Some(Ok(result)) = on_host.join_next() => state.finished(result, Instant::now()),
-            Some(Ok(result)) = on_server.join_next() => state.finished(result, Instant::now()),
-            () = sleep_until(wake.unwrap_or(now)), if wake.is_some() => {}
+            Some(input) = inputs.next() => input.deliver(&mut state, now()),
+            Some(Ok(result)) = on_host.join_next() => state.finished(result, now()),
+            Some(Ok(result)) = on_server.join_next() => state.finished(result, now()),
+            () = sleep_until(wake.unwrap_or(start).into()), if wake.is_some() => {}
         }
     }
     drop(on_server);
-    // Whatever is cut short is repaired by the next start.
+    // The next start repairs any work that this cuts short.
     let _ = timeout(STOP_GRACE, on_host.join_all()).await;
 }
 
-/// Says when a sync has been worked through.
+/// Logs the end of each sync, and tells systemd.
 #[derive(Default)]
 struct Progress {
     syncing: bool,
@@ -133,9 +138,9 @@ impl Backends {
             Job::Step(_, Step::Serve { inspect: false, .. }) => (serve_time, "update"),
             Job::Step(_, Step::Disable) => (serve_time, "remove"),
         };
-        let start = Instant::now();
+        let start = now();
         let result = self.attempt(job).await;
-        histogram.observe(label, start.elapsed());
+        histogram.observe(label, now() - start);
         result
     }
 
@@ -144,16 +149,16 @@ impl Backends {
         let panicked = || ServerError::Other("the attempt panicked".to_owned());
         match job {
             Job::Sync => {
-                let listing = contained(self.neutron.networks()).await;
+                let listing = catch_panic(self.neutron.networks()).await;
                 JobResult::Synced(listing.unwrap_or_else(|| Err(panicked())))
             }
             Job::Report(batch) => {
-                let result = contained(self.neutron.ports_ready(&batch.ports)).await;
+                let result = catch_panic(self.neutron.ports_ready(&batch.ports)).await;
                 JobResult::Reported(batch, result.unwrap_or_else(|| Err(panicked())))
             }
             Job::Step(network, step) => {
                 let step = self.step(network, step);
-                let result = contained(step).await.unwrap_or(StepResult::Panicked);
+                let result = catch_panic(step).await.unwrap_or(StepResult::Panicked);
                 JobResult::Stepped(network, Box::new(result))
             }
         }
@@ -170,7 +175,8 @@ impl Backends {
         self.neutron.release_port(id, &change.device_id).await?;
         match self.neutron.write_port(id, &change.request).await {
             Ok(Some(port)) => Ok(Some(port)),
-            // If that took effect after all, it holds the addresses, and so this fails too.
+            // If the failed request took effect, its port holds the addresses, and the undo fails
+            // too.
             failed => {
                 let cause = failed.err().map_or("a subnet is gone".to_owned(), |e| e.to_string());
                 warn!("network {id}: cannot give a segment's DHCP port more addresses: {cause}");
@@ -219,6 +225,6 @@ impl Backends {
     }
 }
 
-async fn contained<T>(work: impl Future<Output = T>) -> Option<T> {
+async fn catch_panic<T>(work: impl Future<Output = T>) -> Option<T> {
     AssertUnwindSafe(work).catch_unwind().await.ok()
 }

@@ -6,7 +6,7 @@ use dhcp_driver::Network;
 pub fn networks(result: &[u8]) -> Vec<Network> {
     let listing = crate::rpc::listing(serde_json::from_slice(result).unwrap_or_default());
     let networks = listing.unwrap_or_default().networks.into_iter().map(|snapshot| {
-        let mut network = snapshot.layout.network;
+        let mut network = snapshot.info.network;
         network.ports.extend(snapshot.ports.into_iter().map(|record| record.port));
         network
     });

@@ -2,9 +2,11 @@
 
 mod agent;
 mod devices;
+mod driver;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod metrics;
 mod neutron;
 mod operator;
 mod rpc;
@@ -16,6 +18,7 @@ mod switch;
 mod tests;
 mod tools;
 
+pub use driver::Driver;
 pub use serve::{Error, serve};
 pub use settings::{PROGRAM, Settings};
 pub use tools::Tools;

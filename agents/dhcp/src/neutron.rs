@@ -42,11 +42,11 @@ pub(crate) enum ServerError {
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
     pub(crate) networks: Vec<Snapshot>,
-    /// Those that were listed but could not be read. They must not be taken for absent.
+    /// The listed networks that could not be parsed. They must not count as absent.
     pub(crate) unreadable: Vec<NetworkId>,
 }
 
-/// What the server's scheduler weighs.
+/// The counts by which the server's scheduler chooses an agent.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Load {
     pub(crate) networks: usize,
@@ -57,13 +57,13 @@ pub(crate) struct Load {
 /// A network as the server had it at some moment during a call.
 #[derive(Debug, Clone)]
 pub(crate) struct Snapshot {
-    pub(crate) layout: Layout,
+    pub(crate) info: NetworkInfo,
     pub(crate) ports: Vec<PortRecord>,
 }
 
-/// All of a network but its ports.
+/// A network's attributes, subnets and segments, without its ports.
 #[derive(Debug, Clone)]
-pub(crate) struct Layout {
+pub(crate) struct NetworkInfo {
     /// Has no ports and no servers.
     pub(crate) network: Network,
     pub(crate) project_id: String,
@@ -78,8 +78,8 @@ pub(crate) struct PortRecord {
     pub(crate) revision: u64,
     /// Whether its status is ACTIVE.
     pub(crate) active: bool,
-    /// Whether a fetch found that the server has not tried to bind it. An event cannot tell, since
-    /// a new port's is sent before that.
+    /// Whether a fetch found that the server has not tried to bind the port. An event cannot show
+    /// this, since a new port's event is sent before binding.
     pub(crate) unbound: bool,
 }
 
@@ -109,7 +109,7 @@ pub(crate) enum Event {
     Registered,
     /// The set of networks may have changed in any way.
     Resync,
-    /// Events flow, for the first time or again. Some may have been lost, and old ones may
-    /// be waiting.
+    /// The subscription is established, for the first time or again. Events may have been lost, and
+    /// old events may be replayed.
     Connected,
 }

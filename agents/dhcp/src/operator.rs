@@ -1,24 +1,33 @@
 //! Answers the operator's calls.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use agent_rpc::{Heartbeat, Transport};
 use agent_runtime::admin::{Call, Reply, Status, Table};
-use dhcp_driver::{Dnsmasq, Presence};
+use dhcp_driver::{DhcpDriver, Presence};
 use neutron_types::NetworkId;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::agent::Visit;
+use crate::agent::{AdminQuery, now};
+use crate::metrics::Instruments;
 use crate::state::{Phase, State, Summary};
 use crate::switch::SwitchWatch;
-use crate::tools::Query;
-use crate::tools::metrics::Instruments;
+
+/// A question for the running agent.
+#[derive(Debug, clap::Subcommand, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Query {
+    /// List the networks on this host, what runs for each, and why any is failing
+    Networks,
+}
 
 /// All that an answer needs, besides the main loop's state.
 pub(crate) struct Operator {
     transport: Transport,
     switch: SwitchWatch,
-    driver: Dnsmasq,
+    driver: Arc<dyn DhcpDriver>,
     instruments: Instruments,
     subscription: Result<(), String>,
     was_subscribed: bool,
@@ -30,7 +39,7 @@ impl Operator {
     pub(crate) fn new(
         transport: Transport,
         switch: SwitchWatch,
-        driver: Dnsmasq,
+        driver: Arc<dyn DhcpDriver>,
         instruments: Instruments,
     ) -> Self {
         let subscription = Err("not connected yet".into());
@@ -51,15 +60,15 @@ impl Operator {
         }
     }
 
-    /// What keeps the agent from serving any new network, if anything does.
-    pub(crate) fn obstacle(&self) -> Option<String> {
-        let deaf =
+    /// The fault that keeps the agent from serving any new network, if there is one.
+    pub(crate) fn fault(&self) -> Option<String> {
+        let broker =
             self.subscription.as_ref().err().map(|cause| format!("it hears nothing: {cause}"));
-        deaf.or_else(|| self.switch.health().err())
+        broker.or_else(|| self.switch.health().err())
     }
 
     /// Begins an answer, for the main loop to finish.
-    pub(crate) fn answer(&mut self, call: Call<Query>, heartbeat: &Heartbeat) -> Visit {
+    pub(crate) fn answer(&mut self, call: Call<Query>, heartbeat: &Heartbeat) -> AdminQuery {
         match call {
             Call::Status(responder) => {
                 self.count();
@@ -107,7 +116,7 @@ fn complete(status: Status, state: &State, instruments: &Instruments) -> Status 
     let failing = networks
         .into_iter()
         .filter_map(|(id, network)| Some((format!("network {id}"), network.error?)));
-    let (age, interval) = state.freshness();
+    let (age, interval) = state.freshness(now());
     status
         .check("first_sync", state.first_sync())
         .in_step(age, interval)

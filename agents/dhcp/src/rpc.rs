@@ -13,19 +13,20 @@ use tokio::sync::Semaphore;
 use tracing::warn;
 
 use crate::neutron::{
-    Event, Layout, Listing, Neutron, PortRecord, PortRequest, ServerError, Snapshot, WantedAddress,
+    Event, Listing, NetworkInfo, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
+    WantedAddress,
 };
 
 /// A port write costs the server a good part of a second. Hundreds at once would all time
 /// out, and still take effect.
 const WRITES_AT_ONCE: usize = 16;
 
-pub(crate) struct Server {
+pub(crate) struct NeutronRpc {
     client: DhcpClient,
     writes: Semaphore,
 }
 
-impl Server {
+impl NeutronRpc {
     pub(crate) fn new(client: DhcpClient) -> Self {
         Self { client, writes: Semaphore::new(WRITES_AT_ONCE) }
     }
@@ -38,7 +39,7 @@ impl From<agent_rpc::Error> for ServerError {
 }
 
 #[async_trait]
-impl Neutron for Server {
+impl Neutron for NeutronRpc {
     async fn networks(&self) -> Result<Listing, ServerError> {
         listing(self.client.active_networks().await?)
     }
@@ -52,7 +53,7 @@ impl Neutron for Server {
         network: NetworkId,
         request: &PortRequest,
     ) -> Result<Option<PortRecord>, ServerError> {
-        let _turn = self.writes.acquire().await;
+        let _permit = self.writes.acquire().await;
         let requests = |addresses: &[WantedAddress]| -> Vec<_> {
             addresses.iter().map(|&(subnet, ip)| IpRequest::new(subnet, ip)).collect()
         };
@@ -76,7 +77,7 @@ impl Neutron for Server {
     }
 
     async fn release_port(&self, network: NetworkId, device_id: &str) -> Result<(), ServerError> {
-        let _turn = self.writes.acquire().await;
+        let _permit = self.writes.acquire().await;
         Ok(self.client.release_port(network, device_id).await?)
     }
 
@@ -139,7 +140,7 @@ fn snapshot(fetched: api::Network) -> Result<Snapshot, ServerError> {
     for bad in fetched.ports.malformed {
         warn!(network = %network.id, port = bad.id, "leaving out an unreadable port: {}", bad.reason);
     }
-    let layout = Layout {
+    let info = NetworkInfo {
         network,
         project_id: fetched.project_id,
         admin_state_up: fetched.admin_state_up,
@@ -147,7 +148,7 @@ fn snapshot(fetched: api::Network) -> Result<Snapshot, ServerError> {
     };
     let record =
         |port: api::Port| PortRecord { unbound: port.vif_type == "unbound", ..port_record(port) };
-    Ok(Snapshot { layout, ports: fetched.ports.items.into_iter().map(record).collect() })
+    Ok(Snapshot { info, ports: fetched.ports.items.into_iter().map(record).collect() })
 }
 
 fn subnet(fetched: api::Subnet) -> Subnet {
@@ -207,7 +208,7 @@ mod tests {
             {"id": c, "admin_state_up": true, "subnets": [], "ports": [{"mac_address": "?"}]},
         ]));
         let Listing { networks, unreadable } = listing.unwrap();
-        assert_eq!((networks[0].layout.network.id, unreadable), (c, vec![a, b]));
+        assert_eq!((networks[0].info.network.id, unreadable), (c, vec![a, b]));
         assert!(read(json!([{"admin_state_up": true}])).is_err());
     }
 }

@@ -8,21 +8,19 @@ use agent_rpc::{
 };
 use agent_runtime::admin::Admin;
 use agent_runtime::{Capability, CapabilityError, Daemon};
-use dhcp_driver::{DhcpDriver, Dnsmasq};
+use dhcp_driver::DhcpDriver;
 use futures_util::{StreamExt, stream};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use serde_json::json;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use crate::agent::{self, Backends, Input};
+use crate::metrics::Instruments;
 use crate::neutron::{Event, Load};
-use crate::operator::Operator;
-use crate::settings::DNSMASQ_DRIVER;
-use crate::state::{Found, Identity, State};
+use crate::operator::{Operator, Query};
+use crate::state::{ExistingNetwork, HostIdentity, State};
 use crate::switch::SwitchWatch;
-use crate::tools::Query;
-use crate::tools::metrics::Instruments;
 use crate::{PROGRAM, Settings, devices, rpc};
 
 /// For namespaces and devices, for dnsmasq's own sockets, and for watching and signalling
@@ -38,7 +36,7 @@ const CAPABILITIES: [Capability; 7] = [
 ];
 
 /// Each dnsmasq and haproxy is watched through a descriptor.
-const OPEN_FILES: u64 = 65_536;
+const OPEN_FILES: rlim_t = 65_536;
 /// How often an idle agent looks at the switch, for its heartbeats' sake.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a stop waits for the broker to delete our queues.
@@ -61,15 +59,16 @@ pub enum Error {
 
 /// Runs the agent until `daemon` is told to stop. What it has set up stays in service.
 pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
-    let Settings { common, availability_zone, pacing, broker, ovsdb: switch, driver, admin } =
+    let Settings { common, availability_zone, pacing, broker, ovsdb, chosen_driver, driver, admin } =
         settings;
     require_capabilities(&driver)?;
-    raise_open_files();
+    raise_open_files()
+        .unwrap_or_else(|error| warn!("cannot raise the limit on open files: {error}"));
 
     let lease_duration = driver.dnsmasq.lease_duration.map_or(-1, i64::from);
     let configurations = |Load { networks, subnets, ports }| {
         json!({
-            "dhcp_driver": DNSMASQ_DRIVER,
+            "dhcp_driver": chosen_driver.name,
             "dhcp_lease_duration": lease_duration,
             "log_agent_heartbeats": common.log_agent_heartbeats,
             "networks": networks,
@@ -79,13 +78,13 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     };
 
     let host = common.host.as_str();
-    let switch = switch.connect();
+    let switch = ovsdb.connect();
     let devices = devices::watch(&switch);
     let (instruments, metrics) = Instruments::new();
     let bridge = driver.integration_bridge.clone();
-    let driver = Dnsmasq::new(driver, switch.clone())?;
+    let driver = (chosen_driver.build)(driver, switch.clone())?;
     let switch = SwitchWatch::start(switch, bridge, instruments.reconnects.clone());
-    let state = State::new(Identity::new(host), pacing, &find_networks(&driver).await?);
+    let state = State::new(HostIdentity::new(host), pacing, &find_networks(&*driver).await?);
 
     let transport = Transport::connect(broker)?;
     let messages = dhcp::subscribe(&transport, host);
@@ -102,7 +101,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let inputs = stream::unfold(sources, async |mut sources| {
         let (messages, heartbeat, loads, admin, operator, missed) = &mut sources;
         loop {
-            heartbeat.set_obstacle(operator.obstacle());
+            heartbeat.set_obstacle(operator.fault());
             let input = tokio::select! {
                 message = messages.next() => {
                     let message = message?;
@@ -122,7 +121,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
                     None
                 }
                 () = tokio::time::sleep(HEALTH_INTERVAL) => None,
-                call = admin.next() => Some(Input::Visit(operator.answer(call, heartbeat))),
+                call = admin.next() => Some(Input::AdminQuery(operator.answer(call, heartbeat))),
             };
             if let Some(input) = input {
                 return Some((input, sources));
@@ -132,8 +131,8 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let inputs = stream::select(inputs, devices.map(Input::Event));
 
     let backends = Backends {
-        neutron: Arc::new(rpc::Server::new(DhcpClient::new(&transport, host))),
-        driver: Arc::new(driver),
+        neutron: Arc::new(rpc::NeutronRpc::new(DhcpClient::new(&transport, host))),
+        driver,
         instruments,
         missed,
     };
@@ -145,13 +144,13 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     Ok(())
 }
 
-async fn find_networks(driver: &Dnsmasq) -> Result<Vec<Found>, Error> {
+async fn find_networks(driver: &dyn DhcpDriver) -> Result<Vec<ExistingNetwork>, Error> {
     let existing = driver.existing_networks().await?;
     let served = driver.supervise_existing().await?;
     info!("found {} networks in the state directory", existing.len());
     Ok(existing
         .into_iter()
-        .map(|network| Found { network, is_served: served.contains(&network) })
+        .map(|network| ExistingNetwork { network, is_served: served.contains(&network) })
         .collect())
 }
 
@@ -163,12 +162,7 @@ pub(crate) fn require_capabilities(driver: &dhcp_driver::Settings) -> Result<(),
     Ok(())
 }
 
-fn raise_open_files() {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES));
-    if current.is_some_and(|current| current < wanted)
-        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
-    {
-        warn!("cannot raise the limit on open files: {error}");
-    }
+fn raise_open_files() -> nix::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(OPEN_FILES)), hard)
 }

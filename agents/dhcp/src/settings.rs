@@ -10,9 +10,9 @@ use agent_runtime::{
 };
 use dhcp_driver::{IpVersion, RateLimit};
 
+use crate::Driver;
 use crate::state::Pacing;
 
-pub(crate) const DNSMASQ_DRIVER: &str = "neutron.agent.linux.dhcp.Dnsmasq";
 const OVS_INTERFACE_DRIVERS: [&str; 2] =
     ["openvswitch", "neutron.agent.linux.interface.OVSInterfaceDriver"];
 
@@ -147,6 +147,7 @@ pub struct Settings {
     pub(crate) pacing: Pacing,
     pub(crate) broker: agent_rpc::Settings,
     pub(crate) ovsdb: OvsdbSettings,
+    pub(crate) chosen_driver: Driver,
     pub(crate) driver: dhcp_driver::Settings,
     pub(crate) admin: Endpoints,
 }
@@ -154,8 +155,15 @@ pub struct Settings {
 impl Settings {
     /// Reads and checks the options of [`PROGRAM`].
     pub fn read(config: &Config) -> Result<Self, ConfigError> {
+        Self::read_with_drivers(config, &[])
+    }
+
+    /// As [`read`](Self::read), with more drivers for the `dhcp_driver` option to choose from.
+    pub fn read_with_drivers(config: &Config, drivers: &[Driver]) -> Result<Self, ConfigError> {
+        let drivers = [&[Driver::DNSMASQ], drivers].concat();
         let (common, switch) = (config.read::<CommonOptions>(), config.read::<OvsdbOptions>());
-        let agent = config.read::<AgentOptions>().and_then(|it| it.check(config).map(|()| it));
+        let agent =
+            config.read::<AgentOptions>().and_then(|it| Ok((it.check(config, &drivers)?, it)));
         let (broker, ovsdb) = (agent_runtime::broker_settings(config), OvsdbSettings::read(config));
         ConfigError::all([
             common.as_ref().err(),
@@ -165,7 +173,7 @@ impl Settings {
             broker.as_ref().err(),
             ovsdb.as_ref().err(),
         ])?;
-        let (common, switch, agent) = (common?, switch?, agent?);
+        let (common, switch, (chosen_driver, agent)) = (common?, switch?, agent?);
 
         let state_path = full_path(config, "state_path", common.state_path.clone())?;
         let mut driver = dhcp_driver::Settings::new(common.host.as_str(), state_path);
@@ -190,6 +198,7 @@ impl Settings {
             broker: broker?,
             ovsdb: ovsdb?,
             common,
+            chosen_driver,
             driver,
             admin: Endpoints::read(config)?,
         })
@@ -202,22 +211,24 @@ fn full_path(config: &Config, option: &str, path: PathBuf) -> Result<PathBuf, Co
 }
 
 impl AgentOptions {
-    fn check(&self, config: &Config) -> Result<(), ConfigError> {
-        let choices: [(_, _, _, &[&str]); 3] = [
-            ("DEFAULT", "dhcp_driver", &self.dhcp_driver, &[DNSMASQ_DRIVER]),
-            ("DEFAULT", "interface_driver", &self.interface_driver, &OVS_INTERFACE_DRIVERS),
-            (
-                "agent",
-                "check_child_processes_action",
-                &self.check_child_processes_action,
-                &["respawn"],
-            ),
-        ];
-        ConfigError::all(choices.map(|(group, name, value, supported)| {
+    /// Returns the driver that `dhcp_driver` names.
+    fn check(&self, config: &Config, drivers: &[Driver]) -> Result<Driver, ConfigError> {
+        let choose = |group, name, value: &str, supported: &[&str], advice: &str| {
             let shown = value.lines().next().unwrap_or_default();
-            let problem = format!("{shown:?} is not supported; use {}", supported[0]);
-            (!supported.contains(&value.as_str())).then(|| config.error(group, name, problem))
-        }))?;
+            let problem = format!("{shown:?} is not supported; use {advice}");
+            let position = supported.iter().position(|it| *it == value);
+            position.ok_or_else(|| config.error(group, name, problem))
+        };
+        let names = Vec::from_iter(drivers.iter().map(|driver| driver.name));
+        let (interface, action) = (&self.interface_driver, &self.check_child_processes_action);
+        let driver =
+            choose("DEFAULT", "dhcp_driver", &self.dhcp_driver, &names, &names.join(" or "));
+        ConfigError::all([
+            driver.clone().err(),
+            choose("DEFAULT", "interface_driver", interface, &OVS_INTERFACE_DRIVERS, "openvswitch")
+                .err(),
+            choose("agent", "check_child_processes_action", action, &["respawn"], "respawn").err(),
+        ])?;
         if self.resync_interval.is_zero() {
             return Err(config.error("DEFAULT", "resync_interval", "it must be more than 0"));
         }
@@ -225,7 +236,7 @@ impl AgentOptions {
             let problem = "it must not be more than resync_interval";
             return Err(config.error("DEFAULT", "resync_throttle", problem));
         }
-        Ok(())
+        Ok(drivers[driver?])
     }
 }
 
@@ -303,10 +314,14 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Settings, ConfigError> {
+        Settings::read(&load(text)?)
+    }
+
+    fn load(text: &str) -> Result<Config, ConfigError> {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("a.conf"), format!("[DEFAULT]\nhost = h\n{text}")).unwrap();
         let args = Args::default().config_file("/dev/null").config_dir(dir.path());
-        Settings::read(&Config::load_with_environment(&PROGRAM, &args, [])?)
+        Config::load_with_environment(&PROGRAM, &args, [])
     }
 
     #[test]
@@ -331,6 +346,18 @@ mod tests {
         let limit = driver.metadata.rate_limit.unwrap();
         assert_eq!((limit.ip_version, limit.base_limit, limit.burst_limit), (IpVersion::V6, 10, 2));
         assert_eq!(driver.metadata.timeouts.server, 9);
+    }
+
+    #[test]
+    fn the_option_chooses_among_the_drivers() {
+        let kea = Driver::new("my.Kea", Driver::DNSMASQ.build);
+        let chosen = |text| {
+            let settings = Settings::read_with_drivers(&load(text)?, &[kea]);
+            settings.map(|settings| settings.chosen_driver.name)
+        };
+        assert_eq!(chosen(""), Ok(Driver::DNSMASQ.name));
+        assert_eq!(chosen("dhcp_driver = my.Kea"), Ok("my.Kea"));
+        assert!(chosen("dhcp_driver = x").unwrap_err().to_string().ends_with("Dnsmasq or my.Kea"));
     }
 
     #[test]

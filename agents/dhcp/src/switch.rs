@@ -50,9 +50,9 @@ async fn hold(socket: PathBuf, fault: watch::Sender<Option<openflow::Error>>, re
                 fault.send_replace(None);
                 Some(connection.closed().await)
             }
-            // It answered, which is all that this agent needs.
+            // The switch answered, which is all that this agent needs.
             Err(openflow::Error::Version) => None,
-            // Where the switch's sockets are out of sight, a missing one says nothing.
+            // If the switch's run directory is not mounted here, a missing socket is no fault.
             Err(error) => socket.with_file_name("db.sock").exists().then_some(error),
         };
         fault.send_replace(cause);

@@ -1,7 +1,6 @@
 //! A daemon's life: start-up, signals and the service manager.
 
 use std::error::Error;
-use std::fmt;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -10,7 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info, warn};
 
-use crate::logging::{Logger, OneLine};
+use crate::display::{Causes, OneLine};
+use crate::logging::Logger;
 use crate::{Args, Config, ConfigError, Program};
 
 type AnyError = Box<dyn Error + Send + Sync>;
@@ -61,7 +61,7 @@ impl Shutdown {
         self.0.is_cancelled()
     }
 
-    /// Waits until it has. It is cancel safe.
+    /// Waits until the daemon is asked to stop. It is cancel safe.
     pub async fn cancelled(&self) {
         self.0.cancelled().await;
     }
@@ -91,24 +91,6 @@ impl Watchdog {
 fn notify(state: NotifyState<'_>) {
     if let Err(error) = sd_notify::notify(&[state]) {
         debug!("cannot notify the service manager: {error}");
-    }
-}
-
-/// Displays an error with its causes, as `what: why: why`.
-#[derive(Debug, Clone, Copy)]
-pub struct Causes<'a>(pub &'a (dyn Error + 'static));
-
-impl fmt::Display for Causes<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = self.0.to_string();
-        for cause in std::iter::successors(self.0.source(), |&cause| cause.source()) {
-            // Some errors already end with their source's message.
-            let cause = cause.to_string();
-            if !text.contains(&cause) {
-                text = format!("{text}: {cause}");
-            }
-        }
-        f.write_str(&text)
     }
 }
 

@@ -10,7 +10,7 @@ pub struct Periodic {
 }
 
 impl Periodic {
-    /// One whose first period starts now.
+    /// Starts the first period at `now`.
     pub fn new(period: Duration, now: Instant) -> Self {
         Self { period, due: now + period.mul_f64(1.0 - fastrand::f64() / 3.0) }
     }

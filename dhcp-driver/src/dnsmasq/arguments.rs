@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use neutron_types::SubnetId;
 
 use super::file;
-use crate::scope::Scope;
+use crate::scope::ServerScope;
 use crate::{DnsmasqSettings, Ipv6Mode, Subnet};
 
 const RANGE: &str = "--dhcp-range=";
@@ -23,7 +23,7 @@ pub(super) struct Coverage {
 }
 
 impl Coverage {
-    pub(super) fn of(scope: &Scope<'_>) -> Self {
+    pub(super) fn of(scope: &ServerScope<'_>) -> Self {
         let subnets = scope.subnets().filter(|subnet| subnet.has_range());
         Self { ranges: subnets.map(|it| (it.id, it.cidr)).collect(), mtu: scope.network.mtu }
     }

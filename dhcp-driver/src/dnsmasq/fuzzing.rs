@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::arguments::{self, Coverage, Pool};
 use super::{Tables, leases};
-use crate::scope::Scope;
+use crate::scope::ServerScope;
 use crate::{Network, Settings};
 
 /// The first server's `host`, `addn_hosts` and `opts`, and its arguments.
@@ -15,7 +15,7 @@ pub fn render(
     settings: &Settings,
     previous: &str,
 ) -> Option<([String; 3], Vec<String>)> {
-    let scope = Scope::all(network).ok()?.into_iter().next()?;
+    let scope = ServerScope::all(network).ok()?.into_iter().next()?;
     let Tables { host, addn_hosts, opts } =
         Tables::render(&scope, settings, previous, &mut Vec::new());
     let args =

@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use neutron_types::{MacAddr, PortId};
 
 use super::text::{self, LONGEST_LINE, Refusal};
-use crate::scope::{Omission, Scope};
+use crate::scope::{Omission, ServerScope};
 use crate::{DnsmasqSettings, FixedIp, Ipv6Mode, Port};
 
 /// Renders `host` and `addn_hosts`. `previous` is the `host` file that they replace.
 pub(super) fn render(
-    scope: &Scope<'_>,
+    scope: &ServerScope<'_>,
     settings: &DnsmasqSettings,
     previous: &str,
     omissions: &mut Vec<Omission>,
@@ -92,7 +92,7 @@ fn generated_name(address: IpAddr) -> String {
 
 /// The short and the full name of one address.
 fn names(
-    scope: &Scope<'_>,
+    scope: &ServerScope<'_>,
     port: &Port,
     address: IpAddr,
     domain: &str,
@@ -114,7 +114,7 @@ fn names(
 }
 
 /// Refuses the name that another port gets from its address.
-fn check_not_borrowed(scope: &Scope<'_>, port: &Port, name: &str) -> Result<(), Refusal> {
+fn check_not_borrowed(scope: &ServerScope<'_>, port: &Port, name: &str) -> Result<(), Refusal> {
     let label = name.split('.').next().unwrap_or(name).to_ascii_lowercase();
     let Some(digits) = label.strip_prefix("host-") else { return Ok(()) };
     let named = [".", ":"].iter().find_map(|mark| digits.replace('-', mark).parse::<IpAddr>().ok());
@@ -130,7 +130,7 @@ fn check_not_borrowed(scope: &Scope<'_>, port: &Port, name: &str) -> Result<(), 
 /// dnsmasq looks a client up by its id before its MAC, so a port that claimed the id that another
 /// port's guest sends would hand that guest the wrong address and options.
 fn client_ids<'a>(
-    scope: &Scope<'a>,
+    scope: &ServerScope<'a>,
     previous: &str,
     omissions: &mut Vec<Omission>,
 ) -> HashMap<PortId, &'a str> {

@@ -13,8 +13,8 @@ use super::leases::{self, Lease, Reassigned};
 use super::provenance::Provenance;
 use super::{Running, file, log};
 use crate::host::{Namespace, files};
-use crate::process::{Daemon, Invocation, Process, Program, Respawn, Unrest};
-use crate::scope::Slot;
+use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn};
+use crate::scope::SegmentSlot;
 use crate::{Error, Settings};
 
 /// The pauses between looks for a RELEASE's effect. A busy kernel delivers even a local packet late.
@@ -33,7 +33,7 @@ impl Instance {
     /// `beside_another` is the device of a server that is not the first in its namespace.
     pub(super) fn new(
         network: NetworkId,
-        slot: Slot,
+        slot: SegmentSlot,
         coverage: &Coverage,
         settings: &Arc<Settings>,
         beside_another: Option<&str>,
@@ -65,7 +65,7 @@ impl Instance {
     pub(crate) fn like(
         process: &Process,
         network: NetworkId,
-        slot: Slot,
+        slot: SegmentSlot,
         device: Option<&str>,
         settings: &Arc<Settings>,
     ) -> Option<Self> {
@@ -86,11 +86,15 @@ impl Instance {
         self.read(file::UNREAD).map(|text| Reassigned::parse(&text))
     }
 
-    /// Whether these leases, which have just been released, leave its lease file.
-    pub(super) async fn lets_go(&self, ended: &[Lease], process: &Process) -> Result<bool, Error> {
+    /// Whether these leases, which have just been released, leave dnsmasq's lease file.
+    pub(super) async fn drops_leases(
+        &self,
+        ended: &[Lease],
+        process: &Process,
+    ) -> Result<bool, Error> {
         for pause in RELEASE_PAUSES_MS {
             sleep(Duration::from_millis(pause)).await;
-            let Ok(held) = process.at_rest(|| self.read(file::LEASES)).await else { break };
+            let Ok(held) = process.when_idle(|| self.read(file::LEASES)).await else { break };
             if !leases::all(&held?).any(|lease| ended.contains(&lease)) {
                 return Ok(true);
             }
@@ -118,9 +122,9 @@ impl Instance {
         self.mismatch_of(args)
     }
 
-    /// Likewise, for the dnsmasq that runs with these arguments.
+    /// Why a dnsmasq that runs with these arguments is not this instance, if it is not.
     pub(super) fn mismatch_of(&self, mut args: Vec<String>) -> Option<&'static str> {
-        // A wrapper that gives it a container of its own keeps it in the foreground.
+        // A wrapper that gives dnsmasq its own container keeps dnsmasq in the foreground.
         args.retain(|arg| !matches!(arg.as_str(), "-k" | "--keep-in-foreground"));
         if args != self.daemon.args {
             return Some("its arguments differ");
@@ -132,7 +136,7 @@ impl Instance {
     ///
     /// A wrapper is no use for that: it cannot start a second container for the namespace, and
     /// does not wait for the answer.
-    pub(super) async fn rehearse(&self, namespace: &Namespace) -> Result<(), Error> {
+    pub(super) async fn test_config(&self, namespace: &Namespace) -> Result<(), Error> {
         let Some(program) = Program::Dnsmasq.unwrapped() else {
             let wrapped = Program::Dnsmasq.is_wrapped().then_some(());
             return wrapped.ok_or_else(|| Error::process(self.name(), "is not installed"));
@@ -141,7 +145,7 @@ impl Instance {
         Invocation::new(program, args).run(Some(namespace)).await
     }
 
-    /// dnsmasq says itself what is wrong with a log or a configuration file that we cannot help.
+    /// Makes the log files writable. Failures are only logged, since dnsmasq reports them too.
     fn claim_logs(&self) {
         let config_file = self.settings.dnsmasq.config_file.as_deref();
         let config = config_file.and_then(|it| files::read(it).ok()?).unwrap_or_default();
@@ -166,7 +170,7 @@ impl Instance {
         let digest = self.provenance().digest();
         let process = self.daemon.start(namespace).await?;
         self.provenance().record(&process, &digest);
-        if process.at_rest(|| ()).await == Err(Unrest::Lost) {
+        if process.when_idle(|| ()).await == Err(NotIdle::Lost) {
             return Err(Error::process(self.name(), "died while reading its files"));
         }
         Ok(process)

@@ -51,8 +51,8 @@ fn by_address(host: &str) -> HashMap<IpAddr, Entry<'_>> {
     entries(host).map(|entry| (entry.address, entry)).collect()
 }
 
-/// The IPv6 addresses that have a new owner. An IPv6 lease does not record the MAC, so any lease
-/// of one of these may be the former owner's, who can take it until dnsmasq has read the change.
+/// The IPv6 addresses that have a new owner. An IPv6 lease does not record the MAC, so a lease of
+/// such an address may be the former owner's, who can renew until dnsmasq has read the change.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Reassigned(BTreeSet<IpAddr>);
 
@@ -61,7 +61,7 @@ impl Reassigned {
         Self(text.lines().filter_map(|line| line.parse().ok()).collect())
     }
 
-    /// What these become when the `host` file changes from `previous` to `host`.
+    /// The set after the `host` file changes from `previous` to `host`.
     pub(super) fn after(&self, previous: &str, host: &str) -> Self {
         let before = by_address(previous);
         let is_reassigned = |entry: &Entry| {

@@ -25,12 +25,13 @@ pub(super) fn named_in<'a>(options: impl Iterator<Item = &'a str>) -> Vec<PathBu
 
 /// Makes sure that a dnsmasq of ours can write to a log.
 ///
-/// One that root started has given its log to `nobody`. Taking it back would need `CAP_CHOWN`, so
-/// it is renamed, as a rotation would, and any dnsmasq that has it open goes on writing there.
+/// A dnsmasq that root started has given its log to `nobody`. Taking the log back would need
+/// `CAP_CHOWN`, so it is renamed, as a rotation would. Any dnsmasq that has the old file open goes
+/// on writing there.
 pub(super) fn claim(path: &Path) -> Result<(), Error> {
     // A log that the configuration file names is every network's.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
+    static LOCK: Mutex<()> = Mutex::new(());
+    let _guard = LOCK.lock();
     if files::is_writable_unaided(path) {
         return Ok(());
     }

@@ -9,8 +9,8 @@ mod instance;
 mod leases;
 mod log;
 mod options;
+mod plan;
 mod provenance;
-mod server;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -19,10 +19,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub(crate) use instance::Instance;
-pub(crate) use server::{Running, Server};
+pub(crate) use plan::{DnsmasqPlan, Running};
 
 use crate::Settings;
-use crate::scope::{Omission, Scope};
+use crate::scope::{Omission, ServerScope};
 
 /// The names in a server's directory.
 pub(crate) mod file {
@@ -50,7 +50,7 @@ pub(crate) struct Tables {
 impl Tables {
     /// `previous` is the `host` file that these will replace.
     fn render(
-        scope: &Scope<'_>,
+        scope: &ServerScope<'_>,
         settings: &Settings,
         previous: &str,
         omissions: &mut Vec<Omission>,

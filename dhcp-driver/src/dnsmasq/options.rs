@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::hosts::literal;
 use super::text::{self, LONGEST_LINE};
-use crate::scope::{Omission, Scope};
+use crate::scope::{Omission, ServerScope};
 use crate::{HostRoute, IpVersion, Ipv6Mode, Port, Settings, Subnet, metadata};
 
 /// Microsoft's number for the classless static route option.
@@ -22,7 +22,7 @@ struct Lines<'a> {
 }
 
 pub(super) fn render(
-    scope: &Scope<'_>,
+    scope: &ServerScope<'_>,
     settings: &Settings,
     omissions: &mut Vec<Omission>,
 ) -> String {
@@ -87,7 +87,7 @@ impl Lines<'_> {
         }
     }
 
-    fn routing(&mut self, scope: &Scope<'_>, settings: &Settings, subnet: &Subnet) {
+    fn routing(&mut self, scope: &ServerScope<'_>, settings: &Settings, subnet: &Subnet) {
         let (defaults, host_routes): (Vec<&HostRoute>, Vec<_>) = (subnet.host_routes.iter())
             .filter(|route| route.destination.addr().is_ipv4() && route.nexthop.is_ipv4())
             .partition(|route| route.destination.prefix_len() == 0);
@@ -154,7 +154,7 @@ fn fit(routes: &[HostRoute]) -> Vec<String> {
 
 /// Where guests of an IPv4 subnet should send metadata requests.
 fn metadata_nexthop(
-    scope: &Scope<'_>,
+    scope: &ServerScope<'_>,
     settings: &Settings,
     subnet: &Subnet,
     gateway: Option<IpAddr>,

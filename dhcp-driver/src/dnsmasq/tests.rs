@@ -56,7 +56,7 @@ fn settings() -> Settings {
 fn render(network: &Network, settings: &Settings, previous: &str) -> (Tables, Vec<Omission>) {
     let mut omissions = Vec::new();
     let tables =
-        Tables::render(&Scope::all(network).unwrap()[0], settings, previous, &mut omissions);
+        Tables::render(&ServerScope::all(network).unwrap()[0], settings, previous, &mut omissions);
     (tables, omissions)
 }
 
@@ -198,7 +198,7 @@ fn a_segment_serves_its_own_subnets_and_the_relayed_ones() {
         lines(&tables(&network, &settings()).opts),
         ["tag:subnet-01,option:router,10.0.0.1", "tag:subnet-03,option:router,10.3.0.1"]
     );
-    let scope = &Scope::all(&network).unwrap()[0];
+    let scope = &ServerScope::all(&network).unwrap()[0];
     let coverage = Coverage::of(scope);
     let instance = Instance::new(network.id, scope.slot, &coverage, &settings().into(), None);
     assert_eq!(instance.directory, Path::new("/state/dhcp/7").join(network.id.to_string()));
@@ -224,7 +224,7 @@ fn every_setting_reaches_the_command_line() {
     settings.txt_record = "a,b".into();
     settings.local_resolv = true;
     let render = |network: &Network, settings: &_, log| {
-        let coverage = Coverage::of(&Scope::all(network).unwrap()[0]);
+        let coverage = Coverage::of(&ServerScope::all(network).unwrap()[0]);
         let args = arguments::render(&coverage, settings, Path::new("/d"), log);
         assert_eq!(Coverage::recover(&args), Some(coverage));
         lines(&args.join(" ")).remove(0)
@@ -252,7 +252,7 @@ fn every_setting_reaches_the_command_line() {
 
 #[test]
 fn nothing_but_ranges_and_the_mtu_is_taken_from_a_running_dnsmasq() {
-    let coverage = Coverage::of(&Scope::all(&network([])).unwrap()[0]);
+    let coverage = Coverage::of(&ServerScope::all(&network([])).unwrap()[0]);
     let args = arguments::render(&coverage, &settings().dnsmasq, Path::new("/d"), None);
     let with = |arg: &str| Coverage::recover(&[args.clone(), vec![arg.into()]].concat());
     assert_eq!(with("--dhcp-script=/other"), Some(coverage));

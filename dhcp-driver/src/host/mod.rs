@@ -2,12 +2,15 @@
 
 mod checksum;
 pub(crate) mod files;
-mod layout;
+mod manager;
 mod netns;
+mod spec;
 mod switch;
 mod wiring;
 
-pub(crate) use layout::{Device, Layout};
-pub(crate) use netns::{Namespace, NamespaceId, aside};
+pub use manager::DeviceManager;
+pub use netns::Namespace;
+pub(crate) use netns::{NamespaceId, on_own_thread};
+pub(crate) use spec::{Device, NamespaceSpec};
 pub(crate) use switch::Switch;
-pub(crate) use wiring::{Survey, Wiring, set_sysctls};
+pub(crate) use wiring::{FoundDevices, Wiring, has_ipv6, set_sysctls};

@@ -22,8 +22,8 @@ use crate::Error;
 
 const DIRECTORY: &str = "/run/netns";
 
-/// Runs `work` on a thread that ends with it, so it may block, or change what the thread is.
-pub(crate) async fn aside<T: Send + 'static>(
+/// Runs `work` on a new thread, so it may block, or change the thread's namespace and capabilities.
+pub(crate) async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (sender, result) = oneshot::channel();
@@ -48,8 +48,8 @@ impl NamespaceId {
 }
 
 /// A network's namespace. It is held open only while it is being worked on.
-#[derive(Clone)]
-pub(crate) struct Namespace {
+#[derive(Debug, Clone)]
+pub struct Namespace {
     network: NetworkId,
     id: NamespaceId,
     file: Arc<File>,
@@ -80,7 +80,7 @@ impl Namespace {
     }
 
     pub(crate) async fn create(network: NetworkId) -> Result<Self, Error> {
-        aside(move || {
+        on_own_thread(move || {
             let path = path(network);
             files::make_directory(Path::new(DIRECTORY))?;
             files::remove(&path)?;
@@ -118,13 +118,14 @@ impl Namespace {
         Ok(counts.is_some_and(|text| text.starts_with("sockets: used 0\n")))
     }
 
-    /// Runs `work` in the namespace. No thread that lives on ever enters one.
-    pub(crate) async fn enter<T: Send + 'static>(
+    /// Runs `work` on a new thread inside the namespace. It may block, and the sockets and
+    /// processes that it creates belong to the namespace.
+    pub async fn enter<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let namespace = self.clone();
-        aside(move || {
+        on_own_thread(move || {
             setns(&*namespace.file, CloneFlags::CLONE_NEWNET)
                 .map_err(|cause| Error::kernel("enter the namespace", &namespace, cause))?;
             work()

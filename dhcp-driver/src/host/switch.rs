@@ -4,10 +4,11 @@ use neutron_types::LocalVlan;
 use ovs_lib::Bridge;
 use ovs_lib::ovsdb::{Batch, Client, PortSpec, Replica, Vlan};
 
-use super::layout::{Device, switch_name};
+use super::spec::{Device, switch_name};
 use crate::Error;
 
 /// The integration bridge.
+#[derive(Debug)]
 pub(crate) struct Switch(Bridge);
 
 fn failure(
@@ -32,7 +33,8 @@ impl Switch {
         bridge.is_some_and(|bridge| bridge.name == self.0.name())
     }
 
-    /// Whether the bridge has a port for this device. Its VLAN is the L2 agent's affair.
+    /// Whether the bridge has a port for this device. The VLAN is not checked: the L2 agent sets
+    /// it.
     pub(super) async fn has(&self, device: &Device) -> Result<bool, Error> {
         let name = switch_name(&device.name);
         let shows_it = |replica: &Replica| {
@@ -44,7 +46,7 @@ impl Switch {
             });
             described && self.is_on_bridge(replica, &name)
         };
-        // An outage of the database removes no port, so what was last seen will do.
+        // An outage of the database removes no port, so the last replica is good enough.
         Ok(shows_it(&self.0.client().replica()) || shows_it(&self.replica(&name).await?))
     }
 

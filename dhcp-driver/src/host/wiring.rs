@@ -1,4 +1,4 @@
-//! Makes a namespace match its [`Layout`](super::Layout).
+//! Makes a namespace match its [`NamespaceSpec`](super::NamespaceSpec).
 
 use std::net::IpAddr;
 
@@ -6,8 +6,8 @@ use ipnet::IpNet;
 use net_support::netlink::{Link, Netlink, Route, set_sysctl};
 use tracing::{info, warn};
 
-use super::layout::switch_name;
-use super::{Device, Namespace, Switch, aside, checksum};
+use super::spec::switch_name;
+use super::{Device, Namespace, Switch, checksum, on_own_thread};
 use crate::Error;
 
 /// The devices that the kernel puts in every namespace.
@@ -27,9 +27,9 @@ const SYSCTLS: [(&str, &str); 4] = [
 ];
 
 /// The devices that were found in a namespace.
-pub(crate) struct Survey(Vec<Link>);
+pub(crate) struct FoundDevices(Vec<Link>);
 
-impl Survey {
+impl FoundDevices {
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|link| link.name.as_str()).filter(|name| !BUILT_IN.contains(name))
     }
@@ -52,8 +52,8 @@ impl Wiring<'_> {
         }
     }
 
-    pub(crate) async fn survey(&self) -> Result<Survey, Error> {
-        self.inside(|netlink| Ok(netlink.links()?)).await.map(Survey)
+    pub(crate) async fn found_devices(&self) -> Result<FoundDevices, Error> {
+        self.inside(|netlink| Ok(netlink.links()?)).await.map(FoundDevices)
     }
 
     pub(crate) async fn addresses(&self) -> Result<Vec<IpAddr>, Error> {
@@ -62,32 +62,45 @@ impl Wiring<'_> {
     }
 
     /// Whether the device is in the namespace and joined to the bridge.
-    pub(crate) async fn is_plugged(&self, device: &Device, survey: &Survey) -> Result<bool, Error> {
-        let inside = survey.0.iter().any(|it| it.name == device.name && it.mac == Some(device.mac));
+    pub(crate) async fn is_plugged(
+        &self,
+        device: &Device,
+        found: &FoundDevices,
+    ) -> Result<bool, Error> {
+        let inside = found.0.iter().any(|it| it.name == device.name && it.mac == Some(device.mac));
         // A userspace switch that restarts makes a new internal device and abandons the old one.
         let outside = nix::net::if_::if_nametoindex(switch_name(&device.name).as_str()).is_ok();
         Ok(self.switch.has(device).await? && inside && outside == device.is_veth())
     }
 
-    /// Removes whatever goes by this name: on the switch, in the namespace, or on the way there.
+    /// Removes the port and the device of this name: from the switch, the namespace and the host.
     pub(crate) async fn unplug(&self, name: &str) -> Result<(), Error> {
         self.switch.remove(name).await?;
         let (inner, outer) = (name.to_owned(), switch_name(name));
         self.inside(move |netlink| Ok(netlink.delete_link(&inner)?)).await?;
         if outer.starts_with("tap") && nix::net::if_::if_nametoindex(outer.as_str()).is_ok() {
-            aside(move || Ok(Netlink::open()?.delete_link(&outer)?)).await?;
+            on_own_thread(move || Ok(Netlink::open()?.delete_link(&outer)?)).await?;
         }
         Ok(())
     }
 
-    /// Plugs the device anew. It arrives last, so its presence proves the steps before.
+    /// Unplugs each device that is not to be kept. A failure is only logged.
+    pub(crate) async fn unplug_stale(&self, found: &FoundDevices, keep: impl Fn(&str) -> bool) {
+        for name in found.names().filter(|name| !keep(name)) {
+            info!(device = name, "removing a stale device");
+            self.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
+        }
+    }
+
+    /// Plugs the device from scratch. The move into the namespace is the last step, so a device
+    /// that is there proves that the other steps were done.
     pub(crate) async fn plug(&self, device: &Device, namespace: &Namespace) -> Result<(), Error> {
         info!(device = device.name, "plugging");
         self.unplug(&device.name).await?;
         self.inside(|_| set_sysctls()).await?;
         if device.is_veth() {
             let (inner, outer) = (device.name.clone(), switch_name(&device.name));
-            aside(move || {
+            on_own_thread(move || {
                 Netlink::open()?.add_veth(&outer, &inner)?;
                 Ok(set_sysctl(&format!("ipv6/conf/{outer}/disable_ipv6"), "1")?)
             })
@@ -97,7 +110,7 @@ impl Wiring<'_> {
             tokio::join!(self.switch.add(device), checksum::fill_in_replies(namespace));
         added.and(filled)?;
         let (name, mac, namespace) = (device.name.clone(), device.mac, namespace.clone());
-        aside(move || Ok(Netlink::open()?.move_link(&name, mac, namespace.fd())?)).await
+        on_own_thread(move || Ok(Netlink::open()?.move_link(&name, mac, namespace.fd())?)).await
     }
 
     /// Gives a plugged device its state, addresses and routes, changing only what differs.
@@ -110,7 +123,7 @@ impl Wiring<'_> {
         let mtu = (mtu > 0).then_some(mtu);
         if device.is_veth() {
             let outer = switch_name(&device.name);
-            aside(move || {
+            on_own_thread(move || {
                 let netlink = Netlink::open()?;
                 Ok(netlink.set_link(&netlink.require_link(&outer)?, true, mtu)?)
             })
@@ -136,13 +149,19 @@ impl Wiring<'_> {
     }
 }
 
-/// Sets those of the calling thread's namespace. A lookup in `/proc/sys/net` takes longer with each
-/// namespace on the host, so this is done before the steps that depend on it, not on every pass.
+/// Whether new devices on this host get IPv6.
+pub(crate) fn has_ipv6() -> bool {
+    let disabled = std::fs::read_to_string("/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    disabled.is_ok_and(|flag| flag.trim() == "0")
+}
+
+/// Sets [`SYSCTLS`] in the calling thread's namespace. A lookup in `/proc/sys/net` takes longer
+/// with each namespace on the host, so this runs before the steps that need it, not on every pass.
 pub(crate) fn set_sysctls() -> Result<(), Error> {
     Ok(SYSCTLS.iter().try_for_each(|(name, value)| set_sysctl(name, value))?)
 }
 
-/// A duplicate is deleted and added again, which tests whether its rival is still there.
+/// A duplicate address is deleted and added again, which repeats duplicate address detection.
 fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Error> {
     let mut missing = device.addresses.clone();
     for found in netlink.addresses()?.into_iter().filter(|address| address.link == link) {
@@ -153,7 +172,7 @@ fn set_addresses(netlink: &Netlink, link: u32, device: &Device) -> Result<(), Er
             netlink.delete_address(link, found.cidr)?;
         }
     }
-    // One subnet's trouble is not to keep the others from being served.
+    // One subnet's failure must not keep the other subnets from being served.
     let added = Vec::from_iter(missing.into_iter().map(|cidr| netlink.add_address(link, cidr)));
     Ok(added.into_iter().collect::<Result<(), _>>()?)
 }

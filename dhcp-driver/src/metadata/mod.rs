@@ -11,8 +11,8 @@ use neutron_types::{NetworkId, RouterId};
 use nix::unistd::{Gid, Group, Uid, User};
 pub(crate) use proxy::{Proxies, Running};
 
-use crate::host::Layout;
-use crate::scope::{Omission, Scope};
+use crate::host::NamespaceSpec;
+use crate::scope::{Omission, ServerScope};
 use crate::{Error, MetadataSettings};
 
 pub(crate) const ADDRESS_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
@@ -45,8 +45,8 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) fn wanted(
-        scopes: &[Scope<'_>],
-        layout: &Layout,
+        scopes: &[ServerScope<'_>],
+        spec: &NamespaceSpec,
         settings: &MetadataSettings,
         omissions: &mut Vec<Omission>,
     ) -> Option<Self> {
@@ -70,7 +70,7 @@ impl Proxy {
             }
             router
         });
-        let ipv6_devices = (scopes.iter().zip(&layout.devices))
+        let ipv6_devices = (scopes.iter().zip(&spec.devices))
             .filter(|(scope, _)| scope.own_port.admin_state_up)
             .filter(|(_, device)| device.addresses.contains(&IpAddr::V6(ADDRESS_V6).into()))
             .map(|(_, device)| device.name.clone())

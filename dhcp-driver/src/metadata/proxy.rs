@@ -11,7 +11,7 @@ use super::{Account, Proxy, config};
 use crate::host::files::{self, Staged};
 use crate::host::{Namespace, set_sysctls};
 use crate::process::{Daemon, Process, Program, Respawn, Supervised};
-use crate::site::{Care, Pass};
+use crate::runtime::{CheckDepth, Pass};
 use crate::{Error, Settings};
 
 pub(crate) type Running = Supervised<Instance>;
@@ -129,10 +129,10 @@ impl Proxies {
     ) -> Result<(), Error> {
         let (network, namespace) = (pass.network, &pass.namespace);
         let search = !pass.namespace_is_vacant;
-        // Only a search finds one that is named for a router.
+        // Only a search finds a proxy that is named for a router.
         let may_be_routers = search && self.settings.metadata.metadata_network;
         let Some(proxy) = wanted else {
-            if running.is_some() || pass.care != Care::Trust {
+            if running.is_some() || pass.depth != CheckDepth::FilesOnly {
                 self.stop(network, running, Some(namespace), may_be_routers).await?;
             }
             return Ok(());
@@ -144,7 +144,7 @@ impl Proxies {
             && let Some(process) = daemon.find()?
         {
             debug!("found haproxy {}", process.pid);
-            // Another could be sharing its port, and would get some of the requests.
+            // A second proxy could be sharing the port, and would get some of the requests.
             if may_be_routers {
                 for stray in self.strays(namespace, Some(&process)).await? {
                     self.end_stray(&stray, namespace).await?;
@@ -210,7 +210,7 @@ impl Proxies {
         Ok(found)
     }
 
-    /// Its files go too, unless they have since become another proxy's.
+    /// The proxy's files are removed too, unless they have since become another proxy's.
     async fn end_stray(&self, stray: &Process, namespace: &Namespace) -> Result<(), Error> {
         let args = stray.arguments();
         if let Some(key) = Program::Haproxy.own_file(&args).and_then(Path::file_stem) {

@@ -29,7 +29,8 @@ impl Program {
         }
     }
 
-    /// Whether its name runs a script, such as kolla's, which starts it in a side container.
+    /// Whether the name runs a script, such as kolla's, which starts the program in a side
+    /// container.
     pub(crate) fn is_wrapped(self) -> bool {
         installed(self.name()).first().is_some_and(|it| is_script(it))
     }
@@ -58,7 +59,8 @@ impl Program {
         })
     }
 
-    /// What it needs when we are not root. It faces guests, so it gets no more.
+    /// The capabilities that the program needs under an agent that is not root. It faces guests, so
+    /// it gets no others.
     fn capabilities(self) -> CapabilitySet {
         CapabilitySet::NET_BIND_SERVICE
             | match self {
@@ -103,7 +105,7 @@ impl Daemon {
         Ok(())
     }
 
-    /// Starts it. On return it has bound its sockets.
+    /// Starts the daemon. On return it has bound its sockets.
     pub(crate) async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
         let name = self.program.name();
         if let Some(folder) = self.pid_file.parent()

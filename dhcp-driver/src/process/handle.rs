@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{Invocation, Program};
 use crate::Error;
-use crate::host::{Namespace, NamespaceId, aside, files};
+use crate::host::{Namespace, NamespaceId, files, on_own_thread};
 
 /// How long a process has to obey SIGTERM, and then SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -28,9 +28,9 @@ const BUSY_LIMIT: Duration = Duration::from_secs(5);
 const STUCK_LIMIT: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
-/// Why a process was not seen at rest.
+/// Why a process was not seen idle.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Unrest {
+pub(crate) enum NotIdle {
     Busy,
     /// It has ended, or is as good as ended.
     Lost,
@@ -55,7 +55,7 @@ fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
 }
 
 /// If a process with this `/proc` status is asleep, a text that changes each time it falls asleep.
-fn nap(status: &str) -> Option<&str> {
+fn sleep_marker(status: &str) -> Option<&str> {
     let count = status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"));
     status.contains("\nState:\tS").then(|| count.unwrap_or_default())
 }
@@ -89,7 +89,7 @@ impl Process {
             Err(cause) => return Err(failed(cause)),
         };
         let pidfd = register(pidfd).map_err(failed)?;
-        // If it still lives, the pid was its own throughout, and what we read was about it.
+        // If the process still lives, its pid was not reused, and so the files above described it.
         Ok(Some(Self { pid, namespace, is_ours: false, program, pidfd }).filter(Self::is_alive))
     }
 
@@ -111,7 +111,7 @@ impl Process {
         within: Option<NamespaceId>,
         wanted: impl Fn(&[String]) -> bool + Send + 'static,
     ) -> Result<Vec<Self>, Error> {
-        aside(move || {
+        on_own_thread(move || {
             let pids = files::list(Path::new("/proc"))?;
             (pids.iter().filter_map(|name| name.parse().ok()))
                 .filter(|&pid| arguments(pid, program).is_some_and(|args| wanted(&args)))
@@ -154,7 +154,8 @@ impl Process {
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
     }
 
-    /// Where we find the file that it knows by this path. A side container has mounts of its own.
+    /// The path at which the agent can read one of the process's files. A side container has mounts
+    /// of its own.
     pub(crate) fn view_of(&self, path: &Path) -> PathBuf {
         format!("/proc/{}/root/{}", self.pid, path.display()).into()
     }
@@ -173,12 +174,12 @@ impl Process {
         Some(boot + self.started_after_boot()?)
     }
 
-    /// Waits until it has dealt with every signal and packet so far, and takes a `look` at its
-    /// files, which counts only if it slept throughout.
+    /// Waits until the process has handled every signal and packet so far, and calls `look` to read
+    /// its files. The result counts only if the process slept throughout that call.
     ///
-    /// dnsmasq acknowledges no signal. But one wakes it before the sending call returns, so when
-    /// it is next seen waiting for work, it has done with it.
-    pub(crate) async fn at_rest<T>(&self, look: impl Fn() -> T) -> Result<T, Unrest> {
+    /// dnsmasq acknowledges no signal. But a signal wakes dnsmasq before the sending call returns,
+    /// so a dnsmasq that is next seen waiting for work has handled the signal.
+    pub(crate) async fn when_idle<T>(&self, look: impl Fn() -> T) -> Result<T, NotIdle> {
         let start = Instant::now();
         while self.is_alive() {
             let status = self.detail("status");
@@ -186,19 +187,21 @@ impl Process {
                 if start.elapsed() > STUCK_LIMIT {
                     break;
                 }
-            } else if nap(&status).is_some() && !self.detail("wchan").contains("nanosleep") {
+            } else if sleep_marker(&status).is_some() && !self.detail("wchan").contains("nanosleep")
+            {
                 let seen = look();
-                if nap(&self.detail("status")) == nap(&status) && self.is_alive() {
+                if sleep_marker(&self.detail("status")) == sleep_marker(&status) && self.is_alive()
+                {
                     return Ok(seen);
                 }
             }
             if start.elapsed() > BUSY_LIMIT {
-                return Err(Unrest::Busy);
+                return Err(NotIdle::Busy);
             }
             let pause = start.elapsed() / 2 + Duration::from_micros(500);
             let _ = timeout(pause.min(LONGEST_PAUSE), self.exited()).await;
         }
-        Err(Unrest::Lost)
+        Err(NotIdle::Lost)
     }
 
     /// Sends a signal, through the operator's kill script if there is one. A process that has

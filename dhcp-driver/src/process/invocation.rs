@@ -12,12 +12,12 @@ use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
-use crate::host::{Namespace, aside};
+use crate::host::{Namespace, on_own_thread};
 
 /// The deadline is long enough for a wrapper to start a container.
 const LIMITS: Limits = Limits { deadline: Duration::from_secs(60), stdout: None, stderr: 1024 };
 
-/// Searched after `PATH`, which for an unprivileged user tends to lack them.
+/// These directories are searched after `PATH`, since an unprivileged user's tends to lack them.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// How Docker and Podman exit when they cannot make a container. A wrapper gives each side
@@ -79,7 +79,7 @@ impl Invocation {
         Self { withheld: CapabilitySet::all() - capabilities, ..self }
     }
 
-    /// Runs it, and fails with what it printed unless it succeeds.
+    /// Runs the program. If it fails, the error has the start of its standard error.
     pub(crate) async fn run(self, namespace: Option<&Namespace>) -> Result<(), Error> {
         let start = Instant::now();
         loop {
@@ -103,12 +103,12 @@ impl Invocation {
         };
         let running = match namespace {
             Some(namespace) => namespace.enter(spawn).await?,
-            None => aside(spawn).await?,
+            None => on_own_thread(spawn).await?,
         };
         running.finish().await.map_err(|cause| Error::process(program, cause))
     }
 
-    /// Must have a thread to itself, whose capabilities it lowers.
+    /// Lowers the calling thread's capabilities, so it needs a thread of its own.
     fn spawn(&self) -> io::Result<Running> {
         for capability in self.withheld.iter() {
             // This fails only for a capability that the kernel does not know.

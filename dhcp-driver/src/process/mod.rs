@@ -6,6 +6,6 @@ mod invocation;
 mod supervised;
 
 pub(crate) use daemon::{Daemon, Program};
-pub(crate) use handle::{Process, Unrest};
+pub(crate) use handle::{NotIdle, Process};
 pub(crate) use invocation::Invocation;
 pub(crate) use supervised::{Respawn, Supervised, Supervisor};

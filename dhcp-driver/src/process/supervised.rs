@@ -23,10 +23,10 @@ pub(crate) trait Respawn: Send + Sync + 'static {
     fn respawn(&self) -> impl Future<Output = Result<Process, Error>> + Send;
 }
 
-/// Watches the daemons of one network. `T` is the state whose lock is that network's turn.
+/// Watches the daemons of one network. `T` is the state behind that network's lock.
 pub(crate) struct Supervisor<T> {
     /// Dangling if daemons are not to be brought back.
-    pub(crate) turn: Weak<tokio::sync::Mutex<T>>,
+    pub(crate) lock: Weak<tokio::sync::Mutex<T>>,
     pub(crate) respawns: Arc<AtomicU64>,
 }
 
@@ -43,7 +43,7 @@ impl<T: Send + 'static> Supervisor<T> {
         let watch = keep_alive(
             daemon.clone(),
             Arc::downgrade(&process),
-            self.turn.clone(),
+            self.lock.clone(),
             self.respawns.clone(),
         );
         Supervised { daemon, process, watch: tokio::spawn(watch.in_current_span()).abort_handle() }
@@ -51,7 +51,8 @@ impl<T: Send + 'static> Supervisor<T> {
 }
 
 impl<D> Supervised<D> {
-    /// The latest process, which may have died. It changes only between the network's turns.
+    /// The latest process, which may have died. A respawn replaces it only under the network's
+    /// lock.
     pub(crate) fn process(&self) -> Arc<Process> {
         current(&self.process)
     }
@@ -71,7 +72,7 @@ fn current(cell: &Mutex<Arc<Process>>) -> Arc<Process> {
 async fn keep_alive<D: Respawn, T>(
     daemon: Arc<D>,
     cell: Weak<Mutex<Arc<Process>>>,
-    turn: Weak<tokio::sync::Mutex<T>>,
+    lock: Weak<tokio::sync::Mutex<T>>,
     respawns: Arc<AtomicU64>,
 ) -> Option<()> {
     let name = daemon.name();
@@ -87,11 +88,11 @@ async fn keep_alive<D: Respawn, T>(
         pause = BACKOFF.delay(deaths);
 
         // An operation that stopped or replaced the daemon has dropped the cell by now.
-        let Some(turn) = turn.upgrade() else {
+        let Some(lock) = lock.upgrade() else {
             info!("{name} {} has ended", process.pid);
             return None;
         };
-        let _turn = turn.lock().await;
+        let _guard = lock.lock().await;
         let cell = cell.upgrade()?;
         match daemon.respawn().await {
             Ok(new) => {

@@ -1,5 +1,6 @@
 //! The DHCP agent in a real cloud.
 
+mod drivers;
 mod events;
 mod failures;
 mod restarts;

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
 use dhcp_driver::{
-    Error, IpVersion, Ipv6Mode, Network, Outcome, RateLimit, Segment, Server, Settings,
+    DhcpDriver, Error, IpVersion, Ipv6Mode, Network, Outcome, RateLimit, Segment, Server, Settings,
 };
 use neutron_lab::{Guest, Node, eventually};
 use neutron_types::{SegmentId, SegmentationId};

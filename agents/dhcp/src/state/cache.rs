@@ -7,14 +7,13 @@ use std::net::IpAddr;
 use dhcp_driver::{Network, Port, Server};
 use neutron_types::{PortId, SubnetId};
 
-use super::dhcp_port::is_in;
 use super::ready::Lane;
-use crate::neutron::{Layout, PortRecord, Snapshot};
+use crate::neutron::{NetworkInfo, PortRecord, Snapshot};
 
-/// A point in the order in which the agent learns things.
+/// A reading of the logical clock that orders fetches and events.
 ///
-/// A fetch is stamped when it starts and an event when it arrives. So a fetch knows all that
-/// events with lower stamps said, and may or may not know what later ones say.
+/// A fetch is stamped when it starts, and an event when it arrives. So a fetch includes the changes
+/// of all events with lower stamps, and may or may not include later ones.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Stamp(u64);
 
@@ -53,7 +52,7 @@ struct CachedPort {
     /// When we learned this version.
     seen: Stamp,
     /// The lane of the ready report that is still to be queued.
-    owed: Option<Lane>,
+    pending_report: Option<Lane>,
     /// Whether the last view serves this version in full.
     in_view: bool,
 }
@@ -61,15 +60,15 @@ struct CachedPort {
 #[derive(Default)]
 pub(super) struct Cache {
     /// `None` until the first fetch.
-    layout: Option<Layout>,
+    info: Option<NetworkInfo>,
     /// When the newest merged fetch started.
     as_of: Stamp,
     ports: BTreeMap<PortId, Box<CachedPort>>,
 }
 
 impl Cache {
-    pub(super) fn layout(&self) -> Option<&Layout> {
-        self.layout.as_ref()
+    pub(super) fn info(&self) -> Option<&NetworkInfo> {
+        self.info.as_ref()
     }
 
     pub(super) fn port(&self, id: PortId) -> Option<&Port> {
@@ -88,15 +87,15 @@ impl Cache {
         self.ports.get(&record.port.id).is_some_and(|old| old.record.revision > record.revision)
     }
 
-    /// Takes in a port from an event or a reply. Even an outdated or repeated one is owed a
-    /// prompt report, since its sender waits for one.
+    /// Stores a port from an event or a reply. Even an outdated or repeated version gets a prompt
+    /// ready report, since the server waits for one.
     pub(super) fn put(&mut self, record: PortRecord, seen: Stamp) {
-        let owed = Lane::of(&record, true);
+        let pending_report = Lane::of(&record, true);
         let outdated = self.is_outdated(&record);
         match self.ports.get_mut(&record.port.id) {
-            Some(newer) if outdated => newer.owed = Lane::of(&newer.record, true),
+            Some(newer) if outdated => newer.pending_report = Lane::of(&newer.record, true),
             _ => {
-                let cached = CachedPort { record, seen, owed, in_view: false };
+                let cached = CachedPort { record, seen, pending_report, in_view: false };
                 self.ports.insert(cached.record.port.id, Box::new(cached));
             }
         }
@@ -116,7 +115,7 @@ impl Cache {
             return;
         }
         self.as_of = started;
-        self.layout = Some(snapshot.layout);
+        self.info = Some(snapshot.info);
 
         let mut before = mem::take(&mut self.ports);
         for record in snapshot.ports.into_iter().filter(|r| !deleted.contains(r.port.id)) {
@@ -132,9 +131,9 @@ impl Cache {
                         |old: &CachedPort| is_served_alike(&old.record.port, &record.port);
                     let is_settled = record.active && old.as_deref().is_some_and(is_alike);
                     let lane = Lane::of(&record, false).filter(|_| !is_settled);
-                    let lanes = [old.and_then(|old| old.owed), lane];
-                    let owed = lanes.into_iter().flatten().min();
-                    Box::new(CachedPort { record, seen: started, owed, in_view: false })
+                    let lanes = [old.and_then(|old| old.pending_report), lane];
+                    let pending_report = lanes.into_iter().flatten().min();
+                    Box::new(CachedPort { record, seen: started, pending_report, in_view: false })
                 }
             };
             self.ports.insert(id, cached);
@@ -154,7 +153,7 @@ impl Cache {
         }
         // Not all of Neutron's own ports are announced.
         let is_tenants = |record: &PortRecord| !record.port.device_owner.starts_with("network:");
-        let is_news = |new: &PortRecord| match self.ports.get(&new.port.id) {
+        let is_unseen = |new: &PortRecord| match self.ports.get(&new.port.id) {
             Some(old) => {
                 old.record.revision < new.revision && !is_served_alike(&old.record.port, &new.port)
             }
@@ -163,15 +162,15 @@ impl Cache {
         let listed: HashSet<PortId> = fetched.ports.iter().map(|record| record.port.id).collect();
         let is_gone =
             |old: &CachedPort| old.seen < started && !listed.contains(&old.record.port.id);
-        self.layout.as_ref().is_none_or(|layout| layout.network != fetched.layout.network)
-            || fetched.ports.iter().any(|new| is_tenants(new) && is_news(new))
+        self.info.as_ref().is_none_or(|info| info.network != fetched.info.network)
+            || fetched.ports.iter().any(|new| is_tenants(new) && is_unseen(new))
             || self.ports.values().any(|old| is_tenants(&old.record) && is_gone(old))
     }
 
-    /// Whether events show that something was missed: a port in an unknown subnet, or two
-    /// ports with one address. Only events count, so a fetch always settles it.
+    /// Whether the cache shows that an event was missed: a port in an unknown subnet, or two ports
+    /// with one address. Only data from events counts, so a fetch always clears the gap.
     pub(super) fn has_gaps(&self) -> bool {
-        let Some(Layout { network, .. }) = &self.layout else { return false };
+        let Some(NetworkInfo { network, .. }) = &self.info else { return false };
         let known: HashSet<SubnetId> =
             network.subnets.iter().chain(&network.non_local_subnets).map(|s| s.id).collect();
         let owners = self.owners();
@@ -199,9 +198,9 @@ impl Cache {
     /// The network for the driver, with DHCP on for the `covered` subnets only. Notes which
     /// ports it serves in full, for [`take_reports`](Self::take_reports).
     pub(super) fn view(&mut self, servers: Vec<Server>, covered: &[SubnetId]) -> Option<Network> {
-        let mut network = self.layout.as_ref()?.network.clone();
-        // A port on a segment that has a DHCP port of its own is that one's agent's to report. Any
-        // other segment reaches us through a relay.
+        let mut network = self.info.as_ref()?.network.clone();
+        // A port on a segment with its own DHCP port is reported by that segment's agent. Any other
+        // segment reaches this host through a relay.
         let dhcp_ports =
             Vec::from_iter(self.ports().filter(|it| it.device_owner == "network:dhcp"));
         let is_relayed = |id| !dhcp_ports.iter().any(|port| is_in(port, id));
@@ -226,17 +225,18 @@ impl Cache {
         Some(network)
     }
 
-    /// The reports that can go now that the last view is being served, but for some subnets.
+    /// Takes the pending reports of the ports that the last view serves, except ports in
+    /// `unserved`.
     pub(super) fn take_reports(&mut self, unserved: &BTreeSet<SubnetId>) -> Vec<(PortId, Lane)> {
         let is_served = |port: &Port| !unserved.iter().any(|&subnet| is_in(port, subnet));
         let served =
             self.ports.iter_mut().filter(|(_, it)| it.in_view && is_served(&it.record.port));
-        served.filter_map(|(&id, cached)| Some((id, cached.owed.take()?))).collect()
+        served.filter_map(|(&id, cached)| Some((id, cached.pending_report.take()?))).collect()
     }
 }
 
-/// Whether guests get the same for both versions of a port. The server sends no event for a change
-/// of status or binding, and keeps its lists in no order.
+/// Whether DHCP and DNS answer the same for both versions of a port. The server sends no event for
+/// a change of status or binding, and keeps its lists in no order.
 fn is_served_alike(one: &Port, other: &Port) -> bool {
     fn same_items<T: PartialEq>(one: &[T], other: &[T]) -> bool {
         one.len() == other.len() && one.iter().all(|item| other.contains(item))
@@ -245,4 +245,8 @@ fn is_served_alike(one: &Port, other: &Port) -> bool {
         && same_items(&one.fixed_ips, &other.fixed_ips)
         && same_items(&one.extra_dhcp_opts, &other.extra_dhcp_opts)
         && same_items(&one.dns_assignment, &other.dns_assignment)
+}
+
+pub(super) fn is_in(port: &Port, subnet: SubnetId) -> bool {
+    port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet)
 }

@@ -4,20 +4,20 @@ use dhcp_driver::{Ipv6Mode, Port, Segment, Subnet};
 use neutron_types::{NetworkId, SegmentationId, SubnetId};
 use uuid::Uuid;
 
-use super::cache::Cache;
-use crate::neutron::{Layout, PortRequest, WantedAddress};
+use super::cache::{Cache, is_in};
+use crate::neutron::{NetworkInfo, PortRequest, WantedAddress};
 
 /// The device id of a DHCP port that waits for an agent.
 const RESERVED: &str = "reserved_dhcp_port";
-/// Ends the device id of a port that is one too many, and waits to be released.
+/// The suffix of the device id of a duplicate port, which waits to be released.
 const SPARE: &str = "-spare";
 const OWNER: &str = "network:dhcp";
 
 /// Makes this host's device ids. The server computes the same ones.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Identity(Uuid);
+pub(crate) struct HostIdentity(Uuid);
 
-impl Identity {
+impl HostIdentity {
     pub(crate) fn new(host: &str) -> Self {
         let short = host.split('.').next().unwrap_or(host);
         Self(Uuid::new_v5(&Uuid::NAMESPACE_DNS, short.as_bytes()))
@@ -39,9 +39,9 @@ impl Identity {
     }
 }
 
-/// A DHCP server that this host should run, and so a port that it should have.
+/// A DHCP port that this host should have. Each has one DHCP server behind it.
 #[derive(Debug)]
-pub(super) struct Post {
+pub(super) struct DhcpPortSpec {
     pub(super) device_id: String,
     pub(super) segment: Option<Segment>,
     /// The server updates only the port with the plain device id, not a segment's.
@@ -49,11 +49,11 @@ pub(super) struct Post {
     subnets: Vec<Subnet>,
 }
 
-/// One step towards a post's port.
+/// One request that brings a DHCP port closer to its spec.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct PortChange {
     pub(crate) device_id: String,
-    /// If the present port must be deleted first: how to get it back should `request` fail.
+    /// Set if the present port must be deleted first. It recreates that port should `request` fail.
     pub(crate) undo: Option<PortRequest>,
     pub(crate) request: PortRequest,
 }
@@ -84,39 +84,40 @@ impl PortChange {
     }
 }
 
-/// One post for the network, or one for each local segment, if it has a subnet with DHCP.
-pub(super) fn posts(layout: &Layout, identity: Identity) -> Vec<Post> {
-    let network = &layout.network;
-    let mut posts: Vec<Post> = Vec::new();
-    for subnet in network.subnets.iter().filter(|s| s.enable_dhcp && layout.admin_state_up) {
-        let segment = layout.segments.iter().find(|s| Some(s.id) == subnet.segment_id).copied();
+/// One spec for the network, or for each local segment, that has a subnet with DHCP.
+pub(super) fn port_specs(info: &NetworkInfo, identity: HostIdentity) -> Vec<DhcpPortSpec> {
+    let network = &info.network;
+    let mut specs: Vec<DhcpPortSpec> = Vec::new();
+    for subnet in network.subnets.iter().filter(|s| s.enable_dhcp && info.admin_state_up) {
+        let segment = info.segments.iter().find(|s| Some(s.id) == subnet.segment_id).copied();
         let device_id = identity.device_id(network.id, segment.and_then(|s| s.segmentation_id));
-        match posts.iter_mut().find(|post| post.device_id == device_id) {
-            Some(post) if post.segment == segment => post.subnets.push(subnet.clone()),
+        match specs.iter_mut().find(|spec| spec.device_id == device_id) {
+            Some(spec) if spec.segment == segment => spec.subnets.push(subnet.clone()),
             // Two segments with one segmentation id would share a port and a directory.
             Some(_) => {}
             None => {
                 let updatable = device_id == identity.device_id(network.id, None);
-                posts.push(Post { device_id, segment, updatable, subnets: vec![subnet.clone()] });
+                specs.push(DhcpPortSpec {
+                    device_id,
+                    segment,
+                    updatable,
+                    subnets: vec![subnet.clone()],
+                });
             }
         }
     }
-    posts
+    specs
 }
 
-pub(super) fn is_in(port: &Port, subnet: SubnetId) -> bool {
-    port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet)
-}
-
-impl Post {
-    /// The post's port. A creation that timed out can leave two, and then the choice must
-    /// not waver.
+impl DhcpPortSpec {
+    /// The port that has this spec's device id. A creation that timed out can leave two such ports,
+    /// and the choice between them must be stable.
     pub(super) fn port<'a>(&self, cache: &'a Cache) -> Option<&'a Port> {
         let ours = cache.ports().filter(|port| port.device_id == self.device_id);
         ours.min_by_key(|port| (port.device_owner != OWNER, port.id))
     }
 
-    /// The post's subnets in which `port` has an address.
+    /// The spec's subnets in which `port` has an address.
     pub(super) fn covered(&self, port: &Port) -> impl Iterator<Item = SubnetId> {
         self.subnets.iter().map(|subnet| subnet.id).filter(|&id| is_in(port, id))
     }
@@ -155,16 +156,17 @@ impl Post {
         }
         let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
         let readdress = change(None, PortRequest::Readdress { port: port.id, addresses });
-        // A server that died while creating the port has not bound it, and does so on any update.
-        // That, and dropping an address, are worth one attempt for each fetch.
+        // A server that died while creating the port has not bound it, and binds it on any update.
+        // Binding, and dropping a surplus address, each get one attempt for each fetch.
         if lacking || (surplus || cache.is_unbound(port.id)) && !tried.contains(&readdress) {
             return Some(readdress);
         }
         self.spares(cache, port).find(|change| !tried.contains(change))
     }
 
-    /// Guests would be given a second port as a name server that never answers. The server deletes
-    /// ports only by device id, so each one but `kept` first gets another.
+    /// Renames duplicate ports, which guests would be given as name servers that never answer. The
+    /// server deletes ports only by device id, so each duplicate first needs an id that `kept`
+    /// lacks.
     fn spares(&self, cache: &Cache, kept: &Port) -> impl Iterator<Item = PortChange> {
         let is_spare = move |port: &&Port| {
             port.device_id == self.device_id && port.device_owner == OWNER && port.id != kept.id
@@ -219,7 +221,7 @@ mod tests {
     fn device_ids_are_the_ones_that_the_server_computes() {
         let network = NetworkId::from_u128(1);
         let plain = format!("dhcp8461c769-9756-5dd2-a662-868702182d0e-{network}");
-        let id = |segment| Identity::new("node1.example.org").device_id(network, segment);
+        let id = |segment| HostIdentity::new("node1.example.org").device_id(network, segment);
         assert_eq!(id(None), plain);
         assert_eq!(id(Some(SegmentationId(0))), plain);
         assert_eq!(id(Some(SegmentationId(7))), format!("{plain}-7"));

@@ -3,25 +3,28 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dhcp_driver::{Network, Outcome, Port, Server};
+use net_support::Backoff;
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
-use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
-use super::cache::{Cache, Stamp};
-use super::dhcp_port::{PortChange, Post, is_in, posts};
-use super::retry::Retry;
-use super::{Phase, Shared, Summary};
+use super::cache::{Cache, Stamp, is_in};
+use super::dhcp_port::{DhcpPortSpec, PortChange, port_specs};
+use super::shared::Shared;
+use super::summary::{Phase, Summary};
 use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
+
+/// After this many failures in a row, a fault counts as lasting.
+const LASTING_FAILURES: u32 = 3;
 
 /// One call to the server or the driver.
 #[derive(Debug)]
 pub(crate) enum Step {
     Fetch(Stamp),
     ChangePort(PortChange),
-    /// With `inspect`, the driver takes nothing on the host for granted.
+    /// With `inspect`, the driver checks the namespace and devices too.
     Serve {
         network: Box<Network>,
         inspect: bool,
@@ -53,9 +56,9 @@ pub(crate) enum StepResult {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scheduled {
     Yes,
-    /// Until a sync that starts after the stamp says, a port that we already have is used,
-    /// but none is claimed or created.
-    Perhaps(Stamp),
+    /// Unknown until a sync that starts after the stamp. Meanwhile an existing DHCP port is used,
+    /// but no port is claimed or created.
+    Unconfirmed(Stamp),
     No,
 }
 
@@ -63,9 +66,9 @@ pub(super) struct NetworkState {
     id: NetworkId,
     scheduled: Scheduled,
     cache: Cache,
-    /// The cache lacks something that a fetch started after this stamp will have.
+    /// Set while the cache is incomplete. A fetch that starts after this stamp clears it.
     stale: Option<Stamp>,
-    /// What was just fetched is used before any other fetch, so events cannot starve it.
+    /// A fetch's result is served before the next fetch, so that events cannot starve the driver.
     just_fetched: bool,
     /// The cache has changed since it was last given to the driver.
     dirty: bool,
@@ -78,25 +81,25 @@ pub(super) struct NetworkState {
     device_ids: BTreeSet<String>,
     /// The port changes made since the last fetch.
     tried: Vec<PortChange>,
-    /// The server strips or deletes our port as the first step of deleting a subnet or a
-    /// network. Repairing it before this time could make that deletion fail.
-    hands_off_until: Option<Instant>,
-    /// Replacing a segment's port interrupts it, so after an attempt that gained no address there
-    /// is no other until one may have come free.
+    /// The server strips or deletes our port as the first step of deleting a subnet or a network.
+    /// Repairing the port before this time could make that deletion fail.
+    repair_after: Option<Instant>,
+    /// Replacing a segment's port interrupts its service. So after a replacement that gained no
+    /// address, the next one waits until an address may have come free.
     may_replace: bool,
-    /// These are apart so that what can be served is, while the server refuses the rest.
-    server_retry: Retry,
-    host_retry: Retry,
+    /// The two back-offs are separate, so that the driver goes on serving while the server refuses.
+    server_retry: Backoff,
+    host_retry: Backoff,
     last_error: Option<String>,
-    /// Whether the driver has served it since it was last removed.
+    /// Whether the driver has served the network since it last removed it.
     is_served: bool,
 }
 
 impl NetworkState {
-    pub(super) fn new(id: NetworkId, on_host: bool) -> Self {
+    pub(super) fn new(id: NetworkId, on_host: bool, shared: &Shared) -> Self {
         Self {
             id,
-            scheduled: Scheduled::Perhaps(Stamp::default()),
+            scheduled: Scheduled::Unconfirmed(Stamp::default()),
             cache: Cache::default(),
             stale: None,
             just_fetched: false,
@@ -106,10 +109,10 @@ impl NetworkState {
             serving: Vec::new(),
             device_ids: BTreeSet::new(),
             tried: Vec::new(),
-            hands_off_until: None,
+            repair_after: None,
             may_replace: true,
-            server_retry: Retry::default(),
-            host_retry: Retry::default(),
+            server_retry: shared.backoff(),
+            host_retry: shared.backoff(),
             last_error: None,
             is_served: false,
         }
@@ -121,15 +124,14 @@ impl NetworkState {
     }
 
     pub(super) fn is_failing(&self) -> bool {
-        self.server_retry.is_failing() || self.host_retry.is_failing()
+        self.server_retry.has_failed() || self.host_retry.has_failed()
     }
 
     /// Whether a network with no step to take has stopped holding up the first sync. A lasting
     /// failure may be one tenant's doing, and must not keep the whole host unready.
     pub(super) fn is_settled(&self, now: Instant) -> bool {
         self.wakes_at(now).is_none()
-            || self.server_retry.is_lasting()
-            || self.host_retry.is_lasting()
+            || self.server_retry.failures().max(self.host_retry.failures()) >= LASTING_FAILURES
     }
 
     pub(super) fn summary(&self) -> Summary {
@@ -137,7 +139,7 @@ impl NetworkState {
             _ if self.is_failing() => Phase::Failing,
             Scheduled::No => Phase::Leaving,
             _ if self.is_served => Phase::Served,
-            _ if self.on_host || self.dirty || self.cache.layout().is_none() => Phase::Waiting,
+            _ if self.on_host || self.dirty || self.cache.info().is_none() => Phase::Waiting,
             _ => Phase::Idle,
         };
         let error = self.last_error.clone().filter(|_| self.is_failing());
@@ -145,15 +147,15 @@ impl NetworkState {
     }
 
     pub(super) fn load(&self) -> Option<Load> {
-        let network = self.cache.layout().map(|layout| &layout.network);
+        let network = self.cache.info().map(|info| &info.network);
         let subnets = network.map_or(0, |n| n.subnets.len() + n.non_local_subnets.len());
         self.on_host.then(|| Load { networks: 1, subnets, ports: self.cache.ports().len() })
     }
 
     /// When [`next_step`](Self::next_step) should be asked again, if nothing else happens.
     pub(super) fn wakes_at(&self, now: Instant) -> Option<Instant> {
-        let retries = [&self.server_retry, &self.host_retry].map(|retry| retry.waits_until(now));
-        retries.into_iter().chain([self.hands_off_until]).flatten().min()
+        let retries = [&self.server_retry, &self.host_retry].map(|retry| retry.pending(now));
+        retries.into_iter().chain([self.repair_after]).flatten().min()
     }
 
     /// The network or a subnet was added or changed, which may well cure a failure.
@@ -162,9 +164,9 @@ impl NetworkState {
         if trusted {
             self.scheduled = Scheduled::Yes;
         } else if self.scheduled == Scheduled::No {
-            self.scheduled = Scheduled::Perhaps(stamp);
+            self.scheduled = Scheduled::Unconfirmed(stamp);
         }
-        self.hands_off_until = None;
+        self.repair_after = None;
         self.subnets_changed(shared);
     }
 
@@ -175,9 +177,9 @@ impl NetworkState {
         self.host_retry.reset();
     }
 
-    pub(super) fn doubt(&mut self, shared: &mut Shared) {
+    pub(super) fn recheck_scheduling(&mut self, shared: &mut Shared) {
         if self.scheduled != Scheduled::No {
-            self.scheduled = Scheduled::Perhaps(shared.clock.advance());
+            self.scheduled = Scheduled::Unconfirmed(shared.clock.advance());
         }
     }
 
@@ -191,20 +193,24 @@ impl NetworkState {
         }
         let mut device_ids = mem::take(&mut self.device_ids);
         device_ids.extend(shared.identity.owned(self.id, &cache));
-        *self = Self { scheduled: Scheduled::No, device_ids, ..Self::new(self.id, self.on_host) };
+        *self = Self {
+            scheduled: Scheduled::No,
+            device_ids,
+            ..Self::new(self.id, self.on_host, shared)
+        };
     }
 
     /// A sync that began at `started` lists the network.
     pub(super) fn listed(&mut self, snapshot: Snapshot, started: Stamp, shared: &mut Shared) {
         self.compared(snapshot, started, shared);
-        self.suspect_host();
-        self.touch();
+        self.request_inspection();
+        self.mark_dirty();
     }
 
-    /// The same, with no reason to doubt the host. Returns whether it told of a change that no
-    /// event had.
+    /// Merges a sync's version of the network, and requests no inspection of the host. Returns
+    /// whether that version had a change that no event had announced.
     pub(super) fn compared(&mut self, snapshot: Snapshot, started: Stamp, shared: &Shared) -> bool {
-        if !matches!(self.scheduled, Scheduled::Perhaps(since) if since > started) {
+        if !matches!(self.scheduled, Scheduled::Unconfirmed(since) if since > started) {
             self.scheduled = Scheduled::Yes;
         }
         let is_missed =
@@ -213,7 +219,7 @@ impl NetworkState {
         is_missed
     }
 
-    /// Whether it is served, and nothing has been heard that could end that.
+    /// Whether the network is served, and no event suggests that this should end.
     pub(super) fn is_in_service(&self) -> bool {
         self.scheduled == Scheduled::Yes && self.is_served && self.stale.is_none()
     }
@@ -222,15 +228,15 @@ impl NetworkState {
         self.serving.iter().any(|port| ports.contains(port))
     }
 
-    /// Has the driver check all that the host has for the network. This cuts no back-off
-    /// short, because a plug that fails disturbs the device itself.
-    pub(super) fn suspect_host(&mut self) {
+    /// Has the driver check all that the host has for the network. The back-off is not shortened,
+    /// because a failed plug disturbs the device too, and would retry itself at once.
+    pub(super) fn request_inspection(&mut self) {
         (self.dirty, self.inspect) = (true, true);
     }
 
-    /// Has the network fetched, unless any other fetch brings it first.
+    /// Requests a fetch if the network has never been fetched. A sync satisfies the request too.
     pub(super) fn fetch_if_unknown(&mut self) {
-        if self.cache.layout().is_none() {
+        if self.cache.info().is_none() {
             self.stale.get_or_insert_default();
         }
     }
@@ -243,31 +249,31 @@ impl NetworkState {
         let ours = self.cache.port(id).filter(|_| self.serving.contains(&id));
         if ours.is_some_and(|ours| !same_role(ours, &record.port)) {
             if !self.cache.is_outdated(&record) {
-                self.hands_off_until = Some(now + shared.resync_interval);
+                self.repair_after = Some(now + shared.resync_interval);
             }
             return;
         }
         self.fetch_if_unknown();
         shared.ready.forget(id);
         self.cache.put(record, shared.clock.advance());
-        self.touch();
+        self.mark_dirty();
     }
 
     pub(super) fn port_deleted(&mut self, id: PortId, now: Instant, shared: &mut Shared) {
         shared.deleted.insert(id);
         shared.ready.forget(id);
         if self.serving.contains(&id) {
-            self.hands_off_until = Some(now + shared.resync_interval);
+            self.repair_after = Some(now + shared.resync_interval);
         }
         let ours = || self.serving.iter().filter_map(|&id| self.cache.port(id));
         let freed = self.cache.port(id).filter(|port| port.is_served()).map(|port| &port.fixed_ips);
         self.may_replace |=
             freed.into_iter().flatten().any(|ip| !ours().any(|port| is_in(port, ip.subnet_id)));
         self.cache.remove(id);
-        self.touch();
+        self.mark_dirty();
     }
 
-    fn touch(&mut self) {
+    fn mark_dirty(&mut self) {
         self.dirty = true;
         self.server_retry.hasten();
         self.host_retry.hasten();
@@ -285,30 +291,31 @@ impl NetworkState {
         if self.scheduled == Scheduled::No {
             return self.host_step(&[], now).or_else(|| self.release_step(&[], now));
         }
-        let waited = self.hands_off_until.take_if(|until| *until <= now).is_some();
+        let waited = self.repair_after.take_if(|until| *until <= now).is_some();
         if waited || self.stale.is_none() && self.cache.has_gaps() {
             self.stale = Some(shared.clock.advance());
         }
-        if self.just_fetched || self.stale.is_none() || !self.server_retry.allows(now) {
+        if self.just_fetched || self.stale.is_none() || !self.server_retry.is_ready(now) {
             let step = self.step_from_cache(now, shared);
             self.just_fetched &= matches!(step, Some(Step::ChangePort(_)));
             if step.is_some() {
                 return step;
             }
         }
-        let fetch = self.stale.is_some() && self.server_retry.allows(now);
+        let fetch = self.stale.is_some() && self.server_retry.is_ready(now);
         fetch.then(|| Step::Fetch(shared.clock.advance()))
     }
 
     fn step_from_cache(&mut self, now: Instant, shared: &mut Shared) -> Option<Step> {
-        let layout = self.cache.layout()?;
-        let posts = posts(layout, shared.identity);
+        let info = self.cache.info()?;
+        let specs = port_specs(info, shared.identity);
         self.device_ids.extend(shared.identity.owned(self.id, &self.cache));
 
-        let change = |post: &Post| post.next_change(&self.cache, &layout.project_id, &self.tried);
+        let change =
+            |spec: &DhcpPortSpec| spec.next_change(&self.cache, &info.project_id, &self.tried);
         let allowed = |change: &PortChange| self.may_replace || change.undo.is_none();
-        match posts.iter().filter_map(change).find(allowed) {
-            Some(_) if self.hands_off_until.is_some() || !self.server_retry.allows(now) => {}
+        match specs.iter().filter_map(change).find(allowed) {
+            Some(_) if self.repair_after.is_some() || !self.server_retry.is_ready(now) => {}
             Some(_) if self.scheduled != Scheduled::Yes => shared.sync_needed = true,
             Some(change) if self.tried.contains(&change) => {
                 self.port_failed("the server gave it no address in some subnet", now, shared);
@@ -322,19 +329,19 @@ impl NetworkState {
                 }
                 return Some(Step::ChangePort(change));
             }
-            None if self.stale.is_none() && self.surplus(&posts).is_none() => {
+            None if self.stale.is_none() && self.surplus(&specs).is_none() => {
                 self.server_retry.reset();
             }
             None => {}
         }
-        self.host_step(&posts, now).or_else(|| self.release_step(&posts, now))
+        self.host_step(&specs, now).or_else(|| self.release_step(&specs, now))
     }
 
-    fn host_step(&mut self, posts: &[Post], now: Instant) -> Option<Step> {
-        if !self.host_retry.allows(now) {
+    fn host_step(&mut self, specs: &[DhcpPortSpec], now: Instant) -> Option<Step> {
+        if !self.host_retry.is_ready(now) {
             return None;
         }
-        if posts.is_empty() {
+        if specs.is_empty() {
             self.dirty = false;
             self.serving.clear();
             return self.on_host.then_some(Step::Disable);
@@ -344,10 +351,10 @@ impl NetworkState {
         }
 
         let (mut servers, mut covered) = (Vec::new(), Vec::new());
-        for (post, port) in posts.iter().filter_map(|post| Some((post, post.port(&self.cache)?))) {
-            if post.covered(port).next().is_some() {
-                covered.extend(post.covered(port));
-                servers.push(Server::new(port.id, post.segment));
+        for (spec, port) in specs.iter().filter_map(|spec| Some((spec, spec.port(&self.cache)?))) {
+            if spec.covered(port).next().is_some() {
+                covered.extend(spec.covered(port));
+                servers.push(Server::new(port.id, spec.segment));
             }
         }
         if servers.is_empty() {
@@ -360,15 +367,16 @@ impl NetworkState {
         Some(Step::Serve { network, inspect: mem::take(&mut self.inspect) })
     }
 
-    /// A port is released only once the host has let go of it.
-    fn release_step(&self, posts: &[Post], now: Instant) -> Option<Step> {
-        let let_go = if posts.is_empty() { !self.on_host } else { !self.dirty };
-        let device_id = self.surplus(posts).filter(|_| let_go && self.server_retry.allows(now))?;
+    /// A DHCP port is released only once the driver has stopped using it.
+    fn release_step(&self, specs: &[DhcpPortSpec], now: Instant) -> Option<Step> {
+        let is_unused = if specs.is_empty() { !self.on_host } else { !self.dirty };
+        let device_id =
+            self.surplus(specs).filter(|_| is_unused && self.server_retry.is_ready(now))?;
         Some(Step::Release(device_id.clone()))
     }
 
-    fn surplus(&self, posts: &[Post]) -> Option<&String> {
-        self.device_ids.iter().find(|id| posts.iter().all(|post| post.device_id != **id))
+    fn surplus(&self, specs: &[DhcpPortSpec]) -> Option<&String> {
+        self.device_ids.iter().find(|id| specs.iter().all(|spec| spec.device_id != **id))
     }
 
     pub(super) fn finished(&mut self, result: StepResult, now: Instant, shared: &mut Shared) {
@@ -380,22 +388,21 @@ impl NetworkState {
             StepResult::Fetched(started, Ok(Some(snapshot))) => {
                 self.merge(snapshot, started, shared);
                 self.just_fetched = true;
-                // Unscheduling renames our port, and if we seemed dead, nobody tells us.
+                // Unscheduling renames our port, and an agent that seemed dead gets no event for
+                // that.
                 let stem = shared.identity.device_id(network, None);
                 let mut ours = self.serving.iter().filter_map(|&id| self.cache.port(id));
                 if ours.any(|port| !port.device_id.starts_with(&stem)) {
                     self.serving.clear();
-                    self.doubt(shared);
+                    self.recheck_scheduling(shared);
                 }
             }
-            StepResult::Fetched(_, Err(error)) => {
-                self.server_failed("fetch it", error, now, shared)
-            }
+            StepResult::Fetched(_, Err(error)) => self.server_failed("fetch it", error, now),
             StepResult::PortChanged(change, result) => {
                 self.port_result(change, result, now, shared)
             }
             StepResult::Served(Ok(outcome)) => {
-                if outcome > Outcome::Reloaded || self.host_retry.is_failing() {
+                if outcome > Outcome::Reloaded || self.host_retry.has_failed() {
                     info!(%network, ?outcome, "serving the network");
                 } else {
                     debug!(%network, ?outcome, "serving the network");
@@ -406,9 +413,9 @@ impl NetworkState {
             }
             StepResult::PartlyServed(error, unserved) => {
                 self.report_ports(&unserved, now, shared);
-                self.host_failed("serve all of it", error, now, shared);
+                self.host_failed("serve all of it", error, now);
             }
-            StepResult::Served(Err(error)) => self.host_failed("serve it", error, now, shared),
+            StepResult::Served(Err(error)) => self.host_failed("serve it", error, now),
             StepResult::Disabled(Ok(segments)) => {
                 info!(%network, "removed the network from this host");
                 let segments = segments.into_iter().map(Some).chain([None]);
@@ -417,19 +424,19 @@ impl NetworkState {
                 self.is_served = false;
                 (self.on_host, self.dirty, self.inspect) = (false, true, true);
             }
-            StepResult::Disabled(Err(error)) => self.host_failed("remove it", error, now, shared),
+            StepResult::Disabled(Err(error)) => self.host_failed("remove it", error, now),
             StepResult::Released(device_id, Ok(())) => {
                 self.dirty |= self.cache.ports().any(|port| port.device_id == device_id);
                 self.cache.remove_device(&device_id);
                 self.device_ids.remove(&device_id);
             }
             StepResult::Released(_, Err(error)) => {
-                self.server_failed("release its DHCP port", error, now, shared);
+                self.server_failed("release its DHCP port", error, now);
             }
             StepResult::Panicked => {
                 self.stale = Some(shared.clock.advance());
-                self.server_retry.failed(now, shared.resync_interval);
-                self.host_failed("handle it", "the attempt panicked", now, shared);
+                self.server_retry.failed(now);
+                self.host_failed("handle it", "the attempt panicked", now);
             }
         }
     }
@@ -460,12 +467,12 @@ impl NetworkState {
                 self.cache.put(record, shared.clock.advance());
                 self.dirty = true;
             }
-            // It has gone, or another agent was quicker. There may be another reserved port.
+            // The reserved port has gone, or another agent claimed it. There may be another.
             Ok(None) if change.is_renaming() => {}
             Ok(_) => self.port_failed("the network changed meanwhile", now, shared),
             Err(error) => {
                 if matches!(error, ServerError::NotScheduled) {
-                    self.doubt(shared);
+                    self.recheck_scheduling(shared);
                     shared.sync_needed = true;
                 }
                 self.port_failed(error, now, shared);
@@ -479,24 +486,24 @@ impl NetworkState {
         if self.stale.replace(shared.clock.advance()).is_some() {
             debug!(network = %self.id, "the DHCP port was set up from old data: {cause}");
         } else {
-            self.server_failed("set up its DHCP port", cause, now, shared);
+            self.server_failed("set up its DHCP port", cause, now);
         }
     }
 
-    fn server_failed(&mut self, action: &str, cause: impl Display, now: Instant, shared: &Shared) {
-        let wait = self.server_retry.failed(now, shared.resync_interval);
+    fn server_failed(&mut self, action: &str, cause: impl Display, now: Instant) {
+        let wait = self.server_retry.failed(now);
         self.note_failure(action, cause, wait);
     }
 
-    fn host_failed(&mut self, action: &str, cause: impl Display, now: Instant, shared: &Shared) {
+    fn host_failed(&mut self, action: &str, cause: impl Display, now: Instant) {
         (self.dirty, self.inspect) = (true, true);
-        let wait = self.host_retry.failed(now, shared.resync_interval);
+        let wait = self.host_retry.failed(now);
         self.note_failure(action, cause, wait);
     }
 
     fn note_failure(&mut self, action: &str, cause: impl Display, wait: Duration) {
         let error = format!("cannot {action}: {cause}");
-        warn!("network {}: {error}; trying again in {wait:?}", self.id);
+        warn!("network {}: {error}; trying again in {wait:.1?}", self.id);
         self.last_error = Some(error);
     }
 }

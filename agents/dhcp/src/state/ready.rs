@@ -1,30 +1,31 @@
 //! The ports that are served but not yet reported ready.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use net_support::Backoff;
 use neutron_types::PortId;
-use tokio::time::Instant;
 
-use super::retry::Retry;
 use crate::neutron::PortRecord;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// Every back-off stops growing here, unless it starts higher.
+pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
-/// How much a report matters. Each lane has calls of its own, so that a slow call in one
-/// never holds up another.
+/// The priority class of a ready report. Each lane has calls of its own, so that a slow call in one
+/// lane never holds up another lane.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lane {
     /// An event named the port, so somebody is probably waiting for it now.
     New,
-    /// The same, for an instance's port with no host yet. The server may spend 4.5 s on each.
+    /// An event named an instance's port that has no host yet. The server may spend 4.5 s on each.
     NewUnbound,
     /// A fetch found the port, and it is not ACTIVE.
     Waiting,
     /// A fetch found an instance's port with no host.
     Unbound,
-    /// An ACTIVE port. It needs a report only if its address changed unseen, and then only
-    /// by the time it is next bound, so these trickle.
+    /// An ACTIVE port. It needs a report only if its address changed with no event, and only before
+    /// it is next bound, so these reports are sent slowly.
     Active,
 }
 
@@ -75,15 +76,21 @@ pub(crate) struct Batch {
     pub(crate) ports: Vec<PortId>,
 }
 
-#[derive(Default)]
 struct Queue {
     /// By ticket, so oldest first.
     ports: BTreeMap<u64, PortId>,
     calls: usize,
     /// Each failure halves the batch, in case it was too big for the server's deadline.
     halvings: u32,
-    retry: Retry,
+    retry: Backoff,
     paused_until: Option<Instant>,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        let retry = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
+        Self { ports: BTreeMap::new(), calls: 0, halvings: 0, retry, paused_until: None }
+    }
 }
 
 /// Holds each port at most once.
@@ -146,10 +153,10 @@ impl ReadyQueue {
         }
         let queue = &mut self.queues[lane as usize];
         queue.halvings = (queue.halvings + 1).min(lane.limits().batch.ilog2());
-        let wait = queue.retry.failed(now, FIRST_RETRY);
+        let wait = queue.retry.failed(now);
         if lane <= Lane::NewUnbound {
             queue.retry.hasten();
-            return FIRST_RETRY;
+            return wait.min(FIRST_RETRY);
         }
         wait
     }
@@ -174,6 +181,6 @@ impl ReadyQueue {
         if queue.ports.is_empty() || queue.calls >= lane.limits().calls {
             return None;
         }
-        [Some(now), queue.paused_until, queue.retry.waits_until(now)].into_iter().max().flatten()
+        [Some(now), queue.paused_until, queue.retry.pending(now)].into_iter().max().flatten()
     }
 }

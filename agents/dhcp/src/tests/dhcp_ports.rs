@@ -154,7 +154,7 @@ async fn each_local_segment_has_its_own_port_for_as_long_as_it_is_local() {
     rival.port.device_owner = "network:dhcp".into();
     let rival = bench.world().store(network, rival).port;
     let gone = bench.world().subnets(network).split_off(1);
-    bench.world().network(network).layout.network.non_local_subnets = gone;
+    bench.world().network(network).info.network.non_local_subnets = gone;
     bench.send(Event::NetworkChanged(network));
     bench.announce(network, &far);
     pass(10.0).await;

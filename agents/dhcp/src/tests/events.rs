@@ -115,7 +115,7 @@ async fn a_network_with_nothing_to_serve_is_torn_down_and_comes_back() {
         let (bench, network) = Bench::serving().await;
         for on in [false, true] {
             if admin_state {
-                bench.world().network(network).layout.admin_state_up = on;
+                bench.world().network(network).info.admin_state_up = on;
             } else {
                 bench.world().subnets(network)[0].enable_dhcp = on;
             }

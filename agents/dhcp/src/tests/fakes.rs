@@ -16,12 +16,12 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use crate::agent::{self, Backends, Input};
+use crate::metrics::Instruments;
 use crate::neutron::{
-    Event, Layout, Listing, Load, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
+    Event, Listing, Load, NetworkInfo, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
     WantedAddress,
 };
-use crate::state::{Found, Identity, Pacing, State};
-use crate::tools::metrics::Instruments;
+use crate::state::{ExistingNetwork, HostIdentity, Pacing, State};
 
 pub(super) const RESERVED: &str = "reserved_dhcp_port";
 const HOST: &str = "node1";
@@ -32,11 +32,11 @@ pub(super) async fn pass(seconds: f64) {
 }
 
 pub(super) fn device_id(network: NetworkId, segment: Option<u32>) -> String {
-    Identity::new(HOST).device_id(network, segment.map(SegmentationId))
+    HostIdentity::new(HOST).device_id(network, segment.map(SegmentationId))
 }
 
 pub(super) struct CloudNetwork {
-    pub(super) layout: Layout,
+    pub(super) info: NetworkInfo,
     pub(super) ports: BTreeMap<PortId, PortRecord>,
     pub(super) scheduled: bool,
 }
@@ -83,9 +83,9 @@ impl World {
     pub(super) fn add_network(&mut self) -> NetworkId {
         let id = NetworkId::from_u128(self.id());
         let network = Network::new(id);
-        let layout =
-            Layout { network, project_id: "p".into(), admin_state_up: true, segments: vec![] };
-        self.networks.insert(id, CloudNetwork { layout, ports: BTreeMap::new(), scheduled: true });
+        let info =
+            NetworkInfo { network, project_id: "p".into(), admin_state_up: true, segments: vec![] };
+        self.networks.insert(id, CloudNetwork { info, ports: BTreeMap::new(), scheduled: true });
         self.add_subnet(id);
         id
     }
@@ -99,14 +99,14 @@ impl World {
     }
 
     pub(super) fn subnets(&mut self, network: NetworkId) -> &mut Vec<Subnet> {
-        &mut self.network(network).layout.network.subnets
+        &mut self.network(network).info.network.subnets
     }
 
     /// Puts the network's last subnet on a new segment.
     pub(super) fn add_segment(&mut self, network: NetworkId, vlan: Option<u32>) {
         let id = SegmentId::from_u128(self.id());
         self.subnets(network).last_mut().unwrap().segment_id = Some(id);
-        self.network(network).layout.segments.push(Segment::new(id, vlan.map(SegmentationId)));
+        self.network(network).info.segments.push(Segment::new(id, vlan.map(SegmentationId)));
     }
 
     /// A bound instance's port, with this host number in the network's last subnet.
@@ -157,8 +157,8 @@ impl World {
     }
 
     fn snapshot(&self, id: NetworkId) -> Option<Snapshot> {
-        let CloudNetwork { layout, ports, .. } = self.networks.get(&id)?;
-        Some(Snapshot { layout: layout.clone(), ports: ports.values().cloned().collect() })
+        let CloudNetwork { info, ports, .. } = self.networks.get(&id)?;
+        Some(Snapshot { info: info.clone(), ports: ports.values().cloned().collect() })
     }
 
     /// `None` if a subnet is gone.
@@ -295,7 +295,7 @@ impl Neutron for Fakes {
         {
             let world = self.world();
             let listed =
-                world.networks.iter().filter(|(_, n)| n.scheduled && n.layout.admin_state_up);
+                world.networks.iter().filter(|(_, n)| n.scheduled && n.info.admin_state_up);
             for (&id, _) in listed {
                 if world.unreadable.contains(&id) {
                     listing.unreadable.push(id);
@@ -388,7 +388,7 @@ pub(super) struct Bench {
     pub(super) parallel: Option<NonZeroUsize>,
     /// Without it, no comparison comes in a test's time.
     pub(super) comparison_interval: Option<Duration>,
-    visits: Option<mpsc::UnboundedSender<Input>>,
+    queries: Option<mpsc::UnboundedSender<Input>>,
     agent: Option<(mpsc::UnboundedSender<Event>, Daemon, JoinHandle<()>)>,
 }
 
@@ -415,9 +415,11 @@ impl Bench {
     }
 
     pub(super) fn start_unconnected(&mut self) {
+        // Fixes the jitter of every back-off.
+        fastrand::seed(1);
         let (sender, mut receiver) = mpsc::unbounded_channel();
-        let (visits, mut visitors) = mpsc::unbounded_channel();
-        self.visits = Some(visits);
+        let (queries, mut admin_queries) = mpsc::unbounded_channel();
+        self.queries = Some(queries);
         let (fakes, daemon) = (self.fakes.clone(), Daemon::default());
         let pacing = Pacing {
             comparison_interval: self.comparison_interval.unwrap_or(Duration::from_secs(86_400)),
@@ -430,8 +432,9 @@ impl Bench {
             let daemon = daemon.clone();
             async move {
                 let existing = fakes.existing_networks().await.unwrap();
-                let found = existing.into_iter().map(|network| Found { network, is_served });
-                let state = State::new(Identity::new(HOST), pacing, &Vec::from_iter(found));
+                let found =
+                    existing.into_iter().map(|network| ExistingNetwork { network, is_served });
+                let state = State::new(HostIdentity::new(HOST), pacing, &Vec::from_iter(found));
                 let (instruments, _) = Instruments::new();
                 let backends = Backends {
                     neutron: fakes.clone(),
@@ -440,9 +443,9 @@ impl Bench {
                     missed: Arc::default(),
                 };
                 let events = stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Input::Event);
-                let visits = stream::poll_fn(move |cx| visitors.poll_recv(cx));
+                let queries = stream::poll_fn(move |cx| admin_queries.poll_recv(cx));
                 let load = fakes.world().load.clone();
-                agent::run(state, backends, stream::select(events, visits), load, &daemon).await;
+                agent::run(state, backends, stream::select(events, queries), load, &daemon).await;
             }
         });
         self.agent = Some((sender, daemon, task));
@@ -457,8 +460,8 @@ impl Bench {
     /// Looks at the running agent's state, as an operator's call does.
     pub(super) async fn look<T: Send + 'static>(&self, read: fn(&State) -> T) -> T {
         let (sender, answer) = oneshot::channel();
-        let visit = Box::new(move |state: &State| drop(sender.send(read(state))));
-        assert!(self.visits.as_ref().unwrap().send(Input::Visit(visit)).is_ok());
+        let query = Box::new(move |state: &State| drop(sender.send(read(state))));
+        assert!(self.queries.as_ref().unwrap().send(Input::AdminQuery(query)).is_ok());
         answer.await.unwrap()
     }
 

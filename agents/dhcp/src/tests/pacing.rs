@@ -75,17 +75,20 @@ async fn a_failed_network_is_retried_alone_with_back_off() {
         let world = bench.world();
         let attempts = |id| {
             let calls = world.calls.iter().filter(|call| (call.0, call.1) == ("enable", Some(id)));
-            calls.map(|(.., time)| (*time - start).as_secs()).collect::<Vec<_>>()
+            calls.map(|(.., time)| (*time - start).as_secs_f64()).collect::<Vec<_>>()
         };
-        assert_eq!(attempts(bad), [0, 5, 15, 35, 75, 135, 195]);
-        assert_eq!(attempts(good), [0]);
+        let waits = Vec::from_iter(attempts(bad).windows(2).map(|pair| pair[1] - pair[0]));
+        for (wait, full) in waits[..6].iter().zip([5.0, 10.0, 20.0, 40.0, 60.0, 60.0]) {
+            assert!((0.75 * full..full + 0.01).contains(wait), "{waits:?}");
+        }
+        assert_eq!(attempts(good).len(), 1);
         assert_eq!((world.count("sync"), world.reported.len()), (1, 0));
     }
 
     // A port that is waiting cuts a long back-off short.
     bench.world().failing.clear();
     let new = bench.boot(bad, 6);
-    pass(1.0).await;
+    pass(5.0).await;
     assert!([port, new].iter().all(|port| bench.world().reported.contains(port)));
 }
 
@@ -126,5 +129,5 @@ async fn a_disturbed_device_is_inspected_but_cuts_no_back_off_short() {
         bench.send(Event::DevicesDisturbed([port].into()));
         pass(1.0).await;
     }
-    assert_eq!(bench.world().count("enable"), 5, "at 0, 5, 15, 35 and 75 s");
+    assert_eq!(bench.world().count("enable"), 5, "by 0, 5, 15, 35 and 75 s");
 }

@@ -19,9 +19,9 @@ async fn the_first_sync_is_complete_once_each_network_is_served_or_keeps_failing
     let bad = bench.world().add_network();
     bench.world().unreadable.insert(bad);
     bench.start();
-    pass(12.0).await;
-    assert!(bench.look(State::first_sync).await.is_err(), "it has failed only at 0 and 5 s");
-    pass(6.0).await;
+    pass(11.0).await;
+    assert!(bench.look(State::first_sync).await.is_err(), "it has failed only twice");
+    pass(7.0).await;
     assert!(bench.look(State::first_sync).await.is_ok());
     let networks = bench.look(State::summaries).await;
     assert_eq!([networks[&good].phase, networks[&bad].phase], [Phase::Served, Phase::Failing]);
@@ -185,6 +185,6 @@ async fn lost_events_are_made_up_for_within_the_interval_and_an_idle_host_is_lef
     pass(545.0).await;
     assert_eq!(bench.world().served.keys().collect::<Vec<_>>(), [&kept, &added]);
     assert_eq!(bench.world().reported, [port]);
-    let (age, interval) = bench.look(State::freshness).await;
+    let (age, interval) = bench.look(|state| state.freshness(crate::agent::now())).await;
     assert!(age.is_some_and(|age| age <= interval));
 }

@@ -5,13 +5,14 @@
 
 use agent_rpc::{DhcpClient, Transport};
 use agent_runtime::admin::Findings;
-use dhcp_driver::{DhcpDriver, Dnsmasq};
+use dhcp_driver::DhcpDriver;
 use futures_util::{StreamExt, stream};
 use neutron_types::NetworkId;
 
+use crate::agent::now;
 use crate::neutron::Neutron;
 use crate::serve::require_capabilities;
-use crate::state::{Identity, State, Step};
+use crate::state::{HostIdentity, State, Step};
 use crate::{Error, Settings, rpc};
 
 const NETWORKS_AT_ONCE: usize = 4;
@@ -32,7 +33,7 @@ pub(super) async fn check(settings: Settings) -> Findings {
 
 async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Error> {
     let database = settings.ovsdb.connect_passively();
-    let driver = Dnsmasq::new(settings.driver.clone(), database.clone())?;
+    let driver = (settings.chosen_driver.build)(settings.driver.clone(), database.clone())?;
     let networks = driver.existing_networks().await?;
     let transport = Transport::connect(settings.broker.clone().with_own_queues())?;
     if let Some(replica) = findings.reach(&transport, &database).await {
@@ -40,8 +41,9 @@ async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Err
         if replica.bridge_named(bridge).is_none() {
             findings.problems.push(format!("the switch has no bridge {bridge}"));
         }
-        let server = rpc::Server::new(DhcpClient::new(&transport, settings.common.host.as_str()));
-        let (server, driver) = (&server, &driver);
+        let server =
+            rpc::NeutronRpc::new(DhcpClient::new(&transport, settings.common.host.as_str()));
+        let (server, driver) = (&server, &*driver);
         let previews = networks
             .into_iter()
             .map(|id| async move { (id, preview(id, settings, server, driver).await) });
@@ -62,14 +64,14 @@ async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Err
 async fn preview(
     id: NetworkId,
     settings: &Settings,
-    server: &rpc::Server,
-    driver: &Dnsmasq,
+    server: &rpc::NeutronRpc,
+    driver: &dyn DhcpDriver,
 ) -> Result<Vec<String>, Box<dyn std::error::Error>> {
     let Some(snapshot) = server.network(id).await? else {
         return Ok(vec!["it would be removed, as Neutron no longer has it".into()]);
     };
-    let identity = Identity::new(settings.common.host.as_str());
-    Ok(match State::first_step(identity, settings.pacing, snapshot) {
+    let identity = HostIdentity::new(settings.common.host.as_str());
+    Ok(match State::first_step(identity, settings.pacing, snapshot, now()) {
         Some(Step::Serve { network, .. }) => driver.preview(&network).await?,
         Some(Step::ChangePort(change)) => {
             vec![format!("its DHCP port would be {}, and the host made to match", change.verb())]

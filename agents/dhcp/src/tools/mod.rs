@@ -1,14 +1,13 @@
 //! The operator's subcommands.
 
 mod check;
-pub(crate) mod metrics;
 
 use std::process::ExitCode;
 
-use agent_runtime::{Args, admin};
-use serde::{Deserialize, Serialize};
+use agent_runtime::{Args, Config, admin};
 
-use crate::{PROGRAM, Settings};
+use crate::operator::Query;
+use crate::{Driver, PROGRAM, Settings};
 
 /// The subcommands and their flags. Flatten this into a program's `clap` parser.
 #[derive(Debug, clap::Args)]
@@ -17,17 +16,15 @@ pub struct Tools {
     subcommands: admin::Subcommands<Query>,
 }
 
-/// A question for the running agent.
-#[derive(Debug, clap::Subcommand, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Query {
-    /// List the networks on this host, what runs for each, and why any is failing
-    Networks,
-}
-
 impl Tools {
     /// Runs the subcommand that was given, or else the agent itself.
     pub fn run(self, args: &Args) -> ExitCode {
-        self.subcommands.run(&PROGRAM, args, Settings::read, crate::serve, check::check)
+        self.run_with_drivers(args, &[])
+    }
+
+    /// As [`run`](Self::run), with more drivers for the `dhcp_driver` option to choose from.
+    pub fn run_with_drivers(self, args: &Args, drivers: &[Driver]) -> ExitCode {
+        let settings = |config: &Config| Settings::read_with_drivers(config, drivers);
+        self.subcommands.run(&PROGRAM, args, settings, crate::serve, check::check)
     }
 }

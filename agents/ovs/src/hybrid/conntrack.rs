@@ -31,7 +31,7 @@ const CTA_PROTO_ICMPV6: [u16; 2] = [8, 9];
 pub(super) struct Entry {
     pub(super) zone: u16,
     pub(super) mark: u32,
-    /// The packet that opened it, or opened the connection that it is a part of.
+    /// The packet that opened the connection, or opened its master connection.
     pub(super) request: Datagram,
 }
 
@@ -59,7 +59,7 @@ pub(super) async fn revise(
         |edits: &mut Vec<_>, body: &[u8]| edits.extend(consider(body, zones, &mut decide));
     for edit in netlink.dump(&dump, collect).await? {
         match netlink.exchange(&edit, |_| {}).await {
-            // It has expired since the dump.
+            // The entry has expired since the dump.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             result => result?,
         }
@@ -68,7 +68,7 @@ pub(super) async fn revise(
 }
 
 /// How many entries each zone has.
-pub(super) async fn census() -> io::Result<BTreeMap<u16, u64>> {
+pub(super) async fn count_by_zone() -> io::Result<BTreeMap<u16, u64>> {
     let count = |counts: &mut BTreeMap<_, _>, body: &[u8]| {
         if let Some(zone) = body.get(PREAMBLE..).and_then(|entry| fixed(entry, CTA_ZONE)) {
             *counts.entry(u16::from_be_bytes(zone)).or_default() += 1;

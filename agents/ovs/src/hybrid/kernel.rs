@@ -18,7 +18,8 @@ use super::conntrack::{self, Edit, Entry};
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How long the older iptables waits for its lock, in seconds.
 const LOCK_WAIT: &str = "--wait=30";
-/// What it says when it does not get that lock. Its exit status is also that of a refused rule.
+/// What iptables prints when it does not get that lock. The exit status is the same as for a
+/// refused rule.
 const LOCK_COMPLAINTS: [&str; 2] = ["xtables lock", "can't open lock file"];
 /// The limit on output is some two million rules, or four million set entries.
 const LIMITS: Limits = Limits { deadline: DEADLINE, stdout: Some(256 << 20), stderr: 400 };
@@ -50,7 +51,7 @@ impl Kernel {
         Ok(Netfilter::read(&rules, &sets, &protocols))
     }
 
-    pub(super) async fn carry_out(&self, steps: &[Step]) -> Result<(), Error> {
+    pub(super) async fn run_steps(&self, steps: &[Step]) -> Result<(), Error> {
         for step in steps {
             let (program, arguments, input): (_, &[&str], _) = match step {
                 Step::FlushZones(zones) => {
@@ -99,7 +100,7 @@ pub(super) async fn revise(
     within_deadline(conntrack::revise(zones, decide)).await.map_err(Error::Conntrack)
 }
 
-/// Makes Linux bridges show their packets to iptables. Returns whether they did not before.
+/// Makes Linux bridges pass their packets to iptables. Returns whether a setting had to change.
 ///
 /// The first `physdev` rule makes the kernel load the module that has these settings.
 pub(super) fn enable_bridge_netfilter() -> Result<bool, Error> {

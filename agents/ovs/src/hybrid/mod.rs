@@ -1,17 +1,18 @@
 //! The `iptables_hybrid` firewall: keeps the kernel equal to what the policy compiles to.
 //!
-//! The switch holds a VIF back until [`Hybrid::protection`] says that it is safe, and holds it
-//! back again before [`Hybrid::sweep`] removes its rules. So no VIF is ever live without them.
+//! The switch drops a VIF's traffic until [`Hybrid::protection`] says that the VIF is safe, and
+//! drops it again before [`Hybrid::sweep`] removes the VIF's rules. So no VIF is ever live without
+//! rules.
 //!
-//! A host with another driver needs it too, for the VIFs that are still behind a Linux bridge.
-//! Unless iptables filters one of them, such a host does without iptables when that fails.
+//! A host with another firewall driver needs this module too, for VIFs that are still behind a
+//! Linux bridge. Unless iptables filters such a VIF, that host carries on when iptables fails.
 
+mod chains;
 mod conntrack;
-mod guard;
-mod guard_rules;
 mod kernel;
 mod netlink;
 mod nftables;
+mod ruleset;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -28,8 +29,8 @@ use neutron_types::{LocalVlan, PortId};
 use tracing::{debug, error, warn};
 
 use self::conntrack::Edit;
-use self::guard::Guard;
 use self::kernel::{Kernel, within_deadline};
+use self::ruleset::Ruleset;
 
 /// Before each new try at a sweep: the kernel lets go of a deleted rule's set only after a moment.
 const SWEEP_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(500)];
@@ -68,7 +69,7 @@ pub enum Error {
     Refused {
         /// The program.
         program: &'static str,
-        /// The start of what it said.
+        /// The start of the program's standard error.
         complaint: String,
     },
     /// iptables will not list a table that the agent has rules in.
@@ -99,13 +100,13 @@ pub enum Error {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protection<'a> {
-    /// It has them as the policy now is.
+    /// The kernel has the port's rules as the policy now gives them.
     Current,
-    /// It has them, but the latest update failed and may have had changes for them.
+    /// The kernel has rules for the port, but the latest update failed and may have changed them.
     Outdated,
-    /// It is not known to have them.
+    /// The kernel is not known to have the port's rules.
     Missing,
-    /// It will not take them, for this reason.
+    /// The kernel refuses the port's rules, for this reason.
     Refused(&'a str),
 }
 
@@ -124,14 +125,14 @@ enum Status {
 
 /// What is known of iptables on a host that could do without it.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-enum Presence {
+enum IptablesUse {
     #[default]
     Unknown,
-    /// It has no port's rules and no sets.
+    /// iptables has no port's rules and no sets.
     Clear,
-    /// It has some, or may have.
+    /// iptables has such rules or sets, or may have.
     InUse,
-    /// It is missing, or fails. Only [`Hybrid::recheck`] tries it again.
+    /// iptables is missing, or fails. Only [`Hybrid::recheck`] tries it again.
     Unusable,
 }
 
@@ -141,20 +142,20 @@ pub struct Hybrid {
     kernel: Kernel,
     /// `None` until the kernel has been read, and again from the start of a change to its end.
     netfilter: Option<Netfilter>,
-    guard: Guard,
+    nftables: Ruleset,
     /// Whether other programs have changed rules since a recheck was last asked for.
-    is_suspect: bool,
+    has_foreign_changes: bool,
     recheck_asked_at: Option<Instant>,
-    presence: Presence,
+    iptables: IptablesUse,
     ports: BTreeMap<PortId, Status>,
     /// The ports that may carry traffic whatever becomes of iptables.
     exempt: BTreeSet<PortId>,
-    /// The ports whose connections must be held against their rules.
+    /// The ports whose tracked connections must be checked against their rules.
     unreviewed: BTreeSet<PortId>,
     /// The ports that had cut connections when they were last reviewed.
     with_revoked: BTreeSet<PortId>,
     /// Whether a sweep could find anything.
-    untidy: bool,
+    needs_sweep: bool,
 }
 
 impl Hybrid {
@@ -171,13 +172,13 @@ impl Hybrid {
     /// Shares out no more than this many entries of the connection tracker, however large it is.
     #[must_use]
     pub fn tracking_at_most(mut self, entries: u64) -> Self {
-        self.guard.capacity = Some(entries);
+        self.nftables.capacity = Some(entries);
         self
     }
 
     /// Whether there is anything to [`tend`](Self::tend).
     pub fn has_bridges(&self) -> bool {
-        !self.guard.ports.is_empty()
+        !self.nftables.ports.is_empty()
     }
 
     /// Renews each network's share of the connection tracker. Call it every [`TEND_INTERVAL`].
@@ -187,18 +188,18 @@ impl Hybrid {
         if !self.has_bridges() {
             return Ok(Findings::default());
         }
-        let others = within_deadline(self.guard.others_have_written()).await;
-        self.is_suspect |= others.map_err(Error::Nftables)?;
+        let others = within_deadline(self.nftables.others_have_written()).await;
+        self.has_foreign_changes |= others.map_err(Error::Nftables)?;
         let is_time = self.recheck_asked_at.is_none_or(|at| at.elapsed() >= RECHECK_PAUSE);
-        let needs_recheck = self.is_suspect && is_time;
+        let needs_recheck = self.has_foreign_changes && is_time;
         if needs_recheck {
-            self.guard.doubt();
+            self.nftables.invalidate();
         }
-        within_deadline(self.guard.tend()).await.map_err(Error::Nftables)?;
+        within_deadline(self.nftables.tend()).await.map_err(Error::Nftables)?;
         if needs_recheck {
-            (self.is_suspect, self.recheck_asked_at) = (false, Some(Instant::now()));
+            (self.has_foreign_changes, self.recheck_asked_at) = (false, Some(Instant::now()));
         }
-        Ok(Findings { refused: std::mem::take(&mut self.guard.refused), needs_recheck })
+        Ok(Findings { refused: std::mem::take(&mut self.nftables.refused), needs_recheck })
     }
 
     /// Reads which ports the kernel has filter chains for, and changes nothing in it.
@@ -210,12 +211,12 @@ impl Hybrid {
             Ok(mut netfilter) => {
                 let found = netfilter.filters();
                 let is_clear = netfilter.sweep(&Policy::new(settings.clone())).steps.is_empty();
-                self.presence = if is_clear { Presence::Clear } else { Presence::InUse };
+                self.iptables = if is_clear { IptablesUse::Clear } else { IptablesUse::InUse };
                 Ok(found)
             }
             Err(error) if is_hybrid_host(settings) => Err(error),
             Err(error) => {
-                self.do_without(&error);
+                self.mark_unusable(&error);
                 Ok(Filters::default())
             }
         }
@@ -250,7 +251,7 @@ impl Hybrid {
             }
             let bridged = port.filter(|port| port.has_linux_bridge);
             let filtered = bridged.map(|port| filters(policy, port));
-            // What let everything through is no protection for a port that is now filtered.
+            // The rules of an unfiltered port are no protection once the port is filtered.
             if matches!(
                 (self.ports.get(&id), filtered),
                 (_, None) | (Some(Status::Installed { filtered: false }), Some(true))
@@ -258,12 +259,12 @@ impl Hybrid {
                 self.ports.remove(&id);
             }
         }
-        self.untidy |= !changes.is_empty();
+        self.needs_sweep |= !changes.is_empty();
         if !self.has_work(policy).await? {
             return Ok(());
         }
         let outcome = self.update(policy, changes).await;
-        self.excuse(policy, outcome)
+        self.tolerate_failure(policy, outcome)
     }
 
     async fn update(&mut self, policy: &Policy, changes: &Changes) -> Result<(), Error> {
@@ -281,52 +282,53 @@ impl Hybrid {
             self.unreviewed.extend(policy.ports().map(|(id, _)| id));
             self.rebuild(policy).await?;
         }
-        self.update_guard(policy).await;
+        self.update_nftables(policy).await;
         self.review(policy).await
     }
 
-    /// A failure holds no port back. [`tend`](Self::tend) tries again, and reports it.
-    async fn update_guard(&mut self, policy: &Policy) {
-        self.guard.permitted_ethertypes.clone_from(&policy.settings().permitted_ethertypes);
+    /// A failure blocks no port. [`tend`](Self::tend) tries again, and reports the error.
+    async fn update_nftables(&mut self, policy: &Policy) {
+        self.nftables.permitted_ethertypes.clone_from(&policy.settings().permitted_ethertypes);
         let Some(netfilter) = &self.netfilter else { return };
         for (id, port) in policy.ports().filter(|(_, port)| port.has_linux_bridge) {
             let zone = netfilter.zone(id).unwrap_or(fragment_zone(port.vlan));
-            self.guard.ports.insert(id, filters(policy, port).then_some((port.vlan, zone)));
+            self.nftables.ports.insert(id, filters(policy, port).then_some((port.vlan, zone)));
         }
-        if self.guard.is_behind()
-            && let Err(error) = within_deadline(self.guard.tend()).await
+        if self.nftables.is_behind()
+            && let Err(error) = within_deadline(self.nftables.tend()).await
         {
             debug!(%error, "cannot update the nftables rules");
         }
     }
 
-    async fn carry_out(&mut self, steps: &[Step]) -> Result<(), Error> {
+    async fn run_steps(&mut self, steps: &[Step]) -> Result<(), Error> {
         for step in steps {
             if let Step::Rules(_, script) = step {
                 let commits = script.matches("\nCOMMIT\n").count() as u32;
-                self.guard.iptables_commits = self.guard.iptables_commits.wrapping_add(commits);
+                self.nftables.iptables_commits =
+                    self.nftables.iptables_commits.wrapping_add(commits);
             }
         }
-        self.kernel.carry_out(steps).await
+        self.kernel.run_steps(steps).await
     }
 
     /// Compares the kernel with the policy in full, and puts it right. Returns whether it had to.
     /// Ports that were refused get another chance.
     pub async fn recheck(&mut self, policy: &Policy) -> Result<bool, Error> {
-        let tries_again = self.presence == Presence::Unusable && has_rules(policy);
+        let tries_again = self.iptables == IptablesUse::Unusable && has_rules(policy);
         if !tries_again && !self.has_work(policy).await? {
             return Ok(false);
         }
         let outcome = self.compare(policy).await;
         if outcome.is_ok() {
-            self.presence = Presence::InUse;
+            self.iptables = IptablesUse::InUse;
         }
-        self.excuse(policy, outcome)
+        self.tolerate_failure(policy, outcome)
     }
 
     /// Whether [`recheck`](Self::recheck) would find rules or sets to put right. It only reads.
     pub async fn differs(&self, policy: &Policy) -> Result<bool, Error> {
-        if self.presence != Presence::InUse {
+        if self.iptables != IptablesUse::InUse {
             return Ok(false);
         }
         let ipset = policy.settings().enable_ipset && is_required(policy);
@@ -337,7 +339,7 @@ impl Hybrid {
     async fn compare(&mut self, policy: &Policy) -> Result<bool, Error> {
         let was_settled = self.netfilter.take().is_some();
         let repaired = self.rebuild(policy).await?;
-        self.update_guard(policy).await;
+        self.update_nftables(policy).await;
         if repaired || !was_settled {
             self.unreviewed.extend(policy.ports().map(|(id, _)| id));
         }
@@ -353,47 +355,49 @@ impl Hybrid {
             return Ok(());
         }
         let outcome = self.remove_unused(policy).await;
-        self.guard.ports.retain(|&id, _| policy.port(id).is_some_and(|port| port.has_linux_bridge));
-        self.update_guard(policy).await;
+        self.nftables
+            .ports
+            .retain(|&id, _| policy.port(id).is_some_and(|port| port.has_linux_bridge));
+        self.update_nftables(policy).await;
         if outcome.is_ok() && !has_rules(policy) {
-            (self.presence, self.netfilter) = (Presence::Clear, None);
+            (self.iptables, self.netfilter) = (IptablesUse::Clear, None);
         }
-        self.excuse(policy, outcome)
+        self.tolerate_failure(policy, outcome)
     }
 
     /// Whether there is any reason to run iptables.
     async fn has_work(&mut self, policy: &Policy) -> Result<bool, Error> {
-        if is_required(policy) || (has_rules(policy) && self.presence != Presence::Unusable) {
-            self.presence = Presence::InUse;
-        } else if self.presence == Presence::Unknown {
+        if is_required(policy) || (has_rules(policy) && self.iptables != IptablesUse::Unusable) {
+            self.iptables = IptablesUse::InUse;
+        } else if self.iptables == IptablesUse::Unknown {
             self.look(policy.settings()).await?;
         }
-        Ok(self.presence == Presence::InUse)
+        Ok(self.iptables == IptablesUse::InUse)
     }
 
     /// A failure is an error only where ports depend on iptables for their filters.
-    fn excuse<T: Default>(
+    fn tolerate_failure<T: Default>(
         &mut self,
         policy: &Policy,
         outcome: Result<T, Error>,
     ) -> Result<T, Error> {
         match outcome {
             Err(error) if !is_required(policy) => {
-                self.do_without(&error);
+                self.mark_unusable(&error);
                 Ok(T::default())
             }
             outcome => outcome,
         }
     }
 
-    fn do_without(&mut self, error: &Error) {
+    fn mark_unusable(&mut self, error: &Error) {
         let is_absent =
             matches!(error, Error::Run { source, .. } if source.kind() == io::ErrorKind::NotFound);
-        if self.presence != Presence::Unusable && !is_absent {
+        if self.iptables != IptablesUse::Unusable && !is_absent {
             warn!("cannot tend the iptables rules of VIFs behind Linux bridges: {}", Causes(error));
         }
-        (self.presence, self.netfilter) = (Presence::Unusable, None);
-        self.guard.ports.clear();
+        (self.iptables, self.netfilter) = (IptablesUse::Unusable, None);
+        self.nftables.ports.clear();
     }
 
     async fn remove_unused(&mut self, policy: &Policy) -> Result<(), Error> {
@@ -402,27 +406,27 @@ impl Hybrid {
             if self.netfilter.is_none() {
                 self.update(policy, &Changes::default()).await?;
             }
-            let Some(mut netfilter) = self.netfilter.take_if(|_| self.untidy) else {
+            let Some(mut netfilter) = self.netfilter.take_if(|_| self.needs_sweep) else {
                 return Ok(());
             };
-            match (self.carry_out(&netfilter.sweep(policy).steps).await, pauses.next()) {
-                (Ok(()), _) => (self.netfilter, self.untidy) = (Some(netfilter), false),
+            match (self.run_steps(&netfilter.sweep(policy).steps).await, pauses.next()) {
+                (Ok(()), _) => (self.netfilter, self.needs_sweep) = (Some(netfilter), false),
                 (Err(Error::Refused { .. }), Some(pause)) => tokio::time::sleep(pause).await,
                 (Err(error), _) => return Err(error),
             }
         }
     }
 
-    /// Starts from what the kernel really has. Where it refuses a batch of ports, halves the
-    /// batch until those at fault stand alone. Returns whether anything had to change.
+    /// Reads the kernel's rules, and installs every port. A batch of ports that the kernel refuses
+    /// is halved until the ports at fault stand alone. Returns whether anything had to change.
     async fn rebuild(&mut self, policy: &Policy) -> Result<bool, Error> {
         let ipset = policy.settings().enable_ipset && is_required(policy);
         let none = Changes::default();
         let mut netfilter = self.kernel.read(ipset).await?;
-        self.untidy = true;
+        self.needs_sweep = true;
         let mut changed = self.install(&mut netfilter, policy, &[], &none).await?;
-        let (sound, suspects) = self.by_refusal(policy);
-        let mut batches: Vec<_> = suspects.chunks(1).chain([&sound[..]]).collect();
+        let (accepted, refused) = self.by_refusal(policy);
+        let mut batches: Vec<_> = refused.chunks(1).chain([&accepted[..]]).collect();
         let mut read_again = false;
         while let Some(batch) = batches.pop() {
             match (self.install(&mut netfilter, policy, batch, &none).await, batch) {
@@ -439,7 +443,8 @@ impl Hybrid {
             (netfilter, read_again) = (self.kernel.read(ipset).await?, true);
         }
         if read_again {
-            // This changes nothing in the kernel, but tells the new picture whose rules it holds.
+            // This changes nothing in the kernel. It records in the new `netfilter` which ports
+            // have rules.
             self.install(&mut netfilter, policy, &self.by_refusal(policy).0, &none).await?;
         }
         self.netfilter = Some(netfilter);
@@ -458,7 +463,7 @@ impl Hybrid {
         self.unreviewed.extend(&plan.narrowed);
         self.unreviewed.extend(plan.widened.intersection(&self.with_revoked));
         mark_connections(netfilter, policy, &plan.review_first).await?;
-        self.carry_out(&plan.steps).await?;
+        self.run_steps(&plan.steps).await?;
         let ports = ports.iter().filter_map(|&id| Some((id, filters(policy, policy.port(id)?))));
         let any_filtered = ports.clone().any(|(_, filtered)| filtered);
         let enabled = any_filtered && kernel::enable_bridge_netfilter()?;
@@ -493,15 +498,15 @@ impl Hybrid {
         self.ports.insert(port, Status::Refused(reason));
     }
 
-    /// The ports behind Linux bridges: those that have not been refused, and those that have.
+    /// The ports behind Linux bridges, split into the accepted and the refused.
     fn by_refusal(&self, policy: &Policy) -> (Vec<PortId>, Vec<PortId>) {
         let ports = policy.ports().filter(|(_, port)| port.has_linux_bridge).map(|(id, _)| id);
         ports.partition(|id| !matches!(self.ports.get(id), Some(Status::Refused(_))))
     }
 }
 
-/// Marks the connections that their port's rules do not allow, and unmarks those that they do.
-/// Returns the ports that have marked ones.
+/// Marks the connections that their port's rules no longer allow, and unmarks the allowed ones.
+/// Returns the ports that have marked connections.
 async fn mark_connections(
     netfilter: &Netfilter,
     policy: &Policy,

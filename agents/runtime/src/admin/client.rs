@@ -8,8 +8,9 @@ use std::process::ExitCode;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{CLIENT_DEADLINE, Endpoints, Findings, Reply, Request};
-use crate::logging::OneLine;
+use super::call::{CLIENT_DEADLINE, Request};
+use super::{Endpoints, Findings, Reply};
+use crate::display::OneLine;
 use crate::{Args, Config, ConfigError, Daemon, Program};
 
 /// As `clap` exits for a bad command line.

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::{Call, Line, Metrics, Reply, Status};
+use super::{Call, LoopChannel, Metrics, Reply, Status};
 
 /// Serves one client of the probes.
 pub async fn http(client: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
@@ -24,7 +24,7 @@ pub async fn socket<Q: Serialize + DeserializeOwned + Send + 'static>(
     super::socket::answer(client, echo::<Q>()).await
 }
 
-fn echo<Q: Serialize + Send + 'static>() -> Arc<Line<Q>> {
+fn echo<Q: Serialize + Send + 'static>() -> Arc<LoopChannel<Q>> {
     let (calls, mut waiting) = mpsc::channel(1);
     tokio::spawn(async move {
         while let Some(call) = waiting.recv().await {
@@ -36,5 +36,5 @@ fn echo<Q: Serialize + Send + 'static>() -> Arc<Line<Q>> {
             }
         }
     });
-    Arc::new(Line { calls, silent_since: Mutex::new(None) })
+    Arc::new(LoopChannel { calls, silent_since: Mutex::new(None) })
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpListener;
 
-use super::{Clients, Line, MAX_REQUEST, Metrics, STUCK_AFTER, finish, listen_patiently, pause};
+use super::call::{LoopChannel, STUCK_AFTER};
+use super::listener::{Clients, MAX_REQUEST, finish, listen_with_retry, pause};
+use super::metrics::Metrics;
 
 const MAX_HEADERS: usize = 64;
 const OK: &str = "200 OK";
@@ -17,15 +19,15 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub(super) async fn serve<Q: Send + 'static>(
     address: SocketAddr,
-    line: Arc<Line<Q>>,
+    channel: Arc<LoopChannel<Q>>,
     metrics: Arc<Metrics>,
 ) {
-    let listener = listen_patiently(address.to_string(), || TcpListener::bind(address)).await;
+    let listener = listen_with_retry(address.to_string(), || TcpListener::bind(address)).await;
     let mut clients = Clients::default();
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                clients.admit(answer(stream, Arc::clone(&line), Arc::clone(&metrics)))
+                clients.admit(answer(stream, Arc::clone(&channel), Arc::clone(&metrics)))
             }
             Err(_) => pause().await,
         }
@@ -34,23 +36,23 @@ pub(super) async fn serve<Q: Send + 'static>(
 
 pub(super) async fn answer<Q>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    line: Arc<Line<Q>>,
+    channel: Arc<LoopChannel<Q>>,
     metrics: Arc<Metrics>,
 ) -> io::Result<()> {
     let (method, path) = read_request(&mut stream).await?.unwrap_or_default();
     let (code, kind, body) = match (method.as_str(), path.split('?').next().unwrap_or_default()) {
         ("GET" | "HEAD", "/metrics") => {
-            line.status().await;
+            channel.status().await;
             (OK, OPEN_METRICS, metrics.encode())
         }
         ("GET" | "HEAD", "/healthz") => {
-            line.status().await;
-            match line.silence() < STUCK_AFTER {
+            channel.status().await;
+            match channel.silence() < STUCK_AFTER {
                 true => (OK, TEXT, "ok\n".into()),
                 false => (UNAVAILABLE, TEXT, "the main loop is stuck\n".into()),
             }
         }
-        ("GET" | "HEAD", "/readyz") => match line.status().await.readiness() {
+        ("GET" | "HEAD", "/readyz") => match channel.status().await.readiness() {
             (true, text) => (OK, TEXT, text),
             (false, text) => (UNAVAILABLE, TEXT, text),
         },

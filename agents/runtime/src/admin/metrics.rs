@@ -13,7 +13,7 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Metrics(Registry);
 
 impl Metrics {
-    /// None yet. Each name will begin with `prefix` and an underscore.
+    /// An empty registry. Each metric's name will begin with `prefix` and an underscore.
     pub fn new(prefix: &str) -> Self {
         Self(Registry::with_prefix(prefix))
     }

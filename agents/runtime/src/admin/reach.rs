@@ -10,7 +10,8 @@ use super::Findings;
 const SERVER_DEADLINE: Duration = Duration::from_secs(15);
 
 impl Findings {
-    /// The switch's database, if both it and the server answer. One that does not is a problem.
+    /// Returns the switch's database, if both it and the server answer. A failure of either is
+    /// added to the problems.
     pub async fn reach(&mut self, transport: &Transport, database: &Client) -> Option<Replica> {
         let server = StateClient::new(transport, SERVER_DEADLINE);
         let (replica, is_alive) = tokio::join!(database.connected(), server.has_alive_server());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::logging::OneLine;
+use crate::display::OneLine;
 
 const IN_STEP: &str = "in_step";
 /// What a comparison and its pulls may take on a busy server.
@@ -70,8 +70,8 @@ impl Status {
         self.check("server", outcome)
     }
 
-    /// Adds the `in_step` check, by the time since the agent last knew that it had all the server's
-    /// state. It fails once two comparisons in a row are long overdue.
+    /// Adds the `in_step` check, from the time since the agent last had all of the server's state.
+    /// The check fails once two comparisons in a row are long overdue.
     pub fn in_step(self, age: Option<Duration>, interval: Duration) -> Self {
         let outcome = match age.map(|age| (age, format!("{} s ago", age.as_secs()))) {
             Some((age, detail)) if age > 2 * interval + COMPARISON_SLACK => Err(detail),

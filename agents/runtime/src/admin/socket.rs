@@ -10,14 +10,18 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Clients, Line, MAX_REQUEST, Request, finish, listen_patiently, pause};
+use super::call::{LoopChannel, Request};
+use super::listener::{Clients, MAX_REQUEST, finish, listen_with_retry, pause};
 
-pub(super) async fn serve<Q: DeserializeOwned + Send + 'static>(path: PathBuf, line: Arc<Line<Q>>) {
-    let listener = listen_patiently(path.display().to_string(), || bind(&path)).await;
+pub(super) async fn serve<Q: DeserializeOwned + Send + 'static>(
+    path: PathBuf,
+    channel: Arc<LoopChannel<Q>>,
+) {
+    let listener = listen_with_retry(path.display().to_string(), || bind(&path)).await;
     let mut clients = Clients::default();
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => clients.admit(answer(stream, Arc::clone(&line))),
+            Ok((stream, _)) => clients.admit(answer(stream, Arc::clone(&channel))),
             Err(_) => pause().await,
         }
     }
@@ -37,7 +41,7 @@ async fn bind(path: &Path) -> io::Result<UnixListener> {
 
 pub(super) async fn answer<Q: DeserializeOwned>(
     mut stream: UnixStream,
-    line: Arc<Line<Q>>,
+    channel: Arc<LoopChannel<Q>>,
 ) -> io::Result<()> {
     // The socket's mode is set a moment after it is made, so it cannot be the only guard.
     if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
@@ -46,8 +50,8 @@ pub(super) async fn answer<Q: DeserializeOwned>(
     let mut request = Vec::new();
     BufReader::new((&mut stream).take(MAX_REQUEST as u64)).read_until(b'\n', &mut request).await?;
     let reply = match serde_json::from_slice(&request) {
-        Ok(Request::Status) => Ok(line.status().await.into_reply()),
-        Ok(Request::Query(query)) => line.query(query).await,
+        Ok(Request::Status) => Ok(channel.status().await.into_reply()),
+        Ok(Request::Query(query)) => channel.query(query).await,
         Err(_) if request.len() == MAX_REQUEST => {
             Err(format!("the request is over {MAX_REQUEST} bytes"))
         }

@@ -4,6 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
+use super::call::*;
+use super::listener::*;
 use super::*;
 
 /// A daemon that answers each query with its own text, and is ready unless told otherwise.
@@ -110,23 +112,23 @@ async fn an_overlong_request_is_told_the_limit() {
 #[tokio::test(start_paused = true)]
 async fn a_silent_loop_is_first_not_ready_and_then_stuck_until_it_takes_a_call() {
     let (sender, calls) = mpsc::channel::<Call<()>>(MAX_CLIENTS);
-    let line = Arc::new(Line { calls: sender, silent_since: Mutex::new(None) });
-    let mut admin = Admin { calls, line: Arc::clone(&line), _listeners: JoinSet::new() };
-    assert_eq!(line.status().await.failed_checks(), ["loop"]);
-    assert!(line.silence() < STUCK_AFTER);
+    let channel = Arc::new(LoopChannel { calls: sender, silent_since: Mutex::new(None) });
+    let mut admin = Admin { calls, channel: Arc::clone(&channel), _listeners: JoinSet::new() };
+    assert_eq!(channel.status().await.failed_checks(), ["loop"]);
+    assert!(channel.silence() < STUCK_AFTER);
     tokio::time::advance(STUCK_AFTER).await;
-    line.status().await;
-    assert!(line.silence() >= STUCK_AFTER);
+    channel.status().await;
+    assert!(channel.silence() >= STUCK_AFTER);
 
     // Nobody waits for this answer any more, but the next delay must not count from the last.
     admin.next().await;
-    assert!(line.silence().is_zero());
+    assert!(channel.silence().is_zero());
     tokio::spawn(async move {
         while let Call::Status(responder) = admin.next().await {
             responder.send(Status::default());
         }
     });
-    assert!(line.status().await.failed_checks().is_empty());
+    assert!(channel.status().await.failed_checks().is_empty());
 }
 
 #[test]

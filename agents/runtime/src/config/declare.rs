@@ -166,19 +166,13 @@ impl Unsupported {
 pub struct Program {
     /// Upstream's name for it, which names its default configuration and log files.
     pub name: &'static str,
-    options: &'static [&'static [Declaration]],
-    pub(super) unsupported: &'static [Unsupported],
+    pub(crate) options: &'static [&'static [Declaration]],
+    pub(crate) unsupported: &'static [Unsupported],
+    pub(crate) shared_options: &'static [&'static [Declaration]],
+    pub(crate) shared_unsupported: &'static [Unsupported],
 }
 
 impl Program {
-    /// What all agents share.
-    pub const SHARED: Self = crate::shared::SHARED;
-
-    /// A program that reads these options: [`Options::DECLARED`] of each of its own structs.
-    pub const fn new(name: &'static str, options: &'static [&'static [Declaration]]) -> Self {
-        Self { name, options, unsupported: &[] }
-    }
-
     /// The same program, with these options in place of its own.
     pub const fn with_options(self, options: &'static [&'static [Declaration]]) -> Self {
         Self { options, ..self }
@@ -190,7 +184,7 @@ impl Program {
     }
 
     pub(super) fn declarations(&self) -> impl Iterator<Item = &'static Declaration> + use<> {
-        self.options.iter().chain(Self::SHARED.options).copied().flatten()
+        self.options.iter().chain(self.shared_options).copied().flatten()
     }
 
     /// The program's own options, as Markdown tables.

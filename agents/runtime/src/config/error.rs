@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt;
 
-use crate::logging::OneLine;
+use crate::display::OneLine;
 
 /// Faults in the configuration: one line that says where each is, and holds no secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-/// Every lookup reads through them all.
+/// The limit exists because every lookup reads through all assignments.
 pub(super) const MAX_ASSIGNMENTS: usize = 10_000;
 
 /// One `key = value`, with its continuation lines joined.

@@ -21,7 +21,7 @@ use self::sources::{Layer, Origin};
 pub use self::value::{Secret, Value, ViaFromStr};
 use crate::Args;
 
-/// How many `$name` references one value may follow in all. It ends loops.
+/// How many `$name` references one value may follow in all. The limit ends loops.
 const MAX_REFERENCES: usize = 100;
 /// How long one value may be, with the text of all that it refers to.
 const MAX_VALUE_SIZE: usize = 64 << 10;
@@ -34,9 +34,9 @@ pub struct Config {
     environment: BTreeMap<String, String>,
 }
 
-/// What following a value's references has met so far.
+/// The running totals of one value's `$name` expansion.
 #[derive(Default)]
-struct Trail {
+struct Expansion {
     references: usize,
     size: usize,
     secret: bool,
@@ -98,11 +98,11 @@ impl Config {
         if self.declaration(group, name).is_none() {
             return Err(fail("the program does not declare this option"));
         }
-        let mut trail = Trail::default();
-        let text = self.expand(group, name, &mut trail).map_err(|problem| fail(&problem))?;
+        let mut expansion = Expansion::default();
+        let text = self.expand(group, name, &mut expansion).map_err(|problem| fail(&problem))?;
         T::parse(&text).map_err(|problem| match text.as_str() {
             "" => fail("it needs a value"),
-            _ if trail.secret => fail("the value is not valid"),
+            _ if expansion.secret => fail("the value is not valid"),
             // The indented line may be another option, and so a password.
             _ if text.contains('\n') => {
                 fail("the value is not valid (note that the indented line below continues it)")
@@ -130,8 +130,8 @@ impl Config {
             let place = self.place(group, name);
             Some(format!("{place} is now called [{}] {}", option.group, option.name))
         });
-        let slips = self.program.declarations().filter_map(|option| self.slip(option));
-        ignored.chain(renamed).chain(slips).collect()
+        let mistakes = self.program.declarations().filter_map(|option| self.likely_mistake(option));
+        ignored.chain(renamed).chain(mistakes).collect()
     }
 
     /// Where a line was probably meant to set an option, but misspells its name or its group's.
@@ -161,7 +161,7 @@ impl Config {
     }
 
     /// A typing mistake, or a habit from other INI dialects. oslo.config accepts both in silence.
-    fn slip(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
+    fn likely_mistake(&self, Declaration { group, name, .. }: &Declaration) -> Option<String> {
         if let Some(origin) = self.misspelling(group, name) {
             return Some(format!("{origin}: ignored; did you mean [{group}] {name}?"));
         }
@@ -173,7 +173,7 @@ impl Config {
     }
 
     fn unsupported(&self) -> impl Iterator<Item = &'static Unsupported> {
-        self.program.unsupported.iter().chain(Program::SHARED.unsupported)
+        self.program.unsupported.iter().chain(self.program.shared_unsupported)
     }
 
     fn check_refused(&self) -> Result<(), ConfigError> {
@@ -221,22 +221,22 @@ impl Config {
     }
 
     /// An option's text or default, with its references replaced.
-    fn expand(&self, group: &str, name: &str, trail: &mut Trail) -> Result<String, String> {
+    fn expand(&self, group: &str, name: &str, expansion: &mut Expansion) -> Result<String, String> {
         let declared = self.declaration(group, name);
         // An option that is not ours may be some other program's password.
-        trail.secret |= declared.is_none_or(|option| option.secret);
+        expansion.secret |= declared.is_none_or(|option| option.secret);
         let text = match (self.find(group, name), declared) {
             (Some((text, _)), _) => text,
             (None, Some(option)) if option.system_hostname => return system_hostname(),
             (None, option) => option.map_or("", |option| option.default),
         };
-        trail.size += text.len();
-        if trail.size > MAX_VALUE_SIZE {
+        expansion.size += text.len();
+        if expansion.size > MAX_VALUE_SIZE {
             return Err(format!("the value is over {} KiB", MAX_VALUE_SIZE >> 10));
         }
         template::expand(text, |reference| {
-            trail.references += 1;
-            if trail.references > MAX_REFERENCES {
+            expansion.references += 1;
+            if expansion.references > MAX_REFERENCES {
                 return Err(format!("its $references form a loop, or are over {MAX_REFERENCES}"));
             }
             let candidates = match reference.split_once('.') {
@@ -247,11 +247,11 @@ impl Config {
             let declared = candidates.into_iter().find(|(g, n)| self.declaration(g, n).is_some());
             let set = || candidates.into_iter().find(|(g, n)| self.find(g, n).is_some());
             let Some((group, name)) = declared.or_else(set) else {
-                let hidden = trail.secret || text.contains('\n');
+                let hidden = expansion.secret || text.contains('\n');
                 let shown = if hidden { "..." } else { reference };
                 return Err(format!("${shown} names no option (write $$ for a dollar sign)"));
             };
-            self.expand(group, name, trail)
+            self.expand(group, name, expansion)
         })
     }
 }

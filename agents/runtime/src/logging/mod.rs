@@ -18,15 +18,14 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
-pub(crate) use self::record::OneLine;
 use self::record::{DateFormat, Fields, LineFormat, Record};
 use self::sink::{Facility, Sink, SystemLog, WatchedFile};
 use self::writer::{Line, Writer};
 use crate::config::system_hostname;
 use crate::{Config, ConfigError};
 
-/// Only this project's crates are heard. Dependencies such as the AMQP client log whole
-/// frames, credentials included, and their failures reach us as errors anyway.
+/// Only this project's crates are logged. Dependencies such as the AMQP client log whole frames,
+/// credentials included, and their failures reach us as errors anyway.
 const OUR_TARGETS: [&str; 5] = ["agent_", "dhcp_", "neutron_", "ovs_", "vlan_"];
 
 /// How long a process that is ending waits for its last lines to be written.

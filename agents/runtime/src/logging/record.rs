@@ -1,6 +1,6 @@
 //! One log record, and its text and JSON forms.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::str::FromStr;
 
 use jiff::Zoned;
@@ -9,22 +9,7 @@ use serde_json::{Map, Value, json};
 use tracing::Level;
 use tracing::field::{Field, Visit};
 
-/// Displays text with its control characters escaped, so that it cannot forge a log line or
-/// drive a terminal.
-pub(crate) struct OneLine<'a>(pub(crate) &'a str);
-
-impl fmt::Display for OneLine<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            _ if c.is_control() => write!(f, "{}", c.escape_default()),
-            // Line and paragraph separators, and overrides of the writing direction.
-            '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                write!(f, "{}", c.escape_unicode())
-            }
-            _ => f.write_char(c),
-        })
-    }
-}
+use crate::display::{Causes, OneLine};
 
 /// The fields of an event or a span.
 #[derive(Default)]
@@ -39,7 +24,7 @@ impl Visit for Fields {
     }
 
     fn record_error(&mut self, field: &Field, value: &(dyn std::error::Error + 'static)) {
-        self.record_str(field, &crate::Causes(value).to_string());
+        self.record_str(field, &Causes(value).to_string());
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {

@@ -22,21 +22,22 @@ enum Order {
 #[derive(Default)]
 struct Tally {
     waiting_bytes: AtomicUsize,
-    /// Lines that have been dropped, or that the sink would not take, and not yet owned up to.
+    /// The count of lines that were dropped or that the sink refused, since the last notice of
+    /// loss.
     lost: AtomicU64,
 }
 
-/// The way to one sink. Its thread ends when this is dropped and the backlog is written.
+/// The queue to one sink. The sink's thread ends when this is dropped and the backlog is written.
 pub(super) struct Writer {
     orders: Sender<Order>,
     tally: Arc<Tally>,
 }
 
 impl Writer {
-    /// `apology` makes the line that says how many were lost.
+    /// `loss_notice` makes the line that says how many were lost.
     pub(super) fn start(
         mut sink: Sink,
-        apology: impl Fn(u64) -> Line + Send + 'static,
+        loss_notice: impl Fn(u64) -> Line + Send + 'static,
     ) -> io::Result<Self> {
         let (orders, queue) = mpsc::channel();
         let tally = Arc::new(Tally::default());
@@ -44,7 +45,7 @@ impl Writer {
         let work = move || {
             for order in queue {
                 match order {
-                    Order::Write(line) => write(&mut sink, line, &shared, &apology),
+                    Order::Write(line) => write(&mut sink, line, &shared, &loss_notice),
                     Order::Flush(done) => drop(done),
                 }
             }
@@ -71,16 +72,21 @@ impl Writer {
     }
 }
 
-fn write(sink: &mut Sink, (severity, text): Line, tally: &Tally, apology: impl Fn(u64) -> Line) {
+fn write(
+    sink: &mut Sink,
+    (severity, text): Line,
+    tally: &Tally,
+    loss_notice: impl Fn(u64) -> Line,
+) {
     let outcome = sink.write(severity, &text);
     let is_last = tally.waiting_bytes.fetch_sub(text.len(), Relaxed) == text.len();
     if outcome.is_err() {
         tally.lost.fetch_add(1, Relaxed);
     } else if let lost @ 1.. = tally.lost.load(Relaxed)
-        // A sink that never catches up is told too, but not after every line.
+        // A sink that never catches up gets notices of loss too, but not after every line.
         && (is_last || lost >= 1000)
     {
-        let (severity, text) = apology(lost);
+        let (severity, text) = loss_notice(lost);
         if sink.write(severity, &text).is_ok() {
             tally.lost.fetch_sub(lost, Relaxed);
         }

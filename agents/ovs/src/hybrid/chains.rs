@@ -1,7 +1,7 @@
 //! The agent's nftables rules, which do for VIFs' Linux bridges what iptables cannot.
 //!
 //! The `inet` table acts only on the bridges in its sets, whose entries expire. So once the agent
-//! is gone, it neither holds a network to an old credit nor overrides another agent's zones.
+//! is gone, the table neither holds a network to an old credit nor overrides another agent's zones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -85,8 +85,9 @@ fn zones(batch: &mut Batch, ports: &Ports) {
         let onward = Statement::goto("fragment");
         batch.rule("zones", [family, is_fragment, input().among("filtered"), onward]);
     }
-    // The kernel datapath floods copies that share their bytes. One bridge, as it splits its packet
-    // again, would write a new IPv6 fragment id into those that another has yet to join.
+    // The kernel datapath floods copies of a packet that share their bytes. A bridge that fragments
+    // its copy again would write a new IPv6 fragment id into copies that another bridge has yet to
+    // reassemble.
     batch.rule("fragment", [Statement::unshare()]);
     for (id, _, zone) in filtered(ports) {
         let from = input().names(&bridge(id));
@@ -94,8 +95,8 @@ fn zones(batch: &mut Batch, ports: &Ports) {
     }
 }
 
-/// A bucket refills in two minutes, for which the tracker keeps a closed TCP connection. So a busy
-/// network goes on while the agent restarts.
+/// Adds a token bucket. It refills in two minutes, which is how long the tracker keeps a closed TCP
+/// connection. So a busy network keeps working while the agent restarts.
 fn draw(batch: &mut Batch, chain: &str, size: u64, then: Statement) {
     if size > 0 {
         batch.rule(chain, [Statement::bucket(size, size.div_ceil(2)), then]);
@@ -166,7 +167,7 @@ fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u1
     for tag in [libc::ETH_P_8021Q, libc::ETH_P_8021AD] {
         batch.rule("forward", [has_type(tag), output().among("filtered"), Statement::drop()]);
     }
-    // Nor is it shown any other protocol than IP. A migrated guest is announced by RARP.
+    // iptables is shown no protocol but IP. RARP is allowed because it announces a migrated guest.
     let permitted = permitted_ethertypes.iter().map(|&kind| kind.into());
     for kind in [libc::ETH_P_IP, libc::ETH_P_IPV6, libc::ETH_P_ARP].into_iter().chain(permitted) {
         batch.rule("forward", [has_type(kind), Statement::accept()]);
@@ -174,8 +175,8 @@ fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u1
     batch
         .rule("forward", [has_type(libc::ETH_P_RARP), input().equals(b"tap"), Statement::accept()]);
     batch.rule("forward", [output().among("filtered"), Statement::drop()]);
-    // As the bridge takes its own copy of a broadcast, the kernel puts the connection on record,
-    // even if the filter dropped it. Answers to it would then pass.
+    // When the bridge takes its own copy of a broadcast, the kernel confirms the connection, even
+    // if the filter dropped the packet. Replies would then pass.
     batch.hook("input", libc::NF_BR_LOCAL_IN, libc::NF_BR_PRI_FILTER_BRIDGED);
     for ip in [libc::ETH_P_IP, libc::ETH_P_IPV6] {
         let to_group =

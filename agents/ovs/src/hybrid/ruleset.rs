@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::iptables::{Credits, Usage};
 use neutron_types::LocalVlan;
 
+use super::chains::{self, LEASE, Ports, opened_counter, refused_counter};
 use super::conntrack;
-use super::guard_rules::{self, LEASE, Ports, opened_counter, refused_counter};
 use super::netlink::Netlink;
 use super::nftables::{self, Batch};
 
 const RENEWAL: Duration = Duration::from_secs(LEASE.as_secs() / 4);
 
 #[derive(Debug, Default)]
-pub(super) struct Guard {
+pub(super) struct Ruleset {
     pub(super) ports: Ports,
     pub(super) permitted_ethertypes: BTreeSet<u16>,
     /// The most entries to share out, if that is less than the tracker's size.
@@ -24,23 +24,23 @@ pub(super) struct Guard {
     pub(super) refused: BTreeMap<LocalVlan, u64>,
     /// The commits that iptables has made for the agent since `generation`.
     pub(super) iptables_commits: u32,
-    /// `None` during an exchange, so that no answer is left over from one that was cut short.
+    /// `None` during an exchange, so that a cancelled exchange leaves no unread reply behind.
     netlink: Option<Netlink>,
     credits: Credits,
     written: Option<(Ports, Instant)>,
     was_refused: bool,
-    /// The kernel's count of commits at the last look, plus the guard's own since.
+    /// The kernel's count of commits when it was last read, plus this ruleset's commits since.
     generation: Option<u32>,
 }
 
-impl Guard {
-    /// Whether the kernel has yet to hear of the ports as they are.
+impl Ruleset {
+    /// Whether the ports have changed since the rules were last written.
     pub(super) fn is_behind(&self) -> bool {
         self.written.as_ref().is_none_or(|(ports, _)| *ports != self.ports)
     }
 
     /// Makes the next [`tend`](Self::tend) write every rule.
-    pub(super) fn doubt(&mut self) {
+    pub(super) fn invalidate(&mut self) {
         self.written = None;
     }
 
@@ -50,7 +50,7 @@ impl Guard {
         let networks: BTreeSet<_> = self.ports.values().flatten().map(|&(vlan, _)| vlan).collect();
         let (mut usage, mut counters) = self.read(&mut netlink, &networks).await?;
         if self.credits.needs_count(usage, Instant::now()) {
-            let (zones, mut held) = (conntrack::census().await?, BTreeMap::new());
+            let (zones, mut held) = (conntrack::count_by_zone().await?, BTreeMap::new());
             for &(vlan, zone) in self.ports.values().flatten().collect::<BTreeSet<_>>() {
                 *held.entry(vlan).or_default() += zones.get(&zone).unwrap_or(&0);
             }
@@ -67,13 +67,13 @@ impl Guard {
             let mut batch = Batch::default();
             // Whatever made the kernel refuse the last batch may be in the tables.
             if self.ports.is_empty() || self.was_refused {
-                guard_rules::remove(&mut batch);
+                chains::remove(&mut batch);
                 counters.clear();
             }
             if !self.ports.is_empty() {
                 let counters = counters.keys().map(String::as_str).collect();
                 let (types, grant) = (&self.permitted_ethertypes, self.credits.grant(usage));
-                guard_rules::write(&mut batch, &self.ports, types, grant, counters);
+                chains::write(&mut batch, &self.ports, types, grant, counters);
             }
             (self.written, self.was_refused) = (None, true);
             batch.commit(&mut netlink).await?;

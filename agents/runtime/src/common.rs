@@ -5,10 +5,6 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::broker::{BrokerOptions, RabbitGroup};
-use crate::logging::LogOptions;
-use crate::{Options, OvsdbOptions, Program, Unsupported};
-
 crate::options! {
     /// Who the agent is, and how it reports to the server.
     pub struct CommonOptions {
@@ -28,25 +24,6 @@ crate::options! {
         }
     }
 }
-
-pub(crate) const SHARED: Program = Program::new(
-    "neutron",
-    &[
-        CommonOptions::DECLARED,
-        LogOptions::DECLARED,
-        OvsdbOptions::DECLARED,
-        BrokerOptions::DECLARED,
-        RabbitGroup::DECLARED,
-        crate::admin::AdminOptions::DECLARED,
-    ],
-)
-.with_unsupported(&[
-    Unsupported::refused_if("DEFAULT", "use_namespaces", false, "namespaces keep tenants apart"),
-    Unsupported::refused("DEFAULT", "config_source", "remote configuration is not read"),
-    Unsupported::ignored("DEFAULT", "verbose", "informational messages are always logged"),
-    Unsupported::ignored("DEFAULT", "log_config_append", "it configures Python's logging"),
-    Unsupported::ignored("DEFAULT", "log_rotation_type", "rotate the file with logrotate"),
-]);
 
 /// The longest time between two comparisons with the server: from a second to a day.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

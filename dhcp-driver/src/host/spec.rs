@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use neutron_types::{MacAddr, PortId};
 
-use crate::scope::Scope;
+use crate::scope::ServerScope;
 use crate::{Ipv6Mode, Network, Settings, Subnet, metadata};
 
 /// The devices of a namespace, one for each server and in the same order.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Layout {
+pub(crate) struct NamespaceSpec {
     pub(crate) devices: Vec<Device>,
     pub(crate) mtu: u32,
 }
@@ -43,8 +43,12 @@ impl Device {
     }
 }
 
-impl Layout {
-    pub(crate) fn new(scopes: &[Scope<'_>], settings: &Settings, host_has_ipv6: bool) -> Self {
+impl NamespaceSpec {
+    pub(crate) fn new(
+        scopes: &[ServerScope<'_>],
+        settings: &Settings,
+        host_has_ipv6: bool,
+    ) -> Self {
         let mut unrouted = vec![false, true];
         let devices = scopes.iter().map(|scope| {
             let port = scope.own_port;
@@ -76,7 +80,7 @@ impl Layout {
     }
 
     /// The devices that somebody else may have put in the namespace, such as an operator's probe.
-    pub(crate) fn guests(network: &Network, settings: &Settings) -> Vec<String> {
+    pub(crate) fn foreign_devices(network: &Network, settings: &Settings) -> Vec<String> {
         let ports = network.ports.iter().filter(|port| !port.is_dhcp());
         let here = ports.filter(|port| port.host.is_empty() || port.host == settings.host);
         here.map(|port| device_name(port.id, settings)).collect()

@@ -4,28 +4,28 @@ use std::collections::BTreeSet;
 
 use neutron_types::SubnetId;
 
-use super::{Host, Plan, Site};
+use super::{Host, NetworkPlan, NetworkRuntime};
 use crate::host::{Namespace, Wiring};
-use crate::scope::Scope;
+use crate::scope::ServerScope;
 use crate::{Error, Network, Subnet};
 
-impl Site {
-    /// Looks at the host, since too much can fail for a pass to know what it has left working.
+impl NetworkRuntime {
+    /// Inspects the host, because a failed pass cannot know what it has left working.
     pub(crate) async fn served_subnets(
         &self,
         host: &Host,
         network: &Network,
     ) -> Result<BTreeSet<SubnetId>, Error> {
-        let plan = Plan::new(&host.settings, host.has_ipv6, network, &mut Vec::new())?;
+        let plan = NetworkPlan::new(&host.settings, host.has_ipv6, network, &mut Vec::new())?;
         let namespace = Namespace::require(network.id)?;
         let wiring = Wiring { switch: &host.switch, namespace: Some(&namespace) };
-        let (survey, addresses) = (wiring.survey().await?, wiring.addresses().await?);
+        let (found, addresses) = (wiring.found_devices().await?, wiring.addresses().await?);
 
         let mut served = BTreeSet::new();
-        let servers = plan.servers.iter().zip(&plan.layout.devices);
-        for (scope, (server, device)) in Scope::all(network)?.iter().zip(servers) {
+        let servers = plan.servers.iter().zip(&plan.spec.devices);
+        for (scope, (server, device)) in ServerScope::all(network)?.iter().zip(servers) {
             let Some(Some(running)) = self.servers.get(&server.slot) else { continue };
-            if !(server.has_read_tables(running)? && wiring.is_plugged(device, &survey).await?) {
+            if !(server.has_read_tables(running)? && wiring.is_plugged(device, &found).await?) {
                 continue;
             }
             // A relay may speak to any address, and a neighbour only to one in its own subnet.

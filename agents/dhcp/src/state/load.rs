@@ -1,4 +1,4 @@
-//! The host's load, kept as a running sum so that reading it costs nothing for each network.
+//! The host's load, kept as a running sum so that reading it does not visit every network.
 
 use std::collections::HashMap;
 
@@ -7,13 +7,13 @@ use neutron_types::NetworkId;
 use crate::neutron::Load;
 
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct LoadTotals {
     shares: HashMap<NetworkId, Load>,
     total: Load,
 }
 
-impl Census {
-    /// Replaces a network's share. One that is not on the host has none.
+impl LoadTotals {
+    /// Replaces a network's share. A network that is not on the host has no share.
     pub(super) fn count(&mut self, network: NetworkId, share: Option<Load>) {
         let old = match share {
             Some(share) => self.shares.insert(network, share),

@@ -11,9 +11,9 @@ use super::leases;
 use super::{Instance, Tables, client, file, same_table};
 use crate::host::files::{self, Staged};
 use crate::host::{Device, Namespace};
-use crate::process::{Process, Supervised, Unrest};
-use crate::scope::{Omission, Scope, Slot};
-use crate::site::{Care, Pass};
+use crate::process::{NotIdle, Process, Supervised};
+use crate::runtime::{CheckDepth, Pass};
+use crate::scope::{Omission, SegmentSlot, ServerScope};
 use crate::{Error, Outcome, Settings, Subnet};
 
 const ELSEWHERE: &str = "it is in another namespace";
@@ -22,8 +22,8 @@ const RECONFIGURED: &str = "its configuration file has changed";
 pub(crate) type Running = Supervised<Instance>;
 
 /// What one dnsmasq should be.
-pub(crate) struct Server {
-    pub(crate) slot: Slot,
+pub(crate) struct DnsmasqPlan {
+    pub(crate) slot: SegmentSlot,
     pub(crate) instance: Arc<Instance>,
     device: Device,
     tables: Tables,
@@ -31,9 +31,9 @@ pub(crate) struct Server {
     previous: String,
 }
 
-impl Server {
+impl DnsmasqPlan {
     pub(crate) fn plan(
-        scope: &Scope<'_>,
+        scope: &ServerScope<'_>,
         device: &Device,
         is_first: bool,
         settings: &Arc<Settings>,
@@ -60,7 +60,8 @@ impl Server {
         {
             debug!("found dnsmasq {}", process.pid);
             if self.instance.may_be_behind(&process) && !self.unread().exists() {
-                // Its agent may have been stopped short of SIGHUP. An empty mark fits a full disk.
+                // The last agent may have stopped before its SIGHUP. An empty mark fits on a full
+                // disk.
                 files::replace(&self.unread(), "")?;
             }
             let provenance = self.instance.provenance();
@@ -90,8 +91,8 @@ impl Server {
 
         // A restart that cannot succeed must not take the old server down, nor hold up new ports.
         let mut reason = self.reason_to_restart(live, first, pass);
-        let rehearsal = if reason.is_some() { instance.rehearse(namespace).await } else { Ok(()) };
-        let keep = reason.is_none() || rehearsal.is_err();
+        let tested = if reason.is_some() { instance.test_config(namespace).await } else { Ok(()) };
+        let keep = reason.is_none() || tested.is_err();
         if !keep && staged.is_empty() {
             // On a full disk the new dnsmasq could not write its pid file.
             self.stage_mark()?.commit()?;
@@ -108,11 +109,11 @@ impl Server {
             if reason.is_none() {
                 self.begin_leases(&process, namespace).await.unwrap_or_else(|it| warn!("{it}"));
             }
-            rehearsal?;
+            tested?;
         }
 
         let Some(reason) = reason else {
-            if pass.care != Care::Trust {
+            if pass.depth != CheckDepth::FilesOnly {
                 instance.daemon.repair_pid_file(&process)?;
             }
             return Ok(outcome);
@@ -130,12 +131,13 @@ impl Server {
         Ok(is_current && running.process().is_alive())
     }
 
-    /// Whether it was started with a range for this subnet.
+    /// Whether the running dnsmasq was started with a range for this subnet.
     pub(crate) fn offers(&self, running: &Running, subnet: &Subnet) -> bool {
         Coverage::recover(&running.process().arguments()).is_some_and(|it| it.includes(subnet))
     }
 
-    /// What a first pass would do to dnsmasq. `reason` is one to restart it that is known already.
+    /// What a first pass would do to dnsmasq. `reason` is a reason to restart that the caller has
+    /// found.
     pub(crate) fn preview(
         &self,
         namespace: Option<&Namespace>,
@@ -197,11 +199,11 @@ impl Server {
         pass: &Pass,
     ) -> Option<&'static str> {
         let process = running.process();
-        if pass.care == Care::Restart {
+        if pass.depth == CheckDepth::Restart {
             Some("that was asked for")
         } else if process.namespace != pass.namespace.id() {
             Some(ELSEWHERE)
-        } else if pass.care == Care::Inspect
+        } else if pass.depth == CheckDepth::Inspect
             && self.instance.provenance().has_changed_since(&process)
         {
             Some(RECONFIGURED)
@@ -221,13 +223,14 @@ impl Server {
         namespace: &Namespace,
     ) -> Result<Option<&'static str>, Error> {
         process.signal(Signal::HUP, self.instance.kill_scripts(), Some(namespace)).await?;
-        // Only from here on can no former owner take a lease. And only at rest does dnsmasq's
-        // file have them all: it empties the file to rewrite it, for IPv6 after it has replied.
-        let leases = match process.at_rest(|| self.instance.read(file::LEASES)).await {
+        // After the reload, an address's former owner can no longer take a lease. The lease file is
+        // whole only while dnsmasq is idle: dnsmasq empties the file to rewrite it, for IPv6 after
+        // it has replied.
+        let leases = match process.when_idle(|| self.instance.read(file::LEASES)).await {
             Ok(leases) => leases?,
             // Version 2.90 does this once it has served a port that has extra options.
-            Err(Unrest::Lost) => return Ok(Some("it did not survive a reload")),
-            Err(Unrest::Busy) => return Ok(Some("it is too busy to finish a reload")),
+            Err(NotIdle::Lost) => return Ok(Some("it did not survive a reload")),
+            Err(NotIdle::Busy) => return Ok(Some("it is too busy to finish a reload")),
         };
         let reason = self.end_leases(&leases, process, namespace).await?;
         if reason.is_none() {
@@ -236,7 +239,7 @@ impl Server {
         Ok(reason)
     }
 
-    /// Releases the stale ones of these leases. Returns a reason to restart dnsmasq if it keeps any.
+    /// Releases the stale leases among these. Returns a reason to restart dnsmasq if it keeps any.
     async fn end_leases(
         &self,
         leases: &str,
@@ -249,7 +252,7 @@ impl Server {
             let (device, sent, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
             let sent = namespace.enter(move || client::release(&device, &sent, &duid)).await;
             if sent.inspect_err(|error| warn!("{error}")).is_err()
-                || !self.instance.lets_go(batch, process).await?
+                || !self.instance.drops_leases(batch, process).await?
             {
                 return Ok(Some("it keeps a lease that has ended"));
             }
@@ -257,15 +260,16 @@ impl Server {
         Ok(None)
     }
 
-    /// Has dnsmasq lease each port its address, as the lease file does at a start. It ignores the
-    /// REBIND or INIT-REBOOT of a client that it has no lease for, and so of any other server's.
-    /// `--dhcp-authoritative` would cure that, but makes servers refuse each other's clients.
+    /// Has dnsmasq lease each port its address, as the lease file does at a start. dnsmasq ignores
+    /// a REBIND or INIT-REBOOT from a client that it has no lease for, such as another server's
+    /// client. `--dhcp-authoritative` would cure that, but makes servers refuse each other's
+    /// clients.
     async fn begin_leases(&self, process: &Process, namespace: &Namespace) -> Result<(), Error> {
         let instance = &self.instance;
         let mut before = usize::MAX;
-        while let Ok(held) = process.at_rest(|| instance.read(file::LEASES)).await {
+        while let Ok(held) = process.when_idle(|| instance.read(file::LEASES)).await {
             let mut lacking = leases::lacking(&held?, &self.tables.host, &instance.pool);
-            // An operator's own configuration can have it refuse them.
+            // An operator's configuration can make dnsmasq refuse these requests.
             if lacking.is_empty() || std::mem::replace(&mut before, lacking.len()) <= lacking.len()
             {
                 break;
@@ -280,7 +284,7 @@ impl Server {
         Ok(())
     }
 
-    /// If this fails, a dnsmasq that was under watch stays so, and is tried again from there.
+    /// If this fails, the supervisor of an earlier dnsmasq stays, and tries again.
     async fn start(&self, running: &mut Option<Running>, pass: &Pass) -> Result<(), Error> {
         let (instance, namespace) = (&self.instance, &pass.namespace);
         if running.is_some() || !pass.namespace_is_vacant {

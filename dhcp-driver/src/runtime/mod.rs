@@ -2,7 +2,7 @@
 
 mod directories;
 mod plan;
-mod service;
+mod served;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -13,13 +13,13 @@ use rustix::process::Signal;
 use tracing::{info, warn};
 
 pub(crate) use self::directories::Directories;
-pub(crate) use self::plan::Plan;
-use crate::dnsmasq::{self, Server, file};
+pub(crate) use self::plan::NetworkPlan;
+use crate::dnsmasq::{self, DnsmasqPlan, file};
 use crate::host::files::{self, Staged};
-use crate::host::{Device, Layout, Namespace, NamespaceId, Survey, Switch, Wiring};
+use crate::host::{Device, FoundDevices, Namespace, NamespaceId, NamespaceSpec, Switch, Wiring};
 use crate::metadata::{self, Proxies};
 use crate::process::{Daemon, Process, Program, Supervisor};
-use crate::scope::{Omission, Slot};
+use crate::scope::{Omission, SegmentSlot};
 use crate::{Error, Network, Outcome, Settings};
 
 /// What all networks share.
@@ -31,57 +31,59 @@ pub(crate) struct Host {
     pub(crate) has_ipv6: bool,
 }
 
-/// How far a pass goes.
+/// How much a pass checks. A pass is one call that puts one network right.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Care {
-    /// The namespace is taken to be as the last pass left it.
-    Trust,
-    /// Everything is looked at.
+pub(crate) enum CheckDepth {
+    /// Only the daemons and their files. The namespace is assumed to be as the last pass left it.
+    FilesOnly,
+    /// The namespace and its devices too.
     Inspect,
-    /// Everything is looked at, and dnsmasq is replaced in any case.
+    /// As `Inspect`, and dnsmasq is replaced in any case.
     Restart,
 }
 
 /// The circumstances of one pass over one network.
 pub(crate) struct Pass {
     pub(crate) network: NetworkId,
-    pub(crate) care: Care,
+    pub(crate) depth: CheckDepth,
     pub(crate) namespace: Namespace,
-    /// If so, no unknown daemon is in it, which saves a search through every process.
+    /// Whether the namespace has no sockets, and so no unknown daemon. This saves a search of
+    /// `/proc`.
     pub(crate) namespace_is_vacant: bool,
-    pub(crate) supervisor: Supervisor<Site>,
+    pub(crate) supervisor: Supervisor<NetworkRuntime>,
 }
 
 /// The namespace as the last pass left it.
 struct Wired {
     namespace: NamespaceId,
-    layout: Layout,
-    guests: Vec<String>,
+    spec: NamespaceSpec,
+    foreign_devices: Vec<String>,
 }
 
-/// What we hold of one network between passes. All of it can be found again on the host.
+/// One network's daemons and wiring, as known between passes. All of this can be found again on the
+/// host.
 #[derive(Default)]
-pub(crate) struct Site {
+pub(crate) struct NetworkRuntime {
     wired: Option<Wired>,
-    servers: BTreeMap<Slot, Option<dnsmasq::Running>>,
-    /// Those that were found running, and are watched until a pass takes them over.
-    awaiting: BTreeMap<Slot, dnsmasq::Running>,
+    servers: BTreeMap<SegmentSlot, Option<dnsmasq::Running>>,
+    /// The dnsmasqs that were running at the start, which are watched until a pass takes them over.
+    unclaimed: BTreeMap<SegmentSlot, dnsmasq::Running>,
     proxy: Option<metadata::Running>,
-    /// Already logged.
+    /// The omissions that have been logged.
     omissions: HashSet<Omission>,
 }
 
-impl Site {
+impl NetworkRuntime {
     pub(crate) fn is_empty(&self) -> bool {
         self.wired.is_none() && self.servers.is_empty() && self.proxy.is_none()
     }
 
-    /// Watches a server that no pass has reached, and says whether it runs.
-    pub(crate) fn watch_found(
+    /// Watches a dnsmasq that no pass has reached yet. Returns whether it runs.
+    pub(crate) fn watch_existing(
         &mut self,
         host: &Host,
         network: NetworkId,
-        slot: Slot,
+        slot: SegmentSlot,
         supervisor: &Supervisor<Self>,
     ) -> Result<bool, Error> {
         let directory = host.directories.path(network, slot);
@@ -95,14 +97,14 @@ impl Site {
             && let Some(instance) =
                 dnsmasq::Instance::like(&process, network, slot, device.as_deref(), &host.settings)
         {
-            self.awaiting.insert(slot, supervisor.watch(instance.into(), process));
+            self.unclaimed.insert(slot, supervisor.watch(instance.into(), process));
         }
         Ok(true)
     }
 
-    pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<Plan, Error> {
+    pub(crate) fn plan(&mut self, host: &Host, network: &Network) -> Result<NetworkPlan, Error> {
         let mut omissions = Vec::new();
-        let plan = Plan::new(&host.settings, host.has_ipv6, network, &mut omissions)?;
+        let plan = NetworkPlan::new(&host.settings, host.has_ipv6, network, &mut omissions)?;
         for omission in omissions.iter().filter(|it| !self.omissions.contains(it)) {
             warn!("{omission}");
         }
@@ -111,12 +113,12 @@ impl Site {
     }
 
     /// Whether the plan asks nothing new of the namespace.
-    pub(crate) fn is_wired_for(&self, plan: &Plan) -> Result<bool, Error> {
+    pub(crate) fn is_wired_for(&self, plan: &NetworkPlan) -> Result<bool, Error> {
         let namespace = Namespace::open(plan.network)?.map(|it| it.id());
         Ok(self.wired.as_ref().is_some_and(|wired| {
             Some(wired.namespace) == namespace
-                && wired.layout == plan.layout
-                && wired.guests.iter().all(|name| plan.guests.contains(name))
+                && wired.spec == plan.spec
+                && wired.foreign_devices.iter().all(|name| plan.foreign_devices.contains(name))
                 && self.servers.keys().eq(plan.servers.iter().map(|server| &server.slot))
                 && plan
                     .servers
@@ -128,17 +130,17 @@ impl Site {
     pub(crate) async fn converge(
         &mut self,
         host: &Host,
-        plan: Plan,
-        care: Care,
+        plan: NetworkPlan,
+        depth: CheckDepth,
         supervisor: Supervisor<Self>,
     ) -> Result<Outcome, Error> {
         let network = plan.network;
-        // A directory comes first and goes last, so that whatever is half made gets listed.
+        // The directory is created first and removed last, so that a half-made network is listed.
         for server in &plan.servers {
             host.directories.make(network, server.slot)?;
         }
         let (namespace, namespace_is_vacant) = match Namespace::open(network)? {
-            // As after a container's restart, which would search once for each network.
+            // After a container's restart, this check saves a search of `/proc` for each network.
             Some(namespace) if self.is_empty() => {
                 let is_vacant = namespace.has_no_sockets().await?;
                 (namespace, is_vacant)
@@ -146,13 +148,13 @@ impl Site {
             Some(namespace) => (namespace, false),
             None => (Namespace::create(network).await?, true),
         };
-        let pass = Pass { network, care, namespace, namespace_is_vacant, supervisor };
+        let pass = Pass { network, depth, namespace, namespace_is_vacant, supervisor };
 
         for server in &plan.servers {
             server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
         }
-        self.awaiting.clear();
-        if care == Care::Trust {
+        self.unclaimed.clear();
+        if depth == CheckDepth::FilesOnly {
             return self.run_daemons(host, &plan, &pass).await;
         }
 
@@ -161,10 +163,10 @@ impl Site {
             Ok(outcome) => return Ok(outcome.max(self.run_daemons(host, &plan, &pass).await?)),
             Err(error) => error,
         };
-        // One device's trouble is not to hold up the servers of the others, or the proxy.
+        // One device's failure must not hold up the other devices' servers, or the proxy.
         let rest = async {
             let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
-            match plan.within(host, &wiring.survey().await?)? {
+            match plan.within(host, &wiring.found_devices().await?)? {
                 Some(plan) => self.run_daemons(host, &plan, &pass).await.map(drop),
                 None => Ok(()),
             }
@@ -176,13 +178,13 @@ impl Site {
     async fn run_daemons(
         &mut self,
         host: &Host,
-        plan: &Plan,
+        plan: &NetworkPlan,
         pass: &Pass,
     ) -> Result<Outcome, Error> {
         let mut served = self.serve(&plan.servers, pass).await;
         if served.is_err() && plan.servers.len() > 1 {
-            // A server that has just become the first could not start before the one that used
-            // to be had given up port 53.
+            // The first server answers DNS. A new first server cannot start until the former first
+            // server has given up port 53, which that has done by now.
             served = self.serve(&plan.servers, pass).await;
         }
         let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, pass).await;
@@ -191,7 +193,7 @@ impl Site {
     }
 
     /// Converges every server, even after one has failed.
-    async fn serve(&mut self, servers: &[Server], pass: &Pass) -> Result<Outcome, Error> {
+    async fn serve(&mut self, servers: &[DnsmasqPlan], pass: &Pass) -> Result<Outcome, Error> {
         let mut result = Ok(Outcome::Unchanged);
         let mut first = None;
         for server in servers {
@@ -205,9 +207,14 @@ impl Site {
         result
     }
 
-    /// Puts the namespace right, and says if that took a running server down. Each device is
+    /// Puts the namespace right, and returns whether that stopped a running server. Each device is
     /// tried even after another has failed.
-    async fn wire(&mut self, host: &Host, plan: &Plan, pass: &Pass) -> Result<Outcome, Error> {
+    async fn wire(
+        &mut self,
+        host: &Host,
+        plan: &NetworkPlan,
+        pass: &Pass,
+    ) -> Result<Outcome, Error> {
         let wiring = Wiring { switch: &host.switch, namespace: Some(&pass.namespace) };
         let mut result = Ok(Outcome::Unchanged);
         let mut slots = host.directories.slots(plan.network)?;
@@ -219,40 +226,33 @@ impl Site {
             result = result.and_then(|so_far| removed.map(|()| so_far));
         }
 
-        let survey = wiring.survey().await?;
-        let mut guests = Vec::new();
-        for name in
-            survey.names().filter(|name| plan.layout.devices.iter().all(|it| it.name != *name))
-        {
-            if plan.keeps(name) {
-                guests.push(name.to_owned());
-            } else {
-                info!(device = name, "removing a stale device");
-                wiring.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
-            }
-        }
+        let found = wiring.found_devices().await?;
+        wiring.unplug_stale(&found, |name| plan.keeps(name)).await;
+        let is_own = |name: &str| plan.spec.devices.iter().any(|it| it.name == name);
+        let foreign_devices = found.names().filter(|name| plan.keeps(name) && !is_own(name));
+        let foreign_devices = foreign_devices.map(String::from).collect();
 
-        for (server, device) in plan.servers.iter().zip(&plan.layout.devices) {
+        for (server, device) in plan.servers.iter().zip(&plan.spec.devices) {
             let done = async {
-                let outcome = self.plug(host, server, device, &survey, pass).await?;
-                wiring.configure(device, plan.layout.mtu, host.settings.userspace_datapath).await?;
+                let outcome = self.plug(host, server, device, &found, pass).await?;
+                wiring.configure(device, plan.spec.mtu, host.settings.userspace_datapath).await?;
                 Ok(outcome)
             };
             let done: Result<Outcome, Error> = done.await;
             result = result.and_then(|so_far| done.map(|done| done.max(so_far)));
         }
         let outcome = result?;
-        let layout = plan.layout.clone();
-        self.wired = Some(Wired { namespace: pass.namespace.id(), layout, guests });
+        let spec = plan.spec.clone();
+        self.wired = Some(Wired { namespace: pass.namespace.id(), spec, foreign_devices });
         Ok(outcome)
     }
 
     async fn plug(
         &mut self,
         host: &Host,
-        server: &Server,
+        server: &DnsmasqPlan,
         device: &Device,
-        survey: &Survey,
+        found: &FoundDevices,
         pass: &Pass,
     ) -> Result<Outcome, Error> {
         let namespace = &pass.namespace;
@@ -267,11 +267,12 @@ impl Site {
             }
             staged.commit()?;
         }
-        if wiring.is_plugged(device, survey).await? {
+        if wiring.is_plugged(device, found).await? {
             return Ok(Outcome::Unchanged);
         }
 
-        // A daemon whose sockets are bound to the old device goes before it does.
+        // A daemon whose sockets are bound to the old device is stopped before the device is
+        // removed.
         let running = self.servers.entry(server.slot).or_default();
         let process = running.as_ref().map(|it| it.process()).filter(|it| it.is_alive());
         if let Some(process) = &process {
@@ -292,7 +293,7 @@ impl Site {
         &mut self,
         host: &Host,
         network: NetworkId,
-        slot: Slot,
+        slot: SegmentSlot,
         wiring: &Wiring<'_>,
     ) -> Result<(), Error> {
         let key = slot.key(network);
@@ -318,23 +319,21 @@ impl Site {
         &mut self,
         host: &Host,
         network: NetworkId,
-    ) -> Result<Vec<Slot>, Error> {
+    ) -> Result<Vec<SegmentSlot>, Error> {
         self.wired = None;
-        self.awaiting.clear();
+        self.unclaimed.clear();
         let namespace = Namespace::open(network)?;
         let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
         host.proxies.stop(network, &mut self.proxy, namespace.as_ref(), true).await?;
 
         let mut slots = host.directories.slots(network)?;
-        slots.extend(self.servers.keys().chain([&Slot::Whole]));
+        slots.extend(self.servers.keys().chain([&SegmentSlot::Whole]));
         slots.sort();
         slots.dedup();
         for &slot in &slots {
             self.remove_server(host, network, slot, &wiring).await?;
         }
-        for name in wiring.survey().await?.names() {
-            wiring.unplug(name).await.unwrap_or_else(|error| warn!("{error}"));
-        }
+        wiring.unplug_stale(&wiring.found_devices().await?, |_| false).await;
         Namespace::delete(network)?;
         for &slot in &slots {
             host.directories.remove(network, slot)?;

@@ -1,37 +1,34 @@
 //! The networks in the state directory, which are fetched one by one if the first sync is slow.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use neutron_types::NetworkId;
-use tokio::time::Instant;
 
 /// How long the first sync may keep a network waiting whose dnsmasq died with the last agent.
-const PATIENCE_IF_DOWN: Duration = Duration::from_secs(2);
-/// One that is still served can wait longer. Fetching each costs the server far more than the sync.
-const PATIENCE_IF_UP: Duration = Duration::from_secs(20);
+const DELAY_IF_DOWN: Duration = Duration::from_secs(2);
+/// The same delay for a network that is still served. Single fetches cost the server far more than
+/// the sync.
+const DELAY_IF_UP: Duration = Duration::from_secs(20);
 
 /// A network that has state on this host when the agent starts.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Found {
+pub(crate) struct ExistingNetwork {
     pub(crate) network: NetworkId,
     pub(crate) is_served: bool,
 }
 
-/// Those that neither a sync nor a visit has reached.
+/// The existing networks that neither a sync nor an early fetch has reached.
 #[derive(Default)]
-pub(super) struct Visits {
+pub(super) struct EarlyFetches {
     waiting: BTreeSet<(Duration, NetworkId)>,
     first_sync: Option<Instant>,
 }
 
-impl Visits {
-    pub(super) fn new(found: &[Found]) -> Self {
-        let patience = |it: &Found| if it.is_served { PATIENCE_IF_UP } else { PATIENCE_IF_DOWN };
-        Self {
-            waiting: found.iter().map(|it| (patience(it), it.network)).collect(),
-            first_sync: None,
-        }
+impl EarlyFetches {
+    pub(super) fn new(found: &[ExistingNetwork]) -> Self {
+        let delay = |it: &ExistingNetwork| if it.is_served { DELAY_IF_UP } else { DELAY_IF_DOWN };
+        Self { waiting: found.iter().map(|it| (delay(it), it.network)).collect(), first_sync: None }
     }
 
     pub(super) fn sync_started(&mut self, now: Instant) {

@@ -1,36 +1,36 @@
-//! Whose turn it is: many networks at once, but never one network twice.
+//! The queue of networks that need work. Many networks run at once, but each has one job at a time.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::num::NonZeroUsize;
+use std::time::Instant;
 
 use neutron_types::NetworkId;
-use tokio::time::Instant;
 
-/// The driver sets up this many networks at once, and the rest wait in order of arrival. A
-/// backlog waits here instead, where a network that an event names can overtake it.
+/// The driver sets up this many networks at once, and makes the rest wait in order of arrival. A
+/// backlog waits in this queue instead, where a network that an event names can overtake it.
 pub(crate) const BACKLOG_WINDOW: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Priority {
     /// An event named the network.
     Event,
-    /// A sync or a timer did.
+    /// A sync or a timer named the network.
     Backlog,
 }
 
-pub(super) struct Turns {
+pub(super) struct WorkQueue {
     limit: Option<NonZeroUsize>,
     /// By priority and then by arrival.
     queue: BTreeMap<(Priority, u64), NetworkId>,
     places: HashMap<NetworkId, (Priority, u64)>,
     arrivals: u64,
     running: HashMap<NetworkId, Priority>,
-    /// The backlog's turns that are with the driver.
+    /// The backlog's networks whose running job is a call to the driver.
     window: HashSet<NetworkId>,
     timers: BTreeSet<(Instant, NetworkId)>,
 }
 
-impl Turns {
+impl WorkQueue {
     pub(super) fn new(limit: Option<NonZeroUsize>) -> Self {
         Self {
             limit,
@@ -43,7 +43,7 @@ impl Turns {
         }
     }
 
-    /// Asks for a turn. Requests for one network merge, at the best of their priorities.
+    /// Queues a network. Requests for one network merge, at the best of their priorities.
     pub(super) fn request(&mut self, network: NetworkId, priority: Priority) {
         if let Some(running) = self.running.get_mut(&network) {
             *running = priority.min(*running);
@@ -60,7 +60,7 @@ impl Turns {
         self.timers.insert((time, network));
     }
 
-    /// Starts the next turn, which lasts until [`end`](Self::end).
+    /// Takes the next network, which counts as running until [`end`](Self::end).
     pub(super) fn begin(&mut self, now: Instant) -> Option<NetworkId> {
         while let Some(&(time, network)) = self.timers.first()
             && time <= now
@@ -77,14 +77,14 @@ impl Turns {
         Some(network)
     }
 
-    /// Notes that a running turn is spent with the driver.
-    pub(super) fn spend_on_host(&mut self, network: NetworkId) {
+    /// Notes that a network's running job is a call to the driver.
+    pub(super) fn mark_in_driver(&mut self, network: NetworkId) {
         if self.running.get(&network) == Some(&Priority::Backlog) {
             self.window.insert(network);
         }
     }
 
-    /// Ends a turn, and returns the priority for the next one.
+    /// Ends a network's job, and returns the priority for its next job.
     pub(super) fn end(&mut self, network: NetworkId) -> Priority {
         self.window.remove(&network);
         self.running.remove(&network).unwrap_or(Priority::Backlog)
@@ -97,7 +97,7 @@ impl Turns {
         self.timers.first().map(|&(time, _)| time)
     }
 
-    /// How many networks are having a turn or waiting for one.
+    /// How many networks are running or queued.
     pub(super) fn busy(&self) -> usize {
         self.queue.len() + self.running.len()
     }
