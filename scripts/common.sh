@@ -36,9 +36,10 @@ cargo_test=(cargo test --locked --workspace --features neutron-lab/lab)
 
 # Builds the tests and runs them beside one controller. Arguments go to `cargo test`.
 test_in_lab() {
-    build --bins --tests --features neutron-lab/lab
-    # This also builds the examples, which some tests run.
-    "${cargo_test[@]}" --no-run
+    # Some tests run the examples.
+    build --bins --examples --features neutron-lab/lab
+    # Cargo refuses `--no-run` for documentation tests.
+    [[ " $* " == *" --doc "* ]] || "${cargo_test[@]}" --no-run "$@"
     if [[ " $* " != *" --test"[\ =]* || $* == *packaging* ]]; then package_for_tests; fi
 
     # Lab tests mostly wait, so more of them run at once than there are cores. Past a few, though,
