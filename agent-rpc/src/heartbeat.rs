@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use net_support::Backoff;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -9,13 +10,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use crate::resources::ResourceVersions;
-use crate::retry::{LogThrottle, pause_after};
+use crate::throttle::LogThrottle;
 use crate::{AgentState, AgentStatus, StateClient, Transport};
 
 /// A busy server needs this long, however short the interval.
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(10);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
-/// Most obstacles pass sooner, as a reconnect does.
+const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
+/// Most obstacles, such as a reconnect, end within this time.
 const OBSTACLE_GRACE: Duration = Duration::from_secs(30);
 
 /// News from a [`Heartbeat`].
@@ -24,8 +25,8 @@ const OBSTACLE_GRACE: Duration = Duration::from_secs(30);
 pub enum HeartbeatEvent {
     /// The first report was accepted. Only now are ports bound, or networks scheduled, here.
     Registered,
-    /// Since then the server had given the agent up for dead, or its record had been deleted.
-    /// Or it may have, and said so in a reply that never came.
+    /// The server had marked the agent as dead, or the agent's record had been deleted. This also
+    /// comes when a reply that may have said `revived` was lost.
     /// The agent should resynchronize.
     Revived,
 }
@@ -48,7 +49,7 @@ pub struct Heartbeat {
 struct Input {
     state: AgentState,
     paused: bool,
-    /// What keeps the agent from its work, and since when something has.
+    /// What keeps the agent from its work, and when the first of the present obstacles began.
     obstacle: Option<(String, Instant)>,
 }
 
@@ -151,8 +152,8 @@ async fn beat(
         let fault = match client.report(&state).await {
             Ok(Some(status)) => {
                 failure.send_replace(None);
-                // The server says `revived` only once. It is patient for over two intervals.
-                let is_doubtful = has_lost_reply && accepted.elapsed() > 2 * interval;
+                // The server says `revived` only once, and only after over two silent intervals.
+                let may_have_revived = has_lost_reply && accepted.elapsed() > 2 * interval;
                 (accepted, has_lost_reply) = (sent, false);
                 if !registered {
                     info!("registered with the server as {} on {}", state.agent_type, state.host);
@@ -161,7 +162,7 @@ async fn beat(
                 } else if failures > 0 {
                     info!("the server takes state reports again");
                 }
-                if !registered || status != AgentStatus::Alive || is_doubtful {
+                if !registered || status != AgentStatus::Alive || may_have_revived {
                     events.send_modify(|count| *count += 1);
                 }
                 if interval.is_zero() {
@@ -185,6 +186,6 @@ async fn beat(
         }
         failure.send_replace(Some(fault));
         failures = failures.saturating_add(1);
-        sleep(pause_after(failures, LONGEST_RETRY)).await;
+        sleep(RETRY.delay(failures)).await;
     }
 }

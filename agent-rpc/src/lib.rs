@@ -1,33 +1,54 @@
-#![doc = include_str!("../README.md")]
+#![cfg_attr(feature = "neutron", doc = include_str!("../README.md"))]
+#![cfg_attr(
+    not(feature = "neutron"),
+    doc = "oslo.messaging over RabbitMQ. Start with [`Transport`] and [`notifications`]."
+)]
 
-pub mod api;
-pub mod cache;
-pub mod dhcp;
+mod context;
 mod error;
-mod heartbeat;
-mod lenient;
-pub mod notify;
-pub mod plugin;
-pub mod resources;
-mod retry;
 mod settings;
-mod state;
+mod throttle;
 mod transport;
 mod version;
 
-pub use cache::ResourceCache;
-pub use dhcp::{DhcpClient, DhcpEvent};
+pub use context::RequestContext;
 pub use error::{Error, RemoteError};
-pub use heartbeat::{Heartbeat, HeartbeatEvent};
-pub use lenient::{Listing, Malformed};
-pub use neutron_types;
-pub use plugin::PluginClient;
 pub use settings::{LoginMethod, RabbitOptions, Settings, SettingsError, TransportUrl};
-pub use state::{AgentState, AgentStatus, StateClient};
-#[cfg(any(fuzzing, feature = "internals"))]
+#[cfg(all(feature = "neutron", any(fuzzing, feature = "internals")))]
 #[doc(hidden)]
 pub use transport::fuzzing;
 pub use transport::{
     ConnectionState, Endpoint, Event, Request, Source, Subscription, Target, Transport,
+    notifications,
 };
 pub use version::Version;
+
+#[cfg(feature = "neutron")]
+pub mod api;
+#[cfg(feature = "neutron")]
+pub mod cache;
+#[cfg(feature = "neutron")]
+pub mod dhcp;
+#[cfg(feature = "neutron")]
+mod heartbeat;
+#[cfg(feature = "neutron")]
+mod lenient;
+#[cfg(feature = "neutron")]
+pub mod notify;
+#[cfg(feature = "neutron")]
+pub mod plugin;
+#[cfg(feature = "neutron")]
+pub mod resources;
+#[cfg(feature = "neutron")]
+mod state;
+
+#[cfg(feature = "neutron")]
+pub use {
+    cache::ResourceCache,
+    dhcp::{DhcpClient, DhcpEvent},
+    heartbeat::{Heartbeat, HeartbeatEvent},
+    lenient::{Listing, Malformed},
+    neutron_types,
+    plugin::PluginClient,
+    state::{AgentState, AgentStatus, StateClient},
+};

@@ -64,7 +64,7 @@ pub enum AgentStatus {
     New,
     /// That it was alive.
     Alive,
-    /// It had given it up for dead, and may have moved its work elsewhere.
+    /// The server had marked the agent as dead, and may have moved the agent's work elsewhere.
     Revived,
 }
 

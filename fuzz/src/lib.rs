@@ -28,6 +28,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("openflow_bytes", openflow::bytes),
     ("openflow_text", openflow::text),
     ("oslo_envelopes", oslo::envelopes),
+    ("oslo_notifications", oslo::notifications),
     ("oslo_objects", oslo::objects),
     ("ovsdb", ovsdb::frames),
     ("state_files", state::files),

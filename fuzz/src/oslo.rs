@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use agent_rpc::notifications::Format;
 use agent_rpc::notify::{DvrMac, Notification};
 use agent_rpc::plugin::classic::{Device, Devices, SecurityGroupInfo};
 use agent_rpc::plugin::{DeviceListReply, DvrSubnet, Filter, TunnelEndpoint};
 use agent_rpc::resources::{Membership, Port, Resource};
-use agent_rpc::{Listing, ResourceCache, api, fuzzing};
+use agent_rpc::{Listing, RequestContext, ResourceCache, api, fuzzing};
 use neutron_types::{PortId, TrunkId};
 use serde_json::value::RawValue;
 use serde_json::{from_str, json};
@@ -22,12 +23,45 @@ pub(crate) fn envelopes(input: &[u8]) -> bool {
         let again = fuzzing::open_request(&fuzzing::seal_request(method, args).unwrap());
         assert_eq!(again.ok().map(plain), request.clone().map(plain));
     }
+    if let Ok(context) = fuzzing::open_context(input).map_err(crate::assert_one_line) {
+        let again = fuzzing::open_context(&fuzzing::seal_context(&context).unwrap()).unwrap();
+        assert_same_identity(&again, &context);
+        assert_eq!(again.auth_token(), context.auth_token());
+    }
     let reply = fuzzing::open_reply(input);
     if let Ok(Some(reply)) = &reply {
         let again = fuzzing::open_reply(&fuzzing::seal_reply(&reply.0, &reply.1).unwrap());
         assert_eq!(again.unwrap().map(plain), Some(plain(reply.clone())));
     }
     request.is_some() || reply.is_ok()
+}
+
+/// A notification that can be read can be sent on in either format, and then reads alike, but for
+/// the secrets in its context.
+pub(crate) fn notifications(input: &[u8]) -> bool {
+    [Format::V1, Format::V2].into_iter().all(|format| {
+        let Ok(first) = fuzzing::relay_notification(input, format).map_err(crate::assert_one_line)
+        else {
+            return false;
+        };
+        let second = fuzzing::relay_notification(&first.body, format).unwrap();
+        assert_eq!(second.fields, first.fields);
+        assert_same_identity(&second.context, &first.context);
+        assert_eq!(second.context.get("auth_token"), None);
+        // Times are written in whole microseconds.
+        if let (Some(first), Some(second)) = (first.timestamp, second.timestamp) {
+            assert_eq!(first.duration_since(second).unwrap().as_micros(), 0);
+        }
+        true
+    })
+}
+
+/// Whole contexts are not compared, as a floating-point number may change in its last digit.
+fn assert_same_identity(a: &RequestContext, b: &RequestContext) {
+    let ids = [RequestContext::request_id, RequestContext::user_id, RequestContext::project_id];
+    assert!(ids.iter().all(|id| id(a) == id(b)));
+    assert!(a.roles().eq(b.roles()) && a.is_admin() == b.is_admin());
+    assert!(!format!("{a:?}").contains('\n'));
 }
 
 /// Each line is one of these:

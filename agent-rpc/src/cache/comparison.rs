@@ -1,7 +1,8 @@
-//! Finding what no push has told of, for far less than it costs to pull everything again.
+//! Finding changes that no push reported, for far less than the cost of pulling everything again.
 //!
-//! The server is asked only for revisions, and for the addresses that rules name. What differs is
-//! pulled as usual. It counts as missed only if that pull changes something, since not every new
+//! The server is asked only for revisions, and for the addresses that rules name. An object that
+//! differs is pulled as usual. A change counts as missed only if that pull alters the cache,
+//! since not every new
 //! revision is pushed, or matters.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -32,7 +33,7 @@ pub struct Comparison {
     /// The objects whose revisions are wanted.
     pub(crate) filters: Vec<Filter>,
     /// Ports whose groups, together, name every remote that the cache follows.
-    pub(crate) witnesses: Vec<PortId>,
+    pub(crate) sample_ports: Vec<PortId>,
     /// Each remote's addresses, when the question was made.
     remotes: HashMap<Subject, BTreeSet<IpNet>>,
 }
@@ -76,10 +77,10 @@ impl fmt::Display for Subject {
     }
 }
 
-/// What comparisons have cast doubt on, and what pulls have then shown to have been missed.
+/// The subjects that differed in the last comparison, and those that a pull has then changed.
 #[derive(Debug, Default)]
-pub(super) struct Findings {
-    suspects: HashSet<Subject>,
+pub(super) struct ComparisonState {
+    mismatches: HashSet<Subject>,
     missed: Vec<Subject>,
 }
 
@@ -91,7 +92,7 @@ impl ResourceCache {
             Filter::SecurityGroups(self.groups.known()),
             Filter::AddressGroups(self.address_groups.known()),
         ];
-        let (mut witnesses, mut remotes) = (Vec::new(), HashMap::new());
+        let (mut sample_ports, mut remotes) = (Vec::new(), HashMap::new());
         if depth == Depth::Whole {
             filters.push(Filter::Networks(self.networks.known()));
             filters.push(Filter::QosPolicies(self.qos_policies.known()));
@@ -103,10 +104,10 @@ impl ResourceCache {
                 for remote in rules.filter_map(remote_of) {
                     remotes.entry(remote).or_insert_with(|| self.addresses_of(remote));
                 }
-                witnesses.extend((remotes.len() > before).then_some(port.id));
+                sample_ports.extend((remotes.len() > before).then_some(port.id));
             }
         }
-        Comparison { depth, filters, witnesses, remotes }
+        Comparison { depth, filters, sample_ports, remotes }
     }
 
     /// Has whatever differs pulled again.
@@ -124,33 +125,33 @@ impl ResourceCache {
             let theirs = summary.addresses.get(&self.revision_of(remote).0);
             differs(before, &self.addresses_of(remote), theirs)
         });
-        self.findings.suspects = outdated.chain(remotes.map(|(&remote, _)| remote)).collect();
+        self.compared.mismatches = outdated.chain(remotes.map(|(&remote, _)| remote)).collect();
 
         let now = self.clock.tick();
-        for subject in self.findings.suspects.clone() {
+        for subject in self.compared.mismatches.clone() {
             match subject {
-                Subject::Object(id) => self.doubt(id),
-                Subject::Members(id) => self.members.tracker.doubt(id, now),
+                Subject::Object(id) => self.mark_stale(id),
+                Subject::Members(id) => self.members.tracker.mark_stale(id, now),
             }
         }
     }
 
     /// What comparisons have shown to have changed with no push, since the last time.
     pub fn take_missed(&mut self) -> Vec<Subject> {
-        std::mem::take(&mut self.findings.missed)
+        std::mem::take(&mut self.compared.missed)
     }
 
-    /// Notes which suspects are changed by `apply`, which takes in the answer to a pull.
-    pub(super) fn watching_suspects(&mut self, filter: &Filter, apply: impl FnOnce(&mut Self)) {
-        let mut suspects = subjects(filter);
-        suspects.retain(|subject| self.findings.suspects.remove(subject));
-        if suspects.is_empty() {
+    /// Notes which mismatches are changed by `apply`, which takes in the answer to a pull.
+    pub(super) fn noting_missed(&mut self, filter: &Filter, apply: impl FnOnce(&mut Self)) {
+        let mut mismatches = subjects(filter);
+        mismatches.retain(|subject| self.compared.mismatches.remove(subject));
+        if mismatches.is_empty() {
             return apply(self);
         }
         let earlier = self.take_dirty();
         apply(self);
         let caused = self.take_dirty();
-        self.findings.missed.extend(suspects.into_iter().filter(|&it| is_among(it, &caused)));
+        self.compared.missed.extend(mismatches.into_iter().filter(|&it| is_among(it, &caused)));
         for changes in [earlier, caused] {
             self.ports.dirty.extend(changes.ports);
             self.networks.dirty.extend(changes.networks);

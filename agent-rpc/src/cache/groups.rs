@@ -7,7 +7,7 @@
 use neutron_types::{RuleId, SecurityGroupId};
 
 use super::ResourceCache;
-use super::clock::Moment;
+use super::clock::Tick;
 use crate::resources::{Rule, SecurityGroup};
 
 impl ResourceCache {
@@ -19,9 +19,9 @@ impl ResourceCache {
         }
         match held {
             Some(held) => self.store_group(SecurityGroup { revision, stateful, ..held.clone() }),
-            // Rules newer than this push may have gone by unwanted, so it cannot stand in for
-            // a pull. Nor is it known to be older than a pull that is under way.
-            None => self.groups.tracker.doubt(id, self.clock.now()),
+            // Rules newer than this push may have been dropped as unwanted, so the push cannot replace
+            // a pull. The push may also be newer than a pull that is under way.
+            None => self.groups.tracker.mark_stale(id, self.clock.now()),
         }
         self.rules_pushed(id, rules);
     }
@@ -32,7 +32,7 @@ impl ResourceCache {
         }
         rules.retain(|rule| self.is_alive(rule));
         if self.groups.tracker.is_outstanding(id) {
-            merge(self.early_rules.entry(id).or_default(), &rules);
+            merge(self.rules_during_pull.entry(id).or_default(), &rules);
         }
         if let Some(mut group) = self.groups.get(id).cloned() {
             merge(&mut group.rules, &rules);
@@ -55,10 +55,10 @@ impl ResourceCache {
         &mut self,
         ids: &[SecurityGroupId],
         groups: Vec<SecurityGroup>,
-        asked: Moment,
+        asked: Tick,
     ) {
         for (id, pulled) in self.groups.match_answer(ids, groups, asked, &self.clock) {
-            let early = self.early_rules.remove(&id).unwrap_or_default();
+            let early = self.rules_during_pull.remove(&id).unwrap_or_default();
             let Some(mut group) = pulled else {
                 let replaced = self.groups.store(id, None);
                 self.group_replaced(replaced);
@@ -71,7 +71,7 @@ impl ResourceCache {
             merge(&mut group.rules, &early);
             self.store_group(group);
             if !self.clock.remembers_since(asked) {
-                self.groups.tracker.distrust(id, self.clock.now());
+                self.groups.tracker.reject_answer(id, self.clock.now());
             }
         }
     }
@@ -81,13 +81,13 @@ impl ResourceCache {
         ![rule.id.as_u128()].into_iter().chain(remote).any(|id| self.clock.is_deleted(id))
     }
 
-    fn remove_rules(&mut self, doomed: impl Fn(&Rule) -> bool) {
-        for rules in self.early_rules.values_mut() {
-            rules.retain(|rule| !doomed(rule));
+    fn remove_rules(&mut self, is_removed: impl Fn(&Rule) -> bool) {
+        for rules in self.rules_during_pull.values_mut() {
+            rules.retain(|rule| !is_removed(rule));
         }
-        let affected = self.groups.values().filter(|group| group.rules.iter().any(&doomed));
+        let affected = self.groups.values().filter(|group| group.rules.iter().any(&is_removed));
         for mut group in affected.cloned().collect::<Vec<_>>() {
-            group.rules.retain(|rule| !doomed(rule));
+            group.rules.retain(|rule| !is_removed(rule));
             self.store_group(group);
         }
     }

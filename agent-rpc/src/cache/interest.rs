@@ -31,7 +31,7 @@ impl ResourceCache {
         self.set_local(id, concerns_host);
     }
 
-    /// A port that concerns this host is wanted for that alone, whether or not it is watched.
+    /// A port that concerns this host is wanted, even if the port is not watched.
     pub(super) fn set_local(&mut self, id: PortId, local: bool) {
         if local && self.local.insert(id) {
             self.ports.tracker.hold(id, self.clock.now());
@@ -53,7 +53,7 @@ impl ResourceCache {
             let group = self.groups.release(id);
             self.group_dropped(group);
             if !self.groups.tracker.wants(id) {
-                self.early_rules.remove(&id);
+                self.rules_during_pull.remove(&id);
             }
         }
         if let Some(policy) = port.qos_policy_id {
@@ -147,7 +147,7 @@ impl ResourceCache {
         self.incomplete = incomplete;
     }
 
-    /// Does the same where only ports have changed, at no cost for the others.
+    /// Reviews the completeness of the dirty ports alone, for when only ports have changed.
     pub(super) fn review_changed_ports(&mut self) {
         for &id in &self.ports.dirty {
             match self.ports.get(id).is_some() && !self.is_complete(id) {

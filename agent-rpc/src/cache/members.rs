@@ -4,17 +4,17 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use neutron_types::{PortId, SecurityGroupId};
 
-use super::clock::{Clock, Moment};
+use super::clock::{Clock, Tick};
 use super::tracker::Tracker;
 use crate::resources::{Member, Membership};
 
 #[derive(Debug)]
 struct Entry {
     member: Member,
-    /// All of its groups, so that it is in place when another of them becomes wanted.
+    /// All of the port's groups, so that the port is already listed when another group becomes wanted.
     groups: Box<[SecurityGroupId]>,
     revision: u64,
-    heard: Moment,
+    heard: Tick,
 }
 
 /// Holds each port that is in a wanted group, once.
@@ -47,7 +47,7 @@ impl Members {
         ports.filter_map(|&port| Some((port, &self.ports.get(&port)?.member)))
     }
 
-    pub(super) fn hold(&mut self, group: SecurityGroupId, now: Moment) {
+    pub(super) fn hold(&mut self, group: SecurityGroupId, now: Tick) {
         if self.tracker.hold(group, now) {
             let held = self.ports.iter().filter(|(_, entry)| entry.groups.contains(&group));
             let ports: BTreeSet<PortId> = held.map(|(&port, _)| port).collect();
@@ -68,8 +68,8 @@ impl Members {
         }
     }
 
-    /// Takes news of a port, unless something newer is held.
-    pub(super) fn observe(&mut self, port: &Membership, now: Moment) {
+    /// Records a port's membership, unless a newer revision is cached.
+    pub(super) fn observe(&mut self, port: &Membership, now: Tick) {
         if self.ports.get(&port.id).is_some_and(|held| held.revision > port.revision) {
             return;
         }
@@ -91,7 +91,7 @@ impl Members {
         &mut self,
         groups: &[SecurityGroupId],
         ports: &[Membership],
-        asked: Moment,
+        asked: Tick,
         clock: &Clock,
     ) {
         let now = clock.now();
@@ -99,12 +99,12 @@ impl Members {
         if groups.is_empty() {
             return;
         }
-        let mut trustworthy = clock.remembers_since(asked);
+        let mut is_consistent = clock.remembers_since(asked);
         for port in ports {
             let id = port.id.as_u128();
             let held = self.ports.get(&port.id).is_some_and(|held| held.revision > port.revision);
-            trustworthy &= held || !clock.shows_lag(id, port.revision, asked);
-            let overtaken = clock.sighting(id).is_some_and(|push| {
+            is_consistent &= held || !clock.shows_lag(id, port.revision, asked);
+            let overtaken = clock.last_push(id).is_some_and(|push| {
                 push.revision > port.revision || (push.revision == port.revision && push.at > asked)
             });
             if !overtaken {
@@ -122,8 +122,8 @@ impl Members {
             for port in gone {
                 self.leave(group, port);
             }
-            if !trustworthy {
-                self.tracker.distrust(group, now);
+            if !is_consistent {
+                self.tracker.reject_answer(group, now);
             }
         }
     }

@@ -4,8 +4,8 @@
 //! that it asks for, and reads what changed; `examples/watch_host.rs` is the whole loop.
 //!
 //! It keeps the ports that are watched or that concern its host, and whatever their wiring and
-//! filtering need. Every other push is dropped, but for its revision: the last 7,168 objects
-//! pushed, at least, are remembered so that an older push which comes late is known for one.
+//! filtering need. Of any other push it keeps only the revision. The revisions of at least the last
+//! 7,168 objects pushed are remembered, so that a push which arrives late is recognized as old.
 
 mod clock;
 mod comparison;
@@ -24,7 +24,7 @@ use std::mem::take;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
 
 use self::clock::{Clock, DELETED};
-use self::comparison::Findings;
+use self::comparison::ComparisonState;
 pub use self::comparison::{Comparison, Depth, Subject, Summary};
 use self::members::Members;
 pub use self::pulls::{PullRequest, Pulled};
@@ -93,15 +93,15 @@ pub struct ResourceCache {
     ports: Table<Port>,
     networks: Table<Network>,
     groups: Table<SecurityGroup>,
-    /// Rules pushed while a pull of their group was outstanding. Its answer may lack them.
-    early_rules: HashMap<SecurityGroupId, Vec<Rule>>,
+    /// Rules pushed while a pull of their group was outstanding. The pull's answer may lack these rules.
+    rules_during_pull: HashMap<SecurityGroupId, Vec<Rule>>,
     members: Members,
     address_groups: Table<AddressGroup>,
     qos_policies: Table<QosPolicy>,
     /// The ports that were found but not complete when changes were last taken.
     incomplete: BTreeSet<PortId>,
     review_due: bool,
-    findings: Findings,
+    compared: ComparisonState,
 }
 
 impl ResourceCache {
@@ -117,13 +117,13 @@ impl ResourceCache {
             ports: Table::new(200),
             networks: Table::new(200),
             groups: Table::new(50),
-            early_rules: HashMap::new(),
+            rules_during_pull: HashMap::new(),
             members: Members::new(8),
             address_groups: Table::new(50),
             qos_policies: Table::new(50),
             incomplete: BTreeSet::new(),
             review_due: false,
-            findings: Findings::default(),
+            compared: ComparisonState::default(),
         }
     }
 
@@ -150,14 +150,14 @@ impl ResourceCache {
     pub fn watch_port(&mut self, id: PortId) {
         if self.watched.insert(id) {
             self.ports.tracker.hold(id, self.clock.tick());
-            // A port is plugged after it is bound, so the push that said so is late, or lost.
+            // A port is plugged after it is bound, so the push of the binding is late or lost.
             if self.port(id).found().is_some_and(|port| port.levels.is_empty()) {
-                self.ports.tracker.doubt(id, self.clock.now());
+                self.ports.tracker.mark_stale(id, self.clock.now());
             }
         }
     }
 
-    /// Ends that. The port is still kept for as long as it concerns this host.
+    /// Stops watching a port. A port that concerns this host is still kept.
     pub fn unwatch_port(&mut self, id: PortId) {
         if self.watched.remove(&id) {
             self.release_port(id);
@@ -168,8 +168,8 @@ impl ResourceCache {
     /// give the old data until the answers come. Requests under way no longer count.
     pub fn invalidate(&mut self) {
         let now = self.clock.tick();
-        self.early_rules.clear();
-        self.findings = Findings::default();
+        self.rules_during_pull.clear();
+        self.compared = ComparisonState::default();
         self.ports.tracker.invalidate(now);
         self.networks.tracker.invalidate(now);
         self.groups.tracker.invalidate(now);
@@ -221,7 +221,7 @@ impl ResourceCache {
         self.members.observe(&(&port).into(), now);
         if !self.ports.tracker.wants(port.id) {
             self.set_local(port.id, port.concerns(&self.host));
-            self.ports.tracker.excuse(port.id);
+            self.ports.tracker.cancel_pull(port.id);
         }
         let replaced = self.ports.push(port.id, Some(port), now);
         self.port_replaced(replaced);
@@ -253,23 +253,23 @@ impl ResourceCache {
         }
     }
 
-    /// What is held may be out of date, so it is pulled again. A member or a rule that cannot
-    /// be read allows nothing.
+    /// The cached object may be out of date, so the object is pulled again. A member or a rule that
+    /// cannot be read allows no traffic.
     fn unreadable(&mut self, id: ResourceId) {
         if let ResourceId::Port(id) = id {
             self.members.forget(id);
         }
-        self.doubt(id);
+        self.mark_stale(id);
     }
 
-    fn doubt(&mut self, id: ResourceId) {
+    fn mark_stale(&mut self, id: ResourceId) {
         let now = self.clock.now();
         match id {
-            ResourceId::Port(id) => self.ports.tracker.doubt(id, now),
-            ResourceId::Network(id) => self.networks.tracker.doubt(id, now),
-            ResourceId::SecurityGroup(id) => self.groups.tracker.doubt(id, now),
-            ResourceId::AddressGroup(id) => self.address_groups.tracker.doubt(id, now),
-            ResourceId::QosPolicy(id) => self.qos_policies.tracker.doubt(id, now),
+            ResourceId::Port(id) => self.ports.tracker.mark_stale(id, now),
+            ResourceId::Network(id) => self.networks.tracker.mark_stale(id, now),
+            ResourceId::SecurityGroup(id) => self.groups.tracker.mark_stale(id, now),
+            ResourceId::AddressGroup(id) => self.address_groups.tracker.mark_stale(id, now),
+            ResourceId::QosPolicy(id) => self.qos_policies.tracker.mark_stale(id, now),
             ResourceId::Rule(_) | ResourceId::Trunk(_) | ResourceId::SubPort(..) => {}
         }
     }
@@ -303,7 +303,7 @@ impl ResourceCache {
     /// its groups and all that their rules name. A port that is absent is complete.
     ///
     /// [`Self::invalidate`] leaves this true. A new group or rule makes it false again until
-    /// what that names has been pulled.
+    /// the members and address groups that the new rules name have been pulled.
     pub fn is_complete(&self, port: PortId) -> bool {
         self.is_complete_given(port, |group| self.is_group_complete(group))
     }
@@ -323,12 +323,12 @@ impl ResourceCache {
         self.ports.lookup(id)
     }
 
-    /// All such ports, in no order.
+    /// All cached ports, in no order.
     pub fn ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.values()
     }
 
-    /// The network of such a port.
+    /// The network of a cached port.
     pub fn network(&self, id: NetworkId) -> Lookup<&Network> {
         self.networks.lookup(id)
     }
@@ -342,17 +342,17 @@ impl ResourceCache {
         Some(current.find(|segment| segment.id == bound.id).unwrap_or(bound))
     }
 
-    /// A group of such a port, with its rules.
+    /// A security group of a cached port, with its rules.
     pub fn security_group(&self, id: SecurityGroupId) -> Lookup<&SecurityGroup> {
         self.groups.lookup(id)
     }
 
-    /// The members heard of so far, by id, of a group that such a rule names.
+    /// The members heard of so far, by id, of a group that a cached rule names.
     pub fn members(&self, group: SecurityGroupId) -> impl Iterator<Item = (PortId, &Member)> {
         self.members.of(group)
     }
 
-    /// Whether such a group's members have been pulled and are being followed.
+    /// Whether a remote group's members have been pulled and are being followed.
     /// [`Self::invalidate`] leaves this true.
     pub fn has_members(&self, group: SecurityGroupId) -> bool {
         self.members.tracker.knows(group)
@@ -363,12 +363,12 @@ impl ResourceCache {
         self.members.get(group, port)
     }
 
-    /// An address group that such a rule names.
+    /// An address group that a cached rule names.
     pub fn address_group(&self, id: AddressGroupId) -> Lookup<&AddressGroup> {
         self.address_groups.lookup(id)
     }
 
-    /// The QoS policy of such a port or network.
+    /// The QoS policy of a cached port or network.
     pub fn qos_policy(&self, id: QosPolicyId) -> Lookup<&QosPolicy> {
         self.qos_policies.lookup(id)
     }

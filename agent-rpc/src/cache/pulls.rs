@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use super::ResourceCache;
-use super::clock::{Clock, Moment};
+use super::clock::{Clock, Tick};
 use super::table::{Replaced, Revised, Table};
 use super::tracker::{Batch, Tracker};
 use crate::Error;
@@ -19,7 +19,7 @@ pub type Pulled = Vec<Resource>;
 #[must_use = "the cache waits until a request is handed back to `apply_pull`"]
 pub struct PullRequest {
     filter: Filter,
-    asked: Moment,
+    asked: Tick,
     pause: Duration,
 }
 
@@ -68,12 +68,12 @@ impl ResourceCache {
         self.clock.tick();
         self.review_due = true;
         match outcome {
-            Ok(pulled) => self.watching_suspects(&filter, |it| it.pulled(&filter, pulled, asked)),
+            Ok(pulled) => self.noting_missed(&filter, |it| it.pulled(&filter, pulled, asked)),
             Err(error) => self.pull_failed(&filter, asked, &error),
         }
     }
 
-    fn pulled(&mut self, filter: &Filter, pulled: Pulled, asked: Moment) {
+    fn pulled(&mut self, filter: &Filter, pulled: Pulled, asked: Tick) {
         let clock = &self.clock;
         match filter {
             Filter::Ports(ids) => {
@@ -110,18 +110,23 @@ impl ResourceCache {
         }
     }
 
-    fn pull_failed(&mut self, filter: &Filter, asked: Moment, error: &Error) {
-        let blame = !matches!(error, Error::Unavailable(_) | Error::Broker(_) | Error::NoServer(_));
+    fn pull_failed(&mut self, filter: &Filter, asked: Tick, error: &Error) {
+        let may_be_bad_key =
+            !matches!(error, Error::Unavailable(_) | Error::Broker(_) | Error::NoServer(_));
         let now = self.clock.now();
         match filter {
-            Filter::Ports(ids) => self.ports.tracker.failed(ids, asked, now, blame),
-            Filter::Networks(ids) => self.networks.tracker.failed(ids, asked, now, blame),
-            Filter::SecurityGroups(ids) => self.groups.tracker.failed(ids, asked, now, blame),
-            Filter::Members(ids) => self.members.tracker.failed(ids, asked, now, blame),
-            Filter::AddressGroups(ids) => {
-                self.address_groups.tracker.failed(ids, asked, now, blame)
+            Filter::Ports(ids) => self.ports.tracker.failed(ids, asked, now, may_be_bad_key),
+            Filter::Networks(ids) => self.networks.tracker.failed(ids, asked, now, may_be_bad_key),
+            Filter::SecurityGroups(ids) => {
+                self.groups.tracker.failed(ids, asked, now, may_be_bad_key)
             }
-            Filter::QosPolicies(ids) => self.qos_policies.tracker.failed(ids, asked, now, blame),
+            Filter::Members(ids) => self.members.tracker.failed(ids, asked, now, may_be_bad_key),
+            Filter::AddressGroups(ids) => {
+                self.address_groups.tracker.failed(ids, asked, now, may_be_bad_key)
+            }
+            Filter::QosPolicies(ids) => {
+                self.qos_policies.tracker.failed(ids, asked, now, may_be_bad_key)
+            }
         }
     }
 }
@@ -140,7 +145,7 @@ fn answer<V: Revised>(
     table: &mut Table<V>,
     ids: &[V::Id],
     values: impl Iterator<Item = V>,
-    asked: Moment,
+    asked: Tick,
     clock: &Clock,
 ) -> Vec<Replaced<V>> {
     let answers = table.match_answer(ids, values.collect(), asked, clock);

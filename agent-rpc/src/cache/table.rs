@@ -6,7 +6,7 @@ use std::hash::Hash;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
 
 use super::Lookup;
-use super::clock::{Clock, DELETED, Moment};
+use super::clock::{Clock, DELETED, Tick};
 use super::tracker::Tracker;
 use crate::resources::{AddressGroup, Network, Port, QosPolicy, SecurityGroup};
 
@@ -51,7 +51,7 @@ revised!(Port: PortId, Network: NetworkId, SecurityGroup: SecurityGroupId,
 struct Slot<V> {
     /// `None` is known to be absent.
     value: Option<V>,
-    pushed: Moment,
+    pushed: Tick,
 }
 
 /// A change of the value that a table holds for an id.
@@ -87,12 +87,12 @@ impl<V: Revised> Table<V> {
         self.slots.values().filter_map(|slot| slot.value.as_ref())
     }
 
-    /// The ids that the server has answered for, whether or not it has them.
+    /// The ids that the server has answered for, including the ids of absent objects.
     pub(super) fn known(&self) -> Vec<V::Id> {
         self.slots.keys().copied().collect()
     }
 
-    /// Takes away a reason to want an object. If it was the last, returns what was held.
+    /// Removes a reason to want an object. If no reason is left, drops the object and returns it.
     pub(super) fn release(&mut self, id: V::Id) -> Option<V> {
         let slot = self.tracker.release(id).then(|| self.slots.remove(&id))??;
         self.dirty.insert(id);
@@ -100,7 +100,7 @@ impl<V: Revised> Table<V> {
     }
 
     /// Takes a push that the clock has admitted. `None` is a deletion.
-    pub(super) fn push(&mut self, id: V::Id, value: Option<V>, now: Moment) -> Option<Replaced<V>> {
+    pub(super) fn push(&mut self, id: V::Id, value: Option<V>, now: Tick) -> Option<Replaced<V>> {
         let revision = value.as_ref().map_or(DELETED, V::revision);
         let held = self.get(id);
         if !self.tracker.wants(id) || held.is_some_and(|held| held.revision() > revision) {
@@ -113,18 +113,18 @@ impl<V: Revised> Table<V> {
         let replaced = self.store(id, value);
         self.slots.entry(id).and_modify(|slot| slot.pushed = now);
         if tied && replaced.is_some() {
-            self.tracker.doubt(id, now);
+            self.tracker.mark_stale(id, now);
         }
         replaced
     }
 
-    /// Ends a request that was answered, and pairs each id that the answer counts for with what
-    /// it says of it.
+    /// Ends a request that was answered, and pairs each id that waited for the request with the
+    /// pulled object, or with `None` if the server has no such object.
     pub(super) fn match_answer(
         &mut self,
         ids: &[V::Id],
         values: Vec<V>,
-        asked: Moment,
+        asked: Tick,
         clock: &Clock,
     ) -> Vec<(V::Id, Option<V>)> {
         let mut values: HashMap<V::Id, V> = values.into_iter().map(|v| (v.id(), v)).collect();
@@ -132,20 +132,15 @@ impl<V: Revised> Table<V> {
         let pair = |id| {
             let value = values.remove(&id).filter(|_| !clock.is_deleted(V::bits(id)));
             if value.as_ref().is_some_and(|v| clock.shows_lag(V::bits(id), v.revision(), asked)) {
-                self.tracker.distrust(id, clock.now());
+                self.tracker.reject_answer(id, clock.now());
             }
             (id, value)
         };
         counted.into_iter().map(pair).collect()
     }
 
-    /// Takes what a pull says of one id, unless something newer is held.
-    pub(super) fn pull(
-        &mut self,
-        id: V::Id,
-        value: Option<V>,
-        asked: Moment,
-    ) -> Option<Replaced<V>> {
+    /// Stores a pulled object, or its absence, unless a newer revision is cached.
+    pub(super) fn pull(&mut self, id: V::Id, value: Option<V>, asked: Tick) -> Option<Replaced<V>> {
         let overtaken = self.slots.get(&id).is_some_and(|slot| slot.pushed > asked);
         match (self.get(id), &value) {
             (Some(held), Some(pulled)) if held.revision() > pulled.revision() => None,
@@ -153,10 +148,10 @@ impl<V: Revised> Table<V> {
                 self.store(id, value)
             }
             // A push came while the pull was under way, and revisions do not say which is the
-            // later. If they differ, the server is asked again.
+            // later. If the two objects differ, the server is asked again.
             (held, pulled) if overtaken => {
                 if held != pulled.as_ref() {
-                    self.tracker.doubt(id, asked);
+                    self.tracker.mark_stale(id, asked);
                 }
                 None
             }
@@ -170,7 +165,7 @@ impl<V: Revised> Table<V> {
             return None;
         }
         let first = !self.slots.contains_key(&id);
-        let slot = self.slots.entry(id).or_insert(Slot { value: None, pushed: Moment::default() });
+        let slot = self.slots.entry(id).or_insert(Slot { value: None, pushed: Tick::default() });
         let mut old = std::mem::replace(&mut slot.value, value);
         if let (Some(old), Some(new)) = (&mut old, &slot.value) {
             old.set_revision(new.revision());

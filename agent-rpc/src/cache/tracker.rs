@@ -4,10 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 use std::time::Duration;
 
-use super::clock::{Clock, Moment};
-use crate::retry::pause_after;
+use net_support::Backoff;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+use super::clock::{Clock, Tick};
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
 
 /// Keys wait in three lanes, so that a new port is never behind a resync or a failing batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,11 +32,11 @@ enum Stage {
     Current,
     Waiting {
         lane: Lane,
-        since: Moment,
+        since: Tick,
     },
-    /// With `again`, the answer is already known not to be the last word.
+    /// With `again`, the key went stale after the request, and must be pulled once more.
     Asked {
-        at: Moment,
+        at: Tick,
         again: bool,
     },
 }
@@ -50,21 +51,21 @@ struct Entry {
 /// Keys to ask for in one request.
 pub(super) struct Batch<K> {
     pub(super) keys: Vec<K>,
-    pub(super) asked: Moment,
+    pub(super) asked: Tick,
     pub(super) pause: Duration,
 }
 
 #[derive(Debug)]
 pub(super) struct Tracker<K> {
     entries: HashMap<K, Entry>,
-    lanes: [BTreeSet<(Moment, K)>; 3],
-    under_way: Vec<(Moment, Lane)>,
+    lanes: [BTreeSet<(Tick, K)>; 3],
+    under_way: Vec<(Tick, Lane)>,
     batch_size: usize,
     /// Halves when a batch fails, so that one key which the server cannot answer for ends up
     /// failing alone.
     retry_size: usize,
     failures: u32,
-    /// What `failures` was before the last answer, which may yet turn out to be no good.
+    /// The value of `failures` before the last answer, for `reject_answer` to restore.
     failures_before: u32,
 }
 
@@ -104,7 +105,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
     }
 
     /// Adds a reason to want a key. Returns whether it is the first.
-    pub(super) fn hold(&mut self, key: K, now: Moment) -> bool {
+    pub(super) fn hold(&mut self, key: K, now: Tick) -> bool {
         let fresh = Entry { holders: 0, known: false, stage: Stage::Current };
         let entry = self.entries.entry(key).or_insert(fresh);
         entry.holders += 1;
@@ -115,7 +116,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         first
     }
 
-    /// Takes such a reason away. Returns whether it was the last.
+    /// Removes a reason to want a key. Returns whether no reason is left.
     pub(super) fn release(&mut self, key: K) -> bool {
         let Some(entry) = self.entries.get_mut(&key) else { return false };
         entry.holders -= 1;
@@ -133,12 +134,12 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
     }
 
     /// Calls off the pull of a key.
-    pub(super) fn excuse(&mut self, key: K) {
+    pub(super) fn cancel_pull(&mut self, key: K) {
         self.set_stage(key, Stage::Current);
     }
 
     /// Has a key pulled by a request that starts after now.
-    pub(super) fn doubt(&mut self, key: K, now: Moment) {
+    pub(super) fn mark_stale(&mut self, key: K, now: Tick) {
         match self.entries.get(&key).map(|entry| entry.stage) {
             Some(Stage::Current) => {
                 self.set_stage(key, Stage::Waiting { lane: Lane::Refresh, since: now });
@@ -148,8 +149,8 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         }
     }
 
-    /// Has every key pulled again, and disowns the requests under way.
-    pub(super) fn invalidate(&mut self, now: Moment) {
+    /// Has every key pulled again, and ignores the answers to the requests under way.
+    pub(super) fn invalidate(&mut self, now: Tick) {
         self.under_way.clear();
         (self.failures, self.retry_size) = (0, self.batch_size);
         self.lanes = Default::default();
@@ -167,7 +168,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
             busy < lane.width() && !self.lanes[lane as usize].is_empty()
         })?;
         let (size, pause) = match lane {
-            Lane::Retry => (self.retry_size, pause_after(self.failures, LONGEST_PAUSE)),
+            Lane::Retry => (self.retry_size, RETRY.delay(self.failures)),
             _ => (self.batch_size, Duration::ZERO),
         };
         let keys: Vec<K> =
@@ -180,11 +181,11 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         Some(Batch { keys, asked, pause })
     }
 
-    /// Ends a request that was answered. Returns those of its keys that the answer still counts
-    /// for, which are now known.
-    pub(super) fn answered(&mut self, keys: &[K], asked: Moment, now: Moment) -> Vec<K> {
+    /// Ends a request that was answered. Returns the keys that were still waiting for this
+    /// request, and marks those keys as known.
+    pub(super) fn answered(&mut self, keys: &[K], asked: Tick, now: Tick) -> Vec<K> {
         self.failures_before = self.failures;
-        if self.land(asked) == Some(Lane::Retry) {
+        if self.finish_request(asked) == Some(Lane::Retry) {
             (self.failures, self.retry_size) = (0, (self.retry_size * 2).min(self.batch_size));
         }
         let mut counted = Vec::new();
@@ -193,20 +194,20 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
             self.entries.entry(key).and_modify(|entry| entry.known = true);
             self.set_stage(key, Stage::Current);
             if again {
-                self.doubt(key, now);
+                self.mark_stale(key, now);
             }
             counted.push(key);
         }
         counted
     }
 
-    /// Ends a request that failed. With `blame`, one of its keys may be the cause.
-    pub(super) fn failed(&mut self, keys: &[K], asked: Moment, now: Moment, blame: bool) {
-        if self.land(asked).is_none() {
+    /// Ends a request that failed. With `may_be_bad_key`, one of its keys may be the cause.
+    pub(super) fn failed(&mut self, keys: &[K], asked: Tick, now: Tick, may_be_bad_key: bool) {
+        if self.finish_request(asked).is_none() {
             return;
         }
         self.failures = self.failures.saturating_add(1);
-        if blame {
+        if may_be_bad_key {
             self.retry_size = keys.len().div_ceil(2);
         }
         for &key in keys {
@@ -217,24 +218,24 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
     }
 
     /// Has a key of the last answer pulled again, as if that request had failed.
-    pub(super) fn distrust(&mut self, key: K, now: Moment) {
+    pub(super) fn reject_answer(&mut self, key: K, now: Tick) {
         self.failures = self.failures_before.saturating_add(1);
         self.retry(key, now);
     }
 
-    fn retry(&mut self, key: K, now: Moment) {
+    fn retry(&mut self, key: K, now: Tick) {
         self.set_stage(key, Stage::Waiting { lane: Lane::Retry, since: now });
     }
 
-    /// If a key waits for this request, whether it is to be asked for again afterwards.
-    fn awaits(&self, key: K, asked: Moment) -> Option<bool> {
+    /// `None` unless the key waits for this request. Otherwise, whether the key needs another pull.
+    fn awaits(&self, key: K, asked: Tick) -> Option<bool> {
         match self.entries.get(&key)?.stage {
             Stage::Asked { at, again } if at == asked => Some(again),
             _ => None,
         }
     }
 
-    fn land(&mut self, asked: Moment) -> Option<Lane> {
+    fn finish_request(&mut self, asked: Tick) -> Option<Lane> {
         let index = self.under_way.iter().position(|&(at, _)| at == asked)?;
         Some(self.under_way.swap_remove(index).1)
     }

@@ -15,13 +15,13 @@ use crate::lenient::{parse_prefix, readable};
 use crate::resources::{EtherType, ResourceType};
 use crate::{Error, Listing, api};
 
-/// How far back "recent" goes. It leaves the clocks minutes to differ by.
+/// How far back "recent" goes. The host's and the server's clocks may differ by minutes.
 const RECENT: Duration = Duration::from_secs(300);
 /// How long a push may be on its way without its change seeming to have been missed.
 const PUSH_DELAY: Duration = Duration::from_secs(5);
 const IDS_PER_CALL: usize = 500;
 /// The server lists every rule again for each port.
-const WITNESSES_PER_CALL: usize = 20;
+const SAMPLE_PORTS_PER_CALL: usize = 20;
 
 #[derive(Deserialize)]
 struct Revision {
@@ -40,12 +40,12 @@ struct GroupInfo {
     sg_member_ips: HashMap<Uuid, BTreeMap<EtherType, Addresses>>,
 }
 
-/// Each comes with a MAC address.
+/// The server pairs each address with a MAC address, which is not used.
 #[derive(Deserialize)]
 struct Addresses(#[serde(deserialize_with = "readable")] Vec<(String, IgnoredAny)>);
 
 impl PluginClient {
-    /// Puts a cache's question, one call at a time. It changes nothing on the server.
+    /// Fetches the revisions and addresses for a comparison, one call at a time. It changes nothing on the server.
     ///
     /// It returns 5 s after the last answer, so that the pushes on their way have arrived.
     pub async fn compare(&self, comparison: &Comparison) -> Result<Summary, Error> {
@@ -55,7 +55,7 @@ impl PluginClient {
             let entry = |it: Revision| (it.id.as_u128(), it.revision_number.unwrap_or_default());
             summary.revisions.extend(revisions.map(entry));
         }
-        for ports in comparison.witnesses.chunks(WITNESSES_PER_CALL) {
+        for ports in comparison.sample_ports.chunks(SAMPLE_PORTS_PER_CALL) {
             for (remote, versions) in self.group_info(ports).await?.sg_member_ips {
                 let read = |(version, Addresses(addresses))| {
                     let prefixes = addresses.iter().filter_map(|(text, _)| parse_prefix(text));

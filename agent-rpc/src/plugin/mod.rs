@@ -41,7 +41,7 @@ pub struct DeviceListReply {
     /// Taken as up. That includes ports which do not exist, or are bound elsewhere.
     #[serde(rename = "devices_up")]
     pub up: Vec<PortId>,
-    /// Taken as down, with the same latitude.
+    /// Taken as down. That too includes ports which do not exist, or are bound elsewhere.
     #[serde(rename = "devices_down", deserialize_with = "devices")]
     pub down: Vec<PortId>,
     /// To be reported up again.
@@ -140,7 +140,7 @@ impl PluginClient {
         self.transport.call(&target(minor), method, &args).await
     }
 
-    /// Adds the argument that says where the caller is.
+    /// Adds the `host` argument.
     pub(crate) async fn call_as_host<R: DeserializeOwned>(
         &self,
         minor: u16,
@@ -151,7 +151,7 @@ impl PluginClient {
         self.call(minor, method, args).await
     }
 
-    /// Adds those that say where and who it is.
+    /// Adds the `host` and `agent_id` arguments.
     async fn call_as_agent<R: DeserializeOwned>(
         &self,
         minor: u16,

@@ -76,7 +76,7 @@ impl PluginClient {
         let objects: Vec<Primitive<'_>> =
             reply.parse().map_err(|error| Error::invalid("reply to bulk_pull", error))?;
         for object in objects {
-            object.teach(&self.versions);
+            object.note_versions(&self.versions);
             match object.read() {
                 Ok(resource) => listing.items.push(resource),
                 Err(malformed) => listing.malformed.push(malformed),

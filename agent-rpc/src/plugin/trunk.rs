@@ -23,7 +23,7 @@ impl PluginClient {
         let object: Option<Primitive<'_>> =
             reply.parse().map_err(|error| Error::invalid("reply to pull", error))?;
         let Some(object) = object else { return Ok(None) };
-        object.teach(&self.versions);
+        object.note_versions(&self.versions);
         match object.read().map_err(|error| Error::invalid("trunk", error))? {
             Resource::Trunk(trunk) => Ok(Some(trunk)),
             _ => Err(Error::invalid("reply to pull", "not a trunk")),

@@ -214,7 +214,7 @@ impl Primitive<'_> {
     }
 
     /// Notes the version of a pulled object, and for a group that of its rules.
-    pub(crate) fn teach(&self, versions: &ResourceVersions) {
+    pub(crate) fn note_versions(&self, versions: &ResourceVersions) {
         #[derive(Deserialize)]
         struct Rules<'a> {
             #[serde(borrow)]

@@ -96,7 +96,7 @@ fn no_depth_of_nesting_overflows_the_stack() {
     let groups = open.repeat(DEPTH) + &close.repeat(DEPTH);
     let group: Primitive<'_> = serde_json::from_str(&groups).unwrap();
     let versions = ResourceVersions::default();
-    group.teach(&versions);
+    group.note_versions(&versions);
     assert!(versions.known().contains_key(&ResourceType::SecurityGroup) && group.read().is_err());
 
     let data = json!({"id": id(1), "network_id": id(2), "mac_address": "fa163e000001",

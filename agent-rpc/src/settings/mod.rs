@@ -15,7 +15,7 @@ pub use url::TransportUrl;
 pub struct Settings {
     /// The brokers. Options in its query override those in `rabbit`.
     pub url: TransportUrl,
-    /// The exchange for calls and casts: `neutron`.
+    /// The exchange for calls, casts and notifications that name no other: `neutron`.
     pub control_exchange: String,
     /// How long a call may take: 60 s. Each timeout doubles it for that method.
     pub rpc_response_timeout: Duration,
@@ -23,7 +23,7 @@ pub struct Settings {
     pub rpc_response_max_timeout: Duration,
     /// The name under which the broker lists the connection.
     pub connection_name: String,
-    /// The largest incoming cast or call, in bytes: 16 MiB. A larger one counts as a gap.
+    /// The largest incoming cast, call or notification, in bytes: 16 MiB. A larger one counts as a gap.
     pub max_request_size: usize,
     /// The largest reply, in bytes: 128 MiB. A larger one fails its call.
     pub max_reply_size: usize,
@@ -55,9 +55,9 @@ impl Settings {
         crate::transport::tls::connector(&self.clone().resolve()?.rabbit).map(drop)
     }
 
-    /// The same, for a tool that runs beside the daemon that these settings are for.
+    /// These settings, changed for a tool that runs beside the daemon that these settings are for.
     ///
-    /// Under `use_queue_manager` both would read one reply queue, and each get half of the replies.
+    /// Under `use_queue_manager` the tool and the daemon would read one reply queue, and each get half of the replies.
     #[must_use]
     pub fn with_own_queues(mut self) -> Self {
         self.rabbit.use_queue_manager = false;

@@ -1,4 +1,4 @@
-//! Keeping a subscription's bindings, whose loss the broker tells no one of.
+//! Checking a subscription's bindings. The broker gives no notice when a binding is deleted.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -10,69 +10,83 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::declare::Declarer;
 use super::link::Link;
-use super::topology::Route;
+use super::topology::{Exchange, Queue, Route};
 use super::{Source, Target, lock};
-use crate::{Error, Settings};
+use crate::{Error, RequestContext, Settings};
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 const DEADLINE: Duration = Duration::from_secs(10);
-/// No endpoint has it, so the subscription itself answers.
+/// No endpoint has this method, so the subscription itself answers with a refusal.
 const PROBE: &str = "is_bound";
 
 /// When each source's binding was last known to exist.
-pub(super) struct Proofs(Mutex<HashMap<Source, Instant>>);
+pub(super) struct LastSeen(Mutex<HashMap<Source, Instant>>);
 
-impl Proofs {
+impl LastSeen {
     pub(super) fn new(routes: &[Route]) -> Self {
         Self(Mutex::new(routes.iter().map(|it| (it.source.clone(), Instant::now())).collect()))
     }
 
     /// Any message proves its binding, so a busy topic costs the broker nothing.
     pub(super) fn note(&self, source: &Source) {
-        if let Some(proven) = lock(&self.0).get_mut(source) {
-            *proven = Instant::now();
+        if let Some(seen) = lock(&self.0).get_mut(source) {
+            *seen = Instant::now();
         }
     }
 
     fn is_older_than(&self, source: &Source, limit: Duration) -> bool {
-        lock(&self.0).get(source).is_some_and(|proven| proven.elapsed() >= limit)
+        lock(&self.0).get(source).is_some_and(|seen| seen.elapsed() >= limit)
     }
 }
 
-/// Checks each source that has been silent for a while, until it finds that one has had a gap.
+/// Checks each source that has been silent for a while, and returns once a binding is missing.
 pub(super) async fn keep(
     link: &Link,
     settings: &Settings,
     routes: &[Route],
-    proofs: &Proofs,
+    last_seen: &LastSeen,
 ) -> Result<Infallible, Error> {
     let silence = settings.binding_check_interval;
     loop {
-        sleep(LOOK_EVERY.min(silence)).await;
-        for route in routes.iter().filter(|route| proofs.is_older_than(&route.source, silence)) {
-            // A broker that is slow or blocked has lost nothing by that.
-            timeout(DEADLINE, check(link, settings, route)).await.unwrap_or(Ok(()))?;
-            proofs.note(&route.source);
+        sleep(SCAN_INTERVAL.min(silence)).await;
+        for route in routes.iter().filter(|route| last_seen.is_older_than(&route.source, silence)) {
+            check(link, settings, route).await?;
+            last_seen.note(&route.source);
         }
     }
 }
 
 async fn check(link: &Link, settings: &Settings, route: &Route) -> Result<(), Error> {
     let Route { source, exchange, key, queue } = route;
-    let is_lost = match source {
-        Source::Host { topic, host } => {
-            let target = Target::new(topic).host(host);
-            let reply = link.call(settings, &target, PROBE, &json!({}), DEADLINE).await;
-            matches!(reply, Err(Error::NoServer(_)))
-        }
-        // A probe would reach other listeners, and AMQP cannot ask about a binding. Making it again
-        // mends it, but tells only whether the exchange is missing still.
-        Source::Fanout(_) | Source::Shared(_) => {
-            Declarer::new(&link.connection).try_bind(exchange, queue, key).await?.is_err()
-        }
+    // A probe of any other source would reach other listeners.
+    let Source::Host { topic, host } = source else {
+        return rebind(link, exchange, queue, key).await;
     };
-    match is_lost {
-        true => Err(Error::Broker(format!("{} no longer feeds {}", exchange.name, queue.name))),
-        false => Ok(()),
+    let target = Target::new(topic).host(host).exchange(&exchange.name);
+    let (context, args) = (RequestContext::admin(), json!({}));
+    let probe = link.call(settings, &context, &target, PROBE, &args, DEADLINE);
+    match timeout(DEADLINE, probe).await {
+        Ok(Err(Error::NoServer(_))) => Err(unbound(exchange, queue)),
+        _ => Ok(()),
     }
+}
+
+/// Makes a binding again, since AMQP cannot ask whether a binding exists. This mends a deleted
+/// binding unnoticed, and fails only if the exchange or the queue is missing.
+pub(super) async fn rebind(
+    link: &Link,
+    exchange: &Exchange,
+    queue: &Queue,
+    key: &str,
+) -> Result<(), Error> {
+    let mut declarer = Declarer::new(&link.connection);
+    // A timeout shows only that the broker is slow or blocked.
+    let Ok(bound) = timeout(DEADLINE, declarer.try_bind(exchange, queue, key)).await else {
+        return Ok(());
+    };
+    bound?.map_err(|_| unbound(exchange, queue))
+}
+
+fn unbound(exchange: &Exchange, queue: &Queue) -> Error {
+    Error::Broker(format!("{} no longer feeds {}", exchange.name, queue.name))
 }

@@ -6,17 +6,17 @@ use std::time::Duration;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
+use net_support::Backoff;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::topology::{Exchange, Queue};
 use crate::Error;
-use crate::retry::pause_after;
 
-const LONGEST_LOOK_AWAY: Duration = Duration::from_secs(2);
+const CONSUMER_POLL: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
 /// A queue that is silent for this long, twice over, has no process. Both waits must fit well
 /// into the time allowed for connecting.
-const SILENCE: Duration = Duration::from_secs(2);
+const SILENT_AFTER: Duration = Duration::from_secs(2);
 
 /// A name as AMQP carries it: 255 bytes at most.
 pub(super) fn short(name: &str) -> Result<ShortString, Error> {
@@ -63,19 +63,20 @@ impl<'a> Declarer<'a> {
         }
     }
 
-    /// Declares a queue, with the same tolerance, and says how many consumers it has.
+    /// Declares a queue, and says how many consumers it has. A transient queue is accepted where the
+    /// settings ask for a durable one.
     ///
     /// A classic queue lives on one node of a cluster. While that node is down or silent, the
-    /// queue can only be replaced. The others answer that it is not found, but if they still have
-    /// its record, as they do with Khepri, only after trying it for a minute.
+    /// queue can only be replaced. The other nodes answer that the queue is not found. With Khepri
+    /// they keep the queue's record, and answer only after trying the queue for a minute.
     pub(super) async fn queue(&mut self, queue: &Queue) -> Result<u32, Error> {
         let Queue { mut durable, auto_delete, .. } = *queue;
-        let (connection, mut may_replace) = (self.connection, !queue.is_replicated());
+        let (connection, mut may_replace) = (self.connection, queue.is_replaceable());
         loop {
             let options = QueueDeclareOptions { durable, auto_delete, ..Default::default() };
             let (name, channel) = (short(&queue.name)?, self.channel().await?);
             let mut declared = pin!(channel.queue_declare(name, options, queue.arguments.clone()));
-            let answer = match timeout(SILENCE, &mut declared).await {
+            let answer = match timeout(SILENT_AFTER, &mut declared).await {
                 Ok(answer) => answer,
                 Err(_) => {
                     let deleted = may_replace
@@ -143,8 +144,8 @@ impl<'a> Declarer<'a> {
 
     /// Waits until a queue has no consumer but ours. The broker gives no notice of that.
     pub(super) async fn until_alone(&mut self, name: &str) -> Result<(), Error> {
-        for looks in 1.. {
-            sleep(pause_after(looks, LONGEST_LOOK_AWAY)).await;
+        for polls in 1.. {
+            sleep(CONSUMER_POLL.delay(polls)).await;
             // A quorum queue whose leader is slow to answer is said to have none at all.
             if self.consumers(name).await? == 1 {
                 break;
@@ -174,15 +175,15 @@ impl<'a> Declarer<'a> {
     }
 }
 
-/// Deletes a queue that does not answer, and says whether it was one. Unlike a declaration, the
-/// question waits on that queue alone, so a broker that is slow to create queues loses none.
+/// Deletes a queue that does not answer, and says whether the queue was silent. A passive
+/// declaration waits on that queue alone, so a broker that is slow to create queues loses no queue.
 async fn delete_if_silent(connection: &Connection, name: &str) -> bool {
-    let mut asker = Declarer::new(connection);
-    if asker.channel().await.is_err() {
+    let mut declarer = Declarer::new(connection);
+    if declarer.channel().await.is_err() {
         return false;
     }
-    let mut asked = pin!(asker.consumers(name));
-    if timeout(SILENCE, &mut asked).await.is_ok() {
+    let mut asked = pin!(declarer.consumers(name));
+    if timeout(SILENT_AFTER, &mut asked).await.is_ok() {
         return false;
     }
     warn!("replacing queue {name}, which does not answer");

@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use super::Target;
-use crate::{Error, RemoteError, Version};
+use crate::context::Packed;
+use crate::{Error, RemoteError, RequestContext, Version};
 
 /// The longest method, namespace, id or queue name in a request. Ids outlive their messages.
 const MAX_NAME: usize = 255;
@@ -35,24 +36,38 @@ pub(crate) struct Json {
 }
 
 impl Json {
+    pub(super) fn new(message: String, range: Option<Range<usize>>) -> Self {
+        Self { message, range }
+    }
+
+    /// The context of the message around the value.
+    pub(super) fn context(&self) -> Result<RequestContext, Error> {
+        serde_json::from_str(&self.message).map(|Packed(context)| context).map_err(unreadable)
+    }
+
     pub(crate) fn parse<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
         serde_json::from_str(self.range.clone().map_or("null", |range| &self.message[range]))
     }
 }
 
 /// Where `value`, which was parsed out of `message`, lies in it.
-fn range_in(message: &str, value: Option<&RawValue>) -> Option<Range<usize>> {
+pub(super) fn range_in(message: &str, value: Option<&RawValue>) -> Option<Range<usize>> {
     let text = value?.get();
     let start = text.as_ptr().addr() - message.as_ptr().addr();
     Some(start..start + text.len())
 }
 
-fn seal(message: &impl Serialize) -> Result<Vec<u8>, Error> {
+pub(super) fn seal(message: &impl Serialize) -> Result<Vec<u8>, Error> {
     let message = serde_json::to_string(message).map_err(|e| Error::invalid("message", e))?;
     Ok(json!({"oslo.version": "2.0", "oslo.message": message}).to_string().into_bytes())
 }
 
-fn open(body: Vec<u8>) -> Result<String, Error> {
+pub(super) fn check_size(body: &[u8], limit: usize) -> Result<(), Error> {
+    if body.len() > limit { Err(Error::TooLarge { size: body.len(), limit }) } else { Ok(()) }
+}
+
+/// The message inside an envelope, or the body itself if that has no envelope.
+pub(super) fn open(body: Vec<u8>) -> Result<String, Error> {
     #[derive(Deserialize)]
     struct Envelope {
         #[serde(rename = "oslo.message")]
@@ -65,12 +80,13 @@ fn open(body: Vec<u8>) -> Result<String, Error> {
 }
 
 /// serde's own text can quote the message, whose context may hold a user's token.
-fn unreadable(error: serde_json::Error) -> Error {
+pub(super) fn unreadable(error: serde_json::Error) -> Error {
     Error::invalid("message", format!("{:?} error at byte {}", error.classify(), error.column()))
 }
 
-/// Writes a call, or without `reply_to` a cast, in a fresh administrator's context.
+/// Writes a call, or without `reply_to` a cast.
 pub(super) fn encode_request(
+    context: &RequestContext,
     target: &Target,
     method: &str,
     args: &impl Serialize,
@@ -86,10 +102,8 @@ pub(super) fn encode_request(
         #[serde(flatten)]
         reply_to: Option<&'a ReplyTo>,
         _unique_id: String,
-        _context_is_admin: bool,
-        _context_roles: [&'a str; 3],
-        _context_request_id: String,
-        _context_timestamp: String,
+        #[serde(flatten)]
+        context: Packed<&'a RequestContext>,
     }
     seal(&Message {
         method,
@@ -98,14 +112,11 @@ pub(super) fn encode_request(
         namespace: target.namespace.as_deref(),
         reply_to,
         _unique_id: random_id(),
-        _context_is_admin: true,
-        _context_roles: ["admin", "member", "reader"],
-        _context_request_id: format!("req-{}", Uuid::new_v4()),
-        _context_timestamp: jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M:%S.%6f").to_string(),
+        context: Packed(context),
     })
 }
 
-/// A cast or call as it arrived. The sender's context is not kept.
+/// A cast or call as it arrived. The sender's context stays in `args`' message, unread.
 pub(super) struct RequestMessage {
     pub(super) method: String,
     pub(super) version: Version,
@@ -226,6 +237,7 @@ mod tests {
         let body = format!(r#"{{"method": "m", "_context_x": {deep}, "args": {deep}}}"#);
         let args = decode_request(body.into()).unwrap().args;
         assert!(args.parse::<serde_json::Value>().unwrap_err().to_string().contains("recursion"));
+        assert!(matches!(args.context(), Err(Error::Invalid { .. })));
     }
 
     #[test]

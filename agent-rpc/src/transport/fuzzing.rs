@@ -5,10 +5,11 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use serde_json::value::RawValue;
 
+use super::notifications::{Format, message};
 use super::{Incoming, Request, Shared, Source, Target, envelope};
 use crate::notify::Notification;
 use crate::resources::{Primitive, Resource, ResourceVersions};
-use crate::{DhcpEvent, Error, Settings, SettingsError, TransportUrl};
+use crate::{DhcpEvent, Error, RequestContext, Settings, SettingsError, TransportUrl};
 
 /// A cast's or call's method, and the text of its arguments.
 pub fn open_request(body: &[u8]) -> Result<(String, Box<RawValue>), Error> {
@@ -18,7 +19,7 @@ pub fn open_request(body: &[u8]) -> Result<(String, Box<RawValue>), Error> {
 
 /// The cast that we would send.
 pub fn seal_request(method: &str, args: &RawValue) -> Result<Vec<u8>, Error> {
-    envelope::encode_request(&Target::new("topic"), method, &args, None)
+    envelope::encode_request(&RequestContext::admin(), &Target::new("topic"), method, &args, None)
 }
 
 /// A reply's call id and the text of its result, or `None` for a keep-alive.
@@ -31,6 +32,39 @@ pub fn open_reply(body: &[u8]) -> Result<Option<(String, Box<RawValue>)>, Error>
 /// The reply that we would send.
 pub fn seal_reply(call_id: &str, result: &RawValue) -> Result<Vec<u8>, Error> {
     envelope::encode_reply(call_id, Ok(&result))
+}
+
+/// The context of a cast or call.
+pub fn open_context(body: &[u8]) -> Result<RequestContext, Error> {
+    cast(body)?.context()
+}
+
+/// A cast that we would send in this context.
+pub fn seal_context(context: &RequestContext) -> Result<Vec<u8>, Error> {
+    envelope::encode_request(context, &Target::new("topic"), "method", &(), None)
+}
+
+/// The parts of an oslo.messaging notification, and the message that we would send for them.
+pub struct RelayedNotification {
+    /// The message id, publisher id, event type, priority and the payload's text.
+    pub fields: [String; 5],
+    /// The time of sending.
+    pub timestamp: Option<std::time::SystemTime>,
+    /// The context.
+    pub context: RequestContext,
+    /// The same notification, written again.
+    pub body: Vec<u8>,
+}
+
+/// Reads an oslo.messaging notification, and writes it again.
+pub fn relay_notification(body: &[u8], format: Format) -> Result<RelayedNotification, Error> {
+    let (header, json) = message::decode(body.into())?;
+    let payload: &RawValue = json.parse().map_err(|error| Error::invalid("payload", error))?;
+    let (context, timestamp) = (json.context()?, header.time());
+    let body = message::encode(&header, &context, &payload, format)?;
+    let message::Header { message_id, publisher_id, event_type, priority, .. } = header;
+    let fields = [message_id, publisher_id, event_type, priority.to_string(), payload.get().into()];
+    Ok(RelayedNotification { fields, timestamp, context, body })
 }
 
 /// A message as a layer 2 agent receives it.
@@ -47,7 +81,7 @@ pub fn dhcp_event(body: &[u8]) -> Result<DhcpEvent, Error> {
 pub fn pulled(result: &[u8]) -> Vec<Resource> {
     let objects: Vec<Primitive<'_>> = serde_json::from_slice(result).unwrap_or_default();
     let versions = ResourceVersions::default();
-    objects.iter().for_each(|object| object.teach(&versions));
+    objects.iter().for_each(|object| object.note_versions(&versions));
     objects.iter().filter_map(|object| object.read().ok()).collect()
 }
 

@@ -4,19 +4,15 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use futures_util::{FutureExt, StreamExt};
 use lapin::message::Delivery;
 use lapin::{Connection, Consumer};
 
 use super::Source;
-use super::consume::ConsumerChannel;
+use super::consume::{ConsumerChannel, poll_delivery, prefetch_count};
 use super::topology::{QueueKind, Route};
 use crate::{Error, RabbitOptions};
-
-/// The prefetch bounds what a flood can put in memory, and ahead of a reply on the socket.
-const DEFAULT_PREFETCH: u16 = 64;
-const MAX_PREFETCH: u16 = 256;
 
 /// Where a message came from, and its body.
 type Arrival = (Arc<Source>, Vec<u8>);
@@ -27,7 +23,7 @@ type Arrival = (Arc<Source>, Vec<u8>);
 /// takes 8 s to open a stream. So each stream has a channel, and they open together. Streams have
 /// no order among themselves to lose.
 pub(super) struct Inbox {
-    lanes: Vec<Lane>,
+    readers: Vec<ChannelReader>,
 }
 
 impl Inbox {
@@ -39,28 +35,28 @@ impl Inbox {
         let (streams, others): (Vec<_>, Vec<_>) =
             routes.iter().partition(|route| route.queue.kind == QueueKind::Stream);
         let groups = streams.chunks(1).chain([others.as_slice()]);
-        let lanes = groups.map(|routes| Lane::open(connection, options, routes));
-        Ok(Self { lanes: try_join_all(lanes).await? })
+        let readers = groups.map(|routes| ChannelReader::open(connection, options, routes));
+        Ok(Self { readers: try_join_all(readers).await? })
     }
 
-    /// The next message. Asking for it acknowledges the earlier ones, many at a time when busy.
+    /// The next message. This call acknowledges the earlier messages, many at a time when busy.
     pub(super) async fn next(&mut self) -> Result<Arrival, Error> {
-        if !self.lanes.iter().any(Lane::is_half_full)
+        if !self.readers.iter().any(ChannelReader::is_half_full)
             && let Some(next) = poll_fn(|cx| self.poll_next(cx)).now_or_never()
         {
             return next;
         }
-        for lane in &mut self.lanes {
-            lane.acknowledge().await?;
+        for reader in &mut self.readers {
+            reader.acknowledge().await?;
         }
         poll_fn(|cx| self.poll_next(cx)).await
     }
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival, Error>> {
-        for index in 0..self.lanes.len() {
-            if let ready @ Poll::Ready(_) = self.lanes[index].poll_next(cx) {
-                // It goes last, so that a flood on one stream starves no other.
-                self.lanes.rotate_left(index + 1);
+        for index in 0..self.readers.len() {
+            if let ready @ Poll::Ready(_) = self.readers[index].poll_next(cx) {
+                // This channel goes last, so that a flood on one stream starves no other stream.
+                self.readers.rotate_left(index + 1);
                 return ready;
             }
         }
@@ -68,46 +64,47 @@ impl Inbox {
     }
 }
 
-struct Feed {
+struct QueueReader {
     source: Arc<Source>,
     consumer: Consumer,
     head: Option<Delivery>,
 }
 
 /// The consumers of one channel.
-struct Lane {
-    /// First, to be dropped first.
+struct ChannelReader {
+    /// The channel must be dropped before the consumers.
     channel: ConsumerChannel,
-    feeds: Vec<Feed>,
+    queues: Vec<QueueReader>,
     /// Delivery tags count up from 1 on each channel.
     taken: u64,
     acknowledged: u64,
     prefetch: u16,
 }
 
-impl Lane {
+impl ChannelReader {
     async fn open(
         connection: &Connection,
         options: &RabbitOptions,
         routes: &[&Route],
     ) -> Result<Self, Error> {
-        let prefetch = match u16::try_from(options.rabbit_qos_prefetch_count) {
-            Ok(0) => DEFAULT_PREFETCH,
-            count => count.unwrap_or(MAX_PREFETCH).min(MAX_PREFETCH),
-        };
+        let prefetch = prefetch_count(options);
         let channel = ConsumerChannel::open(connection).await?;
-        let mut lane = Self { channel, feeds: Vec::new(), taken: 0, acknowledged: 0, prefetch };
-        lane.channel.prefetch(prefetch).await?;
+        let mut reader = Self { channel, queues: Vec::new(), taken: 0, acknowledged: 0, prefetch };
+        reader.channel.prefetch(prefetch).await?;
         for Route { source, queue, .. } in routes {
-            let consumer = lane.channel.consume(queue, options, Default::default()).await?;
-            lane.feeds.push(Feed { source: Arc::new(source.clone()), consumer, head: None });
+            let consumer = reader.channel.consume(queue, options, Default::default()).await?;
+            reader.queues.push(QueueReader {
+                source: Arc::new(source.clone()),
+                consumer,
+                head: None,
+            });
             if queue.kind == QueueKind::Stream {
-                // The broker accepts a consumer before it looks for the stream's end, and what is
-                // sent in between is skipped. It answers the channel's next request only after that.
-                lane.channel.prefetch(prefetch).await?;
+                // The broker accepts a consumer before finding the stream's end, and skips what is
+                // sent in between. The channel's next request is answered only once the end is found.
+                reader.channel.prefetch(prefetch).await?;
             }
         }
-        Ok(lane)
+        Ok(reader)
     }
 
     fn is_half_full(&self) -> bool {
@@ -123,17 +120,15 @@ impl Lane {
     }
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival, Error>> {
-        for feed in &mut self.feeds {
-            if feed.head.is_none()
-                && let Poll::Ready(next) = feed.consumer.poll_next_unpin(cx)
+        for queue in &mut self.queues {
+            if queue.head.is_none()
+                && let Poll::Ready(next) = poll_delivery(&mut queue.consumer, cx)
             {
-                let queue = || feed.consumer.queue();
-                let next = next.ok_or_else(|| Error::Broker(format!("it dropped {}", queue())))?;
-                feed.head = Some(next.map_err(Error::broker)?);
+                queue.head = Some(next?);
             }
-            if let Some(delivery) = feed.head.take_if(|head| head.delivery_tag == self.taken + 1) {
+            if let Some(delivery) = queue.head.take_if(|head| head.delivery_tag == self.taken + 1) {
                 self.taken += 1;
-                return Poll::Ready(Ok((feed.source.clone(), delivery.data)));
+                return Poll::Ready(Ok((queue.source.clone(), delivery.data)));
             }
         }
         Poll::Pending

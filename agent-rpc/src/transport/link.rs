@@ -1,13 +1,13 @@
 //! One live connection: publishing on it, and the calls that wait for replies on it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
-use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer};
+use lapin::{BasicProperties, Confirmation, Connection, Consumer};
 use serde::Serialize;
-use tokio::sync::{Mutex as AsyncMutex, oneshot};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
@@ -15,9 +15,10 @@ use super::consume::ConsumerChannel;
 use super::declare::{Declarer, is_not_found, short};
 use super::dial::Socket;
 use super::envelope::{self, Json, ReplyTo};
+use super::publishers::Publishers;
 use super::topology::{Exchange, Queue};
 use super::{Target, lock};
-use crate::{Error, Settings};
+use crate::{Error, RequestContext, Settings};
 
 const PERSISTENT: u8 = 2;
 
@@ -29,19 +30,21 @@ pub(super) struct Outgoing<'a> {
     pub(super) body: &'a [u8],
     /// Set for a call: how long its caller will wait.
     pub(super) expiry: Option<Duration>,
+    /// Set for a notification: a queue to declare and bind first.
+    pub(super) queue: Option<&'a Queue>,
 }
 
-#[derive(Default)]
-struct Publisher {
-    channel: Option<Channel>,
-    declared: HashSet<String>,
+impl<'a> Outgoing<'a> {
+    pub(super) fn new(exchange: &'a Exchange, key: &'a str, body: &'a [u8]) -> Self {
+        Self { exchange: Some(exchange), key, body, expiry: None, queue: None }
+    }
 }
 
 type Answer = oneshot::Sender<Result<Json, Error>>;
 
 /// The answers to a link's calls.
 pub(super) struct Replies {
-    /// First, to be dropped first.
+    /// The channel must be dropped before the consumer.
     _channel: ConsumerChannel,
     pub(super) consumer: Consumer,
 }
@@ -53,10 +56,7 @@ pub(super) struct Link {
     calls: Mutex<HashMap<String, Answer>>,
     /// The queue of the last call to end, if no server answered it.
     unanswered: Mutex<Option<String>>,
-    direct: AsyncMutex<Publisher>,
-    /// A fanout exchange vanishes with its last queue, and publishing to it then closes the
-    /// channel. Calls must not share that fate.
-    fanout: AsyncMutex<Publisher>,
+    publishers: Publishers,
     cause: Mutex<Error>,
     down: CancellationToken,
 }
@@ -80,8 +80,7 @@ impl Link {
             reply_queue: reply_queue.name.clone(),
             calls: Mutex::default(),
             unanswered: Mutex::default(),
-            direct: AsyncMutex::default(),
-            fanout: AsyncMutex::default(),
+            publishers: Publishers::new(settings),
             cause: Mutex::new(Error::Closed),
             down: CancellationToken::new(),
         };
@@ -136,7 +135,7 @@ impl Link {
 
         let mut may_retry = true;
         loop {
-            let channel = self.channel_for(message.exchange).await?;
+            let channel = self.publishers.channel_for(&self.connection, &message).await?;
             let (exchange, key, properties) = (exchange.clone(), key.clone(), properties.clone());
             let confirmed = async {
                 channel.basic_publish(exchange, key, options, message.body, properties).await?.await
@@ -157,43 +156,26 @@ impl Link {
         }
     }
 
-    /// An open channel with confirms on, for an exchange that has been declared.
-    async fn channel_for(&self, exchange: Option<&Exchange>) -> Result<Channel, Error> {
-        let fanout = exchange.is_some_and(|exchange| exchange.fanout);
-        let mut publisher = if fanout { &self.fanout } else { &self.direct }.lock().await;
-        let channel = match publisher.channel.clone().filter(|open| open.status().connected()) {
-            Some(channel) => channel,
-            None => {
-                let channel = self.connection.create_channel().await.map_err(Error::broker)?;
-                channel.confirm_select(Default::default()).await.map_err(Error::broker)?;
-                *publisher = Publisher { channel: Some(channel.clone()), ..Default::default() };
-                channel
-            }
-        };
-        if let Some(exchange) = exchange
-            && !publisher.declared.contains(&exchange.name)
-        {
-            Declarer::new(&self.connection).exchange(exchange).await?;
-            publisher.declared.insert(exchange.name.clone());
-        }
-        Ok(channel)
-    }
-
     /// Sends a call that the broker may drop after `expiry`, and waits for its reply.
     pub(super) async fn call(
         &self,
         settings: &Settings,
+        context: &RequestContext,
         target: &Target,
         method: &str,
         args: &impl Serialize,
         expiry: Duration,
     ) -> Result<Json, Error> {
-        let (exchange, key) = (Exchange::control(settings), target.routing_key());
+        let exchange = Exchange::topic(settings, target.exchange.as_deref());
+        let key = target.routing_key();
         let mut call = self.expect_reply();
-        let body = envelope::encode_request(target, method, args, Some(&call.reply_to))?;
+        let body = envelope::encode_request(context, target, method, args, Some(&call.reply_to))?;
         self.while_up(async {
-            let (exchange, expiry) = (Some(&exchange), Some(expiry));
-            self.publish(Outgoing { exchange, key: &key, body: &body, expiry }).await?;
+            self.publish(Outgoing {
+                expiry: Some(expiry),
+                ..Outgoing::new(&exchange, &key, &body)
+            })
+            .await?;
             call.answer().await
         })
         .await
@@ -209,8 +191,8 @@ impl Link {
 
     /// Hands a reply to the call that waits for it.
     pub(super) fn deliver_reply(&self, body: Vec<u8>, limit: usize) {
-        if body.len() > limit {
-            return self.fail_call_named_in(&body, &Error::TooLarge { size: body.len(), limit });
+        if let Err(error) = envelope::check_size(&body, limit) {
+            return self.fail_call_named_in(&body, &error);
         }
         match envelope::decode_reply(body) {
             Ok(Some(reply)) => match lock(&self.calls).remove(&reply.call_id) {

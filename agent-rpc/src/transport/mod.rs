@@ -5,18 +5,22 @@ mod consume;
 mod declare;
 mod dial;
 mod envelope;
-#[cfg(any(fuzzing, feature = "internals"))]
+#[cfg(all(feature = "neutron", any(fuzzing, feature = "internals")))]
 pub mod fuzzing;
 mod inbox;
 mod link;
+pub mod notifications;
+mod publishers;
 mod quorum;
 mod request;
+mod server;
 mod subscription;
 mod supervisor;
 mod target;
 pub(crate) mod tls;
 mod topology;
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -26,7 +30,7 @@ use futures_util::future::join_all;
 use lapin::Connection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -34,11 +38,12 @@ use self::declare::Declarer;
 pub(crate) use self::envelope::Json;
 use self::link::{Link, Outgoing};
 pub use self::request::Request;
-pub(crate) use self::subscription::Incoming;
+#[cfg(feature = "neutron")]
+pub(crate) use self::server::Incoming;
 pub use self::subscription::{Event, Subscription};
 pub use self::target::{Endpoint, Source, Target};
 use self::topology::Exchange;
-use crate::{Error, Settings, SettingsError};
+use crate::{Error, RequestContext, Settings, SettingsError};
 
 /// The state of a transport's connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,6 +66,7 @@ pub enum ConnectionState {
 #[derive(Clone)]
 pub struct Transport {
     shared: Arc<Shared>,
+    context: Option<Arc<RequestContext>>,
     _closes_when_unused: Arc<DropGuard>,
 }
 
@@ -71,6 +77,8 @@ struct Shared {
     link: Mutex<Option<Arc<Link>>>,
     /// Why there is no usable link.
     fault: Mutex<String>,
+    /// Signalled each time that every broker has been tried in vain.
+    round_failed: Notify,
     /// The deadlines of methods that have timed out.
     timeouts: Mutex<HashMap<String, Duration>>,
     /// The queues to delete on closing.
@@ -99,7 +107,33 @@ impl Transport {
         let shared = Arc::new(Shared::new(settings));
         tokio::spawn(supervisor::run(shared.clone()));
         let guard = Arc::new(shared.closing.clone().drop_guard());
-        Ok(Self { shared, _closes_when_unused: guard })
+        Ok(Self { shared, context: None, _closes_when_unused: guard })
+    }
+
+    /// A handle on the same connection whose calls and casts carry this context. So do those of
+    /// any client that is made from the handle.
+    ///
+    /// Without a context, each request is sent as a fresh [`RequestContext::admin`].
+    #[must_use]
+    pub fn with_context(&self, context: RequestContext) -> Self {
+        Self { context: Some(Arc::new(context)), ..self.clone() }
+    }
+
+    fn context(&self) -> Cow<'_, RequestContext> {
+        self.context.as_deref().map_or_else(|| Cow::Owned(RequestContext::admin()), Cow::Borrowed)
+    }
+
+    /// Waits for a connection, for a program that should stop if its URL or password is wrong.
+    ///
+    /// This fails with [`Error::Unavailable`] once every broker has been tried in vain, or after
+    /// `rpc_response_timeout`. The transport goes on trying in either case.
+    pub async fn connected(&self) -> Result<(), Error> {
+        let shared = &self.shared;
+        tokio::select! {
+            biased;
+            link = shared.link_within(shared.settings.rpc_response_timeout) => link.map(drop),
+            () = shared.round_failed.notified() => Err(Error::Unavailable(lock(&shared.fault).clone())),
+        }
     }
 
     /// The connection's state.
@@ -143,8 +177,9 @@ impl Transport {
         let learned = lock(timeouts).get(method).copied();
         let allowed = target.timeout.or(learned).unwrap_or(settings.rpc_response_timeout);
         let (link, left) = self.shared.link_within(allowed).await?;
-        let exchanged = link.call(settings, target, method, args, left);
-        let outcome = timeout(left, exchanged).await;
+        let context = self.context();
+        let outcome =
+            timeout(left, link.call(settings, &context, target, method, args, left)).await;
         link.note_call(target, !matches!(outcome, Err(_) | Ok(Err(Error::NoServer(_)))));
         outcome.unwrap_or_else(|_| {
             // A call that needs longer than its deadline would otherwise never succeed.
@@ -163,7 +198,8 @@ impl Transport {
         method: &str,
         args: &impl Serialize,
     ) -> Result<(), Error> {
-        self.cast_to(Exchange::control(&self.shared.settings), target, method, args).await
+        let exchange = Exchange::topic(&self.shared.settings, target.exchange.as_deref());
+        self.cast_to(exchange, target, method, args).await
     }
 
     /// Sends a request to every listener of the target's topic.
@@ -184,9 +220,9 @@ impl Transport {
         method: &str,
         args: &impl Serialize,
     ) -> Result<(), Error> {
-        let (key, body) =
-            (target.routing_key(), envelope::encode_request(target, method, args, None)?);
-        let message = Outgoing { exchange: Some(&exchange), key: &key, body: &body, expiry: None };
+        let key = target.routing_key();
+        let body = envelope::encode_request(&self.context(), target, method, args, None)?;
+        let message = Outgoing::new(&exchange, &key, &body);
         let allowed = target.timeout.unwrap_or(self.shared.settings.rpc_response_timeout);
         self.shared.send(method, allowed, message).await
     }
@@ -219,6 +255,7 @@ impl Shared {
             state: watch::Sender::new(ConnectionState::Connecting),
             link: Mutex::default(),
             fault: Mutex::new("still connecting".into()),
+            round_failed: Notify::new(),
             timeouts: Mutex::default(),
             random_queues: Mutex::default(),
             fanout_subscriptions: Mutex::default(),

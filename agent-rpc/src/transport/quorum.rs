@@ -1,38 +1,38 @@
 //! Noticing that the node in use is cut off from its cluster.
 //!
 //! Such a node goes on answering heartbeats, but delivers nothing, and may stay deaf after the
-//! partition has healed. What it cannot do is change the cluster's records, which takes a majority.
-//! If it has gone on as a cluster of its own, it can, but then no server reads its queues.
+//! partition has healed. The node cannot change the cluster's records, which takes a majority.
+//! A node that has gone on as a cluster of its own can change records, but no server reads its queues.
 
 use std::time::Duration;
 
 use futures_util::future::select_ok;
 use lapin::Connection;
 use lapin::protocol::constants::REPLY_SUCCESS;
+use net_support::Backoff;
 use tokio::time::{sleep, timeout};
 
 use super::declare::{Declarer, short};
 use super::link::Link;
 use super::{ConnectionState, Shared, dial};
 use crate::Error;
-use crate::retry::pause_after;
 use crate::settings::Broker;
 
 const INTERVAL: Duration = Duration::from_secs(20);
 /// A sound node answers in milliseconds, or in seconds while its cluster elects a leader.
-const PATIENCE: Duration = Duration::from_secs(6);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// Every broker has it, and nothing of Neutron's sends to it.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(6);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+/// Every broker has this exchange, and oslo.messaging sends nothing there.
 const EXCHANGE: &str = "amq.direct";
 
-/// Returns, with a broker that works, once the link's node does not.
+/// Waits until the link's node is stuck while another broker works, and returns that broker.
 ///
-/// A cluster that is slow or has no majority is so on every node. Moving would gain nothing then,
+/// In a cluster that is slow or has no majority, every node is stuck. Moving would gain nothing then,
 /// and would have a whole cloud's agents pull their state at once.
 pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Broker {
     // A broker that has blocked us reads nothing from us.
     let is_stuck = async || {
-        !matches!(timeout(PATIENCE, probe(&link.connection, link)).await, Ok(Ok(())))
+        !matches!(timeout(PROBE_TIMEOUT, probe(&link.connection, link)).await, Ok(Ok(())))
             && *shared.state.borrow() != ConnectionState::Blocked
     };
     loop {
@@ -48,18 +48,18 @@ pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Br
                     outcome.map(|()| broker)
                 })
             });
-            if let Ok(Ok((broker, _))) = timeout(PATIENCE, select_ok(trials)).await
+            if let Ok(Ok((broker, _))) = timeout(PROBE_TIMEOUT, select_ok(trials)).await
                 && is_stuck().await
             {
                 return broker;
             }
             rounds += 1;
-            sleep(PATIENCE + pause_after(rounds, LONGEST_PAUSE)).await;
+            sleep(PROBE_TIMEOUT + RETRY.delay(rounds)).await;
         }
     }
 }
 
-/// Whether a connection's node could do what is asked of `link`.
+/// Checks that a connection's node takes changes, and has a server for the link's unanswered call.
 async fn probe(connection: &Connection, link: &Link) -> Result<(), Error> {
     let (mut declarer, queue) = (Declarer::new(connection), short(link.reply_queue())?);
     let (options, arguments) = Default::default();

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::envelope::{self, Json, ReplyTo};
 use super::link::Outgoing;
 use super::{Shared, Source};
-use crate::{Error, RemoteError};
+use crate::{Error, RemoteError, RequestContext};
 
 /// A cast or call for one of an [`Endpoint`](crate::Endpoint)'s methods.
 pub struct Request {
@@ -28,6 +28,12 @@ impl Request {
     /// The method's arguments.
     pub fn args<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Error> {
         self.args.parse().map_err(|e| Error::invalid(format!("arguments of {}", self.method), e))
+    }
+
+    /// The sender's context. It is parsed on each call. To act on the sender's behalf, pass it to
+    /// [`Transport::with_context`](crate::Transport::with_context).
+    pub fn context(&self) -> Result<RequestContext, Error> {
+        self.args.context()
     }
 
     /// How the request arrived.
@@ -53,12 +59,13 @@ impl Request {
     async fn answer(self, outcome: Result<&impl Serialize, &RemoteError>) -> Result<(), Error> {
         let Some(ReplyTo { call_id, queue }) = &self.reply_to else { return Ok(()) };
         let body = envelope::encode_reply(call_id, outcome)?;
-        let message = Outgoing { exchange: None, key: queue, body: &body, expiry: None };
+        let message =
+            Outgoing { exchange: None, key: queue, body: &body, expiry: None, queue: None };
         self.shared.send(&self.method, self.shared.settings.rpc_response_timeout, message).await
     }
 }
 
-/// Leaves out the arguments, which may be large or private.
+/// Leaves out the arguments and the context, which may be large or private.
 impl fmt::Debug for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut out = f.debug_struct("Request");

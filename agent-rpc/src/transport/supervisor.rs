@@ -12,15 +12,15 @@ use tracing::{info, warn};
 use super::link::{Link, Replies};
 use super::topology::{Queue, QueueKind};
 use super::{ConnectionState, Shared, dial, lock, quorum};
-use crate::retry::LogThrottle;
 use crate::settings::Broker;
+use crate::throttle::LogThrottle;
 use crate::{Error, RabbitOptions};
 
 /// For reaching one broker and logging in.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the reply queue. A new quorum queue waits for a silent node, for 7 s at a time.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(20);
-/// For deleting our queues and saying goodbye.
+/// For deleting our queues and closing the connection.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A connection that ends sooner counts as a failed attempt, so that a broker which accepts
 /// and drops us is not hammered.
@@ -30,7 +30,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
     shared.closing.run_until_cancelled(stay_connected(&shared)).await;
     let link = lock(&shared.link).take();
     if let Some(link) = link {
-        if timeout(CLOSE_TIMEOUT, say_goodbye(&shared, &link)).await.is_err() {
+        if timeout(CLOSE_TIMEOUT, close_link(&shared, &link)).await.is_err() {
             warn!("the broker does not answer; leaving our queues to expire");
         }
         link.fail(Error::Closed);
@@ -70,6 +70,7 @@ async fn stay_connected(shared: &Shared) {
         brokers.rotate_left(place.unwrap_or_default());
         attempts = (attempts + 1) % brokers.len();
         if attempts == 0 {
+            shared.round_failed.notify_waiters();
             sleep(pause(&shared.settings.rabbit, failed_rounds)).await;
             failed_rounds = failed_rounds.saturating_add(1);
         }
@@ -114,7 +115,7 @@ async fn connect(
         let older: Vec<_> = reply_queues.drain(..reply_queues.len().saturating_sub(1)).collect();
         lock(&shared.random_queues).insert(queue.name.clone());
         reply_queues.push(queue.name);
-        // One that stays expires by itself.
+        // A queue that is not deleted expires by itself.
         let _ = timeout(CLOSE_TIMEOUT, shared.delete_queues(&link.connection, older)).await;
     }
     Ok((Arc::new(link), replies))
@@ -166,7 +167,7 @@ async fn use_link<'a>(
     next
 }
 
-async fn say_goodbye(shared: &Shared, link: &Link) {
+async fn close_link(shared: &Shared, link: &Link) {
     // A subscription that is being set up could otherwise declare a queue after this.
     shared.subscriptions.closed().await;
     let queues: Vec<_> = lock(&shared.random_queues).iter().cloned().collect();

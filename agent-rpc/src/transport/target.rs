@@ -8,6 +8,7 @@ use crate::{RemoteError, Version};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Target {
     pub(super) topic: String,
+    pub(super) exchange: Option<String>,
     host: Option<String>,
     pub(super) namespace: Option<String>,
     pub(super) version: Version,
@@ -17,8 +18,15 @@ pub struct Target {
 impl Target {
     /// Any one server of a topic, at version 1.0 and with no namespace.
     pub fn new(topic: impl Into<String>) -> Self {
-        let version = Version::default();
-        Self { topic: topic.into(), host: None, namespace: None, version, timeout: None }
+        let (topic, version) = (topic.into(), Version::default());
+        Self { topic, exchange: None, host: None, namespace: None, version, timeout: None }
+    }
+
+    /// The server's exchange, such as `nova`, in place of the settings' `control_exchange`. A fanout
+    /// ignores this, as each topic's fanout has an exchange of its own.
+    pub fn exchange(mut self, exchange: impl Into<String>) -> Self {
+        self.exchange = Some(exchange.into());
+        self
     }
 
     /// Only the server on this host.
@@ -72,6 +80,12 @@ pub enum Source {
 }
 
 impl Source {
+    /// All three sources of a topic: what an oslo.messaging server listens to.
+    pub fn all(topic: &str, host: &str) -> [Self; 3] {
+        let [fanout, host] = Self::fanout_and_host(topic, host);
+        [Self::Shared(topic.into()), host, fanout]
+    }
+
     /// A topic's fanout and its queue for one host: what an agent listens to.
     pub fn fanout_and_host(topic: &str, host: &str) -> [Self; 2] {
         [Self::Fanout(topic.into()), Self::Host { topic: topic.into(), host: host.into() }]
@@ -81,6 +95,7 @@ impl Source {
 /// The methods that a subscriber serves. Calls to any other are refused on its behalf.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint {
+    pub(super) exchange: Option<String>,
     namespace: Option<String>,
     version: Version,
     methods: Vec<String>,
@@ -89,7 +104,17 @@ pub struct Endpoint {
 impl Endpoint {
     /// These methods, at this version and every earlier minor one.
     pub fn new(version: Version, methods: &[&str]) -> Self {
-        Self { namespace: None, version, methods: methods.iter().map(|&m| m.into()).collect() }
+        let methods = methods.iter().map(|&method| method.into()).collect();
+        Self { exchange: None, namespace: None, version, methods }
+    }
+
+    /// The exchange that callers name, in place of the settings' `control_exchange`.
+    ///
+    /// A queue's name does not include the exchange. So servers of one topic share their requests,
+    /// whichever exchanges they name.
+    pub fn exchange(mut self, exchange: impl Into<String>) -> Self {
+        self.exchange = Some(exchange.into());
+        self
     }
 
     /// The namespace of the methods.

@@ -1,18 +1,10 @@
 //! TLS settings for the broker connection.
 
-use std::fmt::Display;
-use std::path::Path;
 use std::sync::Arc;
 
 use lapin::tcp::RustlsConnector;
-use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    SupportedProtocolVersion, version,
-};
+use net_support::tls::{self, AnyName, PemError};
+use rustls::{ClientConfig, RootCertStore, SupportedProtocolVersion, version};
 
 use crate::{RabbitOptions, SettingsError};
 
@@ -24,36 +16,40 @@ pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnecto
     let versions = versions(options)?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &options.ssl_ca_file {
-        Some(path) => certificates("ssl_ca_file", path)?,
+        Some(path) => tls::certificates(path).map_err(unreadable("ssl_ca_file"))?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    #[allow(deprecated, reason = "lapin uses ring, and one crypto provider is enough")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let strict = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone())
-        .build()
-        .map_err(|_| SettingsError::new("ssl_ca_file", "no certificate authority to trust"))?;
-    let verifier: Arc<dyn ServerCertVerifier> =
-        if options.ssl_enforce_hostname_verification { strict } else { Arc::new(AnyName(strict)) };
-    let builder = ClientConfig::builder_with_provider(provider)
+    if roots.is_empty() {
+        return Err(SettingsError::new("ssl_ca_file", "no certificate authority to trust"));
+    }
+    let provider = tls::provider();
+    let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(versions)
-        .map_err(|error| SettingsError::new("ssl", error.to_string()))?
-        .dangerous()
-        .with_custom_certificate_verifier(verifier);
+        .map_err(|error| SettingsError::new("ssl", error.to_string()))?;
+    let builder = if options.ssl_enforce_hostname_verification {
+        builder.with_root_certificates(roots)
+    } else {
+        let verifier = Arc::new(AnyName::new(roots, &provider));
+        builder.dangerous().with_custom_certificate_verifier(verifier)
+    };
 
     let config = match (&options.ssl_cert_file, &options.ssl_key_file) {
         (None, None) => builder.with_no_client_auth(),
         (None, Some(_)) => return Err(SettingsError::new("ssl_key_file", "needs ssl_cert_file")),
         (Some(chain), key) => {
             let path = key.as_ref().unwrap_or(chain);
-            let chain = certificates("ssl_cert_file", chain)?;
-            let key = PrivateKeyDer::from_pem_file(path)
-                .map_err(|error| unreadable("ssl_key_file", path, error))?;
-            builder
-                .with_client_auth_cert(chain, key)
-                .map_err(|error| file_error("ssl_key_file", path, error))?
+            let chain = tls::certificates(chain).map_err(unreadable("ssl_cert_file"))?;
+            let key = tls::private_key(path).map_err(unreadable("ssl_key_file"))?;
+            builder.with_client_auth_cert(chain, key).map_err(|error| {
+                SettingsError::new("ssl_key_file", format!("{}: {error}", path.display()))
+            })?
         }
     };
     Ok(Some(config.into()))
+}
+
+fn unreadable(option: &'static str) -> impl Fn(PemError) -> SettingsError {
+    move |error| SettingsError::new(option, error.to_string())
 }
 
 fn versions(
@@ -72,73 +68,6 @@ fn versions(
         return Err(SettingsError::new("tls_minimum_version", "is above tls_maximum_version"));
     }
     Ok(&OLDEST_FIRST[oldest..=newest])
-}
-
-fn certificates(
-    option: &'static str,
-    path: &Path,
-) -> Result<Vec<CertificateDer<'static>>, SettingsError> {
-    CertificateDer::pem_file_iter(path)
-        .and_then(|found| found.collect::<Result<Vec<_>, _>>())
-        .and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
-        .map_err(|error| unreadable(option, path, error))
-}
-
-/// The parser's own errors can quote the file, which may hold a key.
-fn unreadable(option: &'static str, path: &Path, error: pem::Error) -> SettingsError {
-    match error {
-        pem::Error::Io(error) => file_error(option, path, error),
-        _ => file_error(option, path, "no usable PEM section"),
-    }
-}
-
-fn file_error(option: &'static str, path: &Path, reason: impl Display) -> SettingsError {
-    SettingsError::new(option, format!("{}: {reason}", path.display()))
-}
-
-/// Verifies the chain and the signatures, but accepts a certificate for any name.
-#[derive(Debug)]
-struct AnyName(Arc<WebPkiServerVerifier>);
-
-impl ServerCertVerifier for AnyName {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        // The name is the last thing checked, so this error means that the chain is good.
-        match self.0.verify_server_cert(leaf, intermediates, name, ocsp, now) {
-            Err(rustls::Error::InvalidCertificate(
-                CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-            )) => Ok(ServerCertVerified::assertion()),
-            verdict => verdict,
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
-    }
 }
 
 #[cfg(test)]

@@ -18,11 +18,11 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    /// The exchange that routes calls and casts by topic.
-    pub(super) fn control(settings: &Settings) -> Self {
+    /// An exchange that routes by topic. No name, or an empty one, means the control exchange.
+    pub(super) fn topic(settings: &Settings, name: Option<&str>) -> Self {
         let options = &settings.rabbit;
         Self {
-            name: settings.control_exchange.clone(),
+            name: name.filter(|name| !name.is_empty()).unwrap_or(&settings.control_exchange).into(),
             fanout: false,
             durable: options.amqp_durable_queues || options.rabbit_quorum_queue,
             auto_delete: options.amqp_auto_delete,
@@ -58,6 +58,8 @@ pub(super) struct Route {
 pub(super) enum QueueKind {
     /// A topic's queue, which all of its servers read.
     Shared,
+    /// A queue of notifications, which may hold the only copy of an event.
+    Notifications,
     /// A host's queue. It outlives us.
     Host,
     /// A fanout's stream, which the whole cloud reads.
@@ -94,6 +96,11 @@ impl Queue {
         Self { kind: QueueKind::Host, ..Self::shared(options, &format!("{topic}.{host}")) }
     }
 
+    /// The queue `topic.priority`, or a listener pool's queue.
+    pub(super) fn notifications(options: &RabbitOptions, name: &str) -> Self {
+        Self { kind: QueueKind::Notifications, ..Self::shared(options, name) }
+    }
+
     pub(super) fn reply(options: &RabbitOptions) -> Self {
         Self::private(options, "reply", 1)
     }
@@ -112,8 +119,8 @@ impl Queue {
         Self { name, kind: QueueKind::Stream, durable: true, auto_delete: false, arguments }
     }
 
-    /// A random name is new on every connection: the broker may still believe in the last
-    /// one, and would deal half of the messages to its consumer.
+    /// A random name is new on every connection: the broker may take the last connection for
+    /// alive, and would deal half of the messages to that connection's consumer.
     fn private(options: &RabbitOptions, prefix: &str, nth: u32) -> Self {
         let (name, kind) = match (&options.hostname, &options.processname) {
             (Some(host), Some(process)) if options.use_queue_manager => {
@@ -133,7 +140,12 @@ impl Queue {
         self.arguments.contains_key("x-queue-type")
     }
 
-    /// Whether it is for us alone, but may be left from an earlier process or connection.
+    /// Whether the queue may be deleted and declared again while its cluster node is away.
+    pub(super) fn is_replaceable(&self) -> bool {
+        !self.is_replicated() && self.kind != QueueKind::Notifications
+    }
+
+    /// Whether the queue is for us alone, but may be left from an earlier process or connection.
     pub(super) fn is_inherited(&self) -> bool {
         matches!(self.kind, QueueKind::Host | QueueKind::Managed)
     }
@@ -141,14 +153,14 @@ impl Queue {
     pub(super) fn consumer_arguments(&self, options: &RabbitOptions) -> FieldTable {
         let mut arguments = FieldTable::default();
         if self.kind == QueueKind::Stream {
-            // Subscribers pull what is older, so a replay could only set them back.
+            // Subscribers pull the present state, so a replay could only undo newer changes.
             arguments.insert("x-stream-offset".into(), text("next"));
         } else if options.enable_cancel_on_failover {
             arguments.insert("x-cancel-on-ha-failover".into(), AMQPValue::Boolean(true));
         }
         if self.is_inherited() {
-            // For minutes the broker may believe in a connection that we have lost, and would deal
-            // it half of our messages and replies. So the newer consumer goes first.
+            // For minutes the broker may take a lost connection for alive, and would deal that
+            // connection half of our messages and replies. So the newer consumer goes first.
             let priority = jiff::Timestamp::now().as_second();
             arguments.insert("x-priority".into(), AMQPValue::LongLongInt(priority));
         }
@@ -164,9 +176,11 @@ impl Queue {
             (_, "x-max-in-memory-length") => "rabbit_quorum_max_memory_length",
             (_, "x-max-in-memory-bytes") => "rabbit_quorum_max_memory_bytes",
             (_, "x-ha-policy") => "rabbit_ha_queues",
-            (Shared | Host, "auto_delete") => "amqp_auto_delete",
-            (Shared | Host, "durable") => "amqp_durable_queues and rabbit_quorum_queue",
-            (Shared | Host, _) => "rabbit_quorum_queue",
+            (Shared | Host | Notifications, "auto_delete") => "amqp_auto_delete",
+            (Shared | Host | Notifications, "durable") => {
+                "amqp_durable_queues and rabbit_quorum_queue"
+            }
+            (Shared | Host | Notifications, _) => "rabbit_quorum_queue",
             (Stream, _) => "rabbit_stream_fanout",
             (Managed | Random, _) => "rabbit_transient_quorum_queue",
         }

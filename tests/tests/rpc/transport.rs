@@ -155,6 +155,9 @@ fn a_refused_login_is_explained_without_the_password() {
         let transport = connect(&cloud.transport_url().replace(":guest@", ":hunter2@"));
         let why = failure_naming(&transport, "ACCESS_REFUSED").await;
         assert!(!format!("{why} {transport:?}").contains("hunter2"), "{why}");
+        let outcome = transport.connected().await;
+        assert!(matches!(&outcome, Err(Error::Unavailable(why)) if why.contains("ACCESS_REFUSED")));
+        assert_eq!(connect(&cloud.transport_url()).connected().await, Ok(()));
     });
 }
 

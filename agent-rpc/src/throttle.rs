@@ -1,13 +1,8 @@
-//! Pacing for things that fail again and again.
+//! Keeping a repeated fault from flooding the log.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
-
-/// The pause after some failures in a row: it doubles from a quarter of a second.
-pub(crate) fn pause_after(failures: u32, longest: Duration) -> Duration {
-    (Duration::from_millis(125) * (1 << failures.min(16))).min(longest)
-}
 
 /// Lets a lasting fault into the log once a minute.
 #[derive(Default)]
