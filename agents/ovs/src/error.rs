@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use ovs_lib::{openflow, ovsdb};
 
+use crate::config::{BridgeId, Layout};
+
 /// Why the agent cannot start, or why a pass or a clean-up failed. A running agent retries.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -82,4 +84,17 @@ pub enum Error {
     /// The `iptables_hybrid` firewall could not be updated.
     #[error("cannot update iptables")]
     Iptables(#[source] Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    pub(crate) fn flows(layout: &Layout, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Self {
+        move |source| Self::Flows { bridge: layout.bridges[bridge].name.clone(), source }
+    }
+}
+
+#[doc(hidden)]
+impl From<crate::hybrid::Error> for Error {
+    fn from(error: crate::hybrid::Error) -> Self {
+        Self::Iptables(error.into())
+    }
 }

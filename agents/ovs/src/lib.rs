@@ -11,11 +11,12 @@
 //! ```
 
 mod agent;
-mod backoff;
 pub mod cleanup;
 mod config;
+mod database;
 mod error;
 pub mod extension;
+mod features;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -24,9 +25,11 @@ mod host;
 #[doc(hidden)]
 pub mod hybrid;
 mod operator;
-mod pass;
+mod reconciler;
 mod refusals;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod switch;
 mod tools;
 

@@ -10,8 +10,9 @@ use serde_json::json;
 use tokio::task::JoinSet;
 
 use crate::host::{Fetched, Unknowns};
-use crate::pass::Reconciler;
-use crate::server::Server;
+use crate::reconciler::{EventLoop, Reconciler};
+use crate::server::Broker;
+use crate::switch::Switch;
 use crate::tools::metrics::Instruments;
 use crate::tools::{Explain, Query};
 
@@ -19,7 +20,7 @@ const LOOKUP_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_LOOKUPS: usize = 8;
 
 /// A call, or an `explain` for which the server has now been heard.
-pub(crate) enum Errand {
+pub(crate) enum AdminRequest {
     Call(Call<Query>),
     Explain(Explain, Result<Fetched, String>, Responder<Result<Reply, String>>),
 }
@@ -27,7 +28,7 @@ pub(crate) enum Errand {
 pub(crate) struct Operator {
     admin: Admin<Query>,
     instruments: Instruments,
-    lookups: JoinSet<Errand>,
+    lookups: JoinSet<AdminRequest>,
 }
 
 impl Operator {
@@ -48,81 +49,76 @@ impl Operator {
     }
 
     /// It is cancel safe.
-    pub(crate) async fn next(&mut self) -> Errand {
+    pub(crate) async fn next(&mut self) -> AdminRequest {
         tokio::select! {
-            call = self.admin.next() => Errand::Call(call),
-            Some(Ok(errand)) = self.lookups.join_next() => errand,
+            call = self.admin.next() => AdminRequest::Call(call),
+            Some(Ok(request)) = self.lookups.join_next() => request,
         }
     }
 
-    /// It changes nothing. `failure` is why the last pass failed.
+    /// It changes nothing.
     pub(crate) async fn answer(
         &mut self,
-        errand: Errand,
-        reconciler: &Reconciler,
-        server: &Server,
-        failure: Option<&str>,
+        request: AdminRequest,
+        agent: &EventLoop<Switch, Broker>,
     ) {
-        let host = &reconciler.host;
-        match errand {
-            Errand::Call(Call::Status(responder)) => {
-                responder.send(self.status(reconciler, server, failure))
-            }
-            Errand::Call(Call::Query(Query::Ports, responder)) => {
+        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        match request {
+            AdminRequest::Call(Call::Status(responder)) => responder.send(self.status(agent)),
+            AdminRequest::Call(Call::Query(Query::Ports, responder)) => {
                 responder.send(Ok(host.list_ports()))
             }
-            Errand::Call(Call::Query(Query::Networks, responder)) => {
+            AdminRequest::Call(Call::Query(Query::Networks, responder)) => {
                 responder.send(Ok(host.list_networks()))
             }
-            Errand::Call(Call::Query(Query::Flows { port, network }, responder)) => {
+            AdminRequest::Call(Call::Query(Query::Flows { port, network }, responder)) => {
                 responder.send(host.list_flows(port.as_deref(), network.as_deref()));
             }
-            Errand::Call(Call::Query(Query::Explain(question), responder)) => match host
-                .unknowns(&question)
-            {
-                _ if self.lookups.len() >= MAX_LOOKUPS => {
-                    responder.send(Err("too many questions are waiting".into()))
+            AdminRequest::Call(Call::Query(Query::Explain(question), responder)) => {
+                match host.unknowns(&question) {
+                    _ if self.lookups.len() >= MAX_LOOKUPS => {
+                        responder.send(Err("too many questions are waiting".into()))
+                    }
+                    Err(error) => responder.send(Err(error)),
+                    Ok(unknowns) => {
+                        // Two ends that are here can be judged without word of the routers between them.
+                        let fallback = unknowns.ports.is_empty().then(Fetched::default);
+                        let lookup = tokio::time::timeout(
+                            LOOKUP_DEADLINE,
+                            look_up(agent.session.server.plugin(), unknowns),
+                        );
+                        self.lookups.spawn(async move {
+                            let fetched = lookup
+                                .await
+                                .map_err(|late| late.to_string())
+                                .and_then(|reply| reply.map_err(|error| error.to_string()));
+                            let fetched = fetched.or_else(|cause| fallback.ok_or(cause));
+                            AdminRequest::Explain(question, fetched, responder)
+                        });
+                    }
                 }
-                Err(error) => responder.send(Err(error)),
-                Ok(unknowns) => {
-                    // Two ends that are here can be judged without word of the routers between them.
-                    let fallback = unknowns.ports.is_empty().then(Fetched::default);
-                    let lookup =
-                        tokio::time::timeout(LOOKUP_DEADLINE, look_up(server.plugin(), unknowns));
-                    self.lookups.spawn(async move {
-                        let fetched = lookup
-                            .await
-                            .map_err(|late| late.to_string())
-                            .and_then(|reply| reply.map_err(|error| error.to_string()));
-                        let fetched = fetched.or_else(|cause| fallback.ok_or(cause));
-                        Errand::Explain(question, fetched, responder)
-                    });
-                }
-            },
-            Errand::Explain(_, Err(cause), responder) => {
+            }
+            AdminRequest::Explain(_, Err(cause), responder) => {
                 responder.send(Err(format!(
                     "cannot ask the server about the other end, so name it by its address: {cause}"
                 )));
             }
-            Errand::Explain(question, Ok(fetched), responder) => {
-                let mut differences = reconciler.switch.faults();
-                differences.extend(failure.map(|cause| {
+            AdminRequest::Explain(question, Ok(fetched), responder) => {
+                let mut differences = switch.faults();
+                differences.extend(agent.failure().map(|cause| {
                     format!("the switch may differ from what the agent wants: {cause}")
                 }));
-                differences.extend(reconciler.inspect_iptables().await);
-                responder.send(reconciler.host.explain(&question, &fetched, differences));
+                differences.extend(switch.iptables.inspect(host.policy()).await);
+                responder.send(host.explain(&question, &fetched, differences));
             }
         }
     }
 
-    fn status(
-        &self,
-        Reconciler { switch, host, .. }: &Reconciler,
-        server: &Server,
-        failure: Option<&str>,
-    ) -> Status {
-        host.measure(&self.instruments, |bridge| switch.writers[bridge].is_connected());
-        self.instruments.queue_depth.set("calls", server.calls_in_flight());
+    fn status(&self, agent: &EventLoop<Switch, Broker>) -> Status {
+        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        let (session, failure) = (&agent.session, agent.failure());
+        host.measure(&self.instruments, |bridge| switch.is_connected(bridge));
+        self.instruments.queue_depth.set("calls", session.server.calls_in_flight());
         let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
@@ -130,8 +126,8 @@ impl Operator {
             true => Ok("complete".into()),
             false => Err("the server has yet to answer for every port".into()),
         };
-        let pulls = server.pull_failure().filter(|_| host.waits_for_server());
-        server
+        let pulls = session.pull_failure().filter(|_| host.waits_for_server());
+        session
             .status()
             .check("switch", switch)
             .check("first_sync", sync)

@@ -15,6 +15,16 @@ const MAX_NAME: usize = 15;
 pub const INTEGRATION_END: &str = "int-";
 /// How a physical bridge's end of that link starts.
 pub const PHYSICAL_END: &str = "phy-";
+/// How the ends of the patch for a trunk's parent start.
+pub const TRUNK_PARENT: &str = "tp";
+/// How the ends of the patch for a subport start.
+pub const TRUNK_SUBPORT: &str = "sp";
+
+/// Whether this names either end of a patch between a trunk's bridge and the integration bridge.
+pub fn is_trunk_patch(name: &str) -> bool {
+    let end = name.strip_prefix(TRUNK_PARENT).or(name.strip_prefix(TRUNK_SUBPORT));
+    end.is_some_and(|end| end.starts_with("i-") || end.starts_with("t-"))
+}
 
 /// One end of the link to a physical bridge. A long name is cut, and ends in a hash instead.
 pub fn link_end(prefix: &str, bridge: &str) -> String {

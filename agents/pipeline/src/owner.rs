@@ -15,20 +15,14 @@ pub enum Owner {
     Links,
     /// The ports that may send tagged frames, and the drops for all others.
     Trunks,
-    /// The drops that hold back every VIF that is not wired.
-    Gate,
     /// A segment's translation to and from its local VLAN.
     Segment(LocalVlan),
     /// The hosts that get a tunnel segment's broadcasts.
     Flood(LocalVlan),
     /// The way to one of a tunnel segment's remote addresses.
     Route(LocalVlan, Route),
-    /// A port's delivery without flooding.
-    Direct(PortId),
-    /// Other hosts' distributed routers.
-    DvrHosts,
-    /// A segment's distributed routing.
-    Dvr(LocalVlan),
+    /// What the built-in feature at this place in the agent's list wants.
+    Feature(usize, Subject),
     /// A part of the OpenFlow firewall.
     Firewall(crate::firewall::Part),
     /// The count of a conntrack zone's new connections.
@@ -37,13 +31,13 @@ pub enum Owner {
     Probe(LocalVlan),
     /// The checks on what a port claims to be, where the firewall is not in the switch.
     AntiSpoofing(PortId),
-    /// What the extension at this place in the configured list wants for a port. It comes last, so
-    /// that it never displaces a flow of the agent's own.
-    Extension(usize, PortId),
+    /// What the extension at this place in the agent's list wants. It comes last, so that it never
+    /// displaces a flow of the agent's own.
+    Extension(usize, Subject),
 }
 
 /// The Neutron object behind a flow.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Subject {
     /// None in particular.
@@ -64,11 +58,9 @@ impl Owner {
         match self {
             Self::Base => "base",
             Self::Links | Self::Trunks => "links",
-            Self::Gate => "gate",
             Self::Segment(_) => "segment",
             Self::Flood(_) | Self::Route(..) => "tunnels",
-            Self::Direct(_) => "direct",
-            Self::DvrHosts | Self::Dvr(_) => "dvr",
+            Self::Feature(..) => "feature",
             Self::Firewall(_) => "firewall",
             Self::Zone(_) | Self::Probe(_) => "conntrack",
             Self::AntiSpoofing(_) => "anti-spoofing",
@@ -79,14 +71,14 @@ impl Owner {
     /// Its object.
     pub fn subject(self) -> Subject {
         match self {
-            Self::Base | Self::Links | Self::Trunks | Self::Gate | Self::DvrHosts => Subject::Host,
+            Self::Base | Self::Links | Self::Trunks => Subject::Host,
             Self::Segment(vlan)
             | Self::Flood(vlan)
             | Self::Route(vlan, _)
-            | Self::Dvr(vlan)
             | Self::Zone(vlan)
             | Self::Probe(vlan) => Subject::Segment(vlan),
-            Self::Direct(id) | Self::AntiSpoofing(id) | Self::Extension(_, id) => Subject::Port(id),
+            Self::AntiSpoofing(id) => Subject::Port(id),
+            Self::Feature(_, subject) | Self::Extension(_, subject) => subject,
             Self::Firewall(part) => part.subject(),
         }
     }

@@ -1,7 +1,7 @@
 //! One bridge's desired flows and meters, and who wants each.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
@@ -33,6 +33,8 @@ pub struct Ledger<O> {
     claims: HashMap<Arc<FlowKey>, Vec<Claim<O>>>,
     /// For each key touched since the last `take_changes`, the actions that it had then.
     journal: BTreeMap<Arc<FlowKey>, Option<Vec<Action>>>,
+    /// The keys whose owners differ on the actions.
+    contested: HashSet<Arc<FlowKey>>,
     /// How many claimed `learn` actions write to each table and priority.
     learn_targets: BTreeMap<(TableId, u16), usize>,
     meters: BTreeMap<O, Box<[Meter]>>,
@@ -41,7 +43,7 @@ pub struct Ledger<O> {
 impl<O> Default for Ledger<O> {
     fn default() -> Self {
         let (keys, claims, journal, learn_targets, meters) = Default::default();
-        Self { keys, claims, journal, learn_targets, meters }
+        Self { keys, claims, journal, contested: HashSet::new(), learn_targets, meters }
     }
 }
 
@@ -111,6 +113,18 @@ impl<O: FlowOwner> Ledger<O> {
         self.claims.get(key).into_iter().flatten().map(|claim| claim.owner)
     }
 
+    /// Each owner that does not have its way with a flow, with the owner that does, and the key.
+    pub fn overruled(&self) -> impl Iterator<Item = (O, O, &FlowKey)> {
+        self.contested.iter().flat_map(|key| {
+            let claims = &self.claims[key];
+            let first = claims.iter().min_by_key(|claim| claim.owner);
+            claims.iter().filter_map(move |claim| {
+                let first = first.filter(|first| first.actions != claim.actions)?;
+                Some((claim.owner, first.owner, &**key))
+            })
+        })
+    }
+
     /// How many flows are desired.
     pub fn len(&self) -> usize {
         self.claims.len()
@@ -133,7 +147,11 @@ impl<O: FlowOwner> Ledger<O> {
                     }
                 });
             }
-            if claims.get().is_empty() {
+            let left = claims.get();
+            if left.iter().all(|claim| claim.actions == left[0].actions) {
+                self.contested.remove(claims.key());
+            }
+            if left.is_empty() {
                 claims.remove();
             }
         }
@@ -148,6 +166,9 @@ impl<O: FlowOwner> Ledger<O> {
         });
         // Nearly every flow has one owner, and a `Vec` would start with room for four.
         let claims = self.claims.entry(Arc::clone(&key)).or_insert_with(|| Vec::with_capacity(1));
+        if claims.first().is_some_and(|first| *first.actions != flow.actions) {
+            self.contested.insert(Arc::clone(&key));
+        }
         claims.push(Claim { owner, actions: flow.actions.into() });
         key
     }

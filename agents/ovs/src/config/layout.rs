@@ -38,6 +38,10 @@ impl<T> PerBridge<T> {
         self.0.iter_mut().enumerate().map(|(index, value)| (BridgeId(index), value))
     }
 
+    pub(crate) fn ids(&self) -> impl Iterator<Item = BridgeId> + use<T> {
+        (0..self.0.len()).map(BridgeId)
+    }
+
     pub(crate) fn map<U>(&self, make: impl FnMut(&T) -> U) -> PerBridge<U> {
         PerBridge(self.0.iter().map(make).collect())
     }

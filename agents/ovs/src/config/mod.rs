@@ -15,16 +15,17 @@ use agent_pipeline::tables::int;
 use agent_runtime::admin::Endpoints;
 use agent_runtime::{Capability, CommonOptions, Config, ConfigError, OvsdbSettings};
 use ovs_lib::control::Control;
-use ovs_lib::openflow;
+use ovs_lib::{Bridge, openflow, ovsdb};
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::igmp::Igmp;
 pub(crate) use self::layout::{
     BridgeId, Layout, Link, LinkKind, ManagedBridge, Overlay, PerBridge, Role,
 };
-use self::options::AgentOptions;
+pub(crate) use self::options::AgentOptions;
 pub use self::options::{OPTIONS, PROGRAM};
-use crate::extension::{Extension, Qos};
+use crate::extension::Extension;
+use crate::features;
 
 /// Each firewall driver's alias, and the class paths that deployments name it by.
 const DRIVERS: [(Driver, &[&str]); 3] = [
@@ -91,7 +92,7 @@ impl Settings {
         let (broker, ovsdb) = (agent_runtime::broker_settings(config), OvsdbSettings::read(config));
         let shared = [common.as_ref().err(), broker.as_ref().err(), ovsdb.as_ref().err()];
         let own = options.and_then(|options| {
-            extensions.push(Arc::new(Qos { meters_bandwidth: options.qos_meter_bandwidth }));
+            extensions.extend(features::extensions(&options));
             let chosen = choose_extensions(config, &options.extensions, &extensions);
             let (layout, firewall) =
                 (Layout::read(config, &options), read_firewall(config, &options));
@@ -118,6 +119,7 @@ impl Settings {
             ("enable_distributed_routing", json!(options.enable_distributed_routing)),
             ("extensions", json!(options.extensions)),
             ("ovs_hybrid_plug", json!(firewall.driver == Driver::Hybrid)),
+            ("in_distributed_mode", json!(false)),
             ("baremetal_smartnic", json!(false)),
             ("log_agent_heartbeats", json!(common.log_agent_heartbeats)),
         ];
@@ -150,8 +152,10 @@ impl Settings {
         })
     }
 
-    pub(crate) fn management_socket(&self, bridge: &ManagedBridge) -> PathBuf {
-        self.run_dir.join(format!("{}.mgmt", bridge.name))
+    pub(crate) fn bridge(&self, database: &ovsdb::Client, bridge: &ManagedBridge) -> Bridge {
+        Bridge::new(database.clone(), &bridge.name)
+            .with_run_dir(&self.run_dir)
+            .with_options(self.openflow)
     }
 
     pub(crate) fn control(&self) -> Control {
@@ -162,7 +166,9 @@ impl Settings {
     pub(crate) fn scope(&self, bridge: &ManagedBridge) -> openflow::Scope {
         let tables: Vec<_> =
             self.extensions.iter().flat_map(|extension| extension.tables()).copied().collect();
-        bridge.role.scope(&tables)
+        let scope = bridge.role.scope(&tables);
+        let has_meters = bridge.role == Role::Integration && !self.extensions.is_empty();
+        if has_meters { scope.with_meters() } else { scope }
     }
 
     pub(crate) fn capabilities(&self) -> &'static [Capability] {
@@ -262,7 +268,7 @@ pub(crate) mod tests {
         settings_with(text, Vec::new())
     }
 
-    fn settings_with(
+    pub(crate) fn settings_with(
         text: &str,
         extensions: Vec<Arc<dyn Extension>>,
     ) -> Result<Settings, ConfigError> {

@@ -25,7 +25,7 @@ pub const PROGRAM: Program = Program::new("neutron-openvswitch-agent", &[OPTIONS
     ]);
 
 agent_runtime::options! {
-    pub(super) struct AgentOptions {
+    pub(crate) struct AgentOptions {
         DEFAULT {
             /// The most ports in one status report.
             rpc_resources_processing_step: NonZeroUsize = 20,

@@ -1,13 +1,15 @@
 //! Extensions: optional features, chosen by `[agent] extensions`.
 //!
-//! An extension is a pure function from a wired port to what that port needs on the switch. The
-//! agent calls it again whenever the port's state changes, and does all the applying, removing and
-//! restoring itself, so an extension has no start-up, resync or switch-restart logic.
+//! The simplest [`Extension`] is a pure function from a wired port to what that port needs on the
+//! switch. One that needs state, calls to the server, timers or packets
+//! [starts](Extension::start) a [`Feature`], which is also what the agent's own features are.
+//! Either way the agent does all the applying, removing and restoring itself.
 //!
 //! `examples/no_smtp.rs` adds one and composes a daemon with it, through
 //! [`Settings::read_with`](crate::Settings::read_with).
 
-mod qos;
+mod call;
+mod feature;
 
 use std::fmt::Debug;
 
@@ -15,10 +17,13 @@ pub use agent_rpc::resources;
 use agent_rpc::resources::{Network, Port, QosPolicy};
 use neutron_types::{LocalVlan, MacAddr};
 pub use ovs_lib::flow;
-use ovs_lib::flow::{Flow, OfPort, TableId};
-pub use ovs_lib::openflow::{Meter, MeterUnit};
+use ovs_lib::flow::{Flow, MeterId, OfPort, TableId};
+pub use ovs_lib::openflow::{Meter, MeterUnit, PacketIn};
 
-pub(crate) use self::qos::Qos;
+pub use self::call::{Call, Fetch, Reply, Rpc};
+pub use self::feature::{Feature, PacketOut, to_agent};
+use crate::config::BridgeId;
+pub use crate::host::{Input, View};
 
 /// Why an extension cannot serve a port.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -30,9 +35,18 @@ pub trait Extension: Debug + Send + Sync {
 
     /// What a port needs. It must depend on `port` alone, and must not block.
     ///
-    /// If it fails, panics, or returns something that the switch refuses, that is logged and the
-    /// port goes without this extension. Other ports and other extensions are not affected.
-    fn plan(&self, port: &WiredPort<'_>) -> Result<Plan, Failure>;
+    /// If it fails, panics, returns something that the switch refuses, or wants other actions for a
+    /// flow than the agent or an earlier extension does, that is logged and the port goes without
+    /// this extension. Other ports and other extensions are not affected.
+    fn plan(&self, _port: &WiredPort<'_>) -> Result<Plan, Failure> {
+        Ok(Plan::default())
+    }
+
+    /// Starts a feature that takes the place of [`plan`](Self::plan). Its plans are checked, and
+    /// its panics contained, in the same way.
+    fn start(&self, _view: &View) -> Option<Box<dyn Feature>> {
+        None
+    }
 
     /// The integration bridge's tables that it uses, beyond the agent's. The agent then owns every
     /// flow in them.
@@ -46,7 +60,7 @@ pub trait Extension: Debug + Send + Sync {
     }
 }
 
-/// A port on the integration bridge that carries traffic.
+/// A port that has a local VLAN on the integration bridge.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct WiredPort<'a> {
@@ -69,9 +83,13 @@ pub struct WiredPort<'a> {
     /// Whether it is a trunk's parent or subport. Those are patch ports, which have no device for
     /// [`Shaping`] to limit.
     pub is_trunk_member: bool,
+    /// Whether its tag and its filter are in place. Until then, no flow may output to it.
+    pub is_open: bool,
+    /// Whether another host may have it too, as with a router's port or during a migration.
+    pub is_on_several_hosts: bool,
 }
 
-/// What one extension wants for one port.
+/// What one feature wants for one port, one segment or the host.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -82,8 +100,25 @@ pub struct Plan {
     /// the integration bridge. If two extensions want one id, the first in `[agent] extensions` has
     /// it. Those of `qos` are below 262,144.
     pub meters: Vec<Meter>,
-    /// Limits that the switch's database holds.
+    /// A port's limits that the switch's database holds.
     pub shaping: Shaping,
+    pub(crate) other_flows: Vec<(BridgeId, Flow)>,
+}
+
+impl Plan {
+    /// The plan that has just these flows.
+    pub fn of(flows: impl IntoIterator<Item = Flow>) -> Self {
+        Self { flows: flows.into_iter().collect(), ..Self::default() }
+    }
+
+    pub(crate) fn has_meter(&self, id: MeterId) -> bool {
+        self.meters.iter().any(|meter| meter.id == id)
+    }
+
+    /// Adds flows on a tunnel bridge or a physical one.
+    pub(crate) fn add_to(&mut self, bridge: BridgeId, flows: impl IntoIterator<Item = Flow>) {
+        self.other_flows.extend(flows.into_iter().map(|flow| (bridge, flow)));
+    }
 }
 
 /// A port's rates, where the switch enforces them on a device.

@@ -6,10 +6,8 @@ use agent_rpc::api;
 use agent_rpc::cache::{Depth, Subject};
 use agent_rpc::resources::PortStatus;
 
-use super::absentees::is_an_ovs_agents;
-use super::binding::REPLICATED;
-use super::routing::Routers;
-use super::trunks::Trunks;
+use super::port::REPLICATED;
+use super::reports::is_an_ovs_agents;
 use super::{Host, Request};
 
 /// Something that had changed unannounced, and is being put right.
@@ -23,13 +21,12 @@ pub(crate) enum Missed {
 impl Host {
     /// The calls of one comparison. `period` is how long ago the last whole one may have been.
     pub(crate) fn start_comparison(&mut self, depth: Depth, period: Duration) -> Vec<Request> {
-        let mut requests = vec![Request::Compare(self.cache.comparison(depth))];
+        let mut requests = vec![Request::Compare(self.view.world.cache.comparison(depth))];
         if depth == Depth::Whole {
             // These cost as little to fetch as to compare.
-            self.routers.iter_mut().for_each(Routers::invalidate);
-            self.trunks.iter_mut().for_each(Trunks::invalidate);
-            self.review_absentees();
-            let networks = self.peers.networks();
+            self.features.each(|feature| feature.refresh());
+            self.review_absentees(true);
+            let networks = self.view.world.peers.networks();
             requests
                 .extend((!networks.is_empty()).then_some(Request::Neighbours(networks, period)));
         }
@@ -39,15 +36,17 @@ impl Host {
     /// Asking for a network's forwarding entries makes the server notify every host, so it is done
     /// only where a port that changed lately shows them to be wrong.
     pub(super) fn compare_neighbours(&mut self, ports: &[api::Port]) {
+        let (host, peers) = (&self.view.host, &mut self.view.world.peers);
         let is_remote = |port: &&api::Port| {
-            port.host != self.name
+            port.host != *host
                 && is_an_ovs_agents(port)
                 && !REPLICATED.contains(&port.device_owner.as_str())
         };
         for port in ports.iter().filter(is_remote) {
             let addresses = Vec::from_iter(port.fixed_ips.iter().map(|fixed| fixed.ip_address));
             let host = (port.status == PortStatus::Active).then_some(port.host.as_str());
-            if self.peers.doubts(port.network_id, port.mac_address, &addresses, host) {
+            if peers.is_misrouted(port.network_id, port.mac_address, &addresses, host) == Some(true)
+            {
                 self.missed.push(Missed::Forwarding(port.id));
             }
         }
@@ -56,12 +55,12 @@ impl Host {
     pub(crate) fn take_missed(&mut self) -> Vec<Missed> {
         self.missed
             .drain(..)
-            .chain(self.cache.take_missed().into_iter().map(Missed::Push))
+            .chain(self.view.world.cache.take_missed().into_iter().map(Missed::Push))
             .collect()
     }
 
     /// Whether every pull that a resync or a comparison called for has been answered.
     pub(crate) fn is_in_step(&self) -> bool {
-        self.is_synced && self.cache.is_settled()
+        self.is_synced && self.view.world.cache.is_settled()
     }
 }

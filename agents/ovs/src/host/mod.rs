@@ -1,362 +1,359 @@
-//! The host's state, and what follows from it. Pure: no I/O, and time is an argument.
+//! The host's state, and every decision that follows from it. Pure: it does no I/O, and is told the time.
 //!
-//! Two inputs feed it: the server, through the resource cache and the tunnel notifications, and
-//! the switch, through scans of its database. [`Host::plan`] turns them into desired flows,
-//! [`Host::plan_vifs`] into database edits, and [`Host::settle`] into status reports. An input only
-//! marks what it touches, so start-up, resync and repair are all the same few calls.
+//! The server and the switch feed the [`View`]. Each step of a round reads the view and writes a
+//! part of what is desired: flows, database edits or reports. The [tracker] records those reads, so
+//! a step redoes only what a change concerns. The [reconciler](crate::reconciler) orders the steps.
 
-mod absentees;
 mod adoption;
-mod arrivals;
-mod binding;
-mod bystanders;
 mod comparison;
-mod drivers;
-mod extensions;
-mod filter;
+mod features;
+mod firewall;
+mod input;
 mod inspect;
-mod learned;
-mod peers;
 mod port;
+mod recompute;
+mod reports;
 mod requests;
-mod routing;
-mod segments;
-mod status;
-#[cfg(test)]
-mod tests;
-mod trunks;
+mod switching;
+mod tracker;
+mod view;
 mod vifs;
-mod wiring;
-mod zones;
+mod vlans;
+mod world;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use agent_pipeline::Ledger;
-use agent_pipeline::dvr::Routing;
-use agent_pipeline::firewall::{self, Driver, Policy, Snooping};
-use agent_rpc::cache::ResourceCache;
-use agent_rpc::notify::Notification;
-use agent_rpc::resources::ResourceType;
-use neutron_types::{LocalVlan, PortId};
-use ovs_lib::flow::MeterId;
-use ovs_lib::openflow::Meter;
-use vlan_manager::VlanManager;
+use agent_pipeline::firewall::{Changes, Policy};
+use agent_pipeline::{Ledger, Subject};
+use neutron_types::{LocalVlan, NetworkId, PortId};
+use ovs_lib::Culprit;
+use ovs_lib::flow::OfPort;
+use ovs_lib::openflow::PacketIn;
+use ovs_lib::ovsdb::{Batch, Replica};
+use tracing::warn;
 
-use self::adoption::Stall;
-use self::arrivals::Announced;
+pub(crate) use self::adoption::Installed;
+use self::adoption::PullFailures;
 pub(crate) use self::comparison::Missed;
-use self::extensions::Extensions;
-use self::filter::Filter;
+use self::features::Features;
+use self::firewall::Firewall;
+pub(crate) use self::firewall::{DatapathState, Zones};
+pub use self::input::Input;
+use self::input::Inputs;
 pub(crate) use self::inspect::{Fetched, Unknowns};
-use self::peers::Peers;
-use self::port::LocalPort;
+use self::port::Placer;
+pub(crate) use self::port::{Dead, Path, PortState, Protection, is_bound_to};
+pub(crate) use self::reports::Status;
+use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};
-use self::routing::Routers;
-use self::segments::Segments;
-pub(crate) use self::status::Status;
-use self::status::StatusQueue;
-use self::trunks::Trunks;
-pub(crate) use self::trunks::{TrunkCall, TrunkReply};
-use self::vifs::Vifs;
-use self::zones::Tracked;
-use crate::config::{BridgeId, Layout, PerBridge, Settings};
-use crate::switch::{Culprit, Peer, Topology};
+use self::switching::Switching;
+pub(crate) use self::switching::Unlearning;
+use self::tracker::{Step, Tracker};
+pub use self::view::View;
+use self::vifs::access_vlan;
+use crate::config::{BridgeId, PerBridge, Settings};
+use crate::database::{Peer, Topology, shaping};
+use crate::extension::PacketOut;
 
 pub(crate) struct Host {
-    name: String,
-    layout: Layout,
-    /// Whether `explicitly_egress_direct` is ours to do, not the firewall's.
-    is_direct: bool,
-    /// Whether iptables filters some port although it is not the host's driver.
-    has_kept_iptables: bool,
+    view: View,
+    protections: Inputs<PortId, Protection>,
+    datapath: DatapathState,
+
+    placer: Placer,
+    firewall: Firewall,
+    switching: Switching,
+    features: Features,
+    reports: Reports,
+    absentees: Absentees,
+    ledgers: PerBridge<Ledger>,
+
     /// Whether the first complete sync has happened. Nothing is deleted before it.
     is_synced: bool,
-    stall: Stall,
-
-    cache: ResourceCache,
-    vifs: Vifs,
-    ports: BTreeMap<PortId, LocalPort>,
-    /// The ports to decide on again.
-    dirty: BTreeSet<PortId>,
-    /// The trunks' parents whose chains must stay until their flows have been written.
-    leaving_iptables: BTreeSet<PortId>,
-    /// The ports to gate and report on: all but those that work, and have not changed since.
-    unsettled: BTreeSet<PortId>,
-    /// While a port's new groups are on their way, how long it may keep the old ones.
-    patience: BTreeMap<PortId, Instant>,
-    vlans: VlanManager,
-    peers: Peers,
-    routers: Option<Routers>,
-    trunks: Option<Trunks>,
-
-    filter: Filter,
-    extensions: Extensions,
-    segments: Segments,
-    tracked: Tracked,
-    ledgers: PerBridge<Ledger>,
-    leftovers: Leftovers,
-    status: StatusQueue,
-    announced: Announced,
-    is_roll_call_due: bool,
-    has_roll_call_failed: bool,
+    pull_failures: PullFailures,
+    is_recompute_due: bool,
     missed: Vec<Missed>,
-    reports_in_flight: usize,
-    /// The ports that have been reported up, by when the server should have them active.
-    follow_ups: VecDeque<(Instant, PortId)>,
-    tally: Tally,
-}
-
-/// What earlier users of the switch may have left in the way of new ones.
-#[derive(Debug, Default)]
-pub(crate) struct Leftovers {
-    /// Newly allocated VLANs. Their connections and learned flows are deleted before any port joins them,
-    /// because a crash, or Neutron's agent, frees a VLAN without doing so.
-    pub(crate) zones: BTreeSet<LocalVlan>,
+    summary: PassSummary,
 }
 
 /// The ports that a pass dealt with.
 #[derive(Debug, Default)]
-pub(crate) struct Tally {
+pub(crate) struct PassSummary {
     pub(crate) added: BTreeSet<String>,
     pub(crate) updated: BTreeSet<String>,
     pub(crate) removed: BTreeSet<String>,
     /// When each VIF that now forwards for the first time was first seen.
-    pub(crate) plugged_at: Vec<Instant>,
+    pub(crate) first_seen: Vec<Instant>,
     pub(crate) repaired_tags: u64,
 }
 
 impl Host {
-    pub(crate) fn new(settings: &Settings) -> Self {
-        let (layout, firewall) = (settings.layout.clone(), settings.firewall.clone());
-        let extensions = Extensions::new(settings.extensions.clone());
-        let mut cache = ResourceCache::new(&settings.host);
-        if extensions.enforce_qos() {
-            cache = cache.with_qos();
-        }
-        if firewall.driver == Driver::Noop || !firewall.enable_security_group {
-            cache = cache.without_security_groups();
-        }
-        let wants_direct = firewall.explicitly_egress_direct;
-        let filter = Filter::new(firewall);
-        let is_direct = wants_direct && !filter.uses(Driver::OpenFlow);
-        let mut ledgers = layout.bridges.map(|_| Ledger::default());
-        segments::write_base(&mut ledgers, &layout, is_direct);
+    pub(crate) fn new(settings: &Settings, now: Instant) -> Self {
+        let tracker = Tracker::new(now);
+        let view = View::new(settings, &tracker);
+        let features = Features::start(settings, &view);
+        tracker.schedule_all(Subject::Host);
         Self {
-            name: settings.host.clone(),
-            routers: (layout.routing == Routing::Distributed).then(Routers::default),
-            trunks: settings.trunk_enabled.then(Trunks::default),
-            extensions,
-            peers: Peers::new(layout.overlay.clone()),
-            layout,
-            is_direct,
-            has_kept_iptables: false,
+            view,
+            protections: Inputs::new(tracker.source("iptables rules")),
+            datapath: DatapathState::default(),
+            placer: Placer::new(&tracker),
+            firewall: Firewall::new(settings.firewall.clone()),
+            switching: Switching::default(),
+            features,
+            reports: Reports::new(&tracker),
+            absentees: Absentees::default(),
+            ledgers: settings.layout.bridges.map(|_| Ledger::default()),
             is_synced: false,
-            stall: Stall::default(),
-            cache,
-            vifs: Vifs::default(),
-            ports: BTreeMap::new(),
-            dirty: BTreeSet::new(),
-            leaving_iptables: BTreeSet::new(),
-            unsettled: BTreeSet::new(),
-            patience: BTreeMap::new(),
-            vlans: VlanManager::new(),
-            filter,
-            segments: Segments::default(),
-            tracked: Tracked::default(),
-            ledgers,
-            leftovers: Leftovers::default(),
-            status: StatusQueue::default(),
-            announced: Announced::new(),
-            is_roll_call_due: true,
-            has_roll_call_failed: false,
+            pull_failures: PullFailures::default(),
+            is_recompute_due: false,
             missed: Vec::new(),
-            reports_in_flight: 0,
-            follow_ups: VecDeque::new(),
-            tally: Tally::default(),
+            summary: PassSummary::default(),
         }
     }
 
-    /// Takes in a notification from the server.
-    pub(crate) fn notify(&mut self, notification: Notification) {
-        match notification {
-            Notification::Pushes(pushes) => {
-                for push in pushes {
-                    self.trunks.iter_mut().for_each(|trunks| trunks.notice(&push));
-                    self.cache.apply_push(push);
-                }
-            }
-            Notification::DvrMacs(hosts) => {
-                self.routers.iter_mut().for_each(|routers| routers.announce(&hosts))
-            }
-            Notification::TunnelUpdate(tunnel) => self.peers.add_host((tunnel.kind, tunnel.ip)),
-            Notification::TunnelDelete(tunnel) => self.peers.remove_host((tunnel.kind, tunnel.ip)),
-            Notification::FdbAdd(entries) => self.peers.add_entries(&entries),
-            Notification::FdbRemove(entries) => self.peers.remove_entries(&entries),
-            Notification::FdbUpdate(changes) => {
-                changes.iter().for_each(|change| self.peers.change_addresses(change));
-            }
-            _ => {}
-        }
-    }
-
-    /// Asks the server for everything again. What is known stays in use until the answers come.
-    pub(crate) fn resync(&mut self) {
-        self.cache.invalidate();
-        self.stall = Stall::default();
-        self.peers.invalidate();
-        self.routers.iter_mut().for_each(Routers::invalidate);
-        self.trunks.iter_mut().for_each(Trunks::invalidate);
-        self.status.retry_now();
-        self.is_roll_call_due |= self.has_roll_call_failed;
-        self.ports.values_mut().for_each(LocalPort::doubt_status);
-        self.dirty.extend(self.ports.keys());
-    }
-
-    /// Digests what the server has said, and what time has done. Returns whether a pass is due.
+    /// Digests what the server has said, and what time has done. Returns whether a round is due.
     pub(crate) fn absorb(&mut self, now: Instant) -> bool {
-        let changes = self.cache.take_changes();
-        self.filter.absorb(&self.cache, &changes);
-        self.peers.expire(now);
-        self.follow_up(now);
-        self.announce_arrivals();
-        let is_shared = !(changes.networks.is_empty()
-            && changes.security_groups.is_empty()
-            && changes.qos_policies.is_empty());
-        if is_shared {
-            self.dirty.extend(self.ports.keys());
+        self.view.tracker.set_time(now);
+        let changes = self.view.world.take_changes();
+        self.firewall.absorb(&self.view.world.cache, &changes);
+        self.view.world.peers.expire(now);
+        if !self.is_synced {
+            return true;
         }
-        self.dirty.extend(self.patience.iter().filter(|(_, end)| **end <= now).map(|(id, _)| id));
-        self.dirty.extend(changes.ports.iter().filter(|id| self.ports.contains_key(id)));
-        let policy_changed = !(changes.members.is_empty() && changes.address_groups.is_empty());
-        let routers_changed = self.routers.as_ref().is_some_and(|routers| routers.is_changed);
-        let trunks_changed =
-            self.trunks.as_mut().is_some_and(|trunks| trunks.take_changed(&changes.ports, now));
-        policy_changed
-            || routers_changed
-            || trunks_changed
-            || !self.dirty.is_empty()
-            || self.peers.has_changes()
+        self.reports.follow_up(&self.view);
+        self.reports.announce_arrivals(&self.view);
+        self.view.tracker.has_stale() || self.firewall.is_behind() || self.can_recompute()
     }
 
-    /// Brings the desired flows up to date. Returns what changed in the firewall's policy.
-    pub(crate) fn plan(&mut self, topology: &Topology, now: Instant) -> firewall::Changes {
-        self.absorb(now);
-        let links_changed =
-            self.segments.write_links(&mut self.ledgers, &self.layout, topology, self.is_direct);
-        if links_changed {
-            self.dirty.extend(self.ports.keys());
-        }
-        for id in std::mem::take(&mut self.dirty) {
-            self.reconsider(id, topology, now);
-        }
-        self.segments.write(
-            &mut self.ledgers,
-            &self.layout,
-            topology,
-            &self.vlans,
-            &mut self.peers,
-        );
-        self.segments.stale.vlans.extend(&self.leftovers.zones);
-        self.admit_tagged_frames(topology);
-        self.peers.planned();
-        self.route_hosts(topology, links_changed);
-        self.end_adoption();
-        let is_shut = |id| self.ports.get(&id).is_some_and(LocalPort::is_untagged);
-        for id in self.filter.copy_members(&self.cache, is_shut) {
-            self.ports.entry(id).and_modify(|port| port.is_partial = true);
-            self.dirty.insert(id);
-        }
-        self.filter.set_bystanders(self.bystanders());
-        let changes = self.filter.compile(&mut self.ledgers[BridgeId::INTEGRATION]);
-        self.write_zones(changes.ports().next().is_some());
-        changes
-    }
-
-    /// Takes in what the integration bridge's snooping has learned.
-    pub(crate) fn set_snooping(&mut self, snooping: Option<Snooping>) {
-        self.filter.set_snooping(snooping);
+    /// Leaves what a pass could not do to the next one, which something else must start.
+    pub(crate) fn postpone(&self) {
+        self.view.tracker.defer_all();
     }
 
     /// When something is next due without any input.
     pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let patience = self.patience.values().copied();
-        let routers = self.routers.as_ref().and_then(|routers| routers.next_deadline(now));
-        let trunks = self.trunks.iter().flat_map(|trunks| trunks.deadlines(now));
-        let follow_up = self.follow_ups.front().map(|&(due, _)| due);
-        let others =
-            [self.peers.next_deadline(now), self.status.next_retry(now), routers, follow_up];
-        let deadlines = patience.chain(trunks).chain(others.into_iter().flatten());
-        deadlines.filter(|deadline| *deadline > now).min()
+        let deadlines = [
+            self.view.tracker.next_timer(),
+            self.view.world.peers.next_deadline(now),
+            self.reports.next_deadline(now),
+            self.features.next_deadline(now),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+}
+
+/// The steps of a round.
+impl Host {
+    /// Takes in the switch's database.
+    pub(crate) fn observe(&mut self, replica: &Replica, now: Instant) -> Topology {
+        self.view.tracker.set_time(now);
+        let topology = Topology::of(replica, &self.view.layout);
+        self.view.set_topology(&topology);
+        let diff = self.view.vifs.scan(replica, &self.view.layout, self.is_synced.then_some(now));
+        let attachments = self.features.observe(&self.view, replica);
+
+        if diff.is_some() || attachments != *self.placer.attachments.all() {
+            let mut ports = self.view.vifs.ports();
+            ports.extend(attachments.keys());
+            self.view.world.watch(ports);
+        }
+        // The VIF that a feature made stays as it was, but Nova waits to hear of each plug.
+        for (&id, vif) in &attachments {
+            let old = self.placer.attachments.get(id).and_then(Option::as_ref);
+            let is_replaced =
+                old.zip(vif.as_ref()).is_some_and(|(a, b)| a.interface != b.interface);
+            if is_replaced && self.view.vifs.plug(id).is_some() {
+                self.reports.unplugged(id);
+            }
+        }
+        self.placer.attachments.set_all(attachments);
+        if let Some(diff) = diff {
+            self.summary.added.extend(diff.added.into_keys());
+            self.summary.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
+            self.summary.removed.extend(diff.removed.into_keys());
+        }
+        topology
     }
 
-    /// The peers that need a tunnel port.
-    pub(crate) fn wanted_tunnels(&self) -> BTreeSet<Peer> {
-        let mut peers = self.segments.peers();
-        peers.extend(self.peers.full_mesh());
-        peers
+    /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
+    pub(crate) fn park_untagged(&self, batch: &mut Batch) {
+        let untagged = self.view.vifs.all().filter(|vif| vif.vlan.tag.is_none());
+        untagged.for_each(|vif| port::park(batch, vif));
     }
 
-    /// The meters that the integration bridge should have, unless they are not ours to keep.
-    pub(crate) fn meters(&self) -> Option<BTreeMap<MeterId, Meter>> {
-        self.extensions.meters()
+    /// Places the ports, and writes the flows of the segments and the firewall. Returns what
+    /// changed in the firewall's policy.
+    pub(crate) fn plan(&mut self, datapath: DatapathState) -> Changes {
+        self.absorb(self.view.now());
+        self.datapath = datapath;
+        self.placer.place_ports(&mut self.view, &mut self.firewall);
+        self.switching.write(&mut self.view, &mut self.ledgers);
+        self.end_adoption();
+        self.firewall.compile(&self.view, &self.datapath, &mut self.ledgers[BridgeId::INTEGRATION])
+    }
+
+    /// Gives each port its state, and then has the features write their flows.
+    ///
+    /// Call it only when the switch has applied all that its database says.
+    pub(crate) fn advance(&mut self, protection: impl Fn(PortId) -> Protection) {
+        // iptables can fail, or be repaired, for a port that has not changed.
+        let wired = self.placer.placed.all().iter().filter(|(_, state)| state.wiring().is_some());
+        self.protections.set_all(wired.map(|(&id, _)| (id, protection(id))).collect());
+
+        let tracker = self.view.tracker.clone();
+        for id in tracker.take_ports(Step::Advance) {
+            let task = (Step::Advance, Subject::Port(id));
+            let state = tracker.run(task, || {
+                let tag = self.view.vif(id).and_then(|vif| access_vlan(&vif.vlan));
+                let protection = self.protections.get(id).copied().unwrap_or(Protection::Missing);
+                Some(port::advance(self.placer.placed.get(id)?, tag, protection))
+            });
+            match &state {
+                Some(state) => self.note_transition(id, state),
+                None => tracker.forget(task),
+            }
+            self.view.ports.set(id, state);
+        }
+        self.features.plan(&self.view, &mut self.ledgers);
+    }
+
+    fn note_transition(&mut self, id: PortId, state: &PortState) {
+        let before = self.view.state(id);
+        if let (Some(PortState::Open(old)), Some(new), Some(vif)) =
+            (before, state.wiring(), self.view.vif(id))
+            && (old.vlan, old.interface) == (new.vlan, new.interface)
+            && access_vlan(&vif.vlan) != Some(new.vlan)
+        {
+            self.summary.repaired_tags += 1;
+            warn!("repaired the VLAN of port {id} ({}), which was altered", vif.name);
+        }
+        if before != Some(state) {
+            self.summary.updated.insert(id.to_string());
+        }
     }
 
     /// Stops wanting something that the switch refused, if it is an extension's. Returns whether it was.
     pub(crate) fn withdraw(&mut self, culprit: &Culprit, reason: &str) -> bool {
-        self.extensions.withdraw(culprit, reason, &mut self.ledgers[BridgeId::INTEGRATION])
+        self.features.withdraw(culprit, reason, &mut self.ledgers)
     }
 
-    /// VLANs that were reclaimed, and must be purged before they are used again.
-    pub(crate) fn unpurged_vlans(&self) -> Vec<LocalVlan> {
-        self.vlans.unpurged().collect()
+    /// Queues the status reports that are now true.
+    ///
+    /// Call it when the integration bridge has confirmed its flows. `is_usable` says whether
+    /// another bridge has too, and has its link and its tunnels.
+    pub(crate) fn report(&mut self, is_usable: impl Fn(BridgeId) -> bool) {
+        let first_seen = self.reports.update(&mut self.view, &self.protections, is_usable);
+        self.summary.first_seen.extend(first_seen);
     }
 
-    pub(crate) fn confirm_purged(&mut self, vlan: LocalVlan) {
-        self.vlans.confirm_purged(vlan);
-        let starved =
-            self.ports.iter().filter(|(_, port)| matches!(port.state, Err(binding::Dead::Vlan(_))));
-        self.dirty.extend(starved.map(|(id, _)| id));
+    /// Adds the edits for the VIFs and the features. Returns the ports that thereby cease to be
+    /// trunks for the dead VLAN.
+    pub(crate) fn edit(&mut self, batch: &mut Batch, replica: &Replica) -> BTreeSet<OfPort> {
+        let (view, untrunked) = (&self.view, port::tag_ports(&self.view, batch));
+        view.tracker.take(Step::Edit);
+        view.tracker.run((Step::Edit, Subject::Host), || self.features.edit(view, replica, batch));
+        if let Some(shaping_of) = self.features.shaping() {
+            let ports = view.ports.all().iter().filter_map(|(&id, state)| {
+                Some((
+                    view.vif(id)?,
+                    shaping_of(id),
+                    state.wiring().and_then(|it| it.path.bridge()),
+                ))
+            });
+            shaping::plan(batch, replica, &view.layout, ports);
+        }
+        untrunked
     }
 
+    /// Gives a packet to the feature whose flow sent it, and returns the answers.
+    pub(crate) fn receive(&mut self, packet: PacketIn, now: Instant) -> Vec<PacketOut> {
+        self.view.tracker.set_time(now);
+        self.features.receive(&self.view, packet)
+    }
+}
+
+/// What the steps have decided.
+impl Host {
     pub(crate) fn is_synced(&self) -> bool {
         self.is_synced
     }
 
-    pub(crate) fn is_distributed(&self) -> bool {
-        self.routers.as_ref().is_some_and(Routers::is_known)
-    }
-
-    /// The types whose pushes it needs.
-    pub(crate) fn resource_types(&self) -> Vec<ResourceType> {
-        let mut types = self.cache.resource_types();
-        types.extend(self.trunks.is_some().then_some(ResourceType::SubPort));
-        types
-    }
-
     pub(crate) fn policy(&self) -> &Policy {
-        self.filter.policy()
+        self.firewall.policy()
     }
 
-    pub(crate) fn has_wired_port(&self) -> bool {
-        self.ports.values().any(|port| port.state.is_ok())
+    pub(crate) fn zones(&self) -> &Zones {
+        self.firewall.zones()
+    }
+
+    pub(crate) fn ledger_mut(&mut self, bridge: BridgeId) -> &mut Ledger {
+        &mut self.ledgers[bridge]
+    }
+
+    pub(crate) fn wanted_tunnels(&self) -> BTreeSet<Peer> {
+        let tracker = &self.view.tracker;
+        tracker.take(Step::Tunnels);
+        tracker.run((Step::Tunnels, Subject::Host), || self.switching.wanted_tunnels(&self.view))
+    }
+
+    /// What the next write to a bridge must do besides, if that is the tunnel bridge.
+    pub(crate) fn unlearning(&self, bridge: BridgeId) -> Option<Unlearning> {
+        let overlay = self.view.layout.overlay.as_ref().filter(|it| it.bridge == bridge);
+        overlay.map(|_| self.switching.unlearning(&self.ledgers[bridge]))
+    }
+
+    pub(crate) fn confirm_unlearned(&mut self) {
+        self.switching.stale.clear();
+    }
+
+    pub(crate) fn unicast_flow_count(&self) -> u32 {
+        self.switching.unicast_flow_count()
+    }
+
+    /// The VLANs that were just allocated, and must be purged before any port is tagged with them.
+    pub(crate) fn fresh_vlans(&self) -> BTreeSet<LocalVlan> {
+        self.view.vlans.fresh.clone()
+    }
+
+    /// The VLANs that were reclaimed, and must be purged before they are used again.
+    pub(crate) fn freed_vlans(&self) -> Vec<LocalVlan> {
+        self.view.vlans.manager.unpurged().collect()
+    }
+
+    pub(crate) fn confirm_cleared(&mut self, fresh: LocalVlan) {
+        self.view.vlans.fresh.remove(&fresh);
+    }
+
+    pub(crate) fn confirm_purged(&mut self, freed: LocalVlan) {
+        self.view.vlans.confirm_purged(freed);
+    }
+
+    pub(crate) fn network_on(&self, vlan: LocalVlan) -> Option<NetworkId> {
+        self.view.vlans.segment(vlan).map(|segment| segment.network)
+    }
+
+    /// The OpenFlow ports of every VIF.
+    pub(crate) fn vif_ports(&self) -> BTreeSet<OfPort> {
+        self.view.vifs.all().filter_map(|vif| vif.ofport).collect()
+    }
+
+    pub(crate) fn port_states(&self) -> &BTreeMap<PortId, PortState> {
+        self.view.ports.all()
     }
 
     pub(crate) fn port_count(&self) -> usize {
-        self.ports.len()
+        self.view.vifs.plugs().len()
     }
 
-    pub(crate) fn ledgers_mut(&mut self) -> &mut PerBridge<Ledger> {
-        &mut self.ledgers
+    pub(crate) fn wants_packets(&self) -> bool {
+        self.features.wants_packets()
     }
 
-    pub(crate) fn leftovers_mut(&mut self) -> &mut Leftovers {
-        &mut self.leftovers
-    }
-
-    pub(crate) fn take_tally(&mut self) -> Tally {
-        let mut tally = std::mem::take(&mut self.tally);
-        tally.updated.retain(|id| !tally.added.contains(id) && !tally.removed.contains(id));
-        tally
+    pub(crate) fn take_summary(&mut self) -> PassSummary {
+        let mut summary = std::mem::take(&mut self.summary);
+        summary.updated.retain(|id| !summary.added.contains(id) && !summary.removed.contains(id));
+        summary
     }
 }

@@ -1,26 +1,21 @@
-//! The calls that the host needs made to the server, and their answers.
+//! The host's side of its dealings with the server: notifications, calls and their answers.
 //!
-//! None is ever awaited on the wiring path: the loop starts them, and feeds the answers back.
+//! No call is ever awaited on the wiring path: the loop starts them, and feeds the answers back.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use agent_rpc::api;
 use agent_rpc::cache::{Comparison, PullRequest, Pulled, Summary};
-use agent_rpc::resources::PortStatus;
-use neutron_types::{LocalVlan, MacAddr, NetworkId, PortId, TunnelType};
+use agent_rpc::notify::{Interest, Notification};
+use agent_rpc::resources::{ResourceType, ResourceVersions};
+use neutron_types::{LocalVlan, NetworkId, PortId, TunnelType};
+use serde_json::{Map, Value};
 
 use super::Host;
-use super::binding::{Presence, is_active_on};
-use super::port::{Live, Told};
-use super::status::Report;
-use super::trunks::{TrunkCall, TrunkReply};
-
-/// More would only take the server's time from pulls, but one slow call must not hold up all others.
-const MAX_REPORTS_IN_FLIGHT: usize = 2;
-/// How long a busy server may take to give a port the status that was reported.
-const FOLLOW_UP: Duration = Duration::from_secs(20);
+use super::adoption::PullFailures;
+use super::reports::Report;
+use crate::extension::{Call, Reply};
 
 #[derive(Debug)]
 pub(crate) enum Request {
@@ -28,14 +23,13 @@ pub(crate) enum Request {
     TunnelSync(TunnelType, IpAddr),
     /// A status report, and the segments whose forwarding entries it asks for.
     Report(Report, Vec<LocalVlan>),
-    DvrMacs,
-    /// A call about the trunk of this parent port.
-    Trunk(PortId, TrunkCall),
+    /// A call of the feature at this place in the list.
+    Feature(usize, Call),
     Compare(Comparison),
     /// The ports of these networks that changed within this time.
     Neighbours(Vec<NetworkId>, Duration),
     /// The ports that the server has active on this host.
-    RollCall,
+    ActivePorts,
 }
 
 #[derive(Debug)]
@@ -48,12 +42,10 @@ pub(crate) enum Answer {
         segments: Vec<LocalVlan>,
         failed: Vec<PortId>,
     },
-    /// This host's DVR MAC and every host's, unless a call failed.
-    DvrMacs(Option<(MacAddr, Vec<MacAddr>)>),
-    Trunk(PortId, Option<TrunkReply>),
+    Feature(usize, Reply),
     Compare(Comparison, Result<Summary, agent_rpc::Error>),
     Neighbours(Vec<api::Port>),
-    RollCall(Option<Vec<api::Port>>),
+    ActivePorts(Option<Vec<api::Port>>),
 }
 
 impl Request {
@@ -63,142 +55,98 @@ impl Request {
             Self::Pull(_) => "pull",
             Self::TunnelSync(..) => "tunnel_sync",
             Self::Report(..) => "status",
-            Self::DvrMacs => "dvr",
-            Self::Trunk(..) => "trunk",
-            Self::Compare(_) | Self::Neighbours(..) | Self::RollCall => "compare",
+            Self::Feature(_, call) => call.kind(),
+            Self::Compare(_) | Self::Neighbours(..) | Self::ActivePorts => "compare",
         }
     }
 }
 
 impl Host {
-    /// The read-only calls that are due.
-    pub(crate) fn start_pulls(&mut self) -> impl Iterator<Item = Request> + use<> {
-        self.cache.next_pulls().into_iter().map(Request::Pull)
+    /// The notifications that it needs.
+    pub(crate) fn interest(&self, versions: ResourceVersions) -> Interest {
+        let mut types: Vec<ResourceType> = self.view.world.cache.resource_types();
+        let mut interest = Interest::new(&self.view.host).tunnels();
+        if self.view.layout.overlay.as_ref().is_some_and(|overlay| overlay.l2_population) {
+            interest = interest.l2population();
+        }
+        for feature in self.features.iter() {
+            types.extend(feature.resource_types());
+            interest = feature.subscribe(interest);
+        }
+        interest.resources(versions, types)
     }
 
-    /// The calls that change the server's records and are due, with at most `limit` ports in each.
-    pub(crate) fn start_reports(&mut self, limit: usize, now: Instant) -> Vec<Request> {
+    /// Adds what changes to the `configurations` of the agent's heartbeat.
+    pub(crate) fn describe(&self, configurations: &mut Map<String, Value>) {
+        configurations.insert("devices".into(), self.port_count().into());
+        self.features.iter().for_each(|feature| feature.describe(configurations));
+    }
+
+    pub(crate) fn notify(&mut self, notification: Notification) {
+        self.features.each(|feature| feature.notify(&notification));
+        self.view.world.notify(notification);
+    }
+
+    /// Asks the server for everything again. What is known stays in use until the answers come.
+    pub(crate) fn resync(&mut self) {
+        self.view.world.cache.invalidate();
+        self.view.world.peers.invalidate();
+        self.features.each(|feature| feature.refresh());
+        self.reports.doubt_all();
+        self.review_absentees(false);
+        self.pull_failures = PullFailures::default();
+        // The first plan is a full one itself.
+        self.is_recompute_due = self.is_synced;
+    }
+
+    /// The pulls that are due.
+    pub(crate) fn start_pulls(&mut self) -> impl Iterator<Item = Request> + use<> {
+        self.view.world.cache.next_pulls().into_iter().map(Request::Pull)
+    }
+
+    /// The features' calls that are due.
+    pub(crate) fn start_feature_calls(&mut self) -> Vec<Request> {
+        let calls = self.features.calls(&self.view).into_iter();
+        calls.map(|(index, call)| Request::Feature(index, call)).collect()
+    }
+
+    /// The other calls that are due, with at most `limit` ports in each report.
+    pub(crate) fn start_calls(&mut self, limit: usize, now: Instant) -> Vec<Request> {
+        self.view.tracker.set_time(now);
+        let mut requests = Vec::new();
         // No port is reported before the first sync, so until then the server's time goes to pulls.
-        let syncs = std::iter::from_fn(|| self.is_synced.then(|| self.peers.start_sync(now))?);
-        let mut requests: Vec<_> =
-            syncs.map(|(kind, local_ip)| Request::TunnelSync(kind, local_ip)).collect();
-        if self.routers.as_mut().is_some_and(|routers| routers.start_fetch(now)) {
-            requests.push(Request::DvrMacs);
+        while self.is_synced
+            && let Some((kind, local_ip)) = self.view.world.peers.start_sync(now)
+        {
+            requests.push(Request::TunnelSync(kind, local_ip));
         }
-        requests.extend(
-            self.start_trunk_calls(now)
-                .into_iter()
-                .map(|(parent, call)| Request::Trunk(parent, call)),
-        );
-        while self.reports_in_flight < MAX_REPORTS_IN_FLIGHT {
-            let plain = |host: &mut Self| {
-                Some(Request::Report(host.status.start_next(limit, now)?, Vec::new()))
-            };
-            let Some(request) = self.start_refresh(limit, now).or_else(|| plain(self)) else {
-                break;
-            };
-            self.reports_in_flight += 1;
-            requests.push(request);
+        requests.extend(self.start_feature_calls());
+        while let Some((report, segments)) = self.reports.start(&mut self.view, limit) {
+            requests.push(Request::Report(report, segments));
         }
+        requests.extend(self.ask_for_active_ports());
         requests
     }
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Instant) {
+        self.view.tracker.set_time(now);
+        let world = &mut self.view.world;
         match answer {
             Answer::Pull(request, result) => {
-                self.stall.note_pull(result.is_ok(), now);
-                self.cache.apply_pull(request, result);
+                self.pull_failures.note(result.is_ok(), now);
+                world.cache.apply_pull(request, result);
             }
-            Answer::TunnelSync(kind, endpoints) => {
-                // Its ports have been waiting to be reported up.
-                if !self.peers.is_registered(kind) {
-                    self.dirty.extend(self.ports.keys());
-                }
-                self.peers.finish_sync(kind, endpoints, now);
-            }
+            Answer::TunnelSync(kind, endpoints) => world.peers.finish_sync(kind, endpoints, now),
             Answer::Compare(comparison, Ok(summary)) => {
-                self.cache.apply_comparison(&comparison, &summary)
+                world.cache.apply_comparison(&comparison, &summary)
             }
             Answer::Compare(_, Err(_)) => {}
             Answer::Neighbours(ports) => self.compare_neighbours(&ports),
-            Answer::RollCall(ports) => self.finish_roll_call(ports),
-            Answer::DvrMacs(macs) => {
-                if let Some(routers) = &mut self.routers {
-                    routers.finish_fetch(macs, now);
-                }
-            }
-            Answer::Trunk(parent, reply) => {
-                if let Some(trunks) = &mut self.trunks {
-                    trunks.finish(parent, reply, now);
-                }
-            }
+            Answer::ActivePorts(ports) => self.report_absentees(ports),
+            Answer::Feature(index, reply) => self.features.answer(&self.view, index, reply),
             Answer::Report { report, segments, failed } => {
-                self.reports_in_flight -= 1;
-                self.status.finish(&report, &failed, now);
-                self.unsettled.extend(&report.ports);
-                for &id in report.ports.iter().filter(|id| !failed.contains(id)) {
-                    if let Some(port) = self.ports.get_mut(&id)
-                        && !std::mem::take(&mut port.is_reminder)
-                    {
-                        self.follow_ups.push_back((now + FOLLOW_UP, id));
-                    }
-                }
-                for (port, vlan) in report.ports.iter().zip(segments) {
-                    self.peers.dump_requested(vlan, !failed.contains(port), now);
-                }
+                self.reports.finish(&mut self.view, (report, segments), &failed)
             }
         }
-    }
-
-    /// Has each port reported once more whose status has not followed its report. When our "up"
-    /// and the DHCP agent's report reach the server together, each can find the other still to come,
-    /// and neither counts. A "down" that crosses another change to the port can be dropped.
-    pub(super) fn follow_up(&mut self, now: Instant) {
-        while let Some((_, id)) = self.follow_ups.pop_front_if(|(due, _)| *due <= now) {
-            if let (Some(port), Some(record)) =
-                (self.ports.get_mut(&id), self.cache.port(id).found())
-                && match (port.told, &port.state) {
-                    (Told::Down { .. }, _) => is_active_on(record, &self.name),
-                    (_, Ok(live)) => {
-                        record.status != PortStatus::Active && live.presence == Presence::Bound
-                    }
-                    (_, Err(_)) => false,
-                }
-            {
-                port.is_reminder = true;
-                port.doubt_status();
-                self.dirty.insert(id);
-            }
-        }
-    }
-
-    /// The server dumps a network's entries for a port that is reported up on it, and only for one
-    /// that it counts as this host's. It builds a dump for each such port, so one is sent.
-    fn start_refresh(&mut self, limit: usize, now: Instant) -> Option<Request> {
-        let wanted: BTreeSet<_> = self.peers.needing_dumps().collect();
-        if wanted.is_empty() {
-            return None;
-        }
-        let mut carriers = BTreeMap::new();
-        for (&id, port) in &self.ports {
-            let Ok(Live { presence, wiring: Some(wiring) }) = port.state else {
-                continue;
-            };
-            let preference = match presence {
-                // One that is due to be reported anyway makes the request cost nothing more.
-                Presence::Bound => u8::from(!self.status.is_waiting(id)),
-                Presence::Replicated | Presence::Leaving => 2,
-                Presence::Arriving | Presence::Visiting => continue,
-            };
-            let is_up = port.is_open && matches!(port.told, Told::Up { .. });
-            if is_up && wanted.contains(&wiring.vlan) && self.status.is_free(id, now) {
-                let best = carriers.entry(wiring.vlan).or_insert((preference, id));
-                *best = (preference, id).min(*best);
-            }
-        }
-        let (segments, ports): (Vec<_>, Vec<_>) =
-            carriers.into_iter().take(limit).map(|(vlan, (_, id))| (vlan, id)).unzip();
-        segments.iter().for_each(|&vlan| self.peers.start_dump(vlan));
-        (!ports.is_empty()).then(|| Request::Report(self.status.start_refresh(ports), segments))
     }
 }

@@ -1,99 +1,178 @@
-//! The VIFs on the switch: which have come and gone, and the columns that each should have.
+//! The VIFs on the switch, and which have come and gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use agent_pipeline::Subject;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::OfPort;
-use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif, Vlan};
-use ovs_polling::{PortTracker, Scan};
+use ovs_lib::ovsdb::{BridgeRow, Replica, RowId, Vif, Vlan, VlanMode};
+use ovs_polling::{PortDiff, PortTracker, Scan};
 use tracing::info;
-use vlan_manager::LocalVlanMapping;
 
-use super::Host;
-use super::bystanders::foreign_ports;
-use super::port::{LocalPort, Told, access_vlan};
-use crate::config::BridgeId;
-use crate::switch::{ancillary_bridges, bridge_row, shaping};
+use super::input::{Input, Inputs};
+use super::tracker::Tracker;
+use crate::config::{BridgeId, Layout};
+use crate::database::{ancillary_bridges, bridge_row};
 
-/// The keys of a Port's `other_config` from which either agent restores its local VLANs.
-pub(super) const NETWORK_KEY: &str = "net_uuid";
-pub(super) const SEGMENTATION_KEY: &str = "segmentation_id";
-const STEERING_HINT: &str = "tx-steering";
+/// The key of an Interface's `other_config` for the one port hint that the switch understands.
+pub(super) const STEERING_HINT: &str = "tx-steering";
 
-#[derive(Debug, Default)]
+/// A port's VIF, once the switch has opened it.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Plug {
+    pub(super) vif: Vif,
+    /// Whether it is on a bridge that something else switches.
+    pub(super) is_ancillary: bool,
+}
+
+#[derive(Debug)]
 pub(super) struct Vifs {
-    tracker: PortTracker,
-    integration_bridge: Option<RowId<BridgeRow>>,
-    /// What the tracker's scan was made from.
+    tracker: Tracker,
+    scans: PortTracker,
+    /// What the latest scan was made from.
     scanned: Replica,
-    /// The ports that have a VIF, even one whose device does not exist yet.
-    plugged: BTreeSet<PortId>,
-    /// The members of trunks.
-    in_trunks: Vec<PortId>,
-    /// The ports that the cache follows for us: those two kinds.
-    watched: BTreeSet<PortId>,
-    /// The VIFs that are ready, but whose id is no port's.
-    misnamed: Vec<Vif>,
+    integration_bridge: Option<RowId<BridgeRow>>,
+    plugs: Inputs<PortId, Plug>,
+    steering: Inputs<PortId, String>,
+    /// A second VIF for one port, or one whose id is no port's.
+    unusable: Input<Vec<Vif>>,
     /// The ports of the integration bridge that are no VIFs, and the VLAN of each access port.
-    pub(super) foreign: Vec<(OfPort, Option<LocalVlan>)>,
-    /// The ports whose tagged frames the flows pass, once those have been written.
-    pub(super) trunks: Option<BTreeSet<OfPort>>,
-    /// The ports whose columns have not been seen to be right since they or the database changed.
-    pub(super) unverified: BTreeSet<PortId>,
+    foreign: Input<Vec<(OfPort, Option<LocalVlan>)>>,
+    /// The ports whose VIF was removed or replaced. The scans repeat them until they are taken.
+    unplugged: Vec<PortId>,
+    /// When each VIF was first seen, until it forwards. One that was there at the start has no entry.
+    pub(super) first_seen: BTreeMap<PortId, Instant>,
 }
 
 impl Vifs {
+    pub(super) fn new(tracker: &Tracker) -> Self {
+        Self {
+            tracker: tracker.clone(),
+            scans: PortTracker::new(),
+            scanned: Replica::default(),
+            integration_bridge: None,
+            plugs: Inputs::new(tracker.source("VIFs")),
+            steering: Inputs::new(tracker.source("steering hints")),
+            unusable: Input::new(tracker.source("unusable VIFs"), Vec::new()),
+            foreign: Input::new(tracker.source("foreign ports"), Vec::new()),
+            unplugged: Vec::new(),
+            first_seen: BTreeMap::new(),
+        }
+    }
+
+    /// Takes in the switch's VIFs, and returns what changed unless no port did. New ones are timed
+    /// from `seen_at`, if that is given.
+    pub(super) fn scan(
+        &mut self,
+        replica: &Replica,
+        layout: &Layout,
+        seen_at: Option<Instant>,
+    ) -> Option<PortDiff> {
+        if replica.shares_ports_with(&self.scanned) {
+            return None;
+        }
+        self.scanned = replica.clone();
+        let bridge = bridge_row(replica, layout, BridgeId::INTEGRATION);
+        self.integration_bridge = bridge.map(|row| row.id);
+        self.foreign.set(bridge.map(|row| foreign_ports(replica, row)).unwrap_or_default());
+        let bridges = ancillary_bridges(replica, layout).chain([layout.integration_bridge()]);
+        let diff = self.scans.begin(Scan::of(replica, bridges));
+
+        for id in diff.removed.values().filter_map(port_id) {
+            self.first_seen.remove(&id);
+            if let Some(Plug { vif, .. }) = self.plugs.set(id, None) {
+                info!("port {id} ({}) has left the switch", vif.name);
+                self.tracker.schedule_all(Subject::Port(id));
+            }
+        }
+        for vif in diff.changed() {
+            let is_new = !diff.updated.contains_key(&vif.id);
+            let Some(id) = port_id(vif) else {
+                is_new.then(|| info!("{:?} is dead: its iface-id is not a port's id", vif.name));
+                continue;
+            };
+            if let Some(time) = seen_at.filter(|_| is_new) {
+                self.first_seen.entry(id).or_insert(time);
+            }
+            let plug = Plug { vif: vif.clone(), is_ancillary: !self.is_ours(vif) };
+            if self.plugs.set(id, Some(plug)).is_none() {
+                self.tracker.schedule_all(Subject::Port(id));
+            }
+        }
+        let replaced = diff.re_added.values().map(|change| &change.new);
+        self.unplugged = diff.removed.values().chain(replaced).filter_map(port_id).collect();
+        self.scans
+            .complete_except(|id| diff.removed.contains_key(id) || diff.re_added.contains_key(id));
+
+        let scan = self.scans.scan();
+        let misnamed = scan.ready.values().filter(|vif| port_id(vif).is_none());
+        let unusable = misnamed.chain(&scan.duplicates).filter(|vif| self.is_ours(vif));
+        self.unusable.set(unusable.cloned().collect());
+        let hint = |(&id, plug): (&PortId, &Plug)| {
+            let interface = replica.interface(plug.vif.interface)?;
+            Some((id, interface.other_config.get(STEERING_HINT)?.to_owned()))
+        };
+        self.steering.set_all(self.plugs.all().iter().filter_map(hint).collect());
+        Some(diff)
+    }
+
+    /// The ports whose VIF has gone, or been replaced, since the last call.
+    pub(super) fn take_unplugged(&mut self) -> Vec<PortId> {
+        self.scans.complete();
+        std::mem::take(&mut self.unplugged)
+    }
+
+    pub(super) fn plug(&self, port: PortId) -> Option<&Plug> {
+        self.plugs.get(port)
+    }
+
+    pub(super) fn plugs(&self) -> &BTreeMap<PortId, Plug> {
+        self.plugs.all()
+    }
+
+    pub(super) fn steering(&self, port: PortId) -> Option<&str> {
+        self.steering.get(port).map(String::as_str)
+    }
+
+    pub(super) fn unusable(&self) -> &[Vif] {
+        self.unusable.get()
+    }
+
+    pub(super) fn foreign(&self) -> &[(OfPort, Option<LocalVlan>)] {
+        self.foreign.get()
+    }
+
+    /// The ports that have a VIF, even one whose device does not exist yet.
+    pub(super) fn ports(&self) -> BTreeSet<PortId> {
+        let waiting = self.scans.scan().not_ready.values().filter_map(port_id);
+        self.plugs().keys().copied().chain(waiting).collect()
+    }
+
     /// Every VIF on the integration bridge.
     pub(super) fn all(&self) -> impl Iterator<Item = &Vif> {
-        let scan = self.tracker.scan();
+        let scan = self.scans.scan();
         let vifs = scan.ready.values().chain(scan.not_ready.values()).chain(&scan.duplicates);
         vifs.filter(|vif| self.is_ours(vif))
     }
 
-    /// Those that can never be wired: a second VIF for one port, or one whose id is no port's.
-    pub(super) fn strangers(&self) -> impl Iterator<Item = &Vif> {
-        self.misnamed.iter().chain(&self.tracker.scan().duplicates).filter(|vif| self.is_ours(vif))
-    }
-
-    /// Those that are no port's VIF at present, each with its state and the reason.
+    /// The VIFs that are no port's at present, each with its state and the reason.
     pub(super) fn unwired(&self) -> impl Iterator<Item = (&Vif, &'static str, &'static str)> {
-        let why = |vif| {
-            if port_id(vif).is_some() {
-                "another VIF has its iface-id"
-            } else {
-                "its iface-id is not a port's id"
-            }
+        let why = |vif| match port_id(vif) {
+            Some(_) => "another VIF has its iface-id",
+            None => "its iface-id is not a port's id",
         };
-        let waiting = self
-            .tracker
-            .scan()
-            .not_ready
-            .values()
-            .map(|vif| (vif, "waiting", "the switch has no device for it"));
-        self.strangers().map(move |vif| (vif, "dead", why(vif))).chain(waiting)
+        let waiting = self.scans.scan().not_ready.values();
+        let waiting = waiting.map(|vif| (vif, "waiting", "the switch has no device for it"));
+        self.unusable().iter().map(move |vif| (vif, "dead", why(vif))).chain(waiting)
     }
 
-    /// The ports whose VIF has no device.
-    pub(super) fn deviceless(&self) -> impl Iterator<Item = (PortId, &Vif)> {
-        self.without_device(&self.scanned).filter_map(|vif| Some((port_id(vif)?, vif)))
-    }
-
-    /// Whether a port is a trunk's parent or subport, for which the agent itself makes a VIF.
-    pub(super) fn is_in_trunk(&self, port: PortId) -> bool {
-        self.in_trunks.contains(&port)
-    }
-
-    /// Those whose device the switch could not open, as a rule because it does not exist yet.
-    fn without_device<'a>(&'a self, replica: &'a Replica) -> impl Iterator<Item = &'a Vif> {
+    /// The VIFs whose device the switch could not open, as a rule because it does not exist yet.
+    pub(super) fn without_device(&self) -> impl Iterator<Item = &Vif> {
         // One that has neither an OpenFlow port nor an error is about to get one or the other.
         let has_failed =
-            |vif: &Vif| replica.interface(vif.interface).is_some_and(|row| row.error.is_some());
-        self.tracker
-            .scan()
-            .not_ready
-            .values()
-            .filter(move |vif| self.is_ours(vif) && has_failed(vif))
+            |vif: &Vif| self.scanned.interface(vif.interface).is_some_and(|it| it.error.is_some());
+        self.scans.scan().not_ready.values().filter(move |vif| self.is_ours(vif) && has_failed(vif))
     }
 
     fn is_ours(&self, vif: &Vif) -> bool {
@@ -101,205 +180,23 @@ impl Vifs {
     }
 }
 
-impl Host {
-    /// Takes in the switch's VIFs.
-    pub(crate) fn observe(&mut self, replica: &Replica, now: Instant) {
-        let in_trunks = self.observe_trunks(replica, now);
-        if !replica.shares_ports_with(&self.vifs.scanned) {
-            self.rescan(replica, now);
-        } else if in_trunks == self.vifs.in_trunks {
-            return;
-        }
-        let mut present = self.vifs.plugged.clone();
-        present.extend(&in_trunks);
-        self.vifs.in_trunks = in_trunks;
-        present.difference(&self.vifs.watched).for_each(|&id| self.cache.watch_port(id));
-        self.vifs.watched.difference(&present).for_each(|&id| self.cache.unwatch_port(id));
-        self.vifs.watched = present;
-    }
-
-    fn rescan(&mut self, replica: &Replica, now: Instant) {
-        self.vifs.scanned = replica.clone();
-        let bridges =
-            ancillary_bridges(replica, &self.layout).chain([self.layout.integration_bridge()]);
-        let scan = Scan::of(replica, bridges);
-        let bridge = bridge_row(replica, &self.layout, BridgeId::INTEGRATION);
-        self.vifs.integration_bridge = bridge.map(|row| row.id);
-        self.vifs.foreign = bridge.map(|row| foreign_ports(replica, row)).unwrap_or_default();
-
-        self.vifs.misnamed.clear();
-        let mut plugged = Vec::new();
-        for vif in scan.ready.values().chain(scan.not_ready.values()) {
-            match port_id(vif) {
-                Some(id) => plugged.push(id),
-                None => self.vifs.misnamed.extend(vif.ofport.map(|_| vif.clone())),
-            }
-        }
-        self.vifs.plugged = plugged.into_iter().collect();
-        self.vifs.unverified.clone_from(&self.vifs.plugged);
-        let diff = self.vifs.tracker.begin(scan);
-        // From here on the changes live in the host's state, which a failed pass does not roll back.
-        self.vifs.tracker.complete();
-
-        for id in diff.removed.values().filter_map(port_id) {
-            self.unplugged(id);
-        }
-        for vif in diff.changed() {
-            match port_id(vif) {
-                Some(id) => self.plugged(id, vif, now),
-                None if diff.added.contains_key(&vif.id) => {
-                    info!("{:?} is dead: its iface-id is not a port's id", vif.name);
-                }
-                None => {}
-            }
-        }
-        self.tally.added.extend(diff.added.into_keys());
-        self.tally.updated.extend(diff.updated.into_keys().chain(diff.re_added.into_keys()));
-        self.tally.removed.extend(diff.removed.into_keys());
-    }
-
-    fn plugged(&mut self, id: PortId, vif: &Vif, now: Instant) {
-        let mut fresh = LocalPort::new(vif.clone(), !self.vifs.is_ours(vif));
-        fresh.plugged_at = self.is_synced.then_some(now);
-        match self.ports.get_mut(&id) {
-            Some(port) if (port.vif.interface, port.vif.bridge) == (vif.interface, vif.bridge) => {
-                port.vif = fresh.vif;
-            }
-            // It keeps its VLAN and its groups, so that its connections survive a reboot's plug.
-            Some(port) => {
-                let told = Told::Down { revision: None };
-                *port = LocalPort { state: port.state.clone(), told, ..fresh };
-                self.patience.remove(&id);
-                self.status.down(id);
-            }
-            None => {
-                self.ports.insert(id, fresh);
-            }
-        }
-        self.dirty.insert(id);
-    }
-
-    fn unplugged(&mut self, id: PortId) {
-        self.unwire(id, false);
-        self.dirty.remove(&id);
-        if let Some(port) = self.ports.remove(&id) {
-            info!("port {id} ({}) has left the switch", port.vif.name);
-            self.status.down(id);
-        }
-    }
-
-    /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
-    pub(crate) fn park_untagged(&self, batch: &mut Batch) {
-        self.vifs.all().filter(|vif| vif.vlan.tag.is_none()).for_each(|vif| park(batch, vif));
-    }
-
-    /// Adds the edits that put each VIF on its local VLAN, or else on the dead one. Returns the
-    /// ports that thereby cease to be trunks.
-    pub(crate) fn plan_vifs(&mut self, batch: &mut Batch, replica: &Replica) -> BTreeSet<OfPort> {
-        // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
-        self.vifs
-            .strangers()
-            .chain(self.vifs.without_device(replica))
-            .for_each(|vif| park(batch, vif));
-        let (mut records, mut untrunked) = (BTreeMap::new(), BTreeSet::new());
-        let unverified = self.vifs.unverified.iter().filter_map(|id| self.ports.get_key_value(id));
-        for (&id, port) in unverified.filter(|(_, port)| !port.is_ancillary) {
-            match self.vlans.by_port(id) {
-                _ if port.is_evicted => {
-                    info!("removing {}: port {id} is now active on another host", port.vif.name);
-                    batch.delete_port(port.vif.port);
-                }
-                Some(mapping) if port.is_protected => {
-                    let record = records.entry(mapping.vlan).or_insert_with(|| record(mapping));
-                    tag(batch, &port.vif, mapping.vlan, record);
-                    let is_trunk =
-                        access_vlan(&port.vif).is_none() && !port.vif.vlan.trunks.is_empty();
-                    untrunked.extend(port.vif.ofport.filter(|_| is_trunk));
-                    let hints = self.cache.port(id).found().map(|record| &record.other_config);
-                    steer(
-                        batch,
-                        replica,
-                        &port.vif,
-                        hints.and_then(|hints| hints.get(STEERING_HINT)),
-                    );
-                }
-                _ => park(batch, &port.vif),
-            }
-        }
-        if batch.is_empty() {
-            self.vifs.unverified.clear();
-        }
-        untrunked
-    }
-
-    /// The OpenFlow ports of every VIF.
-    pub(crate) fn vif_ports(&self) -> BTreeSet<OfPort> {
-        self.vifs.all().filter_map(|vif| vif.ofport).collect()
-    }
-
-    /// Adds the edits that give each VIF its rates, if an extension enforces QoS.
-    pub(crate) fn plan_shaping(&self, batch: &mut Batch, replica: &Replica) {
-        if self.extensions.enforce_qos() {
-            let ports =
-                self.ports.iter().filter(|(_, port)| !port.is_ancillary).map(|(&id, port)| {
-                    (
-                        &port.vif,
-                        self.extensions.shaping(id),
-                        port.wiring().and_then(|wiring| wiring.path.bridge()),
-                    )
-                });
-            shaping::plan(batch, replica, &self.layout, ports);
-        }
-    }
-}
-
-fn port_id(vif: &Vif) -> Option<PortId> {
+pub(super) fn port_id(vif: &Vif) -> Option<PortId> {
     // Ids are compared as text elsewhere, so another spelling must not pass for the same port.
     vif.id.parse().ok().filter(|_| !vif.id.bytes().any(|byte| byte.is_ascii_uppercase()))
 }
 
-/// As a trunk for the dead VLAN alone, a VIF can neither send nor receive, even with no flow to stop it.
-fn park(batch: &mut Batch, vif: &Vif) {
-    let dead = Vlan::trunk_only(LocalVlan::DEAD_TAG);
-    if vif.vlan != dead {
-        batch.edit(vif.port).vlan(dead);
-    }
+/// The local VLAN that a port with these columns is an access port of.
+pub(super) fn access_vlan(port: &Vlan) -> Option<LocalVlan> {
+    let is_access = matches!(port.mode, None | Some(VlanMode::Access));
+    LocalVlan::new(port.tag.filter(|_| is_access)?)
 }
 
-fn tag(batch: &mut Batch, vif: &Vif, vlan: LocalVlan, record: &Record) {
-    if access_vlan(vif) != Some(vlan) {
-        batch.edit(vif.port).vlan(Vlan::access(vlan.get()));
-    }
-    if record.iter().any(|(key, value)| vif.other_config.get(key) != value.as_deref()) {
-        let absent = record.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key);
-        let present = record.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
-        batch.edit(vif.port).remove_other_config(absent).other_config(present);
-    }
-}
-
-/// What a VIF's `other_config` says of its segment.
-type Record = [(&'static str, Option<String>); 5];
-
-pub(super) fn record(mapping: &LocalVlanMapping) -> Record {
-    let segment = &mapping.segment;
-    [
-        (NETWORK_KEY, Some(segment.network.to_string())),
-        ("network_type", Some(segment.network_type.to_string())),
-        // Neutron's agent writes Python's word for no value here.
-        ("physical_network", Some(segment.physical_network.as_deref().unwrap_or("None").into())),
-        (SEGMENTATION_KEY, segment.segmentation_id.map(|id| id.to_string())),
-        ("tag", Some(mapping.vlan.to_string())),
-    ]
-}
-
-/// The one port hint that the switch understands. Its value is a user's, so only known ones pass.
-fn steer(batch: &mut Batch, replica: &Replica, vif: &Vif, hint: Option<&String>) {
-    let wanted = hint.map(String::as_str).filter(|mode| ["hash", "thread"].contains(mode));
-    if replica
-        .interface(vif.interface)
-        .is_some_and(|row| row.other_config.get(STEERING_HINT) != wanted)
-    {
-        let edit = batch.edit(vif.interface).remove_other_config([STEERING_HINT]);
-        edit.other_config(wanted.map(|mode| (STEERING_HINT, mode)));
-    }
+/// An operator may have put one of these on a network by hand.
+fn foreign_ports(replica: &Replica, bridge: &BridgeRow) -> Vec<(OfPort, Option<LocalVlan>)> {
+    let ports = replica.ports_of(bridge);
+    let interfaces = ports.flat_map(|port| replica.interfaces_of(port).map(move |it| (port, it)));
+    interfaces
+        .filter(|(_, interface)| interface.external_ids.get("iface-id").is_none())
+        .filter_map(|(port, interface)| Some((interface.ofport?, access_vlan(&port.vlan()))))
+        .collect()
 }

@@ -4,7 +4,7 @@ use agent_rpc::PluginClient;
 use serde_json::json;
 use tracing::{debug, warn};
 
-use crate::host::{Answer, Request, Status, TrunkCall, TrunkReply};
+use crate::host::{Answer, Request, Status};
 
 pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) -> Answer {
     match request {
@@ -32,42 +32,12 @@ pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) ->
             let ports = plugin.changed_ports(&networks, period).await.inspect_err(cannot_compare);
             Answer::Neighbours(ports.map(|ports| ports.items).unwrap_or_default())
         }
-        Request::RollCall => {
+        Request::ActivePorts => {
             let filters = json!({"binding:host_id": [host], "status": ["ACTIVE"]});
             let ports = plugin.ports(&filters).await.inspect_err(cannot_compare);
-            Answer::RollCall(ports.ok().map(|ports| ports.items))
+            Answer::ActivePorts(ports.ok().map(|ports| ports.items))
         }
-        Request::DvrMacs => {
-            // The first call allocates our address, and only then does the list have it.
-            let fetch = async {
-                Ok::<_, agent_rpc::Error>((plugin.dvr_mac().await?, plugin.dvr_macs().await?))
-            };
-            let reply = fetch.await.inspect_err(|error| {
-                warn!("cannot fetch the DVR MAC addresses, and will try again: {error}")
-            });
-            Answer::DvrMacs(reply.ok().map(|(own, all)| {
-                (own.mac_address, all.iter().map(|host| host.mac_address).collect())
-            }))
-        }
-        Request::Trunk(parent, call) => {
-            let reply = match call {
-                TrunkCall::Fetch => plugin.trunk_of(parent).await.map(TrunkReply::Fetched),
-                TrunkCall::Bind(subport) => {
-                    let id = subport.port_id;
-                    plugin.update_subport_bindings(&[subport]).await.map(|bound| {
-                        TrunkReply::Bound(id, bound.values().any(|ports| !ports.items.is_empty()))
-                    })
-                }
-                TrunkCall::SetStatus(id, status) => {
-                    let reply = plugin.update_trunk_status(id, status).await;
-                    reply.map(|()| TrunkReply::StatusSet(status))
-                }
-            };
-            let reply = reply.inspect_err(|error| {
-                warn!("a call for the trunk of port {parent} failed, and will be repeated: {error}")
-            });
-            Answer::Trunk(parent, reply.ok())
-        }
+        Request::Feature(index, call) => Answer::Feature(index, call.run(plugin).await),
         Request::Report(report, segments) => {
             debug!("reporting {:?} for {:?}", report.status, report.ports);
             let (ports, none) = (report.ports.as_slice(), [].as_slice());

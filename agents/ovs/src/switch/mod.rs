@@ -1,198 +1,175 @@
-//! The agent's hold on Open vSwitch: its database, and a connection to each managed bridge.
+//! The agent's hold on Open vSwitch: its database, and a reconciler for each managed bridge.
 
-mod channel;
 mod conntrack;
-mod fabric;
-mod flows;
-pub(crate) mod shaping;
+mod dataplane;
+mod iptables;
+mod links;
 pub(crate) mod snooping;
 mod support;
-mod tables;
-mod topology;
-pub(crate) mod trunk;
 mod upgrade;
 pub(crate) mod veth;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{Driver, Snooping};
-use agent_runtime::admin::Counter;
 use futures_util::future::OptionFuture;
-use ovs_lib::openflow::{self, Connection, Listener};
-use ovs_lib::ovsdb::{self, Batch, Replica};
+use ovs_lib::control::Control;
+use ovs_lib::openflow::{self, Connection, Listener, Packets};
+use ovs_lib::ovsdb::{self, Batch};
+use ovs_lib::{Bridge, BridgeError, ControllerPort, Reconciler};
+use ovs_polling::{AlwaysPoll, MonitorPolling, PollingManager};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use self::channel::{Channel, ChannelState};
 use self::conntrack::Conntrack;
-pub(crate) use self::conntrack::Zones;
-pub(crate) use self::fabric::{Fabric, preview};
-pub(crate) use self::flows::{Culprit, FlowWriter, Purge, WriteError};
+use self::iptables::Iptables;
 pub(crate) use self::support::check_support;
-pub(crate) use self::topology::{
-    Ends, Peer, Topology, ancillary_bridges, bridge_row, tunnel_ports,
-};
 use crate::Error;
-use crate::config::{BridgeId, Layout, LinkKind, PerBridge, Settings};
+use crate::config::{BridgeId, Layout, PerBridge, Settings};
+use crate::database::{bridge_row, bridges};
 use crate::tools::metrics::Instruments;
 
 const RETRY: Duration = Duration::from_millis(250);
 
 pub(crate) struct Switch {
     layout: Layout,
-    pub(crate) database: ovsdb::Client,
-    pub(crate) writers: PerBridge<FlowWriter>,
-    pub(crate) conntrack: Conntrack,
+    database: ovsdb::Client,
+    polling: Box<dyn PollingManager>,
+    bridges: PerBridge<Bridge>,
+    reconcilers: PerBridge<Reconciler>,
+    packets: Option<Packets>,
+    control: Control,
+    conntrack: Conntrack,
+    pub(crate) iptables: Iptables,
+    snooping: watch::Receiver<Option<Snooping>>,
+    /// Told when the conntrack zones or the snooping table call for other flows.
+    datapath_changed: Arc<Notify>,
+
     /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
     /// and OpenFlow ports there cannot be trusted.
     is_unsettled: bool,
+    must_wipe: PerBridge<bool>,
     /// The links whose veth pair is known to be up or, for a patch, known to be gone.
     is_tended: PerBridge<bool>,
     /// How many flows of ours the tunnel bridge's learning table has room for, once that is known.
     unicast_flows: Option<u32>,
-    repairs: Counter,
-    pub(crate) snooping: watch::Receiver<Option<Snooping>>,
-    wake: Arc<Notify>,
+    /// The reconnections to the database and to the bridges that the metric has counted.
+    reconnects: [u64; 2],
+    instruments: Instruments,
     _tasks: JoinSet<()>,
 }
 
 impl Switch {
-    /// Waits until no other agent holds the controller port. Meanwhile, `obstacle` says so.
-    pub(crate) async fn claim(settings: &Settings, obstacle: &RefCell<String>) -> Listener {
+    /// Waits until no other agent holds the controller port. Meanwhile, `wait_reason` says so.
+    pub(crate) async fn claim(settings: &Settings, wait_reason: &RefCell<String>) -> Listener {
         let bind = async || settings.openflow.bind(settings.layout.controller).await;
-        patiently(obstacle, "the controller port; is another agent running?", bind).await
+        wait_for(wait_reason, "the controller port; is another agent running?", bind).await
     }
 
     /// Waits for the switch for as long as it takes, and refuses one that cannot do the job.
-    /// Meanwhile, `obstacle` says what it is waiting for.
+    /// Meanwhile, `wait_reason` says what it is waiting for.
     pub(crate) async fn connect(
         settings: &Settings,
         listener: Listener,
+        wants_packets: bool,
         instruments: &Instruments,
-        obstacle: &RefCell<String>,
+        wait_reason: &RefCell<String>,
     ) -> Result<Self, Error> {
-        let layout = settings.layout.clone();
-        let database = settings.ovsdb.connect();
-        patiently(obstacle, "Open vSwitch", async || {
+        let (layout, database) = (settings.layout.clone(), settings.ovsdb.connect());
+        wait_for(wait_reason, "Open vSwitch", async || {
             database.connected().await?;
             database.apply(Batch::new()).await
         })
         .await;
         check_support(&database.replica(), &layout)?;
 
-        let mut tasks = JoinSet::new();
-        let (accepted_sender, accepted) = watch::channel(HashMap::new());
-        tasks.spawn(channel::accept_controllers(listener, accepted_sender));
+        let (mut tasks, wake) = (JoinSet::new(), Arc::new(Notify::new()));
+        let controller_port = ControllerPort::new(listener);
         tasks.spawn(upgrade::watch(database.clone(), layout.clone()));
-        let wake = Arc::new(Notify::new());
-
         // The first flows must agree with it already, or a restart would change them twice.
         let first = snooping::read(&settings.control(), &layout, &database.replica()).await;
         let (table, snooping) = watch::channel(first.unwrap_or_default());
         if layout.igmp.snooping && settings.firewall.driver != Driver::Noop {
-            let wake = Arc::clone(&wake);
-            tasks.spawn(snooping::follow(
-                settings.control(),
-                layout.clone(),
-                database.clone(),
-                table,
-                wake,
-            ));
+            let (control, layout, database) =
+                (settings.control(), layout.clone(), database.clone());
+            tasks.spawn(snooping::follow(control, layout, database, table, Arc::clone(&wake)));
         }
 
-        let writers = layout.bridges.map(|bridge| {
-            let (state, receiver) = watch::channel(ChannelState::default());
-            let channel = Channel {
-                bridge: bridge.name.clone(),
-                scope: settings.scope(bridge),
-                socket: settings.management_socket(bridge),
-                options: settings.openflow,
-                database: database.clone(),
-                accepted: accepted.clone(),
-                state,
-                wake: Arc::clone(&wake),
-                reconnects: instruments.reconnects.clone(),
-            };
-            tasks.spawn(channel.run());
-            FlowWriter::new(
-                &bridge.name,
-                settings.scope(bridge),
-                receiver,
-                instruments.repairs.clone(),
-            )
-        });
-        let bridge = writers[BridgeId::INTEGRATION].subscribe();
-        let conntrack =
-            Conntrack::start(settings, bridge, Arc::clone(&wake), instruments.refusals.clone());
-        let is_tended = layout.bridges.map(|_| false);
+        let bridge = |managed: &_| {
+            settings.bridge(&database, managed).with_controller_port(controller_port.clone())
+        };
+        let reconcilers = layout.bridges.map(|it| bridge(it).reconciler(settings.scope(it)));
+        let integration = &reconcilers[BridgeId::INTEGRATION];
+        let refusals = instruments.refusals.clone();
+        let interval = settings.polling_interval;
         Ok(Self {
+            polling: match settings.minimize_polling {
+                true => Box::new(MonitorPolling::new(
+                    database.clone(),
+                    interval,
+                    settings.respawn_interval,
+                )),
+                false => Box::new(AlwaysPoll::new(interval)),
+            },
+            bridges: layout.bridges.map(bridge),
+            packets: wants_packets.then(|| integration.packets()),
+            control: settings.control(),
+            conntrack: Conntrack::start(
+                settings,
+                integration.subscribe(),
+                Arc::clone(&wake),
+                refusals,
+            ),
+            reconcilers,
+            iptables: Iptables::new(instruments.clone()),
+            snooping,
+            datapath_changed: wake,
+            is_unsettled: false,
+            must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
+            is_tended: layout.bridges.map(|_| false),
+            unicast_flows: None,
+            reconnects: [database.replica().generation() - 1, 0],
+            instruments: instruments.clone(),
+            _tasks: tasks,
             layout,
             database,
-            writers,
-            conntrack,
-            is_unsettled: false,
-            is_tended,
-            unicast_flows: None,
-            repairs: instruments.repairs.clone(),
-            snooping,
-            wake,
-            _tasks: tasks,
         })
     }
 
-    /// Waits until a bridge connects, disconnects or has its flows changed, or a conntrack zone
-    /// nears its limit. It is cancel safe.
-    pub(crate) async fn changed(&self) {
-        self.wake.notified().await;
+    pub(crate) async fn stop(self) {
+        self.conntrack.stop().await;
     }
 
-    pub(crate) fn is_up(&self) -> bool {
-        self.database.replica().is_connected() && self.writers[BridgeId::INTEGRATION].is_connected()
+    pub(crate) fn is_connected(&self, bridge: BridgeId) -> bool {
+        self.reconcilers[bridge].is_connected()
     }
 
     /// The parts of the switch that cannot be reached.
     pub(crate) fn faults(&self) -> Vec<String> {
         let database = (!self.database.replica().is_connected())
             .then(|| format!("the database at {} cannot be reached", self.database.endpoint()));
-        let away = self.layout.bridges.iter().filter(|&(id, _)| !self.writers[id].is_connected());
-        database
-            .into_iter()
-            .chain(away.map(|(_, bridge)| format!("bridge {} cannot be reached", bridge.name)))
-            .collect()
+        let away = self.layout.bridges.iter().filter(|&(id, _)| !self.is_connected(id));
+        let bridges = away.map(|(_, bridge)| format!("bridge {} cannot be reached", bridge.name));
+        database.into_iter().chain(bridges).collect()
     }
 
-    /// Sets the bridges up if they need it, and returns a view of the database that the switch has
-    /// applied. While the database is away, that is the last one known.
-    pub(crate) async fn survey(&mut self) -> Result<Replica, Error> {
-        self.set_up().await?;
-        // A switch that restarted may have given its ports other numbers.
-        for (_, writer) in self.writers.iter_mut() {
-            self.is_unsettled |= writer.refresh();
+    fn count_reconnects(&mut self) {
+        let bridges = self.reconcilers.iter().map(|(_, it)| it.connections().saturating_sub(1));
+        let counts = [self.database.replica().generation() - 1, bridges.sum()];
+        for (index, peer) in ["database", "bridge"].into_iter().enumerate() {
+            self.instruments.reconnects.add(peer, counts[index] - self.reconnects[index]);
         }
-        // Waiting for a switch that has gone would keep the heartbeat and the probes from saying so.
-        if self.is_unsettled && self.writers[BridgeId::INTEGRATION].connection().is_ok() {
-            self.apply(Batch::new()).await?;
-        }
-        for id in self.layout.bridges.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            match self.writers[id].is_stuck_open().await {
-                Ok(true) => self.close(id).await?,
-                Err(source) if !source.is_disconnect() => return Err(self.failed(id)(source)),
-                // Its channel wakes the loop when it is back.
-                Ok(false) | Err(_) => {}
-            }
-        }
-        Ok(self.database.replica())
+        self.reconnects = counts;
     }
 
     async fn set_up(&mut self) -> Result<(), ovsdb::Error> {
         // A short probe interval takes a second step, which the switch must not merge with the first.
         for _ in 0..2 {
-            let replica = self.database.replica();
-            let setup = fabric::configure_bridges(&replica, &self.layout, self.unicast_flows);
+            let setup =
+                bridges::configure(&self.database.replica(), &self.layout, self.unicast_flows);
             if setup.is_empty() {
                 break;
             }
@@ -200,63 +177,64 @@ impl Switch {
                 self.apply_while(Batch::new(), None).await?;
             }
             info!("setting up the bridges");
-            // The switch may drop a bridge's flows as it applies this.
-            self.writers.iter_mut().for_each(|(_, writer)| writer.doubt());
-            // That may cut the bridges' connections too.
+            // The switch may drop a bridge's flows as it applies this, and cut its connections.
+            self.reconcilers.iter_mut().for_each(|(_, reconciler)| reconciler.doubt());
             self.apply_while(setup, None).await?;
         }
         Ok(())
     }
 
-    /// Rids a bridge of the hidden fail-open flow, which only a flush of all its flows removes. The
-    /// others are put back at once, since the server may be away, or behind this very bridge.
-    async fn close(&mut self, id: BridgeId) -> Result<(), Error> {
-        let replica = self.database.replica();
-        let Some(row) = bridge_row(&replica, &self.layout, id) else { return Ok(()) };
-        let connection = self.writers[id].connection().map_err(self.failed(id))?.clone();
-        let snapshot = connection.snapshot().await.map_err(self.failed(id))?;
-        let mut batch = Batch::new();
-        batch.edit(row.id).remove_controllers();
-        self.writers[id].doubt();
-        self.apply_while(batch, None).await?;
-        warn!("repaired bridge {}, whose hidden fail-open flow took every packet", row.name);
-        self.repairs.add("fail_open", 1);
-        self.set_up().await?;
-        connection.restore(snapshot).await.map_err(self.failed(id))
+    /// Rids a bridge of the hidden fail-open flow, if it has that.
+    async fn repair_fail_open(&mut self, id: BridgeId) -> Result<(), Error> {
+        match self.reconcilers[id].is_stuck_open().await {
+            Ok(true) => {}
+            Err(source) if !source.is_disconnect() => return Err(self.failed(id)(source)),
+            // Its reconciler wakes the loop when the bridge is back.
+            Ok(false) | Err(_) => return Ok(()),
+        }
+        self.reconcilers[id].doubt();
+        match self.bridges[id].repair_fail_open(&bridges::spec(&self.layout)).await {
+            Ok(is_repaired) => self.instruments.repairs.add("fail_open", is_repaired.into()),
+            Err(BridgeError::Ovsdb(error)) => return Err(error.into()),
+            Err(BridgeError::OpenFlow(source)) => return Err(self.failed(id)(source)),
+            // The bridge has gone meanwhile.
+            Err(error) => warn!("cannot repair a bridge that is stuck in fail-open mode: {error}"),
+        }
+        Ok(())
     }
 
-    /// Makes room for so many flows of ours in the tunnel bridge's learning table. The room that
-    /// is over is given back only after [`fit_room`](Self::fit_room).
-    pub(crate) async fn make_room(&mut self, unicast_flows: u32) -> Result<(), ovsdb::Error> {
-        self.fit_room(self.unicast_flows.map_or(unicast_flows, |room| room.max(unicast_flows)))
-            .await
-    }
-
-    /// Call it when the table holds just so many flows of ours.
-    pub(crate) async fn fit_room(&mut self, unicast_flows: u32) -> Result<(), ovsdb::Error> {
+    /// Gives the tunnel bridge's learning table room for so many flows of ours.
+    async fn set_room(&mut self, bridge: BridgeId, unicast_flows: u32) -> Result<(), ovsdb::Error> {
         self.unicast_flows = Some(unicast_flows);
         let (replica, mut batch) = (self.database.replica(), Batch::new());
-        if let Some(id) = self.layout.overlay.as_ref().map(|overlay| overlay.bridge)
-            && let Some(row) = bridge_row(&replica, &self.layout, id)
-        {
-            fabric::configure_tables(
+        if let Some(row) = bridge_row(&replica, &self.layout, bridge) {
+            bridges::configure_tables(
                 &mut batch,
                 &replica,
                 &self.layout,
-                (id, row.id),
+                (bridge, row.id),
                 self.unicast_flows,
             );
         }
-        if batch.is_empty() { Ok(()) } else { self.apply(batch).await }
+        if batch.is_empty() { Ok(()) } else { self.commit(batch).await }
     }
 
-    pub(crate) fn failed(&self, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Error {
-        move |source| Error::Flows { bridge: self.layout.bridges[bridge].name.clone(), source }
+    fn failed(&self, bridge: BridgeId) -> impl FnOnce(openflow::Error) -> Error {
+        Error::flows(&self.layout, bridge)
+    }
+
+    /// Runs requests on the integration bridge.
+    async fn request<T>(
+        &self,
+        requests: impl AsyncFnOnce(&Connection) -> Result<T, openflow::Error>,
+    ) -> Result<T, Error> {
+        let id = BridgeId::INTEGRATION;
+        async { requests(self.reconcilers[id].connection()?).await }.await.map_err(self.failed(id))
     }
 
     /// Commits edits, and waits until the switch has applied them, or has gone.
-    pub(crate) async fn apply(&mut self, batch: Batch) -> Result<(), ovsdb::Error> {
-        let bridge = self.writers[BridgeId::INTEGRATION].connection().ok().cloned();
+    async fn commit(&mut self, batch: Batch) -> Result<(), ovsdb::Error> {
+        let bridge = self.reconcilers[BridgeId::INTEGRATION].connection().ok().cloned();
         self.apply_while(batch, bridge).await
     }
 
@@ -280,82 +258,23 @@ impl Switch {
         self.is_unsettled = false;
         Ok(())
     }
-
-    /// Whether a bridge and the integration bridge both have the flows for their link.
-    pub(crate) fn is_guarded(&self, bridge: BridgeId) -> bool {
-        [BridgeId::INTEGRATION, bridge].into_iter().all(|id| self.writers[id].is_in_step())
-    }
-
-    /// Makes the veth pairs that are missing. A pair is down until both its ends are guarded.
-    ///
-    /// Returns whether the ports of one had to be removed, to be added again.
-    pub(crate) async fn tend_veths(
-        &mut self,
-        replica: &Replica,
-        topology: &Topology,
-    ) -> Result<bool, Error> {
-        let mut stale = Batch::new();
-        for (bridge, link) in self.layout.links() {
-            let LinkKind::Veth { mtu } = link.kind else {
-                // A link that has become a patch leaves its veth pair behind.
-                if topology.links[bridge].is_joined
-                    && !std::mem::replace(&mut self.is_tended[bridge], true)
-                    && let Err(error) = veth::delete(&link.inner).await
-                {
-                    warn!("cannot delete the unused veth pair {}: {error}", link.inner);
-                }
-                continue;
-            };
-            let (ends, up) = ([&link.inner, &link.outer], topology.links[bridge].is_whole);
-            let is_running = |end: &&String| {
-                replica
-                    .interface_named(end)
-                    .is_some_and(|row| row.link_state.as_deref() == Some("up"))
-            };
-            let is_due = match up {
-                true => {
-                    !(self.is_tended[bridge] && ends.iter().all(is_running))
-                        && self.is_guarded(bridge)
-                }
-                false => bridge_row(replica, &self.layout, bridge).is_some(),
-            };
-            if !is_due {
-                continue;
-            }
-            let failed = |source| Error::Veth { name: link.inner.clone(), source };
-            let is_new = veth::create(link).await.map_err(failed)?;
-            self.is_tended[bridge] = up && !is_new;
-            veth::configure(link, mtu, self.is_tended[bridge]).await.map_err(failed)?;
-            // The userspace datapath goes on holding a device that has gone.
-            if is_new && up {
-                ends.iter()
-                    .filter_map(|end| replica.port_named(end))
-                    .for_each(|port| stale.delete_port(port.id));
-            }
-        }
-        if stale.is_empty() {
-            return Ok(false);
-        }
-        self.apply(stale).await?;
-        Ok(true)
-    }
 }
 
 /// Tries until it works, and says once what it waits for.
-async fn patiently<T, E: std::fmt::Display>(
-    obstacle: &RefCell<String>,
+async fn wait_for<T, E: std::fmt::Display>(
+    wait_reason: &RefCell<String>,
     what: &str,
     attempt: impl AsyncFn() -> Result<T, E>,
 ) -> T {
     let mut has_warned = false;
-    obstacle.replace(format!("waiting for {what}"));
+    wait_reason.replace(format!("waiting for {what}"));
     loop {
         match attempt().await {
             Ok(value) => return value,
-            Err(error) => obstacle.replace(format!("waiting for {what} ({error})")),
+            Err(error) => wait_reason.replace(format!("waiting for {what} ({error})")),
         };
         if !std::mem::replace(&mut has_warned, true) {
-            warn!("{}", obstacle.borrow());
+            warn!("{}", wait_reason.borrow());
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use ovs_lib::ovsdb::{Replica, RootRow};
 
-use super::topology::bridge_row;
 use crate::Error;
 use crate::config::{Layout, Role};
+use crate::database::bridge_row;
 
 /// The first release whose flow monitor works over OpenFlow 1.4. Drift is noticed through it.
 const MINIMUM_VERSION: (u32, u32) = (3, 0);

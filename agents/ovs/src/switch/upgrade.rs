@@ -10,8 +10,8 @@ use std::time::Duration;
 use ovs_lib::ovsdb::{self, Batch, Client, ControllerRow, Endpoint, Replica};
 use tracing::{info, warn};
 
-use super::bridge_row;
 use crate::config::{BridgeId, Layout};
+use crate::database::bridge_row;
 
 const SERVICE: &str = "service";
 /// The flag is set for some tenths of a second, soon after the database is back.

@@ -1,25 +1,23 @@
-//! The dry run: plans a first sync from what the switch and the server say, and applies none of it.
+//! The dry run: runs a first pass on what the switch and the server say, and applies none of it.
 //!
 //! It takes neither the controller port nor any notification, and makes only calls that write nothing.
 
-use std::time::Instant;
-
-use agent_pipeline::dvr::Routing;
 use agent_pipeline::tables::COOKIE;
 use agent_rpc::{PluginClient, Transport};
 use agent_runtime::admin::Findings;
 use agent_runtime::{Capability, Causes};
-use futures_util::future::join_all;
-use ovs_lib::flow::Flow;
+use futures_util::future::try_join_all;
 use ovs_lib::openflow::FlowDiff;
-use ovs_lib::ovsdb::Replica;
+use ovs_lib::ovsdb::{Client, Replica};
 use tokio::time::timeout;
 
-use crate::Settings;
-use crate::config::{BridgeId, PerBridge, Role};
+use super::dry_run::DryRun;
+use super::metrics::Instruments;
+use crate::config::BridgeId;
+use crate::database::bridges;
 use crate::host::{Answer, Host, Request};
-use crate::hybrid::{Hybrid, Protection};
-use crate::switch::{self, Topology, bridge_row};
+use crate::reconciler::{Reconciler, now};
+use crate::{Settings, switch};
 
 type Failure = Box<dyn std::error::Error>;
 
@@ -37,7 +35,7 @@ pub(super) async fn check(settings: Settings) -> Findings {
     };
     let database = settings.ovsdb.connect_passively();
     if let Some(replica) = findings.reach(&transport, &database).await
-        && let Err(error) = predict(&settings, &transport, &replica, &mut findings).await
+        && let Err(error) = predict(&settings, &transport, &database, replica, &mut findings).await
     {
         findings.problems.push(Causes(&*error).to_string());
     }
@@ -48,67 +46,37 @@ pub(super) async fn check(settings: Settings) -> Findings {
 async fn predict(
     settings: &Settings,
     transport: &Transport,
-    replica: &Replica,
+    database: &Client,
+    replica: Replica,
     findings: &mut Findings,
 ) -> Result<(), Failure> {
     let layout = &settings.layout;
-    switch::check_support(replica, layout)?;
-    let installed = dump_bridges(settings, replica, findings).await;
-    let mut host = Host::new(settings);
-    host.observe(replica, Instant::now());
+    switch::check_support(&replica, layout)?;
+    let dry_run = DryRun::read(settings, database, replica.clone(), findings).await;
+    let mut host = Host::new(settings, now());
+    host.observe(&replica, now());
     let plugin = PluginClient::new(transport, &settings.host, "check");
     let limit = settings.broker.rpc_response_timeout;
-    timeout(limit, fetch(&plugin, &mut host))
+    timeout(limit, fetch(&plugin, &settings.host, &mut host))
         .await
         .map_err(|_| format!("the server did not answer within {limit:?}"))??;
 
-    if layout.routing == Routing::Distributed {
-        // Asking for this host's own address would allocate one.
-        let all = plugin.dvr_macs().await?;
-        let own =
-            all.iter().find(|entry| entry.host == settings.host).map(|entry| entry.mac_address);
-        host.answer(
-            Answer::DvrMacs(
-                own.map(|own| (own, all.iter().map(|entry| entry.mac_address).collect())),
-            ),
-            Instant::now(),
-        );
-        findings.changes.extend(
-            own.is_none().then(|| "the server would give this host a DVR MAC address".into()),
-        );
+    let mut reconciler = Reconciler::new(settings, dry_run, host, Instruments::new().0);
+    reconciler.pass(true).await?;
+    let Reconciler { mut host, dataplane: DryRun { flows, .. }, link_ports, .. } = reconciler;
+    if !host.is_synced() {
+        return Err("an extension cannot plan without calls that a dry run does not make".into());
     }
 
-    let topology = Topology::of(replica, layout);
-    let tunnel_flows =
-        layout.overlay.as_ref().and_then(|overlay| installed[overlay.bridge].as_deref());
-    let chains = Hybrid::new().look(&settings.firewall).await.unwrap_or_default();
-    let entries = installed[BridgeId::INTEGRATION].as_deref().unwrap_or_default();
-    if settings.is_unfiltered_by_default {
-        host.refuse_to_unfilter(entries, |port| chains.contains(port))?;
-    }
-    host.keep_drivers(entries, |port| chains.contains(port));
-    host.release_chains();
-    host.set_snooping(
-        switch::snooping::read(&settings.control(), layout, replica).await.unwrap_or_default(),
-    );
-    host.adopt(replica, &topology, tunnel_flows.unwrap_or_default());
-    host.plan(&topology, Instant::now());
-    host.gate(|_| Protection::Current);
-
-    findings.changes.extend(switch::preview(
-        replica,
-        layout,
-        &topology,
-        &host.wanted_tunnels(),
-        host.unicast_flow_count(),
-    ));
-    host.preview_ports(findings);
-    if entries.iter().all(|flow| flow.cookie != COOKIE) {
+    findings.changes.extend(bridges::preview(&replica, layout, host.unicast_flow_count()));
+    findings.changes.extend(link_ports.preview(&replica, layout));
+    host.preview(findings);
+    if flows[BridgeId::INTEGRATION].iter().flatten().all(|flow| flow.cookie != COOKIE) {
         host.preview_differences(findings);
     }
     for (id, bridge) in layout.bridges.iter() {
-        let Some(flows) = &installed[id] else { continue };
-        let diff = FlowDiff::between(flows, host.ledgers_mut()[id].flows());
+        let Some(flows) = &flows[id] else { continue };
+        let diff = FlowDiff::between(flows, host.ledger_mut(id).flows());
         findings
             .changes
             .extend((!diff.is_empty()).then(|| format!("the flows of {}: {diff}", bridge.name)));
@@ -124,10 +92,6 @@ async fn predict(
             "tunnel peers: the server names them only to an agent that registers",
         ),
         (settings.uses_iptables(), "iptables rules and ipsets"),
-        (
-            settings.trunk_enabled && switch::trunk::bridges(replica).next().is_some(),
-            "trunks' patch ports",
-        ),
         (!settings.extensions.is_empty(), "extensions' meters and QoS records"),
         (true, "whether the fanout queues have the server's shape: subscribing would declare them"),
     ];
@@ -137,66 +101,26 @@ async fn predict(
     Ok(())
 }
 
-/// Pulls all that the host's VIFs need.
-async fn fetch(plugin: &PluginClient, host: &mut Host) -> Result<(), Failure> {
-    loop {
-        let pull = async |request| match request {
+/// Gets all that the host's VIFs and the features need.
+async fn fetch(plugin: &PluginClient, name: &str, host: &mut Host) -> Result<(), Failure> {
+    let ask = async |request| -> Result<_, agent_rpc::Error> {
+        Ok(match request {
             Request::Pull(pull) => {
-                plugin.pull(&pull).await.map(|pulled| Some(Answer::Pull(pull, Ok(pulled))))
+                let pulled = plugin.pull(&pull).await?;
+                Some(Answer::Pull(pull, Ok(pulled)))
             }
-            _ => Ok(None),
-        };
-        let answers = join_all(host.start_pulls().map(pull)).await;
-        if answers.is_empty() {
+            Request::Feature(index, call) => {
+                call.dry_run(plugin, name).await?.map(|reply| Answer::Feature(index, reply))
+            }
+            _ => None,
+        })
+    };
+    loop {
+        let requests: Vec<_> = host.start_pulls().chain(host.start_feature_calls()).collect();
+        if requests.is_empty() {
             return Ok(());
         }
-        for answer in answers {
-            answer?.into_iter().for_each(|answer| host.answer(answer, Instant::now()));
-        }
+        let answers = try_join_all(requests.into_iter().map(ask)).await?;
+        answers.into_iter().flatten().for_each(|answer| host.answer(answer, now()));
     }
-}
-
-/// The flows in our tables of each bridge that exists and can be read.
-async fn dump_bridges(
-    settings: &Settings,
-    replica: &Replica,
-    findings: &mut Findings,
-) -> PerBridge<Option<Vec<Flow>>> {
-    let mut installed = settings.layout.bridges.map(|_| None);
-    for (id, bridge) in settings
-        .layout
-        .bridges
-        .iter()
-        .filter(|&(id, _)| bridge_row(replica, &settings.layout, id).is_some())
-    {
-        let dump = async {
-            let connection =
-                settings.openflow.connect_unix(settings.management_socket(bridge)).await?;
-            let flows = connection.dump_scope(&settings.scope(bridge)).await?;
-            Ok((flows, connection.is_stuck_open().await?))
-        };
-        match dump.await {
-            Ok((flows, is_stuck_open)) => {
-                findings.changes.extend(is_stuck_open.then(|| {
-                    format!(
-                        "bridge {} is stuck in fail-open mode, and would be repaired",
-                        bridge.name
-                    )
-                }));
-                installed[id] = Some(flows);
-            }
-            Err(error) if bridge.role == Role::Integration && is_refused(&error) => {
-                findings.problems.push(format!("ovs-vswitchd is not running: {error}"));
-            }
-            Err(error) => {
-                findings.unpredictable.push(format!("the flows of {}: {error}", bridge.name))
-            }
-        }
-    }
-    installed
-}
-
-/// A socket that is there, with nothing behind it.
-fn is_refused(error: &ovs_lib::openflow::Error) -> bool {
-    matches!(error, ovs_lib::openflow::Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::ConnectionRefused)
 }

@@ -15,6 +15,7 @@ pub(crate) struct Instruments {
     pub(crate) queue_depth: Gauge,
     pub(crate) repairs: Counter,
     pub(crate) missed: Counter,
+    pub(crate) recompute_differences: Counter,
     pub(crate) reconnects: Counter,
     pub(crate) refusals: Refusals,
 }
@@ -51,6 +52,12 @@ impl Instruments {
             missed: metrics.counter(
                 "missed_changes",
                 "Changes that only a comparison with the server found",
+                "",
+                &[""],
+            ),
+            recompute_differences: metrics.counter(
+                "recompute_differences",
+                "Differences between a full recompute and the incremental result",
                 "",
                 &[""],
             ),

@@ -1,6 +1,7 @@
 //! The operator's subcommands.
 
 mod check;
+mod dry_run;
 pub(crate) mod metrics;
 
 use std::process::ExitCode;

@@ -106,7 +106,7 @@ pub struct OverLimit {
 }
 
 /// What changed in a [`Policy`]. It names things; their present values are in the policy.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Changes {
     pub(super) ports: BTreeSet<PortId>,
     pub(super) groups: BTreeSet<SecurityGroupId>,
@@ -168,7 +168,7 @@ impl Outline {
 ///
 /// Inputs may come in any order, and what is missing grants nothing. Setting a value that is
 /// already there changes nothing, and every call costs work only for what it is given.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Policy {
     settings: Settings,
     ports: BTreeMap<PortId, FilteredPort>,

@@ -6,20 +6,23 @@ use agent_pipeline::firewall::Difference;
 use agent_runtime::admin::Findings;
 
 use crate::host::Host;
+use crate::host::vifs::access_vlan;
 
 const FLOODS: &str = "set [securitygroup] filter_flooded_traffic = false";
 
 impl Host {
     /// For a host that upstream's agent serves now. A port that carries nothing loses nothing.
     pub(crate) fn preview_differences(&self, findings: &mut Findings) {
-        let (policy, mut told) = (self.policy(), BTreeSet::new());
-        let is_live = |id| self.ports.get(&id).is_some_and(|port| !port.is_untagged());
-        for (id, port) in policy.ports().filter(|&(id, _)| is_live(id)) {
-            let name = format!("port {id} ({})", self.ports[&id].vif.name);
+        let (policy, mut listed) = (self.policy(), BTreeSet::new());
+        for (id, port) in policy.ports() {
+            let Some(vif) = self.view.vif(id).filter(|vif| access_vlan(&vif.vlan).is_some()) else {
+                continue;
+            };
+            let name = format!("port {id} ({})", vif.name);
             let network = self.network_on(port.vlan).map(|id| id.to_string()).unwrap_or_default();
             for difference in policy.differences(port) {
                 let line = describe(difference, &name, &network);
-                if told.insert(line.clone()) {
+                if listed.insert(line.clone()) {
                     match difference.cuts_traffic() {
                         true => findings.problems.push(line),
                         false => findings.differences.push(line),

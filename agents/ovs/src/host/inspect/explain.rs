@@ -11,8 +11,7 @@ use neutron_types::{MacAddr, NetworkId, PortId, RuleId, SecurityGroupId};
 use ovs_lib::flow::ip_proto;
 use serde_json::json;
 
-use crate::host::Host;
-use crate::host::binding::Path;
+use crate::host::{Host, Path, PortState};
 use crate::tools::Explain;
 
 /// What only the server can say about a question.
@@ -61,7 +60,7 @@ impl Host {
     pub(crate) fn unknowns(&self, question: &Explain) -> Result<Unknowns, String> {
         let mut unknowns = Unknowns::default();
         for id in self.ends(question)?.into_iter().filter_map(|end| end.port) {
-            match self.ports.contains_key(&id) {
+            match self.view.vifs.plugs().contains_key(&id) {
                 true => unknowns.networks.extend(self.network_of(id)),
                 false => unknowns.ports.push(id),
             }
@@ -80,7 +79,7 @@ impl Host {
         let packet = datagram(question, from.address, to.address)?;
         let mut trace = Trace::default();
         let outcome = self.follow(&mut trace, [from, to], packet, fetched);
-        let others = self.extensions.names().filter(|&name| name != "qos");
+        let others = self.features.extension_names().filter(|&name| name != "qos");
         trace.unseen.extend(others.map(|name| format!("what extension {name} does")));
 
         // A rule that let the packet part of the way did not decide a drop.
@@ -135,7 +134,7 @@ impl Host {
         // Beyond a router, or where it is not known, a MAC address is one that no port has.
         let mac = |party: Party<'_>, is_peer: bool| {
             let plugged =
-                party.local.and_then(|id| self.filter.policy().port(id)).map(|port| port.mac);
+                party.local.and_then(|id| self.firewall.policy().port(id)).map(|port| port.mac);
             plugged
                 .or(party.record.map(|record| record.mac))
                 .filter(|_| !(is_peer && is_routed))
@@ -169,7 +168,8 @@ impl Host {
         frame: &Frame,
     ) -> Result<(), Dropped> {
         let stage = if direction == Direction::Egress { "egress" } else { "ingress" };
-        let Some((id, port)) = party.local.and_then(|id| Some((id, self.ports.get(&id)?))) else {
+        let Some((id, port)) = party.local.and_then(|id| Some((id, self.view.vifs.plug(id)?)))
+        else {
             if let Some(record) =
                 party.record.filter(|record| !record.admin_state_up || record.levels.is_empty())
             {
@@ -183,13 +183,13 @@ impl Host {
                 .push(format!("any {stage} filter of {}, which is not on this host", name(party)));
             return Ok(());
         };
-        if let (state, Some(why)) = self.state_of(port) {
+        if let (state, Some(why)) = self.state_of(id) {
             return Err(("port", format!("port {id} ({}) is {state}: {why}", port.vif.name)));
         }
         let verdict = if port.is_ancillary {
             Verdict::Unfiltered
         } else {
-            self.filter.policy().judge(id, direction, frame)
+            self.firewall.policy().judge(id, direction, frame)
         };
         let (outcome, rules) = match verdict {
             Verdict::Granted(rules) => ("allowed", rules),
@@ -222,7 +222,7 @@ impl Host {
         };
         let groups = party.record.iter().flat_map(|record| &record.security_groups);
         let all = groups
-            .filter_map(|&group| self.cache.security_group(group).found())
+            .filter_map(|&group| self.view.security_group(group).found())
             .flat_map(|group| &group.rules);
         let granted = all.filter(|rule| rules.contains(&rule.id)).map(|rule| (rule.group, rule.id));
         trace.steps.push((format!("{stage} of port {id}: {outcome}"), granted.collect()));
@@ -237,10 +237,10 @@ impl Host {
         id: PortId,
         is_elsewhere: bool,
     ) -> Result<(), Dropped> {
-        let Some(wiring) = self.ports.get(&id).and_then(|port| port.wiring()) else {
+        let Some(wiring) = self.view.state(id).and_then(PortState::wiring) else {
             return Ok(());
         };
-        let peers = self.segments.peers_of(wiring.vlan).count();
+        let peers = self.view.world.peers.of(wiring.vlan).len();
         let line = match wiring.path {
             Path::Local if is_elsewhere => {
                 return Err(("network", "a local network never leaves its host".into()));
@@ -256,7 +256,7 @@ impl Host {
                 let wire = tag.map_or("untagged".into(), |tag| format!("VLAN {tag}"));
                 format!(
                     "local VLAN {} is {wire} on {}",
-                    wiring.vlan, self.layout.bridges[bridge].name
+                    wiring.vlan, self.view.layout.bridges[bridge].name
                 )
             }
         };
@@ -272,10 +272,10 @@ impl Host {
         let ends = self.ends(question)?;
         let record = |end: End| {
             end.port.and_then(|id| {
-                fetched.ports.iter().find(|port| port.id == id).or(self.cache.port(id).found())
+                fetched.ports.iter().find(|port| port.id == id).or(self.view.record(id).found())
             })
         };
-        let local = |end: End| end.port.filter(|id| self.ports.contains_key(id));
+        let local = |end: End| end.port.filter(|id| self.view.vifs.plugs().contains_key(id));
         if let Some(End { port: Some(id), .. }) = ends
             .into_iter()
             .find(|&end| end.port.is_some() && local(end).is_none() && record(end).is_none())
@@ -331,10 +331,15 @@ impl Host {
     fn candidates(&self, text: &str) -> Result<Vec<End>, String> {
         let Ok(address) = text.parse::<IpAddr>() else {
             let known = || {
-                let remote =
-                    self.cache.ports().map(|port| port.id).chain(self.filter.member_ports());
-                by_prefix("port", text, self.ports.keys().copied()).or_else(|error| {
-                    match self.ports.keys().any(|id| id.to_string().starts_with(text)) {
+                let remote = self
+                    .view
+                    .world
+                    .cache
+                    .ports()
+                    .map(|port| port.id)
+                    .chain(self.firewall.member_ports());
+                by_prefix("port", text, self.view.vifs.plugs().keys().copied()).or_else(|error| {
+                    match self.view.vifs.plugs().keys().any(|id| id.to_string().starts_with(text)) {
                         true => Err(error),
                         false => by_prefix("port", text, remote),
                     }
@@ -343,22 +348,23 @@ impl Host {
             return Ok(vec![End { port: Some(text.parse().or_else(|_| known())?), address: None }]);
         };
         let has_it = |id: &PortId| {
-            self.cache
-                .port(*id)
+            self.view
+                .record(*id)
                 .found()
                 .is_some_and(|port| port.fixed_ips.iter().any(|fixed| fixed.ip == address))
         };
-        let mut ports: Vec<_> = self.ports.keys().copied().filter(has_it).map(Some).collect();
+        let mut ports: Vec<_> =
+            self.view.vifs.plugs().keys().copied().filter(has_it).map(Some).collect();
         ports.extend(ports.is_empty().then_some(None));
         Ok(ports.into_iter().map(|port| End { port, address: Some(address) }).collect())
     }
 
     fn is_here(&self, end: End) -> bool {
-        end.port.is_some_and(|id| self.ports.contains_key(&id))
+        end.port.is_some_and(|id| self.view.vifs.plugs().contains_key(&id))
     }
 
     fn network_of(&self, id: PortId) -> Option<NetworkId> {
-        self.cache.port(id).found().map(|port| port.network_id)
+        self.view.record(id).found().map(|port| port.network_id)
     }
 }
 

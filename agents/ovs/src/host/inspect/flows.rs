@@ -11,7 +11,7 @@ use ovs_lib::flow::{Field, Flow};
 use serde_json::json;
 
 use crate::config::BridgeId;
-use crate::host::Host;
+use crate::host::{Host, PortState};
 
 impl Host {
     /// The desired flows, all of them or those for one port or one network.
@@ -23,15 +23,15 @@ impl Host {
         let mut ports = BTreeSet::new();
         let mut subjects = BTreeSet::new();
         if let Some(prefix) = port {
-            ports.insert(by_prefix("port", prefix, self.ports.keys().copied())?);
+            ports.insert(by_prefix("port", prefix, self.view.vifs.plugs().keys().copied())?);
         }
         if let Some(prefix) = network {
             let id = by_prefix(
                 "network",
                 prefix,
-                self.vlans.iter().map(|mapping| mapping.segment.network),
+                self.view.vlans.manager.iter().map(|mapping| mapping.segment.network),
             )?;
-            for mapping in self.vlans.by_network(id) {
+            for mapping in self.view.vlans.manager.by_network(id) {
                 subjects.insert(Subject::Segment(mapping.vlan));
                 ports.extend(&mapping.vif_ports);
             }
@@ -39,7 +39,7 @@ impl Host {
         subjects.extend(ports.iter().flat_map(|&id| self.subjects_of(id)));
 
         let (mut text, mut rows) = (String::new(), Vec::new());
-        for (id, bridge) in self.layout.bridges.iter() {
+        for (id, bridge) in self.view.layout.bridges.iter() {
             for flow in self.ledgers[id].flows() {
                 let owners: BTreeSet<_> = self.ledgers[id].owners(&flow.key).collect();
                 // Of a flow that several objects share, name the one that was asked about.
@@ -49,7 +49,7 @@ impl Host {
                     || id == BridgeId::INTEGRATION
                         && ports.iter().any(|&port| self.names(&flow, &owners, port));
                 let Some(owner) = asked.or(owners.first()).filter(|_| is_wanted) else { continue };
-                let (feature, object) = (self.feature_of(*owner), self.describe(owner.subject()));
+                let (feature, object) = (self.feature_of(*owner), self.name_of(owner.subject()));
                 let _ = writeln!(text, "{flow}  # {}: {feature}, {object}", bridge.name);
                 rows.push(json!({"bridge": bridge.name, "flow": flow.to_string(), "feature": feature, "object": object}));
             }
@@ -60,10 +60,10 @@ impl Host {
     /// A port, its groups, and the remotes that their rules name.
     fn subjects_of(&self, id: PortId) -> Vec<Subject> {
         let mut subjects = vec![Subject::Port(id)];
-        for &group in self.filter.policy().port(id).iter().flat_map(|port| &port.groups) {
+        for &group in self.firewall.policy().port(id).iter().flat_map(|port| &port.groups) {
             subjects.push(Subject::Rules(group));
             for rule in
-                self.cache.security_group(group).found().iter().flat_map(|group| &group.rules)
+                self.view.security_group(group).found().iter().flat_map(|group| &group.rules)
             {
                 let remote = rule
                     .remote_group
@@ -77,9 +77,9 @@ impl Host {
 
     /// Whether a flow that is not a port's own picks that port out, as a gate or a delivery does.
     fn names(&self, flow: &Flow, owners: &BTreeSet<Owner>, id: PortId) -> bool {
-        let Some(port) = self.ports.get(&id) else { return false };
-        let is_on_segment = port.wiring().is_some_and(|wiring| {
-            owners.iter().any(|owner| owner.subject() == Subject::Segment(wiring.vlan))
+        let Some(port) = self.view.vifs.plug(id) else { return false };
+        let is_on_segment = self.view.state(id).and_then(PortState::vlan).is_some_and(|vlan| {
+            owners.iter().any(|owner| owner.subject() == Subject::Segment(vlan))
         });
         let is_addressed = port
             .vif
@@ -90,17 +90,15 @@ impl Host {
 
     fn feature_of(&self, owner: Owner) -> &'static str {
         match owner {
-            Owner::Extension(index, _) => {
-                self.extensions.names().nth(index).unwrap_or(owner.feature())
-            }
+            Owner::Feature(index, _) | Owner::Extension(index, _) => self.features.name(index),
             _ => owner.feature(),
         }
     }
 
-    fn describe(&self, subject: Subject) -> String {
+    fn name_of(&self, subject: Subject) -> String {
         match subject {
             Subject::Port(id) => format!("port {id}"),
-            Subject::Segment(vlan) => match self.vlans.by_vlan(vlan) {
+            Subject::Segment(vlan) => match self.view.vlans.manager.by_vlan(vlan) {
                 Some(mapping) => format!("network {}", mapping.segment.network),
                 None => format!("local VLAN {vlan}"),
             },

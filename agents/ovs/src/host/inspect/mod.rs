@@ -7,13 +7,14 @@ mod flows;
 use std::fmt::Display;
 
 use agent_runtime::admin::{Findings, Reply, Table};
+use neutron_types::PortId;
 use serde_json::json;
 use vlan_manager::LocalVlanMapping;
 
 pub(crate) use self::explain::{Fetched, Unknowns};
 use super::Host;
-use super::binding::{Dead, Path};
-use super::port::{LocalPort, access_vlan};
+use super::port::{Path, PortState};
+use super::vifs::{Plug, access_vlan};
 use crate::config::BridgeId;
 use crate::tools::metrics::Instruments;
 
@@ -38,17 +39,17 @@ impl Host {
             ]);
             rows.push(json!({"id": id, "interface": name, "network": network, "local_vlan": vlan, "state": state, "reason": why}));
         };
-        for (&id, port) in &self.ports {
-            let network = self.cache.port(id).found().map(|record| record.network_id);
+        for (&id, Plug { vif, .. }) in self.view.vifs.plugs() {
+            let network = self.view.record(id).found().map(|record| record.network_id);
             add(
-                &port.vif.id,
-                &port.vif.name,
+                &vif.id,
+                &vif.name,
                 network,
-                port.wiring().map(|wiring| wiring.vlan.get()),
-                self.state_of(port),
+                self.view.state(id).and_then(PortState::vlan).map(|vlan| vlan.get()),
+                self.state_of(id),
             );
         }
-        for (vif, state, why) in self.vifs.unwired() {
+        for (vif, state, why) in self.view.vifs.unwired() {
             add(&vif.id, &vif.name, None, None, (state, Some(why.into())));
         }
         Reply::new(table, json!({"ports": rows}))
@@ -58,9 +59,15 @@ impl Host {
         let mut table =
             Table::new(["NETWORK", "TYPE", "PHYSNET", "SEGMENT", "VLAN", "PORTS", "PEERS"]);
         let mut rows = Vec::new();
-        for LocalVlanMapping { vlan, segment, vif_ports, .. } in self.vlans.iter() {
-            let peers: Vec<_> =
-                self.segments.peers_of(*vlan).map(|(_, endpoint)| endpoint.to_string()).collect();
+        for LocalVlanMapping { vlan, segment, vif_ports, .. } in self.view.vlans.manager.iter() {
+            let peers: Vec<_> = self
+                .view
+                .world
+                .peers
+                .of(*vlan)
+                .iter()
+                .map(|(_, endpoint)| endpoint.to_string())
+                .collect();
             let (physical, id) = (segment.physical_network.as_deref(), segment.segmentation_id);
             table.row([
                 &segment.network,
@@ -86,15 +93,20 @@ impl Host {
 
     /// Whether some port cannot be decided on until the server answers.
     pub(crate) fn waits_for_server(&self) -> bool {
-        self.ports.values().any(|port| matches!(port.state, Err(Dead::Waiting)))
+        self.view
+            .vifs
+            .plugs()
+            .keys()
+            .any(|&id| self.view.state(id).is_none_or(|it| *it == PortState::Waiting))
     }
 
     /// The ports that should work and do not, each with its cause.
     pub(crate) fn failures(&self) -> impl Iterator<Item = (String, String)> {
-        self.ports.iter().filter_map(|(id, port)| match self.state_of(port) {
+        self.view.vifs.plugs().keys().filter_map(|id| match self.state_of(*id) {
             ("failed", Some(why)) => Some((format!("port {id}"), why)),
             _ => self
-                .status
+                .reports
+                .queue
                 .is_failing(*id)
                 .then(|| (format!("port {id}"), "its status cannot be reported".into())),
         })
@@ -102,60 +114,69 @@ impl Host {
 
     /// `is_usable` says whether a bridge is carrying traffic.
     pub(crate) fn measure(&self, instruments: &Instruments, is_usable: impl Fn(BridgeId) -> bool) {
-        let states = self.ports.values().map(|port| self.state_of(port).0);
-        let states: Vec<_> = states.chain(self.vifs.unwired().map(|(_, state, _)| state)).collect();
+        let states = self.view.vifs.plugs().keys().map(|&id| self.state_of(id).0);
+        let states: Vec<_> =
+            states.chain(self.view.vifs.unwired().map(|(_, state, _)| state)).collect();
         for state in PORT_STATES {
             instruments.ports.set(state, states.iter().filter(|&&other| other == state).count());
         }
-        let paths =
-            self.vlans.iter().filter_map(|mapping| Path::of(&mapping.segment, &self.layout).ok());
+        let paths = self
+            .view
+            .vlans
+            .manager
+            .iter()
+            .filter_map(|mapping| Path::of(&mapping.segment, &self.view.layout).ok());
         let (up, cut_off): (Vec<_>, Vec<_>) =
             paths.partition(|path| path.bridge().is_none_or(&is_usable));
         instruments.networks.set("up", up.len());
         instruments.networks.set("cut_off", cut_off.len());
-        for (id, bridge) in self.layout.bridges.iter() {
+        for (id, bridge) in self.view.layout.bridges.iter() {
             instruments.flows.set(&bridge.name, self.ledgers[id].len());
         }
-        instruments.queue_depth.set("status_reports", self.status.len());
+        instruments.queue_depth.set("status_reports", self.reports.queue.len());
     }
 
     /// What the first pass would do to each VIF. Cutting one that works now is a problem, unless that
     /// is what Neutron asks for.
-    pub(crate) fn preview_ports(&self, findings: &mut Findings) {
-        for (&id, port) in self.ports.iter().filter(|(_, port)| !port.is_ancillary) {
-            let (name, present) = (&port.vif.name, access_vlan(&port.vif));
-            match (&port.state, port.wiring()) {
-                (Err(dead), _) if dead.is_failure() => {
-                    findings.problems.push(format!("port {id} ({name}) would be dead: {dead}"))
+    pub(crate) fn preview(&self, findings: &mut Findings) {
+        for (&id, state) in self.port_states() {
+            let Some(vif) = self.view.vif(id) else { continue };
+            let (port, present) = (format!("port {id} ({})", vif.name), access_vlan(&vif.vlan));
+            match (state, state.vlan()) {
+                (PortState::Dead(dead), _) if dead.is_failure() => {
+                    findings.problems.push(format!("{port} would be dead: {dead}"))
                 }
-                (Err(dead), _) if present.is_some() => {
-                    findings.changes.push(format!("port {id} ({name}) would be cut: {dead}"))
+                (_, None) if present.is_some() => {
+                    let why = self.state_of(id).1.unwrap_or_default();
+                    findings.changes.push(format!("{port} would be cut: {why}"))
                 }
-                (_, Some(wiring)) if present != Some(wiring.vlan) => {
-                    findings.changes.push(format!(
-                        "port {id} ({name}) would be put on local VLAN {}",
-                        wiring.vlan
-                    ));
+                (_, Some(vlan)) if present != Some(vlan) => {
+                    findings.changes.push(format!("{port} would be put on local VLAN {vlan}"))
                 }
                 _ => {}
             }
         }
+        self.features.iter().for_each(|feature| feature.preview(findings));
     }
 
     /// One of [`PORT_STATES`], and the reason unless the port works.
-    fn state_of(&self, port: &LocalPort) -> (&'static str, Option<String>) {
+    fn state_of(&self, id: PortId) -> (&'static str, Option<String>) {
         let waiting = |why: &str| ("waiting", Some(why.into()));
-        match &port.state {
+        match self.view.state(id) {
             _ if !self.is_synced => waiting("the first sync is not complete"),
-            Err(dead @ Dead::Waiting) => waiting(&dead.to_string()),
-            Err(dead) => {
+            None | Some(PortState::Waiting) => {
+                waiting("its details have yet to come from the server")
+            }
+            Some(PortState::Dead(dead)) => {
                 (if dead.is_failure() { "failed" } else { "dead" }, Some(dead.to_string()))
             }
-            Ok(_) if port.is_ancillary => ("ancillary", None),
-            Ok(_) if port.is_open => ("up", None),
-            Ok(_) if port.is_partial => waiting("the switch is still taking in its addresses"),
-            Ok(_) if port.is_protected => waiting("the switch has yet to confirm its tag"),
-            Ok(_) => ("failed", Some("its iptables rules are not in place".into())),
+            Some(PortState::Ancillary(_)) => ("ancillary", None),
+            Some(PortState::Loading(_)) => waiting("the switch is still taking in its addresses"),
+            Some(PortState::Unprotected(_)) => {
+                ("failed", Some("its iptables rules are not in place".into()))
+            }
+            Some(PortState::Filtered(_)) => waiting("the switch has yet to confirm its tag"),
+            Some(PortState::Open(_)) => ("up", None),
         }
     }
 }

@@ -16,12 +16,11 @@ use tokio::sync::{Notify, watch};
 use tokio::time::MissedTickBehavior;
 use tracing::warn;
 
-use super::Zones;
 use super::limits::{self, Edits, Reading};
 use super::tally::Tally;
 use crate::config::Settings;
+use crate::host::Zones;
 use crate::refusals::Refusals;
-use crate::switch::channel::ChannelState;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// While the kernel's tracker has no limits, its size is read this often.
@@ -75,7 +74,7 @@ impl Keeper {
     pub(super) async fn run(
         mut self,
         mut wanted: watch::Receiver<Option<Zones>>,
-        mut bridge: watch::Receiver<ChannelState>,
+        mut bridge: watch::Receiver<Option<Connection>>,
     ) {
         let mut ticks = tokio::time::interval(INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -90,11 +89,11 @@ impl Keeper {
                 () = until_filling(), if is_needed && self.is_roomy => false,
                 _ = ticks.tick(), if is_needed => true,
             };
-            let (zones, connection) = (wanted.borrow().clone(), bridge.borrow().connection.clone());
+            let (zones, connection) = (wanted.borrow().clone(), bridge.borrow().clone());
             let Some((zones, connection)) = zones.zip(connection) else { continue };
             let outcome = self.tend(&zones, &connection, is_tick).await;
             is_needed = !zones.is_empty() || self.claimed.as_ref().is_some_and(|it| !it.is_empty());
-            // The bridge's channel reports a switch that has gone.
+            // The bridge's reconciler reports a switch that has gone.
             let error = outcome.err().filter(|_| !zones.is_empty() && !connection.is_closed());
             let cause = error.map(|error| Causes(&error).to_string());
             if let Some(cause) = cause.as_ref().filter(|_| cause != failure) {

@@ -6,20 +6,18 @@ mod keeper;
 mod limits;
 mod tally;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use neutron_types::{LocalVlan, NetworkId};
+use neutron_types::LocalVlan;
+use ovs_lib::openflow::Connection;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use self::keeper::Keeper;
-use super::channel::ChannelState;
 use crate::config::Settings;
+use crate::host::Zones;
 use crate::refusals::Refusals;
-
-/// The zones that the OpenFlow firewall uses, and whose each is.
-pub(crate) type Zones = BTreeMap<LocalVlan, NetworkId>;
 
 pub(crate) struct Conntrack {
     /// `None` until the first sync.
@@ -29,10 +27,10 @@ pub(crate) struct Conntrack {
 }
 
 impl Conntrack {
-    /// `bridge` is the integration bridge's channel. `wake` is told when [`crowded`](Self::crowded) changes.
+    /// `bridge` is the integration bridge's connection. `wake` is told when [`crowded`](Self::crowded) changes.
     pub(super) fn start(
         settings: &Settings,
-        bridge: watch::Receiver<ChannelState>,
+        bridge: watch::Receiver<Option<Connection>>,
         wake: Arc<Notify>,
         refusals: Refusals,
     ) -> Self {

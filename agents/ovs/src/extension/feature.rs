@@ -1,0 +1,126 @@
+//! The trait behind every feature, built in or not.
+
+use std::fmt::Debug;
+use std::time::Instant;
+
+use agent_rpc::notify::{Interest, Notification};
+use agent_rpc::resources::ResourceType;
+use agent_runtime::admin::Findings;
+use neutron_types::{LocalVlan, PortId};
+use ovs_lib::flow::{Action, Controller, OfPort};
+use ovs_lib::openflow::PacketIn;
+use ovs_lib::ovsdb::{Batch, Replica, Vif};
+use serde_json::{Map, Value};
+
+use super::{Call, Failure, Plan, Reply, View};
+
+/// A part of the agent with its own state, calls, timers, packets and flows.
+///
+/// The `plan_` methods and [`edit`](Self::edit) must depend only on the [`View`] and on the
+/// feature's own [`Input`](super::Input)s. The agent notes what each of them reads, and calls it
+/// again when any of that changes. It also applies, repairs and removes what they return, so a
+/// feature has no logic for start-up, resync or a restart of the switch.
+///
+/// No method may block. Every one has a default that does nothing.
+#[allow(unused_variables)]
+pub trait Feature: Debug {
+    /// What it needs for the host as a whole.
+    fn plan_host(&self, view: &View) -> Result<Plan, Failure> {
+        Ok(Plan::default())
+    }
+
+    /// What it needs for the segment on a local VLAN.
+    fn plan_segment(&self, view: &View, vlan: LocalVlan) -> Result<Plan, Failure> {
+        Ok(Plan::default())
+    }
+
+    /// What it needs for a port that has a VIF here, wired or not.
+    fn plan_port(&self, view: &View, port: PortId) -> Result<Plan, Failure> {
+        Ok(Plan::default())
+    }
+
+    /// Takes in the switch's database, at the start of each round.
+    fn observe(&mut self, view: &View, replica: &Replica) {}
+
+    /// The ports whose VIF it makes itself, each with the instance's own VIF if there is one. The
+    /// agent fetches their records.
+    fn attachments(&self) -> Vec<(PortId, Option<Vif>)> {
+        Vec::new()
+    }
+
+    /// Adds its edits to each round's transaction. It must add none when the database is right.
+    fn edit(&self, view: &View, replica: &Replica, batch: &mut Batch) {}
+
+    /// The types of resource whose pushes it needs, beyond the agent's.
+    fn resource_types(&self) -> &[ResourceType] {
+        &[]
+    }
+
+    /// Adds the other notifications that it needs.
+    fn subscribe(&self, interest: Interest) -> Interest {
+        interest
+    }
+
+    /// Takes in any notification from the server.
+    fn notify(&mut self, notification: &Notification) {}
+
+    /// Says that notifications may have been lost, so that what it has fetched may be out of date.
+    fn refresh(&mut self) {}
+
+    /// The calls to start now. The agent asks whenever it wakes, and [answers](Self::answer) each once.
+    fn calls(&mut self, view: &View) -> Vec<Call> {
+        Vec::new()
+    }
+
+    /// Takes in the outcome of one of its calls.
+    fn answer(&mut self, view: &View, reply: Reply) {}
+
+    /// When it next has a call to start, if that is after `now`.
+    fn next_call(&self, now: Instant) -> Option<Instant> {
+        None
+    }
+
+    /// Whether it knows enough for the first sync, which would delete any of its flows that it left out.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    /// Whether its flows send packets [to the agent](to_agent).
+    fn wants_packets(&self) -> bool {
+        false
+    }
+
+    /// Takes in such a packet, and returns the frames to send in answer.
+    fn receive(&mut self, view: &View, packet: &PacketIn) -> Vec<PacketOut> {
+        Vec::new()
+    }
+
+    /// Adds to the `configurations` of the agent's heartbeat.
+    fn describe(&self, configurations: &mut Map<String, Value>) {}
+
+    /// Adds what `check` should say of it.
+    fn preview(&self, findings: &mut Findings) {}
+}
+
+/// A frame for the integration bridge to send.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PacketOut {
+    /// The Ethernet frame.
+    pub frame: Vec<u8>,
+    /// What to do with it.
+    pub actions: Vec<Action>,
+}
+
+impl PacketOut {
+    /// Sends a frame straight out of a port, past that port's filter.
+    pub fn to(port: OfPort, frame: Vec<u8>) -> Self {
+        Self { frame, actions: vec![Action::output(port)] }
+    }
+}
+
+/// The action that sends a packet to the feature with this name. The packet reaches
+/// [`Feature::receive`] with `userdata` as its own.
+pub fn to_agent(feature: &str, userdata: &[u8]) -> Controller {
+    Controller::new().userdata([feature.as_bytes(), &[0], userdata].concat())
+}

@@ -1,0 +1,240 @@
+//! What the server is told of each port's status.
+
+mod absentees;
+mod arrivals;
+mod queue;
+mod reported;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use agent_pipeline::Subject;
+use agent_rpc::resources::PortStatus;
+use neutron_types::{LocalVlan, PortId};
+
+pub(super) use self::absentees::{Absentees, is_an_ovs_agents};
+use self::arrivals::Announced;
+use self::queue::StatusQueue;
+pub(crate) use self::queue::{Report, Status};
+pub(super) use self::reported::Reported;
+use self::reported::{Health, Placement};
+use super::View;
+use super::input::Inputs;
+use super::port::{Dead, Path, PortState, Presence, Protection, is_active_on};
+use super::tracker::{Step, Tracker};
+use crate::config::BridgeId;
+
+/// More would only take the server's time from pulls, but one slow call must not hold up all others.
+const MAX_IN_FLIGHT: usize = 2;
+/// How long a busy server may take to give a port the status that was reported.
+const FOLLOW_UP: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub(super) struct Reports {
+    pub(super) queue: StatusQueue,
+    pub(super) reported: Inputs<PortId, Reported>,
+    announced: Announced,
+    in_flight: usize,
+    /// The ports that have been reported, by when the server should have their status right.
+    follow_ups: VecDeque<(Instant, PortId)>,
+    /// The ports whose next report repeats one that had no effect.
+    reminders: BTreeSet<PortId>,
+}
+
+impl Reports {
+    pub(super) fn new(tracker: &Tracker) -> Self {
+        Self {
+            queue: StatusQueue::default(),
+            reported: Inputs::new(tracker.source("reports")),
+            announced: Announced::new(),
+            in_flight: 0,
+            follow_ups: VecDeque::new(),
+            reminders: BTreeSet::new(),
+        }
+    }
+
+    /// Reports a port down because its VIF has gone. Nova waits for that even if there is a new one.
+    pub(super) fn unplugged(&mut self, id: PortId) {
+        self.queue.down(id);
+        self.reminders.remove(&id);
+        self.reported.set(id, Some(Reported::Down { revision: None }));
+    }
+
+    /// Queues the reports that are now true. Returns when each port that now forwards for the first
+    /// time was first seen.
+    pub(super) fn update(
+        &mut self,
+        view: &mut View,
+        protections: &Inputs<PortId, Protection>,
+        is_usable: impl Fn(BridgeId) -> bool,
+    ) -> Vec<Instant> {
+        view.vifs.take_unplugged().into_iter().for_each(|id| self.unplugged(id));
+        let (tracker, mut first_seen) = (view.tracker.clone(), Vec::new());
+        for id in tracker.take_ports(Step::Report) {
+            let task = (Step::Report, Subject::Port(id));
+            if view.state(id).is_none() {
+                tracker.forget(task);
+                self.reported.set(id, None);
+                continue;
+            }
+            let (health, status) = tracker.run(task, || {
+                let health = health(view, id, protections.get(id).copied(), &is_usable);
+                (health, self.report(view, id, health))
+            });
+            let Health::Working(placement) = health else {
+                tracker.defer(task);
+                continue;
+            };
+            if let Some((vlan, _)) = placement.wiring {
+                first_seen.extend(view.vifs.first_seen.remove(&id));
+                status.inspect(|_| view.world.peers.port_came_up(vlan));
+            }
+            // A new revision alone changes no input, but may mean that the server undid a report.
+            let is_active =
+                view.record(id).found().is_some_and(|it| it.status == PortStatus::Active);
+            if !(is_active || self.queue.has(id)) {
+                tracker.defer(task);
+            }
+        }
+        first_seen
+    }
+
+    fn report(&mut self, view: &View, id: PortId, health: Health) -> Option<Status> {
+        let before = self.reported.get(id).copied().unwrap_or_default();
+        let (after, status) = before.next(health, view.record(id).found(), &view.host);
+        self.reported.set(id, Some(after));
+        match status {
+            Some(Status::Down) => self.queue.down(id),
+            Some(_) => self.queue.up(id),
+            None if after == Reported::Nothing && health != Health::Pending => {
+                self.queue.withdraw(id)
+            }
+            None => {}
+        }
+        status
+    }
+
+    /// Makes every port worth reporting again, unless the server already agrees.
+    pub(super) fn doubt_all(&mut self) {
+        self.queue.retry_now();
+        let doubted = self.reported.all().iter().map(|(&id, reported)| (id, reported.doubted()));
+        self.reported.set_all(doubted.collect());
+    }
+
+    /// Has each port reported once more whose status has not followed its report. When our "up"
+    /// and the DHCP agent's report reach the server together, each can find the other still to come,
+    /// and neither counts. A "down" that crosses another change to the port can be dropped.
+    pub(super) fn follow_up(&mut self, view: &View) {
+        while let Some((_, id)) = self.follow_ups.pop_front_if(|(due, _)| *due <= view.now()) {
+            let (Some(&reported), Some(record)) = (self.reported.get(id), view.record(id).found())
+            else {
+                continue;
+            };
+            let is_bound = view.state(id).and_then(PortState::presence) == Some(Presence::Bound);
+            let is_ignored = match reported {
+                Reported::Down { .. } => is_active_on(record, &view.host),
+                _ => is_bound && record.status != PortStatus::Active,
+            };
+            if is_ignored {
+                self.reminders.insert(id);
+                self.reported.set(id, Some(reported.doubted()));
+            }
+        }
+    }
+
+    pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let follow_up = self.follow_ups.front().map(|&(due, _)| due);
+        follow_up.into_iter().chain(self.queue.next_retry(now)).min()
+    }
+
+    /// Starts a call for at most `limit` ports, if one is due. It comes with the segments whose
+    /// forwarding entries it asks for.
+    pub(super) fn start(
+        &mut self,
+        view: &mut View,
+        limit: usize,
+    ) -> Option<(Report, Vec<LocalVlan>)> {
+        if self.in_flight == MAX_IN_FLIGHT {
+            return None;
+        }
+        let refresh = self.start_refresh(view, limit);
+        let call =
+            refresh.or_else(|| Some((self.queue.start_next(limit, view.now())?, Vec::new())))?;
+        self.in_flight += 1;
+        Some(call)
+    }
+
+    pub(super) fn finish(
+        &mut self,
+        view: &mut View,
+        (report, segments): (Report, Vec<LocalVlan>),
+        failed: &[PortId],
+    ) {
+        let now = view.now();
+        self.in_flight -= 1;
+        self.queue.finish(&report, failed, now);
+        for &id in report.ports.iter().filter(|&&id| self.reported.contains(id)) {
+            view.tracker.defer((Step::Report, Subject::Port(id)));
+            if !failed.contains(&id) && !self.reminders.remove(&id) {
+                self.follow_ups.push_back((now + FOLLOW_UP, id));
+            }
+        }
+        for (port, vlan) in report.ports.iter().zip(segments) {
+            view.world.peers.dump_requested(vlan, !failed.contains(port), now);
+        }
+    }
+
+    /// The server dumps a network's entries for a port that is reported up on it, and only for one
+    /// that it counts as this host's. It builds a dump for each such port, so one port is sent.
+    fn start_refresh(&mut self, view: &mut View, limit: usize) -> Option<(Report, Vec<LocalVlan>)> {
+        let rank = |id| {
+            let Some(PortState::Open(wiring)) = view.state(id) else { return None };
+            let preference = match wiring.presence {
+                // One that is due to be reported anyway makes the request cost nothing more.
+                Presence::Bound => u8::from(!self.queue.is_waiting(id)),
+                Presence::Replicated | Presence::Leaving => 2,
+                Presence::Arriving | Presence::Visiting => return None,
+            };
+            let is_up = matches!(self.reported.get(id), Some(Reported::Up { .. }));
+            (is_up && self.queue.is_free(id, view.now())).then_some((preference, id))
+        };
+        let carrier = |vlan| Some((vlan, view.vlans.ports_on(vlan).filter_map(rank).min()?.1));
+        let wanted = view.world.peers.needing_dumps().into_iter();
+        let carriers: BTreeMap<_, _> = wanted.filter_map(carrier).take(limit).collect();
+        carriers.keys().for_each(|&vlan| view.world.peers.start_dump(vlan));
+        let (segments, ports): (Vec<_>, Vec<_>) = carriers.into_iter().unzip();
+        (!ports.is_empty()).then(|| (self.queue.start_refresh(ports), segments))
+    }
+}
+
+/// `is_usable` says whether another bridge has confirmed its flows, and has its link and tunnels.
+fn health(
+    view: &View,
+    id: PortId,
+    protection: Option<Protection>,
+    is_usable: impl Fn(BridgeId) -> bool,
+) -> Health {
+    let can_forward = |path: Path| {
+        let is_registered = match path {
+            Path::Tunnel(_, kind, _) => view.world.peers.is_registered(kind),
+            _ => true,
+        };
+        is_registered && path.bridge().is_none_or(&is_usable)
+    };
+    match view.state(id) {
+        Some(PortState::Dead(dead)) if dead.is_failure() || *dead == Dead::AdminDown => {
+            Health::Broken
+        }
+        None | Some(PortState::Waiting | PortState::Dead(_)) => Health::NotOurs,
+        Some(&PortState::Ancillary(presence)) => {
+            Health::Working(Placement { presence, wiring: None })
+        }
+        _ if protection == Some(Protection::Refused) => Health::Broken,
+        Some(PortState::Open(it))
+            if protection == Some(Protection::Current) && can_forward(it.path) =>
+        {
+            Health::Working(Placement { presence: it.presence, wiring: Some((it.vlan, it.path)) })
+        }
+        Some(_) => Health::Pending,
+    }
+}

@@ -1,0 +1,48 @@
+//! The flows that belong to no segment: each bridge's defaults, and the entries from links and tunnels.
+
+use std::collections::BTreeSet;
+
+use agent_pipeline::{Ledger, Owner, integration, physical, tunnel};
+use ovs_lib::flow::{Flow, OfPort};
+
+use crate::config::{BridgeId, PerBridge, Role};
+use crate::host::View;
+
+pub(super) fn write(view: &View, ledgers: &mut PerBridge<Ledger>) {
+    let layout = &view.layout;
+    let mut physical_links = view.stray_links.get().clone();
+    let mut trunks = BTreeSet::new();
+    for (id, bridge) in layout.bridges.iter() {
+        let (ends, mut entries) = (view.links()[id], Vec::<Flow>::new());
+        let base = match bridge.role {
+            Role::Integration => integration::base(),
+            Role::Tunnel => {
+                trunks.extend(ends.inner);
+                entries
+                    .extend(ends.outer.iter().flat_map(|&end| tunnel::link(end, layout.routing)));
+                let tunnels = view.tunnels.all().iter();
+                entries.extend(tunnels.filter_map(|(&(kind, _), &port)| tunnel::port(port, kind)));
+                tunnel::base(layout.has_arp_responder())
+            }
+            Role::Physical(_) => {
+                physical_links.extend(ends.inner);
+                entries
+                    .extend(ends.outer.iter().flat_map(|&end| physical::link(end, layout.routing)));
+                physical::base()
+            }
+        };
+        ledgers[id].set(Owner::Base, base);
+        ledgers[id].set(Owner::Links, entries);
+    }
+
+    // Any other port that is no VIF may send tagged frames. Only its segments' flows may pass what
+    // a physical bridge sends.
+    let is_trunk = |&(port, vlan): &(OfPort, Option<_>)| {
+        (vlan.is_none() && !physical_links.contains(&port)).then_some(port)
+    };
+    trunks.extend(view.vifs.foreign().iter().filter_map(is_trunk));
+    let ledger = &mut ledgers[BridgeId::INTEGRATION];
+    let passes = trunks.into_iter().map(integration::trunk);
+    ledger.set(Owner::Trunks, passes.chain(integration::unknown_trunks()));
+    ledger.set(Owner::Links, physical_links.into_iter().map(integration::physical_link));
+}

@@ -1,0 +1,151 @@
+//! All that a decision may read.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use agent_pipeline::names;
+use agent_rpc::cache::Lookup;
+use agent_rpc::resources::{Network, Port, SecurityGroup};
+use neutron_types::{LocalVlan, NetworkId, PortId, SecurityGroupId};
+use ovs_lib::flow::OfPort;
+use ovs_lib::ovsdb::Vif;
+
+use super::input::{Input, Inputs};
+use super::port::{Path, PortState};
+use super::tracker::Tracker;
+use super::vifs::Vifs;
+use super::vlans::Vlans;
+use super::world::World;
+use crate::config::{Layout, PerBridge, Settings};
+use crate::database::{Ends, Peer, Topology};
+use crate::extension::WiredPort;
+
+/// What the agent knows of the server, the switch and its ports.
+///
+/// The agent notes what each plan reads here, and makes that plan again when any of it changes.
+#[derive(Debug)]
+pub struct View {
+    pub(super) tracker: Tracker,
+    pub(super) host: String,
+    pub(super) layout: Layout,
+
+    pub(super) world: World,
+
+    pub(super) vifs: Vifs,
+    pub(super) links: Input<PerBridge<Ends>>,
+    pub(super) stray_links: Input<Vec<OfPort>>,
+    pub(super) tunnels: Inputs<Peer, OfPort>,
+
+    pub(super) vlans: Vlans,
+    pub(super) ports: Inputs<PortId, PortState>,
+}
+
+impl View {
+    pub(super) fn new(settings: &Settings, tracker: &Tracker) -> Self {
+        let no_links = settings.layout.bridges.map(|_| Ends::default());
+        Self {
+            tracker: tracker.clone(),
+            host: settings.host.clone(),
+            layout: settings.layout.clone(),
+            world: World::new(settings, tracker),
+            vifs: Vifs::new(tracker),
+            links: Input::new(tracker.source("links"), no_links),
+            stray_links: Input::new(tracker.source("stray links"), Vec::new()),
+            tunnels: Inputs::new(tracker.source("tunnels")),
+            vlans: Vlans::new(tracker),
+            ports: Inputs::new(tracker.source("port states")),
+        }
+    }
+
+    pub(super) fn set_topology(&mut self, topology: &Topology) {
+        self.links.set(topology.links.clone());
+        self.stray_links.set(topology.strays.clone());
+        self.tunnels.set_all(topology.tunnels.clone());
+    }
+
+    /// Makes a part of a feature's own state one that its plans can depend on.
+    pub fn input<T: PartialEq>(&self, name: &'static str, value: T) -> Input<T> {
+        Input::new(self.tracker.source(name), value)
+    }
+
+    /// This host's name in Neutron.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The present time. A plan asks [`has_passed`](Self::has_passed) instead.
+    pub fn now(&self) -> Instant {
+        self.tracker.now()
+    }
+
+    /// Whether a time has come. A plan that is told no is made again at that time.
+    pub fn has_passed(&self, time: Instant) -> bool {
+        self.tracker.has_passed(time)
+    }
+
+    /// Neutron's record of a port that is plugged here, bound here, or attached by a feature.
+    pub fn record(&self, port: PortId) -> Lookup<&Port> {
+        self.world.port(port)
+    }
+
+    /// Neutron's record of such a port's network.
+    pub fn network(&self, id: NetworkId) -> Lookup<&Network> {
+        self.world.network(id)
+    }
+
+    /// Neutron's record of one of such a port's security groups.
+    pub fn security_group(&self, id: SecurityGroupId) -> Lookup<&SecurityGroup> {
+        self.world.security_group(id)
+    }
+
+    /// A port that has a local VLAN on the integration bridge.
+    pub fn wired_port(&self, id: PortId) -> Option<WiredPort<'_>> {
+        let state = self.state(id)?;
+        let (wiring, record) = (state.wiring()?, self.record(id).found()?);
+        Some(WiredPort {
+            record,
+            network: self.network(record.network_id).found(),
+            qos_policy: wiring.qos_policy.as_ref(),
+            ofport: wiring.ofport,
+            mac: wiring.mac,
+            vlan: wiring.vlan,
+            uplink: wiring.uplink,
+            is_on_physical_network: matches!(wiring.path, Path::Provider(..)),
+            is_trunk_member: self.vif(id).is_some_and(|vif| names::is_trunk_patch(&vif.name)),
+            is_open: state.is_open(),
+            is_on_several_hosts: wiring.is_on_several_hosts,
+        })
+    }
+
+    /// The wired ports of a segment, in the order of their ids.
+    pub fn ports_on(&self, vlan: LocalVlan) -> impl Iterator<Item = WiredPort<'_>> {
+        self.vlans.ports_on(vlan).filter_map(|id| self.wired_port(id))
+    }
+
+    /// A port's VIF on the integration bridge.
+    pub fn vif(&self, port: PortId) -> Option<&Vif> {
+        self.vifs.plug(port).filter(|plug| !plug.is_ancillary).map(|plug| &plug.vif)
+    }
+
+    pub(crate) fn state(&self, port: PortId) -> Option<&PortState> {
+        self.ports.get(port)
+    }
+
+    /// The OpenFlow ports of the VIFs that can never be wired.
+    pub(crate) fn unusable_vifs(&self) -> BTreeSet<OfPort> {
+        self.vifs.unusable().iter().filter_map(|vif| vif.ofport).collect()
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(crate) fn links(&self) -> &PerBridge<Ends> {
+        self.links.get()
+    }
+
+    /// How the segment on a local VLAN leaves this host.
+    pub(crate) fn path(&self, vlan: LocalVlan) -> Option<Path> {
+        Path::of(self.vlans.segment(vlan)?, &self.layout).ok()
+    }
+}

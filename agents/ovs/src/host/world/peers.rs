@@ -1,0 +1,354 @@
+//! Which hosts each tunnel segment reaches: all of them in a full mesh, or those that
+//! l2population names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use agent_pipeline::fdb::{Entry, Fdb};
+use agent_rpc::notify::{self, FdbChange, FdbNetwork};
+use neutron_types::{LocalVlan, MacAddr, NetworkId, NetworkType, SegmentationId, TunnelType};
+
+use crate::config::Overlay;
+use crate::database::Peer;
+use crate::extension::Fetch;
+use crate::host::input::Inputs;
+use crate::host::tracker::Tracker;
+
+/// The server sends no dump for a network that has no peers, so only silence can say so. Waiting
+/// too long costs a little needless flooding; giving up on a slow dump would cut tenants off.
+const DUMP_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Debug)]
+pub(crate) struct Peers {
+    overlay: Option<Overlay>,
+    meshes: BTreeMap<TunnelType, Mesh>,
+    /// The hosts that have registered an endpoint for each tunnel type.
+    endpoints: Inputs<TunnelType, Fdb>,
+    /// The types for which the server has confirmed our own endpoint, and listed the others.
+    registered: Inputs<TunnelType, ()>,
+    segments: BTreeMap<LocalVlan, Joined>,
+    /// What l2population has said of each segment.
+    fdbs: Inputs<LocalVlan, Fdb>,
+    /// Entries read back from the switch, until their segment joins.
+    recovered: BTreeMap<LocalVlan, Fdb>,
+}
+
+/// The `tunnel_sync` of one tunnel type.
+#[derive(Debug, Default)]
+struct Mesh {
+    sync: Fetch,
+    /// The hosts that the last one listed. `None` is a host that was asked about, and has no endpoint.
+    hosts: BTreeMap<String, Option<IpAddr>>,
+}
+
+/// How l2population's messages name a segment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct TunnelNetwork {
+    pub(crate) id: NetworkId,
+    pub(crate) kind: TunnelType,
+    pub(crate) key: SegmentationId,
+}
+
+#[derive(Debug)]
+struct Joined {
+    network: TunnelNetwork,
+    needs_dump: bool,
+    dump_deadline: Option<Instant>,
+    /// Whether the last request went unanswered. So does a request through a port that has just
+    /// gone, which is why it takes a second silence to mean that there are no peers.
+    was_silent: bool,
+}
+
+impl Peers {
+    pub(super) fn new(overlay: Option<Overlay>, tracker: &Tracker) -> Self {
+        let types = || overlay.iter().flat_map(|overlay| &overlay.types).copied();
+        let mut endpoints = Inputs::new(tracker.source("tunnel endpoints"));
+        endpoints.set_all(types().map(|kind| (kind, Fdb::default())).collect());
+        Self {
+            meshes: types().map(|kind| (kind, Mesh::default())).collect(),
+            overlay,
+            endpoints,
+            registered: Inputs::new(tracker.source("tunnel registrations")),
+            segments: BTreeMap::new(),
+            fdbs: Inputs::new(tracker.source("forwarding entries")),
+            recovered: BTreeMap::new(),
+        }
+    }
+
+    /// Starts from what the switch forwards by, which serves until the server says otherwise.
+    pub(crate) fn recover(
+        &mut self,
+        tunnels: impl Iterator<Item = Peer>,
+        fdbs: BTreeMap<LocalVlan, Fdb>,
+    ) {
+        for (kind, endpoint) in tunnels {
+            if !self.is_registered(kind) {
+                self.endpoints.edit(kind, |fdb| fdb.presume(endpoint, Entry::Flood));
+            }
+        }
+        self.recovered = fdbs;
+    }
+
+    /// What was recovered for a segment that did not join must not pass to the VLAN's next segment.
+    pub(crate) fn end_recovery(&mut self) {
+        self.recovered.clear();
+    }
+
+    /// Says which tunnel network a VLAN stands for, if any. Returns the one that it stood for.
+    pub(crate) fn join(
+        &mut self,
+        vlan: LocalVlan,
+        network: Option<TunnelNetwork>,
+    ) -> Option<TunnelNetwork> {
+        let before = self.segments.get(&vlan).map(|joined| joined.network);
+        if before != network {
+            let (needs_dump, dump_deadline) = (self.is_populated(), None);
+            let joined = |network| Joined { network, needs_dump, dump_deadline, was_silent: false };
+            self.segments.remove(&vlan);
+            self.segments.extend(network.map(|network| (vlan, joined(network))));
+            self.fdbs.set(vlan, network.map(|_| self.recovered.remove(&vlan).unwrap_or_default()));
+        }
+        before
+    }
+
+    pub(crate) fn fdb(&self, vlan: LocalVlan) -> Option<&Fdb> {
+        match self.is_populated() {
+            true => self.fdbs.get(vlan),
+            false => self.endpoints.get(self.segments.get(&vlan)?.network.kind),
+        }
+    }
+
+    /// The peers that a segment sends to.
+    pub(crate) fn of(&self, vlan: LocalVlan) -> Vec<Peer> {
+        let found = self.segments.get(&vlan).zip(self.fdb(vlan));
+        found.map(|(joined, fdb)| self.reachable(joined.network.kind, fdb)).unwrap_or_default()
+    }
+
+    /// The peers that get a tunnel whether or not a segment uses it.
+    pub(crate) fn full_mesh(&self) -> impl Iterator<Item = Peer> {
+        let meshes = (!self.is_populated()).then(|| self.endpoints.all());
+        meshes.into_iter().flatten().flat_map(|(&kind, fdb)| self.reachable(kind, fdb))
+    }
+
+    /// Asks for everything again, because a notification may have been lost.
+    pub(crate) fn invalidate(&mut self) {
+        let needs_dump = self.is_populated();
+        self.meshes.values_mut().for_each(|mesh| mesh.sync.restart());
+        for joined in self.segments.values_mut() {
+            (joined.needs_dump, joined.dump_deadline, joined.was_silent) =
+                (needs_dump, None, false);
+        }
+    }
+
+    /// Asks again for dumps that are overdue, or gives up on them.
+    pub(crate) fn expire(&mut self, now: Instant) {
+        for (&vlan, joined) in &mut self.segments {
+            if joined.dump_deadline.take_if(|deadline| *deadline <= now).is_none() {
+                continue;
+            }
+            let is_empty = self.fdbs.get(vlan).is_none_or(|fdb| fdb.endpoints().is_empty());
+            if std::mem::take(&mut joined.was_silent) || is_empty {
+                self.fdbs.edit(vlan, |fdb| fdb.apply_dump([]));
+            } else {
+                (joined.needs_dump, joined.was_silent) = (true, true);
+            }
+        }
+    }
+
+    pub(crate) fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let retries = self.meshes.values().filter_map(|mesh| mesh.sync.retry_at(now));
+        retries.chain(self.segments.values().filter_map(|joined| joined.dump_deadline)).min()
+    }
+
+    /// The peers of `fdb` that there can be a tunnel to.
+    fn reachable(&self, kind: TunnelType, fdb: &Fdb) -> Vec<Peer> {
+        let reaches = |&ip: &IpAddr| self.overlay.as_ref().is_some_and(|it| it.reaches(ip));
+        fdb.endpoints().into_iter().filter(reaches).map(|endpoint| (kind, endpoint)).collect()
+    }
+
+    fn is_populated(&self) -> bool {
+        self.overlay.as_ref().is_some_and(|overlay| overlay.l2_population)
+    }
+
+    fn vlans(&self, is_wanted: impl Fn(TunnelNetwork) -> bool) -> Vec<LocalVlan> {
+        self.segments
+            .iter()
+            .filter(|(_, it)| is_wanted(it.network))
+            .map(|(&vlan, _)| vlan)
+            .collect()
+    }
+}
+
+/// The full mesh.
+impl Peers {
+    pub(crate) fn is_registered(&self, kind: TunnelType) -> bool {
+        self.registered.contains(kind)
+    }
+
+    /// Starts a `tunnel_sync` that is due.
+    pub(crate) fn start_sync(&mut self, now: Instant) -> Option<Peer> {
+        let mut meshes = self.meshes.iter_mut();
+        let kind = meshes.find_map(|(&kind, mesh)| mesh.sync.start(now).then_some(kind))?;
+        self.endpoints.edit(kind, Fdb::begin_refresh);
+        Some((kind, self.overlay.as_ref()?.local_ip))
+    }
+
+    /// Ends a `tunnel_sync`, with the server's list unless it failed.
+    pub(crate) fn finish_sync(
+        &mut self,
+        kind: TunnelType,
+        endpoints: Option<Vec<(IpAddr, Option<String>)>>,
+        now: Instant,
+    ) {
+        let Some(mesh) = self.meshes.get_mut(&kind) else { return };
+        let Some(endpoints) = endpoints else { return mesh.sync.failed(now) };
+        mesh.sync.succeeded();
+        let dump = endpoints.iter().map(|&(ip, _)| (ip, Entry::Flood));
+        self.endpoints.edit(kind, |fdb| fdb.apply_dump(dump));
+        self.registered.set(kind, Some(()));
+        mesh.hosts.retain(|_, endpoint| endpoint.is_none());
+        mesh.hosts.extend(endpoints.into_iter().filter_map(|(ip, host)| Some((host?, Some(ip)))));
+    }
+
+    pub(super) fn add_host(&mut self, (kind, endpoint): Peer) {
+        self.endpoints.edit(kind, |fdb| fdb.add(endpoint, Entry::Flood));
+    }
+
+    /// A host has gone, or has another endpoint now. l2population does not say so itself.
+    pub(super) fn remove_host(&mut self, (kind, endpoint): Peer) {
+        self.endpoints.edit(kind, |fdb| fdb.remove(endpoint, Entry::Flood));
+        self.meshes.entry(kind).and_modify(|mesh| mesh.hosts.retain(|_, at| *at != Some(endpoint)));
+        for vlan in self.vlans(|network| network.kind == kind) {
+            self.fdbs.edit(vlan, |fdb| _ = fdb.remove_endpoint(endpoint));
+        }
+    }
+}
+
+/// l2population.
+impl Peers {
+    pub(super) fn add_entries(&mut self, message: &notify::Fdb) {
+        for network in &message.networks {
+            let Some((vlan, joined)) = self.addressee(network) else { continue };
+            if message.direct {
+                (joined.dump_deadline, joined.was_silent) = (None, false);
+            }
+            self.fdbs.edit(vlan, |fdb| match message.direct {
+                true => fdb.apply_dump(entries(network)),
+                false => entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry)),
+            });
+        }
+    }
+
+    pub(super) fn remove_entries(&mut self, message: &notify::Fdb) {
+        for network in &message.networks {
+            let Some((vlan, _)) = self.addressee(network) else { continue };
+            self.fdbs.edit(vlan, |fdb| {
+                entries(network).for_each(|(endpoint, entry)| fdb.remove(endpoint, entry))
+            });
+        }
+    }
+
+    pub(super) fn change_addresses(&mut self, change: &FdbChange) {
+        for vlan in self.vlans(|network| network.id == change.network) {
+            self.fdbs.edit(vlan, |fdb| {
+                for old in &change.before {
+                    fdb.remove_address(change.endpoint, old.mac, old.ip);
+                }
+                for new in &change.after {
+                    fdb.add(change.endpoint, Entry::Port(new.mac, new.ip));
+                }
+            });
+        }
+    }
+
+    /// A port has come up on a segment. If the segment knows no peer, a dump may have been missed.
+    pub(crate) fn port_came_up(&mut self, vlan: LocalVlan) {
+        let is_alone = self.is_populated() && self.of(vlan).is_empty();
+        self.segments.entry(vlan).and_modify(|joined| joined.needs_dump |= is_alone);
+    }
+
+    pub(crate) fn needing_dumps(&self) -> BTreeSet<LocalVlan> {
+        self.segments.iter().filter(|(_, it)| it.needs_dump).map(|(&vlan, _)| vlan).collect()
+    }
+
+    pub(crate) fn start_dump(&mut self, vlan: LocalVlan) {
+        if let Some(joined) = self.segments.get_mut(&vlan) {
+            (joined.needs_dump, joined.dump_deadline) = (false, None);
+            self.fdbs.edit(vlan, Fdb::begin_refresh);
+        }
+    }
+
+    /// The server has answered the request for a dump. The dump itself may come before or after.
+    pub(crate) fn dump_requested(&mut self, vlan: LocalVlan, succeeded: bool, now: Instant) {
+        let is_awaited = self.fdbs.get(vlan).is_some_and(Fdb::is_refreshing);
+        if let Some(joined) = self.segments.get_mut(&vlan).filter(|_| is_awaited) {
+            joined.needs_dump |= !succeeded;
+            joined.dump_deadline = (!joined.needs_dump).then(|| now + DUMP_TIMEOUT);
+        }
+    }
+
+    /// The segment that a message is about, if this host carries it.
+    fn addressee(&mut self, about: &FdbNetwork) -> Option<(LocalVlan, &mut Joined)> {
+        let NetworkType::Tunnel(kind) = about.network_type else { return None };
+        let network = TunnelNetwork { id: about.id, kind, key: about.segmentation_id? };
+        let found = self.segments.iter_mut().find(|(_, joined)| joined.network == network);
+        found.map(|(&vlan, joined)| (vlan, joined))
+    }
+}
+
+/// Comparisons with the server.
+impl Peers {
+    pub(crate) fn networks(&self) -> Vec<NetworkId> {
+        Vec::from_iter(BTreeSet::from_iter(self.segments.values().map(|it| it.network.id)))
+    }
+
+    /// Checks the way to another host's port, which is active on `host` if that is given. Returns
+    /// whether the way is wrong, in which case the server is asked for it again, or `None` if
+    /// there is nothing to check.
+    pub(crate) fn is_misrouted(
+        &mut self,
+        network: NetworkId,
+        mac: MacAddr,
+        addresses: &[IpAddr],
+        host: Option<&str>,
+    ) -> Option<bool> {
+        let is_populated = self.is_populated();
+        let (&vlan, joined) = self.segments.iter_mut().find(|(_, it)| it.network.id == network)?;
+        let kind = joined.network.kind;
+        let (mesh, fdb) = (self.meshes.get_mut(&kind)?, self.fdbs.get(vlan)?);
+        if !is_populated {
+            return Some(mesh.has_missed(host?, self.endpoints.get(kind)?));
+        }
+        let found = fdb.endpoint_of(mac);
+        let is_wrong = match host.map(|host| mesh.hosts.get(host).copied().flatten()) {
+            None => found.is_some(),
+            Some(endpoint) => {
+                let has_moved = endpoint.zip(found).is_some_and(|(right, found)| right != found);
+                has_moved || !addresses.iter().all(|&address| fdb.has(mac, address))
+            }
+        };
+        Some(is_wrong && !std::mem::replace(&mut joined.needs_dump, true))
+    }
+}
+
+impl Mesh {
+    /// Syncs again, once, for a host that the last sync did not list. Returns whether the host's
+    /// announcement was surely lost: announcements name no host, so any since then may have been it.
+    fn has_missed(&mut self, host: &str, endpoints: &Fdb) -> bool {
+        if self.hosts.contains_key(host) {
+            return false;
+        }
+        self.hosts.insert(host.into(), None);
+        self.sync.outdate();
+        endpoints.endpoints().len() <= self.hosts.values().flatten().count()
+    }
+}
+
+fn entries(network: &FdbNetwork) -> impl Iterator<Item = (IpAddr, Entry)> {
+    network.peers.iter().flat_map(|peer| {
+        let ports = peer.entries.iter().map(|entry| Entry::Port(entry.mac, entry.ip));
+        let flood = peer.flood.then_some(Entry::Flood);
+        flood.into_iter().chain(ports).map(|entry| (peer.endpoint, entry))
+    })
+}

@@ -1,0 +1,132 @@
+//! The main loop: takes in all that is waiting, and then runs one pass.
+
+use std::time::Instant;
+
+use agent_runtime::Causes;
+use net_support::Backoff;
+use tracing::warn;
+
+use super::{DataplaneEvent, LiveDataplane, Progress, Reconciler, now};
+use crate::Error;
+use crate::server::{Server, Session};
+
+/// Call [`work`](Self::work) and [`wait`](Self::wait) in turn.
+pub(crate) struct EventLoop<D, S> {
+    pub(crate) reconciler: Reconciler<D>,
+    pub(crate) session: Session<S>,
+    /// Whether something has happened, other than a change to the host's inputs, that calls for a pass.
+    is_due: bool,
+    retry: Backoff,
+    /// Why the last pass failed, and whether that holds up every port and not just one bridge's.
+    failure: Option<(String, bool)>,
+}
+
+impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
+    pub(crate) fn new(reconciler: Reconciler<D>, session: Session<S>) -> Self {
+        Self { reconciler, session, is_due: true, retry: Backoff::default(), failure: None }
+    }
+
+    /// Why the last pass failed.
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure.as_ref().map(|(cause, _)| cause.as_str())
+    }
+
+    /// Starts the calls that are due, and runs a pass if one is. It fails only if the agent must not go on.
+    pub(crate) async fn work(&mut self) -> Result<(), Error> {
+        let host = &mut self.reconciler.host;
+        self.is_due |= host.absorb(now()) || self.retry.has_failed() && self.retry.is_ready(now());
+        self.session.start_calls(host);
+        if std::mem::take(&mut self.is_due) {
+            self.pass().await?;
+            self.session.start_calls(&mut self.reconciler.host);
+        }
+        let stall = self.failure.as_ref().filter(|(_, stalls_all)| *stalls_all);
+        self.session.report_obstacle(&self.reconciler.host, stall.map(|(cause, _)| cause.as_str()));
+        Ok(())
+    }
+
+    /// Waits for anything to happen. Returns the output of `other`, if that is what did.
+    pub(crate) async fn wait<T>(&mut self, other: impl Future<Output = T>) -> Option<T> {
+        let (deadline, has_answered) = (self.next_deadline(), self.session.has_answered());
+        let Reconciler { dataplane, host, .. } = &mut self.reconciler;
+        let mut output = None;
+        // The switch comes before the server, so that a flood of pushes holds up no plug.
+        tokio::select! {
+            biased;
+            event = dataplane.next_event() => match event {
+                DataplaneEvent::Changed => self.is_due = true,
+                DataplaneEvent::MaintenanceDue => self.is_due |= dataplane.maintain(host).await,
+                DataplaneEvent::Packet(packet) => dataplane.send(host.receive(packet, now())).await,
+            },
+            value = other => output = Some(value),
+            () = self.session.listen(host) => {}
+            () = sleep_until(deadline) => {}
+        }
+        self.session.drain(host);
+        self.is_due |= self.session.has_answered() != has_answered;
+        output
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        let now = now();
+        let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
+        let others = [retry, self.reconciler.host.next_deadline(now), self.session.next_deadline()];
+        others.into_iter().flatten().chain(self.is_due.then_some(now)).min()
+    }
+
+    async fn pass(&mut self) -> Result<(), Error> {
+        self.report_state();
+        // The loop takes this back, unless the pass hangs.
+        self.session
+            .report_obstacle(&self.reconciler.host, Some("waits for the switch or iptables"));
+        let pass = async {
+            self.prefetch().await?;
+            self.reconciler.pass(self.session.has_answered()).await
+        };
+        match pass.await {
+            Ok(progress) => {
+                self.is_due = progress == Progress::More;
+                self.retry.reset();
+                self.failure = None;
+            }
+            Err(error @ Error::WouldUnfilter { .. }) => return Err(error),
+            Err(error) => {
+                let cause = Causes(&error).to_string();
+                if self.failure() != Some(&cause) {
+                    warn!("a pass failed, and will be repeated: {cause}");
+                }
+                self.retry.failed(now());
+                self.failure = Some((cause, self.reconciler.stalls_every_port(&error)));
+            }
+        }
+        self.report_state();
+        Ok(())
+    }
+
+    /// Before the first sync, keeps the server at work while the switch is waited for.
+    async fn prefetch(&mut self) -> Result<(), Error> {
+        let Reconciler { dataplane, host, .. } = &mut self.reconciler;
+        if !host.is_synced() {
+            host.observe(&dataplane.replica(), now());
+            tokio::select! {
+                biased;
+                never = self.session.attend(host) => match never {},
+                surveyed = dataplane.survey() => drop(surveyed?),
+            }
+        }
+        Ok(())
+    }
+
+    fn report_state(&mut self) {
+        let Reconciler { dataplane, host, .. } = &self.reconciler;
+        self.session.server.report_state(dataplane.is_up(), &dataplane.replica(), host);
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) if deadline <= now() => {}
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}

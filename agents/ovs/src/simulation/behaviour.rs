@@ -1,0 +1,292 @@
+//! Single stories, with the server or the switch held back at the moment that matters.
+
+use std::time::Duration;
+
+use agent_pipeline::tables::int;
+use agent_rpc::plugin::Filter;
+use agent_rpc::resources::{PortStatus, TrunkStatus};
+use neutron_types::LocalVlan;
+
+use super::cloud::{NETWORKS, PARENT, POLICY, SUBPORTS, VLAN_NETWORK, group_id, port_id};
+use super::{A_WHILE, FOR_GOOD, SABOTAGED, Simulation};
+use crate::host::Status;
+
+const OPENFLOW: &str = "l2_population = true\n[securitygroup]\nfirewall_driver = openvswitch";
+
+/// Whether any flow admits this UDP port.
+fn admits(sim: &Simulation, port: u16) -> bool {
+    let wanted = format!("tp_dst={port} ");
+    sim.integration_flows().iter().any(|flow| flow.to_string().replace(',', " ").contains(&wanted))
+}
+
+fn tunnels(sim: &Simulation) -> usize {
+    sim.switch().replica.ports().filter(|port| port.name.starts_with("vxlan-")).count()
+}
+
+#[test]
+fn a_port_is_reported_only_after_its_tag_is_confirmed() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().bind(0, Some(0));
+    sim.settle();
+    sim.switch().plug(0);
+    // The writes to the three bridges and the purge of the new VLAN pass, and the tag does not.
+    sim.switch().fails_after = Some(4);
+    sim.settle_for(Duration::from_millis(100));
+    assert!(sim.state(0).is_some_and(|state| state.vlan().is_some()));
+    assert!(!sim.forwards(0) && sim.cloud().reports.is_empty());
+    sim.settle();
+    assert!(sim.forwards(0));
+    assert_eq!(sim.cloud().reports, [(Status::UpAndRefresh, port_id(0))]);
+}
+
+#[test]
+fn a_port_that_is_plugged_again_while_passes_fail_is_reported_down_once_and_then_up() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[VLAN_NETWORK]);
+    sim.switch().plug(VLAN_NETWORK);
+    sim.switch().refuses = |_| true;
+    sim.settle_for(A_WHILE);
+    sim.switch().plug(1);
+    sim.settle();
+    assert_eq!(sim.cloud().reports, []);
+    sim.switch().refuses = |_| false;
+    sim.settle_for(A_WHILE);
+    sim.cloud().reports.dedup_by(|a, b| a == b && a.0 == Status::Up);
+    assert_eq!(
+        sim.cloud().reports,
+        [Status::Down, Status::Up].map(|it| (it, port_id(VLAN_NETWORK)))
+    );
+}
+
+#[test]
+fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
+    let mut sim = Simulation::new(OPENFLOW);
+    let (stuck, other) = (VLAN_NETWORK, VLAN_NETWORK + NETWORKS);
+    sim.cloud().blocked = Some(port_id(stuck));
+    sim.boot(&[stuck, other]);
+    sim.settle_for(A_WHILE);
+    assert_eq!(sim.cloud().reports.len(), 1);
+    sim.settle_for(FOR_GOOD);
+    assert_eq!(sim.cloud().reports, [(Status::Up, port_id(stuck))]);
+}
+
+#[test]
+fn a_restart_reports_one_port_for_each_tunnel_network_and_any_that_is_not_active() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0, NETWORKS, VLAN_NETWORK, VLAN_NETWORK + NETWORKS]);
+    sim.cloud().change_port(VLAN_NETWORK, |port| port.status = PortStatus::Build);
+    sim.restart();
+    sim.settle();
+    assert_eq!(
+        sim.cloud().reports,
+        [(Status::Up, port_id(VLAN_NETWORK)), (Status::UpAndRefresh, port_id(0))]
+    );
+}
+
+#[test]
+fn a_port_keeps_its_old_groups_while_new_ones_are_fetched_but_not_for_ever() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().add_rule(0, 1111, None);
+    sim.cloud().add_rule(1, 2222, None);
+    sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(0)]);
+    sim.boot(&[0]);
+
+    sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(1)]);
+    sim.cloud().deliver_pushes();
+    sim.run(Duration::from_secs(9));
+    assert!(admits(&sim, 1111));
+    sim.run(Duration::from_secs(2));
+    assert!(!admits(&sim, 1111) && !admits(&sim, 2222));
+    sim.settle();
+    assert!(admits(&sim, 2222));
+}
+
+#[test]
+fn a_port_stays_open_until_its_first_groups_have_come() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().add_rule(0, 1111, None);
+    sim.cloud().change_port(0, |port| port.port_security = false);
+    sim.boot(&[0]);
+    sim.cloud().change_port(0, |port| {
+        (port.port_security, port.security_groups) = (true, vec![group_id(0)])
+    });
+    sim.cloud().deliver_pushes();
+    let flows = sim.integration_flows();
+    sim.step();
+    assert_eq!(sim.integration_flows(), flows);
+    sim.settle();
+    assert!(admits(&sim, 1111));
+}
+
+#[test]
+fn a_port_that_is_plugged_again_keeps_its_limits_while_a_new_policy_is_fetched() {
+    let mut sim = Simulation::new("extensions = qos");
+    sim.cloud().set_qos_rules(8);
+    sim.cloud().change_port(0, |port| port.qos_policy_id = Some(POLICY));
+    sim.boot(&[0]);
+    let meters = sim.switch().meters.clone();
+
+    let other = neutron_types::QosPolicyId::from_u128(7);
+    sim.cloud().change_port(0, |port| port.qos_policy_id = Some(other));
+    sim.cloud().deliver_pushes();
+    sim.switch().plug(0);
+    sim.step();
+    // A meter's id follows from its port's number.
+    let moved = sim.switch().meters.clone();
+    assert!(sim.forwards(0) && moved.len() == 1 && !moved.keys().eq(meters.keys()));
+    assert!(moved.values().map(|it| &it.bands).eq(meters.values().map(|it| &it.bands)));
+}
+
+#[test]
+fn forwarding_entries_outlast_a_dump_that_is_minutes_late() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().bind(NETWORKS, Some(1));
+    sim.boot(&[0]);
+    assert_eq!(tunnels(&sim), 1);
+
+    // The peer leaves unheard, so that no dump is ever sent.
+    sim.cloud().delete_port(NETWORKS);
+    sim.restart();
+    assert_eq!(sim.settle_for(Duration::from_secs(9 * 60)), 0);
+    sim.settle_for(FOR_GOOD);
+    assert_eq!(tunnels(&sim), 0);
+}
+
+#[test]
+fn one_unanswered_request_for_a_dump_removes_no_entry() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().bind(NETWORKS, Some(1));
+    sim.boot(&[0]);
+    sim.cloud().lose_notifications();
+    sim.step();
+    let requests = std::mem::take(&mut sim.cloud().transit.requests);
+    requests.into_iter().for_each(|request| sim.cloud().serve(request, false));
+    assert_eq!(sim.cloud().transit.dumps.drain(..).count(), 1);
+    assert_eq!(sim.settle_for(FOR_GOOD), 0);
+    assert_eq!(tunnels(&sim), 1);
+}
+
+#[test]
+fn running_out_of_vlans_fails_one_port_until_a_vlan_is_free() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0, 3]);
+    sim.host().exhaust_vlans();
+    sim.cloud().bind(1, Some(0));
+    sim.switch().plug(1);
+    sim.boot(&[NETWORKS]);
+    assert!(!sim.forwards(1));
+
+    let (freed, device) = (sim.vlan(3), sim.switch().device(3));
+    sim.switch().delete_port(&device);
+    sim.settle();
+    assert_eq!(sim.vlan(1), freed);
+}
+
+#[test]
+fn a_dying_port_is_shielded_until_it_has_left_its_vlan() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0]);
+    // Flows switch its segment, and so keep frames from it, for as long as one takes the tag off.
+    let is_shielded = |sim: &Simulation| {
+        let mut keys = sim.integration_flows().into_iter().map(|flow| flow.key);
+        keys.any(|key| {
+            key.matches.get_vlan() == Some(LocalVlan::MIN.get()) && key.table == int::DISPATCH
+        })
+    };
+    sim.cloud().change_port(0, |port| port.admin_state_up = false);
+    sim.cloud().deliver_pushes();
+    sim.round();
+    assert!(is_shielded(&sim));
+    sim.round();
+    assert!(!is_shielded(&sim));
+}
+
+#[test]
+fn a_pull_that_keeps_failing_holds_up_the_first_sync_only_while_no_other_succeeds() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().add_rule(0, 1111, Some(1));
+    sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(0)]);
+    sim.boot(&[0, 1]);
+    sim.restart();
+    sim.cloud().fails = |filter| matches!(filter, Filter::Members(_));
+    let run_for_twenty_minutes = |sim: &mut Simulation| {
+        for _ in 0..20 {
+            sim.run(Duration::from_secs(60));
+            let requests = std::mem::take(&mut sim.cloud().transit.requests);
+            requests.into_iter().for_each(|request| sim.cloud().serve(request, false));
+            sim.cloud().set_prompt(true);
+            sim.cloud().set_prompt(false);
+        }
+    };
+    run_for_twenty_minutes(&mut sim);
+    assert!(!sim.host().is_synced());
+
+    sim.cloud().bind(VLAN_NETWORK, Some(0));
+    sim.switch().plug(VLAN_NETWORK);
+    run_for_twenty_minutes(&mut sim);
+    assert_eq!([0, 1, VLAN_NETWORK].map(|n| sim.forwards(n)), [false, true, true]);
+}
+
+#[test]
+fn routed_packets_are_not_delivered_to_a_port_without_its_filter() {
+    let mut sim = Simulation::new(
+        "enable_distributed_routing = true\nl2_population = true\n\
+         [securitygroup]\nfirewall_driver = iptables_hybrid\n",
+    );
+    let (router, guest) = (0, NETWORKS);
+    let owner = "network:router_interface_distributed";
+    sim.cloud().change_port(router, |port| port.device_owner = owner.into());
+    sim.boot(&[router, guest]);
+    let deliveries = |sim: &Simulation| {
+        let flows = sim.integration_flows().into_iter();
+        flows
+            .filter(|flow| flow.key.table == int::DVR_FROM_TUNNEL && !flow.actions.is_empty())
+            .count()
+    };
+    assert_eq!(deliveries(&sim), 1);
+    sim.switch().is_iptables_broken = true;
+    sim.switch().lose_chains();
+    sim.settle();
+    assert_eq!(deliveries(&sim), 0);
+    sim.switch().is_iptables_broken = false;
+    sim.settle_for(A_WHILE);
+    assert_eq!(deliveries(&sim), 1);
+}
+
+#[test]
+fn a_trunk_is_active_once_its_subports_work_and_its_empty_bridge_goes_after_a_minute() {
+    let mut sim = Simulation::new("");
+    sim.cloud().toggle_subport(SUBPORTS[0]);
+    sim.boot(&[PARENT]);
+    assert!(sim.forwards(SUBPORTS[0]));
+    assert_eq!(sim.cloud().trunk.status, TrunkStatus::Active);
+
+    let device = sim.switch().device(PARENT);
+    sim.switch().delete_port(&device);
+    let has_bridge =
+        |sim: &Simulation| sim.switch().replica.bridges().any(|it| it.name.starts_with("tbr-"));
+    sim.settle_for(Duration::from_secs(59));
+    assert!(has_bridge(&sim) && !sim.forwards(SUBPORTS[0]));
+    sim.settle_for(Duration::from_secs(2));
+    assert!(!has_bridge(&sim));
+}
+
+#[test]
+fn the_recompute_after_a_resync_corrects_a_decision_that_was_not_made_again() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().add_rule(0, 1111, None);
+    sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(0)]);
+    sim.boot(&[0]);
+    sim.cloud().lose_notifications();
+    assert_eq!(sim.settle(), 0);
+    assert!(!sim.switch().has_corrected_a_recompute);
+
+    SABOTAGED.set(Some("security groups"));
+    sim.cloud().delete_oldest_rule(0);
+    sim.settle();
+    SABOTAGED.set(None);
+    assert!(admits(&sim, 1111));
+    sim.cloud().lose_notifications();
+    sim.settle();
+    assert!(sim.switch().has_corrected_a_recompute && !admits(&sim, 1111));
+}

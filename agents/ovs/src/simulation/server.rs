@@ -1,0 +1,105 @@
+//! The way between the agent and the simulated [`Cloud`], on which messages can be late or lost.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use agent_rpc::notify::Notification;
+use ovs_lib::ovsdb::Replica;
+
+use super::cloud::Cloud;
+use crate::host::{Answer, Host, Request};
+use crate::server::{News, Server};
+
+/// What is on its way, apart from the cloud's pushes.
+#[derive(Default)]
+pub(super) struct Transit {
+    /// Whether everything arrives at once.
+    is_prompt: bool,
+    pub(super) requests: Vec<Request>,
+    pub(super) answers: Vec<Answer>,
+    /// These arrive in order.
+    pub(super) announcements: Vec<Notification>,
+    pub(super) dumps: Vec<Notification>,
+    /// What has arrived, for the agent to read.
+    pub(super) inbox: VecDeque<News>,
+}
+
+impl Cloud {
+    pub(super) fn set_prompt(&mut self, is_prompt: bool) {
+        self.transit.is_prompt = is_prompt;
+        self.deliver_if_prompt();
+    }
+
+    pub(super) fn deliver_pushes(&mut self) {
+        let pushes = std::mem::take(&mut self.pushes);
+        let news = (!pushes.is_empty()).then_some(News::Notification(Notification::Pushes(pushes)));
+        self.transit.inbox.extend(news);
+    }
+
+    /// Loses every notification that is on its way, as an interrupted subscription does.
+    pub(super) fn lose_notifications(&mut self) {
+        self.pushes.clear();
+        self.transit.announcements.clear();
+        self.transit.dumps.clear();
+        self.transit.inbox.extend([News::Interrupted("simulated".into()), News::Subscribed]);
+    }
+
+    fn deliver_if_prompt(&mut self) {
+        if !self.transit.is_prompt {
+            return;
+        }
+        for request in std::mem::take(&mut self.transit.requests) {
+            self.serve(request, false);
+        }
+        self.deliver_pushes();
+        let Transit { announcements, dumps, answers, inbox, .. } = &mut self.transit;
+        inbox.extend(announcements.drain(..).chain(dumps.drain(..)).map(News::Notification));
+        inbox.extend(answers.drain(..).map(News::Answer));
+    }
+}
+
+pub(super) struct SimulatedServer(Rc<RefCell<Cloud>>);
+
+impl SimulatedServer {
+    /// A new process hears nothing that was meant for the last.
+    pub(super) fn connect(cloud: &Rc<RefCell<Cloud>>) -> Self {
+        let mut shared = cloud.borrow_mut();
+        shared.pushes.clear();
+        shared.reports.clear();
+        let inbox = [News::Subscribed, News::Heartbeat { is_revival: false }].into();
+        shared.transit = Transit { inbox, ..Transit::default() };
+        Self(cloud.clone())
+    }
+}
+
+impl Server for SimulatedServer {
+    /// Nothing arrives while the loop waits, so there is no waker to keep.
+    async fn next(&mut self) -> Option<News> {
+        let news = self.0.borrow_mut().transit.inbox.pop_front();
+        match news {
+            Some(news) => Some(news),
+            None => std::future::pending().await,
+        }
+    }
+
+    fn drain(&mut self) -> Vec<News> {
+        self.0.borrow_mut().transit.inbox.drain(..).collect()
+    }
+
+    fn start(&mut self, request: Request) {
+        let mut cloud = self.0.borrow_mut();
+        cloud.transit.requests.push(request);
+        cloud.deliver_if_prompt();
+    }
+
+    fn is_registered(&self) -> bool {
+        true
+    }
+
+    fn renew_subscription(&mut self) {}
+
+    fn report_state(&mut self, _: bool, _: &Replica, _: &Host) {}
+
+    fn set_obstacle(&self, _: Option<String>) {}
+}
