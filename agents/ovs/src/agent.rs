@@ -37,10 +37,11 @@ pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
 }
 
 async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Result<(), Error> {
-    let (instruments, metrics) = Instruments::new();
+    let (instruments, mut metrics) = Instruments::new();
+    let mut host = Host::new(settings, now());
+    host.declare_metrics(&mut metrics);
     let mut operator = Operator::new(Admin::start(&settings.admin, metrics), instruments.clone());
     let (wait_reason, mut watchdog) = (RefCell::new(String::new()), daemon.watchdog());
-    let mut host = Host::new(settings, now());
     let start = async {
         let listener = Switch::claim(settings, &wait_reason).await;
         // Subscribing any sooner would take another agent's messages.

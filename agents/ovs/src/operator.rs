@@ -118,6 +118,7 @@ impl Operator {
         let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
         let (session, failure) = (&agent.session, agent.failure());
         host.measure(&self.instruments, |bridge| switch.is_connected(bridge));
+        self.instruments.dropped_packets.raise_to("", switch.dropped_packets());
         self.instruments.queue_depth.set("calls", session.server.calls_in_flight());
         let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
         let switch =
@@ -127,8 +128,7 @@ impl Operator {
             false => Err("the server has yet to answer for every port".into()),
         };
         let pulls = session.pull_failure().filter(|_| host.waits_for_server());
-        session
-            .status()
+        host.feature_status(session.status())
             .check("switch", switch)
             .check("first_sync", sync)
             .failing(pulls.map(|cause| ("fetching details".to_owned(), cause.to_owned())))

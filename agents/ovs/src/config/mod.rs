@@ -25,7 +25,7 @@ pub(crate) use self::layout::{
 pub(crate) use self::options::AgentOptions;
 pub use self::options::{OPTIONS, PROGRAM};
 use crate::extension::Extension;
-use crate::features;
+use crate::features::EXTENSIONS;
 
 /// Each firewall driver's alias, and the class paths that deployments name it by.
 const DRIVERS: [(Driver, &[&str]); 3] = [
@@ -86,13 +86,12 @@ impl Settings {
     /// As [`read`](Self::read), with more extensions for `[agent] extensions` to choose from.
     pub fn read_with(
         config: &Config,
-        mut extensions: Vec<Arc<dyn Extension>>,
+        extensions: Vec<Arc<dyn Extension>>,
     ) -> Result<Self, ConfigError> {
         let (common, options) = (config.read::<CommonOptions>(), config.read::<AgentOptions>());
         let (broker, ovsdb) = (agent_runtime::broker_settings(config), OvsdbSettings::read(config));
         let shared = [common.as_ref().err(), broker.as_ref().err(), ovsdb.as_ref().err()];
         let own = options.and_then(|options| {
-            extensions.extend(features::extensions(&options));
             let chosen = choose_extensions(config, &options.extensions, &extensions);
             let (layout, firewall) =
                 (Layout::read(config, &options), read_firewall(config, &options));
@@ -191,33 +190,39 @@ impl Settings {
 const MIN_SILENCE: Duration = Duration::from_secs(1);
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 
+/// One of `others` takes the place of the agent's own extension of that name.
 fn choose_extensions(
     config: &Config,
     names: &[String],
-    available: &[Arc<dyn Extension>],
+    others: &[Arc<dyn Extension>],
 ) -> Result<Vec<Arc<dyn Extension>>, ConfigError> {
-    let (mut chosen, mut problems) = (Vec::<Arc<dyn Extension>>::new(), Vec::new());
-    for name in names {
-        let Some(extension) = available.iter().find(|extension| extension.name() == name) else {
-            let known: Vec<_> = available.iter().map(|extension| extension.name()).collect();
-            problems.push(format!(
-                "there is no extension {name:?}; this agent has {}",
-                known.join(", ")
-            ));
-            continue;
+    let refusal = |problem: String| config.error("agent", "extensions", problem);
+    let choose = |name: &String| {
+        let other = others.iter().find(|extension| extension.name() == name);
+        let extension = match (other, EXTENSIONS.iter().find(|offer| offer.name == name)) {
+            (Some(extension), _) => Arc::clone(extension),
+            (None, Some(offer)) => (offer.read)(config)?,
+            (None, None) => {
+                let own = EXTENSIONS.iter().map(|offer| offer.name);
+                let known: Vec<_> = others.iter().map(|it| it.name()).chain(own).collect();
+                let known = known.join(", ");
+                return Err(refusal(format!(
+                    "there is no extension {name:?}; this agent has {known}"
+                )));
+            }
         };
         if extension.tables().contains(&int::LEARNED) {
-            problems.push(format!(
-                "{name} declares table {}, which the switch learns into",
-                int::LEARNED
-            ));
+            let table = int::LEARNED;
+            return Err(refusal(format!(
+                "{name} declares table {table}, which the switch learns into"
+            )));
         }
-        if chosen.iter().all(|other| other.name() != name) {
-            chosen.push(Arc::clone(extension));
-        }
-    }
-    ConfigError::all(problems.iter().map(|it| Some(config.error("agent", "extensions", it))))?;
-    Ok(chosen)
+        Ok(extension)
+    };
+    let mut seen = BTreeSet::new();
+    let chosen: Vec<_> = names.iter().filter(|&name| seen.insert(name)).map(choose).collect();
+    ConfigError::all(chosen.iter().map(|extension| extension.as_ref().err()))?;
+    chosen.into_iter().collect()
 }
 
 fn read_firewall(

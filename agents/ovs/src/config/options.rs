@@ -8,8 +8,29 @@ use std::time::Duration;
 use agent_runtime::{Declaration, Options, Program, Unsupported};
 use neutron_types::TunnelType;
 
-/// The agent's own options, for a [`Program`] that has others too.
-pub const OPTIONS: &[Declaration] = AgentOptions::DECLARED;
+use crate::features::EXTENSIONS;
+
+/// The options of the agent and its own extensions, for a [`Program`] that has others too.
+pub const OPTIONS: &[Declaration] = &{
+    let mut all = [AgentOptions::DECLARED[0]; count()];
+    let (head, mut rest) = all.split_at_mut(AgentOptions::DECLARED.len());
+    head.copy_from_slice(AgentOptions::DECLARED);
+    let mut offers = EXTENSIONS;
+    while let [offer, others @ ..] = offers {
+        let (head, tail) = rest.split_at_mut(offer.options.len());
+        head.copy_from_slice(offer.options);
+        (rest, offers) = (tail, others);
+    }
+    all
+};
+
+const fn count() -> usize {
+    let (mut count, mut offers) = (AgentOptions::DECLARED.len(), EXTENSIONS);
+    while let [offer, others @ ..] = offers {
+        (count, offers) = (count + offer.options.len(), others);
+    }
+    count
+}
 
 /// The agent's name and options, for [`agent_runtime::run`].
 pub const PROGRAM: Program = Program::new("neutron-openvswitch-agent", &[OPTIONS])
@@ -63,8 +84,6 @@ agent_runtime::options! {
             igmp_flood_reports: bool = true,
             /// Flood multicast whose group has no members. Unset is `false`, with the same exception.
             igmp_flood_unregistered: Option<bool>,
-            /// Enforce bandwidth limits by meters, not by policing and queues.
-            qos_meter_bandwidth: bool = false,
             /// Wire trunks and their subports.
             trunk_enabled: bool = true,
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use agent_rpc::notify::{Interest, Notification};
 use agent_rpc::resources::ResourceType;
-use agent_runtime::admin::Findings;
+use agent_runtime::admin::{Findings, Metrics, Status};
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::{Action, Controller, OfPort};
 use ovs_lib::openflow::PacketIn;
@@ -97,6 +97,14 @@ pub trait Feature: Debug {
 
     /// Adds to the `configurations` of the agent's heartbeat.
     fn describe(&self, configurations: &mut Map<String, Value>) {}
+
+    /// Adds its metrics, once, before the daemon's first round. `check` has none.
+    fn declare_metrics(&mut self, metrics: &mut Metrics) {}
+
+    /// Adds to what `status` says. It is also called before each scrape, and so can set gauges.
+    fn status(&self, view: &View, status: Status) -> Status {
+        status
+    }
 
     /// Adds what `check` should say of it.
     fn preview(&self, findings: &mut Findings) {}

@@ -8,7 +8,9 @@ pub(crate) mod trunks;
 
 use std::sync::Arc;
 
-use crate::config::{AgentOptions, Settings};
+use agent_runtime::{Config, ConfigError, Declaration};
+
+use crate::config::Settings;
 use crate::extension::{Extension, Feature, View};
 
 /// Starts a feature, unless the settings leave it off.
@@ -23,6 +25,15 @@ pub(crate) const BUILT_IN: &[(&str, Start)] = &[
 ];
 
 /// Those that `[agent] extensions` can turn on.
-pub(crate) fn extensions(options: &AgentOptions) -> Vec<Arc<dyn Extension>> {
-    vec![Arc::new(qos::Qos::new(options))]
+#[rustfmt::skip]
+pub(crate) const EXTENSIONS: &[Offer] = &[
+    qos::OFFER,
+];
+
+/// An extension that the agent has, before its options are read.
+pub(crate) struct Offer {
+    pub(crate) name: &'static str,
+    pub(crate) options: &'static [Declaration],
+    /// It is called only if the extension is turned on, so an unused one's options stop nothing.
+    pub(crate) read: fn(&Config) -> Result<Arc<dyn Extension>, ConfigError>,
 }

@@ -147,6 +147,11 @@ impl Switch {
         self.reconcilers[bridge].is_connected()
     }
 
+    /// How many packets for the features have found the agent's queue full.
+    pub(crate) fn dropped_packets(&self) -> u64 {
+        self.packets.as_ref().map_or(0, Packets::dropped)
+    }
+
     /// The parts of the switch that cannot be reached.
     pub(crate) fn faults(&self) -> Vec<String> {
         let database = (!self.database.replica().is_connected())

@@ -17,6 +17,7 @@ pub(crate) struct Instruments {
     pub(crate) missed: Counter,
     pub(crate) recompute_differences: Counter,
     pub(crate) reconnects: Counter,
+    pub(crate) dropped_packets: Counter,
     pub(crate) refusals: Refusals,
 }
 
@@ -66,6 +67,12 @@ impl Instruments {
                 "Connections made again",
                 "peer",
                 &["broker", "bridge", "database"],
+            ),
+            dropped_packets: metrics.counter(
+                "dropped_packet_ins",
+                "Packets for extensions that found the agent's queue full",
+                "",
+                &[""],
             ),
             refusals: Refusals::new(metrics.counter(
                 "refused_connections",

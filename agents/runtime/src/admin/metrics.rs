@@ -1,5 +1,6 @@
 //! A daemon's metrics. Each has at most one label, whose values come from a small, fixed set.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prometheus_client::metrics::family::Family;
@@ -64,6 +65,11 @@ impl Counter {
     /// Adds to the count for one value of the label.
     pub fn add(&self, value: &str, count: u64) {
         self.0.get_or_create(&labels(self.1, value)).inc_by(count);
+    }
+
+    /// Brings the count up to a total that is kept elsewhere.
+    pub fn raise_to(&self, value: &str, total: u64) {
+        self.0.get_or_create(&labels(self.1, value)).inner().fetch_max(total, Ordering::Relaxed);
     }
 }
 

@@ -1,20 +1,33 @@
 //! The `qos` extension.
 
+use std::sync::Arc;
+
 use agent_pipeline::firewall::Direction as Side;
 use agent_pipeline::qos::{self, Rate};
 use agent_rpc::resources::{Direction, Port, QosRule};
+use agent_runtime::Options;
 
-use crate::config::AgentOptions;
+use super::Offer;
 use crate::extension::{Extension, Failure, Limit, Meter, MeterUnit, Plan, WiredPort};
 
-#[derive(Debug)]
-pub(super) struct Qos {
-    meters_bandwidth: bool,
+pub(super) const OFFER: Offer = Offer {
+    name: "qos",
+    options: Qos::DECLARED,
+    read: |config| Ok(Arc::new(config.read::<Qos>()?)),
+};
+
+agent_runtime::options! {
+    struct Qos {
+        ovs {
+            /// Enforce bandwidth limits by meters, not by policing and queues.
+            qos_meter_bandwidth: bool = false,
+        }
+    }
 }
 
 impl Extension for Qos {
     fn name(&self) -> &'static str {
-        "qos"
+        OFFER.name
     }
 
     fn enforces_qos(&self) -> bool {
@@ -55,10 +68,6 @@ impl Extension for Qos {
 }
 
 impl Qos {
-    pub(super) fn new(options: &AgentOptions) -> Self {
-        Self { meters_bandwidth: options.qos_meter_bandwidth }
-    }
-
     fn limit_bandwidth(
         &self,
         plan: &mut Plan,
@@ -66,7 +75,7 @@ impl Qos {
         direction: Direction,
         limit: Limit,
     ) {
-        if self.meters_bandwidth || port.is_trunk_member {
+        if self.qos_meter_bandwidth || port.is_trunk_member {
             return meter(plan, port, direction, Rate::Bits, limit);
         }
         match direction {

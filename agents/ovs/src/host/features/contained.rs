@@ -8,7 +8,7 @@ use agent_pipeline::integration::GATE_PRIORITY;
 use agent_pipeline::tables::int;
 use agent_rpc::notify::{Interest, Notification};
 use agent_rpc::resources::ResourceType;
-use agent_runtime::admin::Findings;
+use agent_runtime::admin::{Findings, Metrics, Status};
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::Action;
 use ovs_lib::openflow::PacketIn;
@@ -136,6 +136,15 @@ impl Feature for Contained {
 
     fn describe(&self, configurations: &mut Map<String, Value>) {
         contain(&*self.extension, || self.feature.describe(configurations))
+    }
+
+    fn declare_metrics(&mut self, metrics: &mut Metrics) {
+        contain(&*self.extension, || self.feature.declare_metrics(metrics))
+    }
+
+    fn status(&self, view: &View, status: Status) -> Status {
+        contain(&*self.extension, || Some(self.feature.status(view, status.clone())))
+            .unwrap_or(status)
     }
 
     fn preview(&self, findings: &mut Findings) {

@@ -6,7 +6,7 @@ mod flows;
 
 use std::fmt::Display;
 
-use agent_runtime::admin::{Findings, Reply, Table};
+use agent_runtime::admin::{Findings, Metrics, Reply, Status, Table};
 use neutron_types::PortId;
 use serde_json::json;
 use vlan_manager::LocalVlanMapping;
@@ -110,6 +110,15 @@ impl Host {
                 .is_failing(*id)
                 .then(|| (format!("port {id}"), "its status cannot be reported".into())),
         })
+    }
+
+    pub(crate) fn declare_metrics(&mut self, metrics: &mut Metrics) {
+        self.features.each(|feature| feature.declare_metrics(metrics));
+    }
+
+    /// Adds what the features say of themselves.
+    pub(crate) fn feature_status(&self, status: Status) -> Status {
+        self.features.iter().fold(status, |status, feature| feature.status(&self.view, status))
     }
 
     /// `is_usable` says whether a bridge is carrying traffic.
