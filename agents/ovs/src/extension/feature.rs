@@ -1,8 +1,10 @@
 //! The trait behind every feature, built in or not.
 
 use std::fmt::Debug;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
+use agent_pipeline::firewall::Datagram;
 use agent_rpc::notify::{Interest, Notification};
 use agent_rpc::resources::ResourceType;
 use agent_runtime::admin::{Findings, Metrics, Status};
@@ -95,6 +97,21 @@ pub trait Feature: Debug {
         Vec::new()
     }
 
+    /// Drives its background work, such as futures, channels or child processes that it holds. It is
+    /// ready when some has ended, with any frames to send, and may then have changed its inputs.
+    ///
+    /// The daemon polls it whenever its loop waits. `check` never does, so work that starts only
+    /// here is no part of a dry run.
+    fn poll(&mut self, view: &View, context: &mut Context<'_>) -> Poll<Vec<PacketOut>> {
+        Poll::Pending
+    }
+
+    /// Tells `explain` what it does with a packet, ahead of the sender's filter. `sender` is the
+    /// open port that sends the packet, if that is on this host.
+    fn explain(&self, view: &View, sender: Option<PortId>, packet: &Datagram) -> Handling {
+        Handling::Unknown
+    }
+
     /// Adds to the `configurations` of the agent's heartbeat.
     fn describe(&self, configurations: &mut Map<String, Value>) {}
 
@@ -108,6 +125,21 @@ pub trait Feature: Debug {
 
     /// Adds what `check` should say of it.
     fn preview(&self, findings: &mut Findings) {}
+}
+
+/// What a feature does with a packet that `explain` follows.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Handling {
+    /// It does not say, so `explain` lists it among what it cannot see.
+    #[default]
+    Unknown,
+    /// The packet goes on as it would without the feature.
+    Untouched,
+    /// It takes the packet and answers it. The text follows "extension NAME", as in "answers it".
+    Answered(String),
+    /// It drops the packet. The text follows "extension NAME" too.
+    Dropped(String),
 }
 
 /// A frame for the integration bridge to send.

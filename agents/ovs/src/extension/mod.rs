@@ -13,6 +13,7 @@ mod feature;
 
 use std::fmt::Debug;
 
+pub use agent_pipeline::firewall::{Datagram, Transport};
 pub use agent_rpc::resources;
 use agent_rpc::resources::{Network, Port, QosPolicy};
 use neutron_types::{LocalVlan, MacAddr};
@@ -21,7 +22,7 @@ use ovs_lib::flow::{Flow, MeterId, OfPort, TableId};
 pub use ovs_lib::openflow::{Meter, MeterUnit, PacketIn};
 
 pub use self::call::{Call, Fetch, Reply, Rpc};
-pub use self::feature::{Feature, PacketOut, to_agent};
+pub use self::feature::{Feature, Handling, PacketOut, to_agent};
 use crate::config::BridgeId;
 pub use crate::host::{Input, View};
 

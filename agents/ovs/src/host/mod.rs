@@ -22,6 +22,7 @@ mod vlans;
 mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use agent_pipeline::firewall::{Changes, Policy};
@@ -271,6 +272,12 @@ impl Host {
     pub(crate) fn receive(&mut self, packet: PacketIn, now: Instant) -> Vec<PacketOut> {
         self.view.tracker.set_time(now);
         self.features.receive(&self.view, packet)
+    }
+
+    /// Drives the features' background work. It is ready when any has ended, with the frames to send.
+    pub(crate) fn poll(&mut self, context: &mut Context<'_>, now: Instant) -> Poll<Vec<PacketOut>> {
+        self.view.tracker.set_time(now);
+        self.features.poll(&self.view, context)
     }
 }
 

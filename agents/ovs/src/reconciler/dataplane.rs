@@ -101,7 +101,8 @@ pub(crate) enum DataplaneEvent {
     /// The database, a bridge's connection or its flows, or the datapath's state has changed.
     Changed,
     MaintenanceDue,
-    Packet(PacketIn),
+    /// A few packets, so that no flood keeps the loop from its other events.
+    Packets(Vec<PacketIn>),
 }
 
 /// Why a bridge's flows were not written.

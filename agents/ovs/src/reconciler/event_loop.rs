@@ -1,8 +1,11 @@
 //! The main loop: takes in all that is waiting, and then runs one pass.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::Instant;
 
 use agent_runtime::Causes;
+use futures_util::FutureExt;
 use net_support::Backoff;
 use tracing::warn;
 
@@ -49,20 +52,31 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
     pub(crate) async fn wait<T>(&mut self, other: impl Future<Output = T>) -> Option<T> {
         let (deadline, has_answered) = (self.next_deadline(), self.session.has_answered());
         let Reconciler { dataplane, host, .. } = &mut self.reconciler;
-        let mut output = None;
+        let (mut other, mut output, mut packets) = (pin!(other), None, Vec::new());
         // The switch comes before the server, so that a flood of pushes holds up no plug.
         tokio::select! {
             biased;
             event = dataplane.next_event() => match event {
                 DataplaneEvent::Changed => self.is_due = true,
                 DataplaneEvent::MaintenanceDue => self.is_due |= dataplane.maintain(host).await,
-                DataplaneEvent::Packet(packet) => dataplane.send(host.receive(packet, now())).await,
+                DataplaneEvent::Packets(turn) => {
+                    packets.extend(turn.into_iter().flat_map(|it| host.receive(it, now())));
+                }
             },
-            value = other => output = Some(value),
-            () = self.session.listen(host) => {}
+            value = &mut other => output = Some(value),
+            news = self.session.server.next() => {
+                news.into_iter().for_each(|news| self.session.take_in(news, host));
+            }
+            sent = poll_fn(|context| host.poll(context, now())) => packets = sent,
             () = sleep_until(deadline) => {}
         }
+        // Whatever woke the loop, the later sources get a turn too, so that no flood starves them.
         self.session.drain(host);
+        packets.extend(poll_fn(|it| host.poll(it, now())).now_or_never().into_iter().flatten());
+        if !packets.is_empty() {
+            dataplane.send(packets).await;
+        }
+        output = output.or_else(|| other.now_or_never());
         self.is_due |= self.session.has_answered() != has_answered;
         output
     }

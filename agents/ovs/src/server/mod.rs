@@ -113,7 +113,7 @@ impl<S: Server> Session<S> {
     }
 
     /// Waits for news and gives it to the host, with all else that is waiting. It is cancel safe.
-    pub(crate) async fn listen(&mut self, host: &mut Host) {
+    async fn listen(&mut self, host: &mut Host) {
         if let Some(news) = self.server.next().await {
             self.take_in(news, host);
         }
@@ -169,7 +169,7 @@ impl<S: Server> Session<S> {
         }
     }
 
-    fn take_in(&mut self, news: News, host: &mut Host) {
+    pub(crate) fn take_in(&mut self, news: News, host: &mut Host) {
         match news {
             News::Subscribed => {
                 let is_again =

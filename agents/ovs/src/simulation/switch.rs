@@ -162,7 +162,7 @@ impl Switch {
     }
 
     pub(super) fn send_to_agent(&mut self, packet: PacketIn) {
-        self.events.push_back(DataplaneEvent::Packet(packet));
+        self.events.push_back(DataplaneEvent::Packets(vec![packet]));
     }
 
     pub(super) fn wake(&mut self, source: &str) {

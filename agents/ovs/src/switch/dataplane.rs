@@ -225,7 +225,9 @@ impl LiveDataplane for Switch {
             _ = select_all(bridges) => {}
             () = self.datapath_changed.notified() => {}
             () = self.iptables.due() => return DataplaneEvent::MaintenanceDue,
-            Some(packet) = async { self.packets.as_mut()?.next().await } => return DataplaneEvent::Packet(packet),
+            Some(turn) = async { self.packets.as_mut()?.next_turn().await } => {
+                return DataplaneEvent::Packets(turn);
+            }
         }
         DataplaneEvent::Changed
     }

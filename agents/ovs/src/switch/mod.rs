@@ -1,5 +1,6 @@
 //! The agent's hold on Open vSwitch: its database, and a reconciler for each managed bridge.
 
+mod backlog;
 mod conntrack;
 mod dataplane;
 mod iptables;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use agent_pipeline::firewall::{Driver, Snooping};
 use futures_util::future::OptionFuture;
 use ovs_lib::control::Control;
-use ovs_lib::openflow::{self, Connection, Listener, Packets};
+use ovs_lib::openflow::{self, Connection, Listener};
 use ovs_lib::ovsdb::{self, Batch};
 use ovs_lib::{Bridge, BridgeError, ControllerPort, Reconciler};
 use ovs_polling::{AlwaysPoll, MonitorPolling, PollingManager};
@@ -40,7 +41,7 @@ pub(crate) struct Switch {
     polling: Box<dyn PollingManager>,
     bridges: PerBridge<Bridge>,
     reconcilers: PerBridge<Reconciler>,
-    packets: Option<Packets>,
+    packets: Option<backlog::Backlog>,
     control: Control,
     conntrack: Conntrack,
     pub(crate) iptables: Iptables,
@@ -115,7 +116,7 @@ impl Switch {
                 false => Box::new(AlwaysPoll::new(interval)),
             },
             bridges: layout.bridges.map(bridge),
-            packets: wants_packets.then(|| integration.packets()),
+            packets: wants_packets.then(|| backlog::Backlog::new(integration.packets())),
             control: settings.control(),
             conntrack: Conntrack::start(
                 settings,
@@ -149,7 +150,7 @@ impl Switch {
 
     /// How many packets for the features have found the agent's queue full.
     pub(crate) fn dropped_packets(&self) -> u64 {
-        self.packets.as_ref().map_or(0, Packets::dropped)
+        self.packets.as_ref().map_or(0, backlog::Backlog::dropped)
     }
 
     /// The parts of the switch that cannot be reached.

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use agent_pipeline::integration::GATE_PRIORITY;
@@ -17,6 +18,7 @@ use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::extension::{Call, Extension, Failure, Feature, PacketOut, Plan, Reply, View};
+use crate::extension::{Datagram, Handling};
 
 /// An extension as a feature whose plans are checked and whose panics are caught.
 #[derive(Debug)]
@@ -132,6 +134,15 @@ impl Feature for Contained {
 
     fn receive(&mut self, view: &View, packet: &PacketIn) -> Vec<PacketOut> {
         contain(&*self.extension, || self.feature.receive(view, packet))
+    }
+
+    fn poll(&mut self, view: &View, context: &mut Context<'_>) -> Poll<Vec<PacketOut>> {
+        let polled = contain(&*self.extension, || Some(self.feature.poll(view, context)));
+        polled.unwrap_or(Poll::Pending)
+    }
+
+    fn explain(&self, view: &View, sender: Option<PortId>, packet: &Datagram) -> Handling {
+        contain(&*self.extension, || self.feature.explain(view, sender, packet))
     }
 
     fn describe(&self, configurations: &mut Map<String, Value>) {

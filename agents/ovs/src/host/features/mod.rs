@@ -4,6 +4,7 @@ mod contained;
 mod verdicts;
 
 use std::collections::BTreeMap;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use agent_pipeline::{Ledger, Owner, Subject};
@@ -61,8 +62,8 @@ impl Features {
         self.running[index].0
     }
 
-    pub(super) fn extension_names(&self) -> impl Iterator<Item = &'static str> {
-        self.running[self.first_extension..].iter().map(|&(name, _)| name)
+    pub(super) fn extensions(&self) -> impl Iterator<Item = (&'static str, &dyn Feature)> {
+        self.running[self.first_extension..].iter().map(|(name, feature)| (*name, &**feature))
     }
 
     /// Shows them the switch's database. Returns their attachments.
@@ -126,6 +127,16 @@ impl Features {
 
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         self.iter().filter_map(|feature| feature.next_call(now)).filter(|&due| due > now).min()
+    }
+
+    pub(super) fn poll(&mut self, view: &View, context: &mut Context<'_>) -> Poll<Vec<PacketOut>> {
+        let mut packets = None;
+        self.each(|feature| {
+            if let Poll::Ready(more) = feature.poll(view, context) {
+                packets.get_or_insert_with(Vec::new).extend(more);
+            }
+        });
+        packets.map_or(Poll::Pending, Poll::Ready)
     }
 
     pub(super) fn wants_packets(&self) -> bool {

@@ -11,6 +11,7 @@ use neutron_types::{MacAddr, NetworkId, PortId, RuleId, SecurityGroupId};
 use ovs_lib::flow::ip_proto;
 use serde_json::json;
 
+use crate::extension::Handling;
 use crate::host::{Host, Path, PortState};
 use crate::tools::Explain;
 
@@ -78,9 +79,9 @@ impl Host {
         let [from, to] = self.parties(question, fetched)?;
         let packet = datagram(question, from.address, to.address)?;
         let mut trace = Trace::default();
-        let outcome = self.follow(&mut trace, [from, to], packet, fetched);
-        let others = self.features.extension_names().filter(|&name| name != "qos");
-        trace.unseen.extend(others.map(|name| format!("what extension {name} does")));
+        let outcome = self
+            .pass_extensions(&mut trace, from, &packet)
+            .unwrap_or_else(|| self.follow(&mut trace, [from, to], packet, fetched));
 
         // A rule that let the packet part of the way did not decide a drop.
         if outcome.is_err() {
@@ -119,6 +120,30 @@ impl Host {
             "differences": differences,
         });
         Ok(Reply::new(lines.join("\n"), json))
+    }
+
+    /// The outcome, if an extension takes the packet.
+    fn pass_extensions(
+        &self,
+        trace: &mut Trace,
+        from: Party<'_>,
+        packet: &Datagram,
+    ) -> Option<Result<(), Dropped>> {
+        let sender = from.local.filter(|&id| self.view.state(id).is_some_and(PortState::is_open));
+        for (name, feature) in self.features.extensions().filter(|&(name, _)| name != "qos") {
+            match feature.explain(&self.view, sender, packet) {
+                Handling::Untouched => {}
+                Handling::Unknown => trace.unseen.push(format!("what extension {name} does")),
+                Handling::Answered(how) => {
+                    trace.steps.push((format!("extension {name} {how}"), Vec::new()));
+                    return Some(Ok(()));
+                }
+                Handling::Dropped(why) => {
+                    return Some(Err(("extension", format!("extension {name} {why}"))));
+                }
+            }
+        }
+        None
     }
 
     fn follow(
