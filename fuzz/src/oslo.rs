@@ -70,7 +70,7 @@ fn assert_same_identity(a: &RequestContext, b: &RequestContext) {
 /// - another name, `=`, and a [`reply`];
 /// - a message for either agent.
 pub(crate) fn objects(input: &[u8]) -> bool {
-    let mut cache = ResourceCache::new(HOST).with_qos();
+    let mut cache = ResourceCache::new(HOST).with_qos().with_subnets().with_port_details();
     cache.watch_port(WATCHED);
     let mut members = Vec::new();
     let mut all_read = true;

@@ -77,6 +77,10 @@ ids! {
     QosPolicyId,
     /// The id of a trunk.
     TrunkId,
+    /// The id of a packet log.
+    LogId,
+    /// The id of a local IP.
+    LocalIpId,
 }
 
 /// Neutron writes ids with hyphens. Other spellings of a UUID name nothing there.

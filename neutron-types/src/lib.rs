@@ -4,8 +4,8 @@ mod id;
 mod segment;
 
 pub use id::{
-    AddressGroupId, NetworkId, PortId, QosPolicyId, RouterId, RuleId, SecurityGroupId, SegmentId,
-    SubnetId, TrunkId,
+    AddressGroupId, LocalIpId, LogId, NetworkId, PortId, QosPolicyId, RouterId, RuleId,
+    SecurityGroupId, SegmentId, SubnetId, TrunkId,
 };
 pub use net_support::{MacAddr, ParseError, TunnelType};
 pub use segment::{LocalVlan, NetworkType, SegmentationId};

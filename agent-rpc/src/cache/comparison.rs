@@ -22,7 +22,7 @@ pub enum Depth {
     /// The ports, security groups and address groups that changed in the last five minutes. Its cost
     /// hardly depends on the host's size. It relies on the clocks, and sees no deleted object.
     Recent,
-    /// Everything in the cache.
+    /// Everything in the cache. Subnets are pulled again, as their revisions miss some changes.
     Whole,
 }
 
@@ -71,6 +71,7 @@ impl fmt::Display for Subject {
             Self::Object(ResourceId::SecurityGroup(id)) => write!(f, "security group {id}"),
             Self::Object(ResourceId::AddressGroup(id)) => write!(f, "address group {id}"),
             Self::Object(ResourceId::QosPolicy(id)) => write!(f, "QoS policy {id}"),
+            Self::Object(ResourceId::Subnet(id)) => write!(f, "subnet {id}"),
             Self::Object(other) => write!(f, "{other:?}"),
             Self::Members(id) => write!(f, "the members of security group {id}"),
         }
@@ -126,6 +127,11 @@ impl ResourceCache {
             differs(before, &self.addresses_of(remote), theirs)
         });
         self.compared.mismatches = outdated.chain(remotes.map(|(&remote, _)| remote)).collect();
+        if comparison.depth == Depth::Whole {
+            // New name servers or routes do not raise a subnet's revision, so only a pull shows them.
+            let subnets = self.subnets.known().into_iter().map(ResourceId::Subnet);
+            self.compared.mismatches.extend(subnets.map(Subject::Object));
+        }
 
         let now = self.clock.tick();
         for subject in self.compared.mismatches.clone() {
@@ -158,6 +164,7 @@ impl ResourceCache {
             self.groups.dirty.extend(changes.security_groups);
             self.address_groups.dirty.extend(changes.address_groups);
             self.qos_policies.dirty.extend(changes.qos_policies);
+            self.subnets.dirty.extend(changes.subnets);
             self.members.dirty.extend(changes.members);
         }
     }
@@ -220,6 +227,9 @@ fn subjects(filter: &Filter) -> Vec<Subject> {
         Filter::AddressGroups(ids) => objects(ids, ResourceId::AddressGroup),
         Filter::QosPolicies(ids) => objects(ids, ResourceId::QosPolicy),
         Filter::Members(ids) => ids.iter().copied().map(Subject::Members).collect(),
+        Filter::Subnets(ids) => objects(ids, ResourceId::Subnet),
+        // The cache never asks with another filter.
+        _ => Vec::new(),
     }
 }
 
@@ -230,6 +240,7 @@ fn is_among(subject: Subject, changes: &Changes) -> bool {
         Subject::Object(ResourceId::SecurityGroup(id)) => changes.security_groups.contains(&id),
         Subject::Object(ResourceId::AddressGroup(id)) => changes.address_groups.contains(&id),
         Subject::Object(ResourceId::QosPolicy(id)) => changes.qos_policies.contains(&id),
+        Subject::Object(ResourceId::Subnet(id)) => changes.subnets.contains(&id),
         Subject::Object(_) => false,
         Subject::Members(id) => changes.members.iter().any(|&(group, _)| group == id),
     }

@@ -1,6 +1,6 @@
 //! What each object makes the cache want in turn.
 //!
-//! Ports want networks, groups and QoS policies; networks want QoS policies; groups want remote
+//! Ports want networks, subnets, groups and QoS policies; networks want QoS policies; groups want remote
 //! members and address groups. Each such want is counted. When an object changes, its new wants
 //! are added before its old ones are taken away, so that nothing still needed is dropped.
 
@@ -20,10 +20,13 @@ impl ResourceCache {
         if let Some(port) = self.ports.get(id) {
             concerns_host = port.concerns(&self.host);
             self.networks.tracker.hold(port.network_id, now);
-            for &group in port.security_groups.iter().filter(|_| self.wants_groups) {
+            for address in port.fixed_ips.iter().filter(|_| self.wants.subnets) {
+                self.subnets.tracker.hold(address.subnet_id, now);
+            }
+            for &group in port.security_groups.iter().filter(|_| self.wants.groups) {
                 self.groups.tracker.hold(group, now);
             }
-            if let Some(policy) = port.qos_policy_id.filter(|_| self.wants_qos) {
+            if let Some(policy) = port.qos_policy_id.filter(|_| self.wants.qos) {
                 self.qos_policies.tracker.hold(policy, now);
             }
         }
@@ -49,6 +52,9 @@ impl ResourceCache {
         let Some(port) = port else { return };
         let network = self.networks.release(port.network_id);
         self.network_dropped(network);
+        for address in port.fixed_ips {
+            self.subnets.release(address.subnet_id);
+        }
         for id in port.security_groups {
             let group = self.groups.release(id);
             self.group_dropped(group);
@@ -64,7 +70,7 @@ impl ResourceCache {
     pub(super) fn network_replaced(&mut self, replaced: Option<Replaced<Network>>) {
         let Some(Replaced { id, old }) = replaced else { return };
         let policy = self.networks.get(id).and_then(|network| network.qos_policy_id);
-        if let Some(policy) = policy.filter(|_| self.wants_qos) {
+        if let Some(policy) = policy.filter(|_| self.wants.qos) {
             self.qos_policies.tracker.hold(policy, self.clock.now());
         }
         self.network_dropped(old);
@@ -127,9 +133,11 @@ impl ResourceCache {
                 let network = self.networks.get(port.network_id);
                 let policy = port.qos_policy_id.or(network.and_then(|it| it.qos_policy_id));
                 self.networks.tracker.knows(port.network_id)
-                    && (!self.wants_qos
+                    && (!self.wants.subnets
+                        || port.fixed_ips.iter().all(|it| self.subnets.tracker.knows(it.subnet_id)))
+                    && (!self.wants.qos
                         || policy.is_none_or(|id| self.qos_policies.tracker.knows(id)))
-                    && (!self.wants_groups
+                    && (!self.wants.groups
                         || port.security_groups.iter().all(|&id| is_group_complete(id)))
             }
         }

@@ -21,7 +21,7 @@ mod tracker;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem::take;
 
-use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
 
 use self::clock::{Clock, DELETED};
 use self::comparison::ComparisonState;
@@ -31,7 +31,7 @@ pub use self::pulls::{PullRequest, Pulled};
 use self::table::{Replaced, Revised, Table};
 use crate::resources::{
     AddressGroup, Member, Network, Port, Push, QosPolicy, Resource, ResourceId, ResourceType, Rule,
-    SecurityGroup, Segment,
+    SecurityGroup, Segment, Subnet,
 };
 
 /// What the cache knows of an object.
@@ -69,6 +69,8 @@ pub struct Changes {
     pub address_groups: BTreeSet<AddressGroupId>,
     /// QoS policies.
     pub qos_policies: BTreeSet<QosPolicyId>,
+    /// Subnets.
+    pub subnets: BTreeSet<SubnetId>,
     /// Ports that joined or left a remote group, or changed their addresses in it.
     pub members: BTreeSet<(SecurityGroupId, PortId)>,
 }
@@ -80,12 +82,26 @@ impl Changes {
     }
 }
 
+/// The optional parts of a cache.
+#[derive(Debug, Clone, Copy)]
+struct Wants {
+    groups: bool,
+    qos: bool,
+    subnets: bool,
+    port_details: bool,
+}
+
+impl Wants {
+    fn trim(self, port: Port) -> Port {
+        Port { details: port.details.filter(|_| self.port_details), ..port }
+    }
+}
+
 /// The objects that one host needs. See the [module](self).
 #[derive(Debug)]
 pub struct ResourceCache {
     host: String,
-    wants_groups: bool,
-    wants_qos: bool,
+    wants: Wants,
     clock: Clock,
     watched: HashSet<PortId>,
     /// The ports that concern this host.
@@ -98,6 +114,7 @@ pub struct ResourceCache {
     members: Members,
     address_groups: Table<AddressGroup>,
     qos_policies: Table<QosPolicy>,
+    subnets: Table<Subnet>,
     /// The ports that were found but not complete when changes were last taken.
     incomplete: BTreeSet<PortId>,
     review_due: bool,
@@ -105,12 +122,11 @@ pub struct ResourceCache {
 }
 
 impl ResourceCache {
-    /// An empty cache for a host, which follows security groups but not QoS policies.
+    /// An empty cache for a host, which follows ports, networks and security groups.
     pub fn new(host: impl Into<String>) -> Self {
         Self {
             host: host.into(),
-            wants_groups: true,
-            wants_qos: false,
+            wants: Wants { groups: true, qos: false, subnets: false, port_details: false },
             clock: Clock::default(),
             watched: HashSet::new(),
             local: HashSet::new(),
@@ -121,6 +137,7 @@ impl ResourceCache {
             members: Members::new(8),
             address_groups: Table::new(50),
             qos_policies: Table::new(50),
+            subnets: Table::new(200),
             incomplete: BTreeSet::new(),
             review_due: false,
             compared: ComparisonState::default(),
@@ -129,21 +146,33 @@ impl ResourceCache {
 
     /// An empty cache like this one that leaves security groups alone.
     pub fn without_security_groups(self) -> Self {
-        Self { wants_groups: false, wants_qos: self.wants_qos, ..Self::new(self.host) }
+        Self { wants: Wants { groups: false, ..self.wants }, ..Self::new(self.host) }
     }
 
     /// An empty cache like this one that also follows the QoS policies of ports and networks.
     pub fn with_qos(self) -> Self {
-        Self { wants_groups: self.wants_groups, wants_qos: true, ..Self::new(self.host) }
+        Self { wants: Wants { qos: true, ..self.wants }, ..Self::new(self.host) }
+    }
+
+    /// An empty cache like this one that also follows the subnets of its ports' addresses.
+    pub fn with_subnets(self) -> Self {
+        Self { wants: Wants { subnets: true, ..self.wants }, ..Self::new(self.host) }
+    }
+
+    /// An empty cache like this one that keeps each port's [`details`](Port::details). In any other
+    /// cache they are `None`, and a change to them is not a change to the port.
+    pub fn with_port_details(self) -> Self {
+        Self { wants: Wants { port_details: true, ..self.wants }, ..Self::new(self.host) }
     }
 
     /// The types whose pushes it needs.
     pub fn resource_types(&self) -> Vec<ResourceType> {
         use ResourceType as Type;
         let groups = [Type::SecurityGroup, Type::SecurityGroupRule, Type::AddressGroup];
-        let groups = groups.into_iter().filter(|_| self.wants_groups);
-        let qos = self.wants_qos.then_some(Type::QosPolicy);
-        [Type::Port, Type::Network].into_iter().chain(groups).chain(qos).collect()
+        let groups = groups.into_iter().filter(|_| self.wants.groups);
+        let qos = self.wants.qos.then_some(Type::QosPolicy);
+        let subnets = self.wants.subnets.then_some(Type::Subnet);
+        [Type::Port, Type::Network].into_iter().chain(groups).chain(qos).chain(subnets).collect()
     }
 
     /// Wants a port, wherever it is bound. If it was pushed beforehand, it is there at once.
@@ -176,6 +205,7 @@ impl ResourceCache {
         self.members.tracker.invalidate(now);
         self.address_groups.tracker.invalidate(now);
         self.qos_policies.tracker.invalidate(now);
+        self.subnets.tracker.invalidate(now);
     }
 
     /// Takes a push.
@@ -193,7 +223,7 @@ impl ResourceCache {
         match resource {
             Resource::Port(port) => {
                 if clock.admit(port.id.as_u128(), port.revision) {
-                    self.port_pushed(*port);
+                    self.port_pushed(self.wants.trim(*port));
                 }
             }
             Resource::Network(network) => {
@@ -212,7 +242,14 @@ impl ResourceCache {
             Resource::QosPolicy(policy) => {
                 pushed(&mut self.qos_policies, clock, policy.id, Some(policy));
             }
-            Resource::Trunk(_) | Resource::SubPort(_) | Resource::Membership(_) => {}
+            Resource::Subnet(subnet) => {
+                pushed(&mut self.subnets, clock, subnet.id, Some(*subnet));
+            }
+            Resource::Trunk(_)
+            | Resource::SubPort(_)
+            | Resource::Log(_)
+            | Resource::LocalIpAssociation(_)
+            | Resource::Membership(_) => {}
         }
     }
 
@@ -249,7 +286,11 @@ impl ResourceCache {
             }
             ResourceId::AddressGroup(id) => _ = pushed(&mut self.address_groups, clock, id, None),
             ResourceId::QosPolicy(id) => _ = pushed(&mut self.qos_policies, clock, id, None),
-            ResourceId::Trunk(_) | ResourceId::SubPort(..) => {}
+            ResourceId::Subnet(id) => _ = pushed(&mut self.subnets, clock, id, None),
+            ResourceId::Trunk(_)
+            | ResourceId::SubPort(..)
+            | ResourceId::Log(_)
+            | ResourceId::LocalIpAssociation(..) => {}
         }
     }
 
@@ -270,7 +311,12 @@ impl ResourceCache {
             ResourceId::SecurityGroup(id) => self.groups.tracker.mark_stale(id, now),
             ResourceId::AddressGroup(id) => self.address_groups.tracker.mark_stale(id, now),
             ResourceId::QosPolicy(id) => self.qos_policies.tracker.mark_stale(id, now),
-            ResourceId::Rule(_) | ResourceId::Trunk(_) | ResourceId::SubPort(..) => {}
+            ResourceId::Subnet(id) => self.subnets.tracker.mark_stale(id, now),
+            ResourceId::Rule(_)
+            | ResourceId::Trunk(_)
+            | ResourceId::SubPort(..)
+            | ResourceId::Log(_)
+            | ResourceId::LocalIpAssociation(..) => {}
         }
     }
 
@@ -279,7 +325,8 @@ impl ResourceCache {
         let reshaped = !(self.networks.dirty.is_empty()
             && self.groups.dirty.is_empty()
             && self.address_groups.dirty.is_empty()
-            && self.qos_policies.dirty.is_empty());
+            && self.qos_policies.dirty.is_empty()
+            && self.subnets.dirty.is_empty());
         if take(&mut self.review_due) || reshaped {
             self.review_completeness();
         } else {
@@ -295,12 +342,13 @@ impl ResourceCache {
             security_groups: take(&mut self.groups.dirty),
             address_groups: take(&mut self.address_groups.dirty),
             qos_policies: take(&mut self.qos_policies.dirty),
+            subnets: take(&mut self.subnets.dirty),
             members: take(&mut self.members.dirty),
         }
     }
 
     /// Whether the server has answered, at least once, for a port, its network, its QoS policy,
-    /// its groups and all that their rules name. A port that is absent is complete.
+    /// its subnets, its groups and all that their rules name. A port that is absent is complete.
     ///
     /// [`Self::invalidate`] leaves this true. A new group or rule makes it false again until
     /// the members and address groups that the new rules name have been pulled.
@@ -316,6 +364,7 @@ impl ResourceCache {
             && self.members.tracker.is_settled()
             && self.address_groups.tracker.is_settled()
             && self.qos_policies.tracker.is_settled()
+            && self.subnets.tracker.is_settled()
     }
 
     /// A port that is watched or concerns this host.
@@ -371,6 +420,11 @@ impl ResourceCache {
     /// The QoS policy of a cached port or network.
     pub fn qos_policy(&self, id: QosPolicyId) -> Lookup<&QosPolicy> {
         self.qos_policies.lookup(id)
+    }
+
+    /// The subnet of an address of a cached port, in a cache [with subnets](Self::with_subnets).
+    pub fn subnet(&self, id: SubnetId) -> Lookup<&Subnet> {
+        self.subnets.lookup(id)
     }
 }
 

@@ -58,6 +58,7 @@ impl ResourceCache {
         all.extend(requests(&mut self.members.tracker, clock, Filter::Members));
         all.extend(requests(&mut self.address_groups.tracker, clock, Filter::AddressGroups));
         all.extend(requests(&mut self.qos_policies.tracker, clock, Filter::QosPolicies));
+        all.extend(requests(&mut self.subnets.tracker, clock, Filter::Subnets));
         all
     }
 
@@ -77,7 +78,7 @@ impl ResourceCache {
         let clock = &self.clock;
         match filter {
             Filter::Ports(ids) => {
-                let ports = only!(Port, pulled).map(|port| *port);
+                let ports = only!(Port, pulled).map(|port| self.wants.trim(*port));
                 for replaced in answer(&mut self.ports, ids, ports, asked, clock) {
                     self.port_replaced(Some(replaced));
                 }
@@ -107,6 +108,12 @@ impl ResourceCache {
             Filter::QosPolicies(ids) => {
                 answer(&mut self.qos_policies, ids, only!(QosPolicy, pulled), asked, clock);
             }
+            Filter::Subnets(ids) => {
+                let subnets = only!(Subnet, pulled).map(|subnet| *subnet);
+                answer(&mut self.subnets, ids, subnets, asked, clock);
+            }
+            // The cache never asks with another filter.
+            _ => {}
         }
     }
 
@@ -127,6 +134,8 @@ impl ResourceCache {
             Filter::QosPolicies(ids) => {
                 self.qos_policies.tracker.failed(ids, asked, now, may_be_bad_key)
             }
+            Filter::Subnets(ids) => self.subnets.tracker.failed(ids, asked, now, may_be_bad_key),
+            _ => {}
         }
     }
 }

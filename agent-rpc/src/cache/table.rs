@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 
-use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
 
 use super::Lookup;
 use super::clock::{Clock, DELETED, Tick};
 use super::tracker::Tracker;
-use crate::resources::{AddressGroup, Network, Port, QosPolicy, SecurityGroup};
+use crate::resources::{AddressGroup, Network, Port, QosPolicy, SecurityGroup, Subnet};
 
 /// An object with an id and a revision.
 pub(super) trait Revised: PartialEq {
@@ -45,7 +45,7 @@ macro_rules! revised {
 }
 
 revised!(Port: PortId, Network: NetworkId, SecurityGroup: SecurityGroupId,
-    AddressGroup: AddressGroupId, QosPolicy: QosPolicyId);
+    AddressGroup: AddressGroupId, QosPolicy: QosPolicyId, Subnet: SubnetId);
 
 #[derive(Debug)]
 struct Slot<V> {

@@ -80,7 +80,7 @@ impl PluginClient {
     }
 
     async fn revisions(&self, filter: &Filter, depth: Depth) -> Result<Vec<Revision>, Error> {
-        let (kind, field, ids) = filter.parts();
+        let (kind, Some((field, ids))) = filter.parts() else { return Ok(Vec::new()) };
         let mut revisions = Vec::new();
         for ids in ids.as_array().into_iter().flat_map(|ids| ids.chunks(IDS_PER_CALL)) {
             let mut filters = json!({field: ids});

@@ -1,6 +1,6 @@
 //! Pulling versioned objects.
 
-use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId};
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
 use serde_json::{Value, json};
 use tracing::warn;
 
@@ -25,19 +25,38 @@ pub enum Filter {
     AddressGroups(Vec<AddressGroupId>),
     /// These QoS policies.
     QosPolicies(Vec<QosPolicyId>),
+    /// These subnets.
+    Subnets(Vec<SubnetId>),
+    /// The subnets of these networks.
+    NetworkSubnets(Vec<NetworkId>),
+    /// Every packet log in the cloud, enabled or not.
+    AllLogs,
+    /// Every association of a local IP in the cloud.
+    AllLocalIpAssociations,
+    /// The associations of local IPs with these ports.
+    LocalIpAssociations(Vec<PortId>),
 }
 
 impl Filter {
-    /// The type to pull, and the field and values to filter by.
-    pub(super) fn parts(&self) -> (ResourceType, &'static str, Value) {
-        match self {
-            Self::Ports(ids) => (ResourceType::Port, "id", json!(ids)),
-            Self::Members(ids) => (ResourceType::Port, "security_group_ids", json!(ids)),
-            Self::Networks(ids) => (ResourceType::Network, "id", json!(ids)),
-            Self::SecurityGroups(ids) => (ResourceType::SecurityGroup, "id", json!(ids)),
-            Self::AddressGroups(ids) => (ResourceType::AddressGroup, "id", json!(ids)),
-            Self::QosPolicies(ids) => (ResourceType::QosPolicy, "id", json!(ids)),
-        }
+    /// The type to pull, and unless all are wanted, the field and values to filter by.
+    pub(super) fn parts(&self) -> (ResourceType, Option<(&'static str, Value)>) {
+        use ResourceType as Type;
+        let (kind, field, values) = match self {
+            Self::Ports(ids) => (Type::Port, "id", json!(ids)),
+            Self::Members(ids) => (Type::Port, "security_group_ids", json!(ids)),
+            Self::Networks(ids) => (Type::Network, "id", json!(ids)),
+            Self::SecurityGroups(ids) => (Type::SecurityGroup, "id", json!(ids)),
+            Self::AddressGroups(ids) => (Type::AddressGroup, "id", json!(ids)),
+            Self::QosPolicies(ids) => (Type::QosPolicy, "id", json!(ids)),
+            Self::Subnets(ids) => (Type::Subnet, "id", json!(ids)),
+            Self::NetworkSubnets(ids) => (Type::Subnet, "network_id", json!(ids)),
+            Self::LocalIpAssociations(ids) => {
+                (Type::LocalIpAssociation, "fixed_port_id", json!(ids))
+            }
+            Self::AllLogs => return (Type::Log, None),
+            Self::AllLocalIpAssociations => return (Type::LocalIpAssociation, None),
+        };
+        (kind, Some((field, values)))
     }
 }
 
@@ -64,14 +83,15 @@ impl PluginClient {
 
     /// Fetches objects, at the server's own versions. It changes nothing on the server.
     pub async fn bulk_pull(&self, filter: &Filter) -> Result<Listing<Resource>, Error> {
-        let (kind, field, values) = filter.parts();
+        let (kind, condition) = filter.parts();
         let mut listing = Listing::default();
-        // The server would answer an empty list of groups with every port in the cloud.
-        if values == json!([]) {
-            return Ok(listing);
-        }
-        let args =
-            json!({"resource_type": kind, "version": null, "filter_kwargs": {field: values}});
+        let filters = match condition {
+            // The server would answer an empty list of groups with every port in the cloud.
+            Some((_, values)) if values == json!([]) => return Ok(listing),
+            Some((field, values)) => json!({field: values}),
+            None => json!({}),
+        };
+        let args = json!({"resource_type": kind, "version": null, "filter_kwargs": filters});
         let reply = self.transport.call_raw(&target(1), "bulk_pull", &args).await?;
         let objects: Vec<Primitive<'_>> =
             reply.parse().map_err(|error| Error::invalid("reply to bulk_pull", error))?;

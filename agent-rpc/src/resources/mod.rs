@@ -3,11 +3,15 @@
 //! Only the fields that agents use are kept, and unknown ones are ignored, so objects of any
 //! minor version can be read.
 
+mod local_ip;
+mod log;
 mod membership;
 mod network;
 mod port;
+mod port_details;
 mod qos;
 mod security;
+mod subnet;
 #[cfg(test)]
 mod tests;
 mod trunk;
@@ -17,18 +21,23 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use neutron_types::{
-    AddressGroupId, NetworkId, PortId, QosPolicyId, RuleId, SecurityGroupId, TrunkId,
+    AddressGroupId, LocalIpId, LogId, NetworkId, PortId, QosPolicyId, RuleId, SecurityGroupId,
+    SubnetId, TrunkId,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
 
+pub use self::local_ip::{LocalIp, LocalIpAssociation};
+pub use self::log::{Log, LogEvent};
 pub use self::membership::{Member, Membership};
 pub use self::network::{Network, Segment};
 pub use self::port::{AddressPair, Binding, BindingLevel, FixedIp, Port, PortStatus};
+pub use self::port_details::{LocalLink, PortDetails};
 pub use self::qos::{QosPolicy, QosRule};
 pub use self::security::{AddressGroup, Direction, EtherType, Rule, SecurityGroup};
+pub use self::subnet::Subnet;
 pub use self::trunk::{SubPort, Trunk, TrunkStatus};
 pub use self::versions::ResourceVersions;
 use crate::lenient::or_default;
@@ -54,6 +63,13 @@ pub enum ResourceType {
     Trunk,
     /// [`SubPort`].
     SubPort,
+    /// [`Subnet`].
+    Subnet,
+    /// [`Log`].
+    Log,
+    /// [`LocalIpAssociation`].
+    #[serde(rename = "LocalIPAssociation")]
+    LocalIpAssociation,
 }
 
 impl ResourceType {
@@ -67,14 +83,18 @@ impl ResourceType {
             Self::AddressGroup => 2..=2,
             Self::QosPolicy => 10..=10,
             Self::Trunk => 1..=1,
-            Self::SubPort => 0..=0,
+            Self::Subnet => 1..=2,
+            Self::SubPort | Self::Log | Self::LocalIpAssociation => 0..=0,
         }
     }
 }
 
 impl fmt::Display for ResourceType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        match self {
+            Self::LocalIpAssociation => f.write_str("LocalIPAssociation"),
+            _ => fmt::Debug::fmt(self, f),
+        }
     }
 }
 
@@ -98,6 +118,12 @@ pub enum Resource {
     Trunk(Trunk),
     /// A trunk's subport.
     SubPort(SubPort),
+    /// A subnet.
+    Subnet(Box<Subnet>),
+    /// A packet log.
+    Log(Box<Log>),
+    /// A local IP's association with a port.
+    LocalIpAssociation(Box<LocalIpAssociation>),
     /// A remote group's member. It is pulled, but never pushed: its port is.
     Membership(Membership),
 }
@@ -122,6 +148,12 @@ pub enum ResourceId {
     Trunk(TrunkId),
     /// A subport's: its trunk and its port.
     SubPort(TrunkId, PortId),
+    /// A subnet's.
+    Subnet(SubnetId),
+    /// A packet log's.
+    Log(LogId),
+    /// An association's: its local IP and its port.
+    LocalIpAssociation(LocalIpId, PortId),
 }
 
 /// News of one object. Pushes can be repeated, and can overtake each other.
@@ -156,7 +188,7 @@ impl Primitive<'_> {
         let data = self.data.get();
         Ok(match self.kind {
             ResourceType::Port => {
-                Resource::Port(Box::new(from_str::<port::PortFields>(data)?.into()))
+                Resource::Port(Box::new(from_str::<port::PortFields<'_>>(data)?.into()))
             }
             ResourceType::Network => {
                 let mut network: Network = from_str(data)?;
@@ -175,6 +207,11 @@ impl Primitive<'_> {
             ResourceType::QosPolicy => Resource::QosPolicy(from_str(data)?),
             ResourceType::Trunk => Resource::Trunk(from_str(data)?),
             ResourceType::SubPort => Resource::SubPort(from_str(data)?),
+            ResourceType::Subnet => {
+                Resource::Subnet(Box::new(from_str::<subnet::SubnetFields>(data)?.into()))
+            }
+            ResourceType::Log => Resource::Log(from_str(data)?),
+            ResourceType::LocalIpAssociation => Resource::LocalIpAssociation(from_str(data)?),
         })
     }
 
@@ -197,6 +234,12 @@ impl Primitive<'_> {
             ResourceType::SubPort => {
                 let SubPort { trunk_id, port_id, .. } = serde_json::from_str(self.data.get())?;
                 ResourceId::SubPort(trunk_id, port_id)
+            }
+            ResourceType::Subnet => ResourceId::Subnet(id(self.data)?),
+            ResourceType::Log => ResourceId::Log(id(self.data)?),
+            ResourceType::LocalIpAssociation => {
+                let key: local_ip::AssociationKey = serde_json::from_str(self.data.get())?;
+                ResourceId::LocalIpAssociation(key.local_ip_id, key.fixed_port_id)
             }
         })
     }
@@ -245,6 +288,19 @@ struct Child<T> {
 fn children<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
     let children: Vec<Child<T>> = or_default(list)?;
     Ok(children.into_iter().map(|child| child.data).collect())
+}
+
+/// Reads a list of children, which may be null, and leaves out the unreadable children.
+fn lenient_children<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    list: D,
+) -> Result<Vec<T>, D::Error> {
+    Deserialize::deserialize(list).map(parse_children)
+}
+
+/// Nothing is logged, as any tenant's object is pushed to every host.
+fn parse_children<T: DeserializeOwned>(children: Option<Vec<&RawValue>>) -> Vec<T> {
+    let parse = |child: &RawValue| serde_json::from_str::<Child<T>>(child.get()).ok();
+    children.into_iter().flatten().filter_map(parse).map(|child| child.data).collect()
 }
 
 fn optional_child<'de, D: Deserializer<'de>, T: Deserialize<'de>>(

@@ -17,6 +17,9 @@ pub struct Network {
     pub revision: u64,
     /// Its MTU.
     pub mtu: Option<u32>,
+    /// The DNS domain of its ports, or nothing.
+    #[serde(default, deserialize_with = "or_default")]
+    pub dns_domain: String,
     /// Its segments, sorted by id.
     #[serde(default, deserialize_with = "children")]
     pub segments: Vec<Segment>,
@@ -27,7 +30,14 @@ pub struct Network {
 impl Network {
     /// A network with no segments.
     pub fn new(id: NetworkId) -> Self {
-        Self { id, revision: 0, mtu: None, segments: Vec::new(), qos_policy_id: None }
+        Self {
+            id,
+            revision: 0,
+            mtu: None,
+            dns_domain: String::new(),
+            segments: Vec::new(),
+            qos_policy_id: None,
+        }
     }
 }
 

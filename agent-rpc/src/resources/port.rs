@@ -5,10 +5,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::{Child, Segment, children};
+use super::{Child, PortDetails, Segment, children};
 use crate::error::excerpt;
 use crate::lenient::parse_prefix;
 
@@ -54,6 +55,9 @@ pub struct Port {
     pub qos_network_policy_id: Option<QosPolicyId>,
     /// The addresses and pairs that were left out because they could not be read.
     pub ignored: Vec<String>,
+    /// Its project, DHCP options, DNS name and cabling. Every pushed or pulled port has these, but
+    /// a cache keeps them only [if asked to](crate::ResourceCache::with_port_details).
+    pub details: Option<Box<PortDetails>>,
 }
 
 /// What the server believes of a port.
@@ -160,6 +164,7 @@ impl Port {
             qos_policy_id: None,
             qos_network_policy_id: None,
             ignored: Vec::new(),
+            details: None,
         }
     }
 
@@ -197,7 +202,7 @@ impl Port {
 }
 
 #[derive(Deserialize)]
-pub(super) struct PortFields {
+pub(super) struct PortFields<'a> {
     id: PortId,
     revision_number: Option<u64>,
     network_id: NetworkId,
@@ -221,6 +226,12 @@ pub(super) struct PortFields {
     hints: Option<Child<HintsFields>>,
     qos_policy_id: Option<QosPolicyId>,
     qos_network_policy_id: Option<QosPolicyId>,
+    #[serde(borrow)]
+    project_id: Option<&'a RawValue>,
+    #[serde(borrow)]
+    dhcp_options: Option<&'a RawValue>,
+    #[serde(borrow)]
+    dns: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -253,31 +264,37 @@ struct BindingFields {
     status: Option<String>,
     vif_type: Option<String>,
     vnic_type: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "embedded")]
     profile: Value,
+}
+
+impl BindingFields {
+    fn is_active(&self) -> bool {
+        self.status.as_deref() == Some("ACTIVE")
+    }
 }
 
 #[derive(Deserialize)]
 struct HintsFields {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "embedded")]
     hints: Value,
 }
 
 /// Free-form maps travel as JSON text inside the JSON.
-fn embedded(value: Value) -> Value {
-    match value {
+fn embedded<'de, D: Deserializer<'de>>(value: D) -> Result<Value, D::Error> {
+    Ok(match Value::deserialize(value)? {
         Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
         other => other,
-    }
+    })
 }
 
 fn bindings(fields: Vec<BindingFields>) -> Vec<Binding> {
     let binding = |fields: BindingFields| Binding {
+        active: fields.is_active(),
         host: fields.host.unwrap_or_default(),
-        active: fields.status.as_deref() == Some("ACTIVE"),
         vif_type: fields.vif_type.unwrap_or_default(),
         vnic_type: fields.vnic_type.unwrap_or_default(),
-        migrating_to: embedded(fields.profile)["migrating_to"]
+        migrating_to: fields.profile["migrating_to"]
             .as_str()
             .filter(|host| !host.is_empty())
             .map(String::from),
@@ -288,8 +305,11 @@ fn bindings(fields: Vec<BindingFields>) -> Vec<Binding> {
 }
 
 /// The server's lists come in no fixed order. Sorted, equal ports compare equal.
-impl From<PortFields> for Port {
-    fn from(fields: PortFields) -> Self {
+impl From<PortFields<'_>> for Port {
+    fn from(fields: PortFields<'_>) -> Self {
+        let profile = fields.bindings.iter().find(|it| it.is_active()).map(|it| &it.profile);
+        let details =
+            PortDetails::read(fields.project_id, fields.dhcp_options, fields.dns, profile);
         let security = fields.security.and_then(|security| security.data.port_security_enabled);
         let mut port = Self {
             revision: fields.revision_number.unwrap_or_default(),
@@ -304,6 +324,7 @@ impl From<PortFields> for Port {
             levels: fields.binding_levels,
             qos_policy_id: fields.qos_policy_id,
             qos_network_policy_id: fields.qos_network_policy_id,
+            details: Some(Box::new(details)),
             ..Self::new(fields.id, fields.network_id, fields.mac_address)
         };
         for FixedIpFields { subnet_id, ip_address } in fields.fixed_ips {
@@ -318,7 +339,7 @@ impl From<PortFields> for Port {
                 None => port.ignored.push(excerpt(&format!("pair {mac_address} {ip_address}"))),
             }
         }
-        let hints = fields.hints.map(|hints| embedded(hints.data.hints)).unwrap_or_default();
+        let hints = fields.hints.map(|hints| hints.data.hints).unwrap_or_default();
         for (key, value) in hints["openvswitch"]["other_config"].as_object().into_iter().flatten() {
             port.other_config.extend(value.as_str().map(|value| (key.clone(), value.into())));
         }

@@ -109,3 +109,38 @@ fn no_depth_of_nesting_overflows_the_stack() {
     assert_eq!(read(100), Ok(()));
     assert!(read(DEPTH).unwrap_err().reason.contains("recursion"));
 }
+
+#[test]
+fn odd_details_are_left_out_and_the_port_stays_readable() {
+    let option = |name: Value| object("ExtraDhcpOpt", json!({"opt_name": name, "opt_value": "v"}));
+    let binding = |status, links: Value| {
+        let profile = json!({"local_link_information": links}).to_string();
+        object("PortBinding", json!({"status": status, "profile": profile}))
+    };
+    let details = port(json!({
+        "project_id": 7, "dns": [], "dhcp_options": [option(json!("mtu")), option(json!(1)), 2],
+        "bindings": [binding("INACTIVE", json!([{"port_id": "old"}])),
+            binding("ACTIVE", json!([{"port_id": 1}, {"port_id": "rep0"}, "x"]))],
+    }))
+    .details
+    .unwrap();
+    assert_eq!((&*details.project_id, &*details.dns_name), ("", ""));
+    assert_eq!(Vec::from_iter(details.dhcp_options.iter().map(|it| &*it.opt_name)), ["mtu"]);
+    assert_eq!(
+        details.local_links,
+        [LocalLink { port_id: Some("rep0".into()), ..Default::default() }]
+    );
+    assert_eq!(port(json!({"dhcp_options": "none"})).details, Some(Box::default()));
+}
+
+#[test]
+fn a_subnets_name_servers_keep_their_order_and_an_odd_one_goes_alone() {
+    let server =
+        |address, order| object("DNSNameServer", json!({"address": address, "order": order}));
+    let data = json!({"id": id(1), "network_id": id(2), "cidr": "10.0.0.0/24", "host_routes": null,
+        "dns_nameservers": [server("1.1.1.1", 2), server("fe80::1%eth0", 1), server("9.9.9.9", 0)]});
+    let Push::Updated(Resource::Subnet(subnet)) = push("Subnet", data) else {
+        panic!("unreadable")
+    };
+    assert_eq!(format!("{:?}", subnet.dns_nameservers), "[9.9.9.9, 1.1.1.1]");
+}

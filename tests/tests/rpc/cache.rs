@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use agent_rpc::cache::Lookup;
+use agent_rpc::cache::{Depth, Lookup, Subject};
 use agent_rpc::notify::{self, Interest, Notification};
 use agent_rpc::plugin::Filter;
-use agent_rpc::resources::{Direction, Membership, QosRule, ResourceType};
+use agent_rpc::resources::{Direction, Membership, QosRule, Resource, ResourceId, ResourceType};
 use agent_rpc::{
     AgentState, Event, Heartbeat, PluginClient, ResourceCache, Subscription, Transport,
 };
@@ -25,8 +25,11 @@ struct Follower {
 
 impl Follower {
     async fn start(transport: &Transport, host: &str) -> Self {
-        let (cache, plugin) =
-            (ResourceCache::new(host).with_qos(), PluginClient::new(transport, host, "test"));
+        Self::feeding(ResourceCache::new(host).with_qos(), transport, host).await
+    }
+
+    async fn feeding(cache: ResourceCache, transport: &Transport, host: &str) -> Self {
+        let plugin = PluginClient::new(transport, host, "test");
         let versions = plugin.discover_versions().await.unwrap();
         let interest = Interest::new(host).resources(versions, cache.resource_types());
         Self { cache, plugin, events: established(notify::subscribe(transport, interest)).await }
@@ -203,5 +206,78 @@ fn a_version_that_was_not_expected_is_subscribed_to_once_it_is_seen() {
         follower.plugin.bulk_pull(&Filter::AddressGroups(vec![typed(group)])).await.unwrap();
         while next(&mut follower.events).await != Event::Established {}
         assert!(proxy.transcript(Way::Out).contains("neutron-vo-AddressGroup-1.9_fanout"));
+    });
+}
+
+#[test]
+fn subnets_and_a_ports_details_are_pulled_pushed_and_compared() {
+    in_cloud(async |cloud| {
+        let agent = Agent::register(cloud).await;
+        let routes = json!([{"destination": "10.9.0.0/16", "nexthop": "10.0.0.9"}]);
+        let network = cloud.network_with(
+            "vxlan",
+            "10.0.0.0/24",
+            json!({"dns_domain": "blue.test.", "mtu": 1400}),
+            json!({"dns_nameservers": ["10.0.0.8", "10.0.0.7"], "host_routes": routes}),
+        );
+        let links = json!([{"port_id": "rep0", "switch_id": "0a:00:00:00:00:01"}]);
+        let port = agent.port(
+            &network,
+            json!({"dns_name": "web", "device_id": "server-1",
+                "extra_dhcp_opts": [{"opt_name": "bootfile-name", "opt_value": "pxe.0"}]}),
+        );
+        cloud.update(
+            "port",
+            id(&port),
+            json!({"binding:profile": {"local_link_information": links}}),
+        );
+        let (port_id, subnet_id) = (typed(port.clone()), typed(network.subnet_id.clone()));
+        let cache = ResourceCache::new(&agent.host).with_subnets().with_port_details();
+        let mut follower = Follower::feeding(cache, &agent.transport, &agent.host).await;
+        follower.cache.watch_port(port_id);
+        follower.until("the port", |cache| cache.is_complete(port_id)).await;
+
+        let found = follower.cache.port(port_id).found().unwrap();
+        assert_eq!((&*found.device_id, &*found.bindings[0].vnic_type), ("server-1", "normal"));
+        let details = found.details.as_ref().unwrap();
+        assert_eq!((&*details.project_id, &*details.dns_name), (cloud.project_id(), "web"));
+        let [option] = &details.dhcp_options[..] else { panic!("{details:?}") };
+        assert_eq!(
+            (&*option.opt_name, &*option.opt_value, option.ip_version),
+            ("bootfile-name", "pxe.0", 4)
+        );
+        assert_eq!(details.local_links[0].port_id.as_deref(), Some("rep0"));
+        let blue = follower.cache.network(found.network_id).found().unwrap();
+        assert_eq!((&*blue.dns_domain, blue.mtu), ("blue.test.", Some(1400)));
+        let subnet = follower.cache.subnet(subnet_id).found().unwrap().clone();
+        assert_eq!(
+            format!("{} {:?} {:?}", subnet.cidr, subnet.gateway_ip, subnet.dns_nameservers),
+            "10.0.0.0/24 Some(10.0.0.1) [10.0.0.8, 10.0.0.7]"
+        );
+        let [route] = subnet.host_routes[..] else { panic!("{subnet:?}") };
+        assert_eq!(format!("{} {}", route.destination, route.nexthop), "10.9.0.0/16 10.0.0.9");
+        let of_network = agent.plugin.bulk_pull(&Filter::NetworkSubnets(vec![blue.id])).await;
+        assert_eq!(of_network.unwrap().items, [Resource::Subnet(subnet.into())]);
+
+        let servers =
+            |cache: &ResourceCache| cache.subnet(subnet_id).found().unwrap().dns_nameservers.len();
+        cloud.update("subnet", &network.subnet_id, json!({"dns_nameservers": ["10.0.0.6"]}));
+        follower.until("the name server", |cache| servers(cache) == 1).await;
+        cloud.update("port", id(&port), json!({"dns_name": "db"}));
+        let is_renamed = |cache: &ResourceCache| {
+            cache.port(port_id).found().unwrap().details.as_ref().unwrap().dns_name == "db"
+        };
+        follower.until("the new name", is_renamed).await;
+
+        // The push of this change is never read.
+        cloud.update("subnet", &network.subnet_id, json!({"dns_nameservers": []}));
+        let comparison = follower.cache.comparison(Depth::Whole);
+        let summary = follower.plugin.compare(&comparison).await.unwrap();
+        follower.cache.apply_comparison(&comparison, &summary);
+        follower.until("the pulls", |_| true).await;
+        assert_eq!(servers(&follower.cache), 0);
+        assert!(
+            follower.cache.take_missed().contains(&Subject::Object(ResourceId::Subnet(subnet_id)))
+        );
     });
 }

@@ -10,7 +10,7 @@ use super::server::*;
 use crate::Error;
 use crate::cache::table::Revised;
 use crate::cache::{Lookup, PullRequest, Pulled, ResourceCache};
-use crate::resources::{Binding, QosRule};
+use crate::resources::{Binding, FixedIp, QosRule};
 
 const PORTS: u32 = 5;
 const GROUPS: u32 = 3;
@@ -38,6 +38,7 @@ fn view(cache: &ResourceCache) -> View {
         view.insert(group(n).to_string(), shown(cache.security_group(group(n))));
         view.insert(address_group(n).to_string(), shown(cache.address_group(address_group(n))));
         view.insert(policy(n).to_string(), shown(cache.qos_policy(policy(n))));
+        view.insert(subnet(n).to_string(), shown(cache.subnet(subnet(n))));
     }
     view
 }
@@ -64,7 +65,7 @@ impl World {
             server.change_port(n, |port| port.security_groups = vec![group(n % 2)]);
         }
         server.pushes.clear();
-        let mut cache = ResourceCache::new(HOST).with_qos();
+        let mut cache = ResourceCache::new(HOST).with_qos().with_subnets();
         cache.watch_port(port(0));
         let (watched, seen) = ([port(0)].into(), view(&cache));
         Self { server, cache, watched, deleted: BTreeSet::new(), pulls: Vec::new(), seen }
@@ -78,7 +79,7 @@ impl World {
         let groups: Vec<SecurityGroupId> =
             (0..GROUPS).filter(|&n| choice >> n & 1 == 1 && exists(n)).map(group).collect();
         let unused = server.ports.values().all(|port| !port.security_groups.contains(&group(g)));
-        match kind % 14 {
+        match kind % 15 {
             0..=4 if self.deleted.contains(&port(p).as_u128()) => {}
             0 | 1 => server.change_port(p, |port| port.security_groups = groups),
             2 => server.change_port(p, |port| {
@@ -87,6 +88,9 @@ impl World {
             3 => server.change_port(p, |port| {
                 port.mac = MacAddr::new([choice as u8; 6]);
                 port.qos_policy_id = (other > 0).then(|| policy(other));
+                // A port may have two addresses in one subnet.
+                let address = |n| FixedIp { subnet_id: subnet(n), ip: [10, 0, 0, 1].into() };
+                port.fixed_ips = [g, other].map(address).into();
             }),
             4 if other == 0 => {
                 self.deleted.insert(port(p).as_u128());
@@ -105,6 +109,11 @@ impl World {
             13 => server.change_addresses(g, |group| {
                 group.revision -= u64::from(choice % 2);
                 group.addresses = vec![format!("10.0.0.{other}/32").parse().unwrap()];
+            }),
+            // Nor need a change of name servers.
+            14 => server.change_subnet(g, |subnet| {
+                subnet.revision -= u64::from(choice % 2);
+                subnet.dns_nameservers = vec![[10, 0, 0, other as u8].into()];
             }),
             _ => {}
         }
@@ -153,6 +162,7 @@ impl World {
         dirty.extend(changes.security_groups.iter().map(ToString::to_string));
         dirty.extend(changes.address_groups.iter().map(ToString::to_string));
         dirty.extend(changes.qos_policies.iter().map(ToString::to_string));
+        dirty.extend(changes.subnets.iter().map(ToString::to_string));
         dirty.extend(changes.members.iter().map(|(group, port)| format!("{group}{port}")));
         let now = view(&self.cache);
         for (key, value) in &now {
@@ -175,7 +185,7 @@ impl World {
         self.server.settle(&mut self.cache);
         self.check_changes();
 
-        let mut fresh = ResourceCache::new(HOST).with_qos();
+        let mut fresh = ResourceCache::new(HOST).with_qos().with_subnets();
         let local = self.cache.ports().filter(|port| port.concerns(HOST)).map(|port| port.id);
         local.chain(self.watched).for_each(|id| fresh.watch_port(id));
         self.server.settle(&mut fresh);

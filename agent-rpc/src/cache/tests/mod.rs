@@ -8,7 +8,7 @@ use self::server::*;
 use super::*;
 use crate::Error;
 use crate::plugin::Filter;
-use crate::resources::{Binding, BindingLevel, PortStatus};
+use crate::resources::{Binding, BindingLevel, FixedIp, PortStatus};
 
 /// Port 0 is here, in group 0, whose one rule admits group 1. Port 1 is elsewhere, in group 1.
 fn cloud() -> Server {
@@ -288,4 +288,42 @@ fn foreign_pushes_leave_nothing_behind_and_interest_that_ends_frees_its_data() {
     assert_eq!((cache.ports().count(), cache.members.len()), (0, 0));
     assert_eq!(cache.network(network(0)), Lookup::Unknown);
     assert_eq!(cache.security_group(group(0)), Lookup::Unknown);
+}
+
+#[test]
+fn subnets_and_details_cost_nothing_unless_they_are_asked_for() {
+    for is_asked in [false, true] {
+        let (mut server, mut cache) = (cloud(), ResourceCache::new(HOST));
+        if is_asked {
+            cache = cache.with_subnets().with_port_details().with_qos();
+        }
+        server.change_subnet(0, |_| {});
+        server.change_port(0, |port| {
+            port.fixed_ips = vec![FixedIp { subnet_id: subnet(0), ip: [10, 0, 0, 1].into() }];
+            port.details = Some(Box::default());
+        });
+        server.pushes.clear();
+        cache.watch_port(port(0));
+        if is_asked {
+            let (request, answer) =
+                until(&server, &mut cache, |it| matches!(it, Filter::Subnets(_)));
+            for _ in 0..3 {
+                cache.next_pulls().into_iter().for_each(|other| server.serve(&mut cache, other));
+            }
+            assert!(!cache.is_complete(port(0)));
+            cache.apply_pull(request, Ok(answer));
+            assert!(cache.is_complete(port(0)));
+        }
+        server.settle(&mut cache);
+        cache.take_changes();
+        assert_eq!(cache.resource_types().contains(&ResourceType::Subnet), is_asked);
+        assert_eq!(cache.subnet(subnet(0)).found().is_some(), is_asked);
+        assert_eq!(cache.port(port(0)).found().unwrap().details.is_some(), is_asked);
+
+        server.change_subnet(0, |subnet| subnet.enable_dhcp = false);
+        server.change_port(0, |port| port.details.as_mut().unwrap().dns_name = "new".into());
+        server.deliver(&mut cache);
+        let changes = cache.take_changes();
+        assert_eq!([changes.ports.len(), changes.subnets.len()], [usize::from(is_asked); 2]);
+    }
 }

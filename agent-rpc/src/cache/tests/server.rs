@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use neutron_types::{
-    AddressGroupId, MacAddr, NetworkId, PortId, QosPolicyId, RuleId, SecurityGroupId,
+    AddressGroupId, MacAddr, NetworkId, PortId, QosPolicyId, RuleId, SecurityGroupId, SubnetId,
 };
 
 use crate::cache::{PullRequest, Pulled, ResourceCache};
@@ -32,6 +32,10 @@ pub(super) fn policy(n: u32) -> QosPolicyId {
     QosPolicyId::from_u128(5 << 64 | u128::from(n))
 }
 
+pub(super) fn subnet(n: u32) -> SubnetId {
+    SubnetId::from_u128(6 << 64 | u128::from(n))
+}
+
 #[derive(Default)]
 pub(super) struct Server {
     pub(super) ports: BTreeMap<PortId, Port>,
@@ -39,6 +43,7 @@ pub(super) struct Server {
     pub(super) groups: BTreeMap<SecurityGroupId, SecurityGroup>,
     pub(super) address_groups: BTreeMap<AddressGroupId, AddressGroup>,
     pub(super) policies: BTreeMap<QosPolicyId, QosPolicy>,
+    pub(super) subnets: BTreeMap<SubnetId, Subnet>,
     /// Sent, and not yet received.
     pub(super) pushes: Vec<Push>,
     rules_made: u128,
@@ -62,6 +67,11 @@ impl Server {
     changer!(change_group, groups, group, SecurityGroup, SecurityGroup::new);
     changer!(change_addresses, address_groups, address_group, AddressGroup, AddressGroup::new);
     changer!(change_policy, policies, policy, QosPolicy, QosPolicy::new);
+    changer!(change_subnet, subnets, subnet, Subnet, |id| Subnet::new(
+        id,
+        network(0),
+        Default::default()
+    ));
 
     pub(super) fn delete_port(&mut self, n: u32) {
         self.ports.remove(&port(n));
@@ -118,6 +128,8 @@ impl Server {
                     |port: &&Port| port.security_groups.iter().any(|id| ids.contains(id));
                 self.ports.values().filter(is_member).cloned().map(wrap_port).collect()
             }
+            Filter::Subnets(ids) => by_id(&self.subnets, ids, |it| Resource::Subnet(it.into())),
+            other => panic!("the cache asked for {other:?}"),
         }
     }
 
