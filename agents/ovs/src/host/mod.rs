@@ -120,10 +120,10 @@ impl Host {
         let changes = self.view.world.take_changes();
         self.firewall.absorb(&self.view.world.cache, &changes);
         self.view.world.peers.expire(now);
+        self.reports.follow_up(&self.view);
         if !self.is_synced {
             return true;
         }
-        self.reports.follow_up(&self.view);
         self.reports.announce_arrivals(&self.view);
         self.view.tracker.has_stale() || self.firewall.is_behind() || self.can_recompute()
     }

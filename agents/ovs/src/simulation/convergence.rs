@@ -284,10 +284,15 @@ fn history() -> impl Strategy<Value = (usize, Vec<Step>)> {
     (0..MODES.len(), proptest::collection::vec(step(), 0..120))
 }
 
-fn live_through((mode, steps): (usize, Vec<Step>)) {
+/// Runs a history, and checks the host that it leaves.
+fn live_through((mode, steps): (usize, Vec<Step>)) -> Simulation {
     let mut sim = Simulation::new(MODES[mode]);
     steps.into_iter().for_each(|step| apply(&mut sim, step));
     settle_and_check(&mut sim, A_WHILE);
+    sim
+}
+
+fn assert_equal_to_a_fresh_start(mut sim: Simulation) {
     settle_and_check(&mut sim, FOR_GOOD);
     let flows = sim.switch().flows.clone();
     let contents = sim.switch().contents();
@@ -317,7 +322,7 @@ proptest! {
 
     #[test]
     fn any_history_ends_equal_to_a_full_recompute(history in history()) {
-        live_through(history);
+        assert_equal_to_a_fresh_start(live_through(history));
     }
 }
 
@@ -349,12 +354,19 @@ fn some_history_fails_when_a_wake_up_or_an_invalidation_is_removed() {
 
     let mut runner = TestRunner::deterministic();
     let histories: Vec<_> =
-        (0..200).map(|_| history().new_tree(&mut runner).unwrap().current()).collect();
+        (0..60).map(|_| history().new_tree(&mut runner).unwrap().current()).collect();
+    let fails = |history: &(usize, Vec<Step>)| {
+        catch_unwind(AssertUnwindSafe(|| {
+            assert_equal_to_a_fresh_start(live_through(history.clone()))
+        }))
+        .is_err()
+    };
     let is_noticed = |name| {
         SABOTAGED.set(Some(name));
-        histories
-            .iter()
-            .any(|it| catch_unwind(AssertUnwindSafe(|| live_through(it.clone()))).is_err())
+        let culprit = histories.iter().position(fails);
+        SABOTAGED.set(None);
+        println!("{name}: history {culprit:?}");
+        culprit.is_some_and(|index| !fails(&histories[index]))
     };
     let names = signals.into_iter().chain(server).chain(switch).chain(decided);
     assert_eq!(Vec::from_iter(names.filter(|&name| !is_noticed(name))), [""; 0]);

@@ -124,7 +124,9 @@ impl World {
         settings.enable_ipset = seed % 4 != 1;
         settings.explicitly_egress_direct = seed % 3 == 1;
         settings.enable_security_group = seed % 32 != 31;
-        let rng = Rng::with_seed(seed);
+        // `scripts/properties` gives every property test a fresh seed through this variable.
+        let fresh = std::env::var("PROPTEST_RNG_SEED").map_or(0, |text| text.parse().unwrap());
+        let rng = Rng::with_seed(seed ^ fresh);
         let (ports, groups, members, address_groups) = Default::default();
         let mut world = Self { rng, settings, ports, groups, members, address_groups };
         PORTS.into_iter().for_each(|end| world.change_port(end));
