@@ -9,8 +9,7 @@ use agent_rpc::resources::{AddressPair, PortStatus};
 use neutron_types::LocalVlan;
 use ovs_lib::ovsdb::{PortSpec, Vlan};
 use proptest::prelude::*;
-use proptest::strategy::ValueTree;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+use proptest::test_runner::{Config, RngSeed};
 
 use super::cloud::{GROUPS, NETWORKS, PARENT, POLICY, SUBPORTS, group_id, host_of, mac, port_id};
 use super::{A_WHILE, FOR_GOOD, SABOTAGED, Simulation};
@@ -230,13 +229,9 @@ fn settle_and_check(sim: &mut Simulation, time: Duration) {
     sim.settle_for(time);
     check_ports(sim);
 
-    let activity = |sim: &Simulation| {
-        let switch = sim.switch();
-        (switch.flow_changes, switch.transactions)
-    };
-    let before = activity(sim);
+    let before = sim.switch().activity();
     sim.round();
-    assert_eq!(activity(sim), before, "a round had work to do that woke nothing");
+    assert_eq!(sim.switch().activity(), before, "a round had work to do that woke nothing");
     assert!(!sim.switch().has_corrected_a_recompute, "a full recompute differed");
 }
 
@@ -280,8 +275,27 @@ const MODES: [&str; 5] = [
     "l2_population = true\nexplicitly_egress_direct = true",
 ];
 
+/// A host at rest that has some of everything.
+fn busy_host() -> Vec<Step> {
+    use Step::*;
+    let mut steps =
+        vec![AddRule(0, 1, Some(0)), SetQosRules(1), ToggleSubport(0), Bind(7, Some(1))];
+    steps.extend([SetGroups(0, 1), SetPolicy(0, true), SetIsRouter(4, true)]);
+    steps.extend([0, 2, 4, PARENT].map(Boot));
+    steps.push(Settle);
+    steps
+}
+
+/// In a long history, some other event usually wakes the loop in time. So half of them are short.
 fn history() -> impl Strategy<Value = (usize, Vec<Step>)> {
-    (0..MODES.len(), proptest::collection::vec(step(), 0..120))
+    let steps = |most| proptest::collection::vec(step(), 0..most);
+    let alone = steps(12).prop_map(|steps| {
+        busy_host()
+            .into_iter()
+            .chain(steps.into_iter().flat_map(|step| [step, Step::Settle]))
+            .collect()
+    });
+    (0..MODES.len(), prop_oneof![steps(120), alone])
 }
 
 /// Runs a history, and checks the host that it leaves.
@@ -326,48 +340,50 @@ proptest! {
     }
 }
 
-/// The first names are signals that wake the loop, and the others are inputs of the decisions.
+/// Each row names a signal that wakes the loop or an input of the decisions, a mode, and what happens
+/// to a busy host. The property above must hold, and must fail without that signal or input.
 #[test]
-fn some_history_fails_when_a_wake_up_or_an_invalidation_is_removed() {
-    let signals = ["the database", "a bridge", "the datapath", "iptables"];
-    let server = [
-        "ports",
-        "networks",
-        "security groups",
-        "QoS policies",
-        "tunnel endpoints",
-        "tunnel registrations",
-        "forwarding entries",
-        "DVR MACs",
-        "trunks",
+fn a_history_fails_when_a_wake_up_or_an_invalidation_is_removed() {
+    use Step::*;
+    let witnesses: [(&str, usize, &[Step]); 24] = [
+        ("the database", 1, &[Plug(0)]),
+        ("a bridge", 1, &[LoseFlows(0)]),
+        ("the datapath", 1, &[Crowd(1)]),
+        ("iptables", 0, &[LoseChains]),
+        ("ports", 1, &[SetAdminState(0, false)]),
+        ("networks", 1, &[Renumber(102)]),
+        ("security groups", 1, &[DeleteRule(0)]),
+        ("QoS policies", 1, &[SetQosRules(2)]),
+        ("tunnel endpoints", 2, &[AddHost(3)]),
+        ("tunnel registrations", 4, &[Bind(0, Some(0)), Restart]),
+        ("forwarding entries", 1, &[Bind(4, Some(2))]),
+        ("DVR MACs", 1, &[AddHost(3)]),
+        ("trunks", 1, &[ToggleSubport(1)]),
+        ("VIFs", 1, &[AlterTag(2)]),
+        ("steering hints", 1, &[AlterHint(0)]),
+        ("unusable VIFs", 1, &[AddStranger(true, None)]),
+        ("foreign ports", 1, &[AddStranger(false, None)]),
+        ("links", 1, &[DeleteLink("int-br-phys")]),
+        ("tunnels", 2, &[AddHost(3)]),
+        ("iptables rules", 0, &[BreakIptables(true), LoseChains, Run(1)]),
+        ("placements", 1, &[SetQosRules(2)]),
+        ("port states", 1, &[SetQosRules(2)]),
+        ("segments", 1, &[Renumber(102)]),
+        ("segments' ports", 1, &[Unplug(0), Settle, Boot(0)]),
     ];
-    let switch = [
-        "VIFs",
-        "steering hints",
-        "unusable VIFs",
-        "foreign ports",
-        "links",
-        "tunnels",
-        "iptables rules",
-    ];
-    let decided = ["placements", "port states", "segments", "segments' ports"];
-
-    let mut runner = TestRunner::deterministic();
-    let histories: Vec<_> =
-        (0..60).map(|_| history().new_tree(&mut runner).unwrap().current()).collect();
-    let fails = |history: &(usize, Vec<Step>)| {
-        catch_unwind(AssertUnwindSafe(|| {
-            assert_equal_to_a_fresh_start(live_through(history.clone()))
-        }))
-        .is_err()
-    };
-    let is_noticed = |name| {
-        SABOTAGED.set(Some(name));
-        let culprit = histories.iter().position(fails);
+    let holds = |sabotage, mode, steps: &[Step]| {
+        let mut sim = live_through((mode, busy_host()));
+        SABOTAGED.set(sabotage);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            steps.iter().for_each(|step| apply(&mut sim, step.clone()));
+            settle_and_check(&mut sim, A_WHILE);
+            assert_equal_to_a_fresh_start(sim);
+        }));
         SABOTAGED.set(None);
-        println!("{name}: history {culprit:?}");
-        culprit.is_some_and(|index| !fails(&histories[index]))
+        outcome.is_ok()
     };
-    let names = signals.into_iter().chain(server).chain(switch).chain(decided);
-    assert_eq!(Vec::from_iter(names.filter(|&name| !is_noticed(name))), [""; 0]);
+    let unnoticed = witnesses.iter().filter(|&&(name, mode, steps)| {
+        !holds(None, mode, steps) || holds(Some(name), mode, steps)
+    });
+    assert_eq!(Vec::from_iter(unnoticed.map(|(name, ..)| *name)), [""; 0]);
 }

@@ -53,7 +53,7 @@ pub(super) struct Switch {
     pub(super) refuses: fn(&Flow) -> bool,
 
     pub(super) flow_changes: usize,
-    pub(super) transactions: usize,
+    transactions: usize,
     pub(super) has_corrected_a_recompute: bool,
     pub(super) sent: Vec<PacketOut>,
 }
@@ -201,6 +201,11 @@ impl Switch {
             format!("{} {:?}", port.name, (port.vlan(), &port.other_config, interface, qos))
         };
         replica.ports().map(describe).collect()
+    }
+
+    /// What the agent has changed so far.
+    pub(super) fn activity(&self) -> (usize, usize, BTreeSet<PortId>) {
+        (self.flow_changes, self.transactions, self.chains.clone())
     }
 
     fn is_failing(&mut self) -> bool {

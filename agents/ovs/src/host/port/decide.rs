@@ -95,9 +95,16 @@ pub(super) fn decide(
         grace_until: (!is_complete && !view.has_passed(deadline)).then_some(deadline),
         qos_policy: match qos_policy.map_or(Lookup::Absent, |id| view.world.qos_policy(id)) {
             Lookup::Unknown => wired.and_then(|old| old.qos_policy.clone()),
-            known => known.found().cloned(),
+            known => known.found().map(without_revision),
         },
     }))
+}
+
+/// A new revision alone is no change to a policy, so a copy of one must not depend on it.
+fn without_revision(policy: &QosPolicy) -> QosPolicy {
+    let mut copy = policy.clone();
+    copy.revision = 0;
+    copy
 }
 
 fn bound_presence(view: &View, record: &Port, history: History) -> Result<Presence, Dead> {
