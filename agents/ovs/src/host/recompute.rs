@@ -52,7 +52,7 @@ impl Host {
             .extend((firewall.policy() != self.policy()).then(|| "the firewall's policy".into()));
         for (id, ledger) in self.ledgers.iter_mut() {
             ledger.take_changes();
-            let diff = FlowDiff::between(&ledgers[id].flows(), ledger.flows());
+            let diff = FlowDiff::between(ledgers[id].flows(), ledger.flows());
             let bridge = &self.view.layout.bridges[id].name;
             differences
                 .extend((!diff.is_empty()).then(|| format!("the flows of {bridge} ({diff})")));
