@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod backoff;
+#[cfg(feature = "process")]
+pub mod daemon;
 mod mac;
 #[cfg(feature = "netlink")]
 pub mod netlink;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::process::Signal;
+use net_support::daemon::Signal;
 use tracing::{debug, info, warn};
 
 use super::arguments::Coverage;

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use net_support::daemon::Signal;
 use neutron_types::NetworkId;
-use rustix::process::Signal;
 use tracing::{debug, info};
 
 use super::{Account, Proxy, config};

@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::process::Signal;
-use rustix::thread::CapabilitySet;
+use net_support::daemon::{CapabilitySet, Signal, installed};
 use tokio::time::{Instant, sleep};
 
-use super::invocation::{installed, is_script};
+use super::invocation::is_script;
 use super::{Invocation, Process};
 use crate::Error;
 use crate::host::{Namespace, files};

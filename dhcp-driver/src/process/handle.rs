@@ -2,25 +2,16 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::io::Errno;
-use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
-};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use net_support::daemon::{self, GRACE, Handle, Signal};
 use tokio::time::{Instant, timeout};
 
 use super::{Invocation, Program};
 use crate::Error;
 use crate::host::{Namespace, NamespaceId, files, on_own_thread};
 
-/// How long a process has to obey SIGTERM, and then SIGKILL.
-const GRACE: Duration = Duration::from_secs(5);
 /// How long to wait for a process to run out of work. A slow disk can hold it for seconds, and
 /// under a flood it never does.
 const BUSY_LIMIT: Duration = Duration::from_secs(5);
@@ -42,28 +33,17 @@ pub(crate) struct Process {
     /// Whether we started it.
     pub(crate) is_ours: bool,
     program: Program,
-    pidfd: AsyncFd<OwnedFd>,
+    handle: Handle,
 }
 
-/// The arguments of `pid`, if it runs `program`. A zombie has none.
 fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
-    let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-    let line = String::from_utf8_lossy(&line);
-    let mut words = line.split('\0').filter(|word| !word.is_empty());
-    let runs_it = Path::new(words.next()?).file_name()? == program.name();
-    runs_it.then(|| words.map(str::to_owned).collect())
+    daemon::arguments(pid, program.name())
 }
 
 /// If a process with this `/proc` status is asleep, a text that changes each time it falls asleep.
 fn sleep_marker(status: &str) -> Option<&str> {
     let count = status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"));
     status.contains("\nState:\tS").then(|| count.unwrap_or_default())
-}
-
-#[expect(unsafe_code, reason = "tokio has no safe way to wait on a descriptor of this kind")]
-fn register(pidfd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
-    Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
 }
 
 impl Process {
@@ -74,12 +54,7 @@ impl Process {
         wanted: impl Fn(&[String]) -> bool,
     ) -> Result<Option<Self>, Error> {
         let failed = |cause: io::Error| Error::kernel("inspect process", pid, cause);
-        let pidfd = match Pid::from_raw(pid.max(0)).map(|it| pidfd_open(it, PidfdFlags::empty())) {
-            Some(Ok(pidfd)) => pidfd,
-            // The last two are for the id of a thread.
-            None | Some(Err(Errno::SRCH | Errno::INVAL | Errno::NOENT)) => return Ok(None),
-            Some(Err(cause)) => return Err(failed(cause.into())),
-        };
+        let Some(handle) = Handle::open(pid).map_err(failed)? else { return Ok(None) };
         if !arguments(pid, program).is_some_and(|args| wanted(&args)) {
             return Ok(None);
         }
@@ -88,9 +63,8 @@ impl Process {
             Err(_) if arguments(pid, program).is_none() => return Ok(None),
             Err(cause) => return Err(failed(cause)),
         };
-        let pidfd = register(pidfd).map_err(failed)?;
         // If the process still lives, its pid was not reused, and so the files above described it.
-        Ok(Some(Self { pid, namespace, is_ours: false, program, pidfd }).filter(Self::is_alive))
+        Ok(Some(Self { pid, namespace, is_ours: false, program, handle }).filter(Self::is_alive))
     }
 
     /// The process that a pid file names, if it is `program` at work on `own_file`.
@@ -131,12 +105,11 @@ impl Process {
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        let mut exit = [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
-        poll(&mut exit, PollTimeout::ZERO) != Ok(1)
+        self.handle.is_alive()
     }
 
     pub(super) async fn exited(&self) {
-        let _ = self.pidfd.readable().await;
+        self.handle.exited().await;
     }
 
     fn detail(&self, name: &str) -> String {
@@ -222,7 +195,9 @@ impl Process {
                     if signal == Signal::HUP { "HUP".into() } else { signal.as_raw().to_string() };
                 Invocation::new(script, [signal, self.pid.to_string()]).run(namespace).await
             }
-            None => pidfd_send_signal(&self.pidfd, signal)
+            None => self
+                .handle
+                .signal(signal)
                 .map_err(|cause| Error::kernel("signal", format!("{name} {}", self.pid), cause)),
         };
         if self.is_alive() { sent } else { Ok(()) }
@@ -242,13 +217,5 @@ impl Process {
             }
         }
         Err(Error::process(self.program.name(), format!("{} does not stop", self.pid)))
-    }
-}
-
-impl Drop for Process {
-    /// Where we are a container's first process, daemons become our children and need reaping.
-    fn drop(&mut self) {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
-        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
     }
 }

@@ -1,14 +1,12 @@
 //! One run of a program, to its end.
 
-use std::env;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use net_support::daemon::{CapabilitySet, confined};
 use net_support::process::{Finished, Limits, Running};
-use rustix::thread::{CapabilitySet, configure_capability_in_ambient_set};
-use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
@@ -17,27 +15,11 @@ use crate::host::{Namespace, on_own_thread};
 /// The deadline is long enough for a wrapper to start a container.
 const LIMITS: Limits = Limits { deadline: Duration::from_secs(60), stdout: None, stderr: 1024 };
 
-/// These directories are searched after `PATH`, since an unprivileged user's tends to lack them.
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin";
-
 /// How Docker and Podman exit when they cannot make a container. A wrapper gives each side
 /// container its namespace's name, which the engine frees some time after the last one has ended.
 const NO_CONTAINER: i32 = 125;
 const NAME_FREED_WITHIN: Duration = Duration::from_secs(10);
 const ENGINE_PAUSE: Duration = Duration::from_millis(200);
-
-fn search_path() -> String {
-    match env::var("PATH") {
-        Ok(path) if !path.is_empty() => format!("{path}:{SYSTEM_PATH}"),
-        _ => SYSTEM_PATH.into(),
-    }
-}
-
-/// The files that have a program's name, led by the one that would be run.
-pub(super) fn installed(program: impl AsRef<Path>) -> Vec<PathBuf> {
-    let files = env::split_paths(&search_path()).map(|dir| dir.join(&program)).collect::<Vec<_>>();
-    files.into_iter().filter(|it| it.is_file()).collect()
-}
 
 pub(super) fn is_script(path: &Path) -> bool {
     let mut magic = [0; 2];
@@ -52,7 +34,7 @@ pub(crate) struct Invocation {
     args: Vec<String>,
     env: Vec<(&'static str, String)>,
     input: String,
-    withheld: CapabilitySet,
+    capabilities: CapabilitySet,
 }
 
 impl Invocation {
@@ -62,7 +44,7 @@ impl Invocation {
     ) -> Self {
         let (program, args) = (program.into(), args.into_iter().map(Into::into).collect());
         let (env, input) = Default::default();
-        Self { program, args, env, input, withheld: CapabilitySet::empty() }
+        Self { program, args, env, input, capabilities: CapabilitySet::all() }
     }
 
     pub(crate) fn input(self, input: String) -> Self {
@@ -76,7 +58,7 @@ impl Invocation {
 
     /// Passes on none of our ambient capabilities but these.
     pub(super) fn inheriting(self, capabilities: CapabilitySet) -> Self {
-        Self { withheld: CapabilitySet::all() - capabilities, ..self }
+        Self { capabilities, ..self }
     }
 
     /// Runs the program. If it fails, the error has the start of its standard error.
@@ -110,20 +92,8 @@ impl Invocation {
 
     /// Lowers the calling thread's capabilities, so it needs a thread of its own.
     fn spawn(&self) -> io::Result<Running> {
-        for capability in self.withheld.iter() {
-            // This fails only for a capability that the kernel does not know.
-            let _ = configure_capability_in_ambient_set(capability, false);
-        }
-        let found = installed(&self.program).into_iter().next();
-        let mut command = Command::new(found.ok_or(io::ErrorKind::NotFound)?);
-        command
-            .arg0(&self.program)
-            .args(&self.args)
-            .env_clear()
-            .env("PATH", search_path())
-            .envs(self.env.iter().cloned())
-            .current_dir(Path::new("/"))
-            .process_group(0);
+        let mut command = confined(&self.program, self.capabilities)?;
+        command.args(&self.args).envs(self.env.iter().cloned());
         Running::start(&mut command, self.input.as_bytes(), LIMITS)
     }
 }

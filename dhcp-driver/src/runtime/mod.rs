@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use net_support::daemon::Signal;
 use neutron_types::NetworkId;
-use rustix::process::Signal;
 use tracing::{info, warn};
 
 pub(crate) use self::directories::Directories;

@@ -54,6 +54,12 @@ pub struct Link {
     pub mac: Option<MacAddr>,
     /// Whether the device is one end of a veth pair.
     pub is_veth: bool,
+    /// The index of the bridge or bond that the device is a port of.
+    pub master: Option<u32>,
+    /// The index of the device that it is stacked on, as a VLAN device is. A veth has its peer here.
+    pub parent: Option<u32>,
+    /// What its driver calls its port on an embedded switch, such as `p0` or `pf0vf1`.
+    pub port_name: Option<String>,
     mtu: u32,
     up: bool,
 }
@@ -289,6 +295,9 @@ fn read_link(message: Message) -> Option<Link> {
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(MacAddr::new),
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Controller(index) => link.master = Some(index),
+            LinkAttribute::Link(index) => link.parent = Some(index),
+            LinkAttribute::PhysPortName(name) => link.port_name = Some(name),
             LinkAttribute::LinkInfo(info) => {
                 link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
             }
