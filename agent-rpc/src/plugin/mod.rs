@@ -121,6 +121,12 @@ impl PluginClient {
         self.ports(&json!({"binding:host_id": [*self.host]})).await
     }
 
+    /// The ports that are bound to this host with a vnic type, such as `smart-nic`.
+    pub async fn ports_by_vnic_type(&self, vnic_type: &str) -> Result<Listing<api::Port>, Error> {
+        let args = json!({"vnic_type": vnic_type, "host": *self.host});
+        self.call(7, "get_ports_by_vnic_type_and_host", args).await
+    }
+
     /// The ports that match filters, which map a field of the REST API to a list of values.
     pub async fn ports(&self, filters: &Value) -> Result<Listing<api::Port>, Error> {
         self.call(0, "get_ports", json!({"filters": filters})).await

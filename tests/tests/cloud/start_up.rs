@@ -15,7 +15,6 @@ fn what_is_not_built_is_refused_by_name() {
     for (section, option, value, name) in [
         ("securitygroup", "firewall_driver", "vendor.firewall.Driver", "vendor.firewall.Driver"),
         ("agent", "extensions", "sfc", "sfc"),
-        ("agent", "baremetal_smartnic", "true", "baremetal_smartnic"),
         ("agent", "tunnel_types", "vxlan,stt", "stt"),
     ] {
         host.start_agent(Agent::Ovs, &Ini::new().set(section, option, value));

@@ -125,8 +125,7 @@ fn it_names_what_upstreams_agent_treats_otherwise() {
 
     let (code, findings) = check(&firewall(""));
     assert!(code == 1 && mentions(&findings["problems"], "filters off 2 ports"), "{findings:#}");
-    let refused =
-        options.set("agent", "extensions", "sfc,taas").set("agent", "baremetal_smartnic", true);
+    let refused = options.set("agent", "extensions", "sfc,taas").set("agent", "dscp", 64);
     assert_eq!(check(&refused).1["problems"].as_array().unwrap().len(), 3);
 }
 

@@ -67,12 +67,14 @@ pub(crate) enum Role {
     Tunnel,
     /// The bridge of this physical network.
     Physical(String),
+    /// An extension's own bridge, which carries no network.
+    Extension,
 }
 
 impl Role {
     pub(crate) fn uplink(&self) -> Option<Uplink> {
         match self {
-            Self::Integration => None,
+            Self::Integration | Self::Extension => None,
             Self::Tunnel => Some(Uplink::Tunnel),
             Self::Physical(_) => Some(Uplink::Physical),
         }
@@ -86,6 +88,7 @@ impl Role {
                 .excluding(tun::UNICAST, tun::LEARNED_PRIORITY)
                 .narrowing(tun::UNICAST, tunnel::unlearned()),
             Self::Physical(_) => Scope::tables(phys::OWNED.iter().copied()),
+            Self::Extension => Scope::all(),
         }
     }
 
@@ -96,7 +99,7 @@ impl Role {
         match self {
             Self::Integration => int::settings(addresses),
             Self::Tunnel => tun::settings(addresses),
-            Self::Physical(_) => Vec::new(),
+            Self::Physical(_) | Self::Extension => Vec::new(),
         }
     }
 }
@@ -170,7 +173,11 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn read(config: &Config, options: &AgentOptions) -> Result<Self, ConfigError> {
+    pub(super) fn read(
+        config: &Config,
+        options: &AgentOptions,
+        extension_bridges: &[&str],
+    ) -> Result<Self, ConfigError> {
         let ovsdb: OvsdbOptions = config.read()?;
         let mut bridges = Vec::<ManagedBridge>::new();
         let mut add = |option, name: &str, role, link| {
@@ -197,10 +204,23 @@ impl Layout {
             true => LinkKind::Veth { mtu: options.veth_mtu },
             false => LinkKind::Patch,
         };
-        for (network, bridge) in &options.bridge_mappings {
+        let link = |bridge: &str, kind| {
             let inner = names::link_end(names::INTEGRATION_END, bridge);
-            let link = Link { inner, outer: names::link_end(names::PHYSICAL_END, bridge), kind };
-            add("bridge_mappings", bridge, Role::Physical(network.clone()), Some(link))?;
+            Some(Link { inner, outer: names::link_end(names::PHYSICAL_END, bridge), kind })
+        };
+        for (network, bridge) in &options.bridge_mappings {
+            // Neutron's agent takes an extension's bridge for a physical one, so files may map it.
+            if !extension_bridges.contains(&bridge.as_str()) {
+                add(
+                    "bridge_mappings",
+                    bridge,
+                    Role::Physical(network.clone()),
+                    link(bridge, kind),
+                )?;
+            }
+        }
+        for bridge in extension_bridges {
+            add("bridge_mappings", bridge, Role::Extension, link(bridge, LinkKind::Patch))?;
         }
 
         Ok(Self {

@@ -68,6 +68,7 @@ pub struct Settings {
     pub(crate) is_unfiltered_by_default: bool,
     pub(crate) extensions: Vec<Arc<dyn Extension>>,
     pub(crate) trunk_enabled: bool,
+    pub(crate) baremetal_smartnic: bool,
     pub(crate) drop_flows_on_start: bool,
 
     pub(crate) minimize_polling: bool,
@@ -93,8 +94,9 @@ impl Settings {
         let shared = [common.as_ref().err(), broker.as_ref().err(), ovsdb.as_ref().err()];
         let own = options.and_then(|options| {
             let chosen = choose_extensions(config, &options.extensions, &extensions);
+            let bridges: Vec<_> = chosen.iter().flatten().filter_map(|it| it.bridge()).collect();
             let (layout, firewall) =
-                (Layout::read(config, &options), read_firewall(config, &options));
+                (Layout::read(config, &options, &bridges), read_firewall(config, &options));
             ConfigError::all([
                 chosen.as_ref().err(),
                 layout.as_ref().err(),
@@ -119,7 +121,7 @@ impl Settings {
             ("extensions", json!(options.extensions)),
             ("ovs_hybrid_plug", json!(firewall.driver == Driver::Hybrid)),
             ("in_distributed_mode", json!(false)),
-            ("baremetal_smartnic", json!(false)),
+            ("baremetal_smartnic", json!(options.baremetal_smartnic)),
             ("log_agent_heartbeats", json!(common.log_agent_heartbeats)),
         ];
         configurations.extend(fields.map(|(name, value)| (name.into(), value)));
@@ -142,6 +144,7 @@ impl Settings {
                 && options.firewall_driver.is_none(),
             extensions,
             trunk_enabled: options.trunk_enabled,
+            baremetal_smartnic: options.baremetal_smartnic,
             drop_flows_on_start: options.drop_flows_on_start,
             minimize_polling: options.minimize_polling,
             polling_interval: options.polling_interval,

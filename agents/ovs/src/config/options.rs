@@ -35,12 +35,6 @@ const fn count() -> usize {
 /// The agent's name and options, for [`agent_runtime::run`].
 pub const PROGRAM: Program = Program::new("neutron-openvswitch-agent", &[OPTIONS])
     .with_unsupported(&[
-        Unsupported::refused_if(
-            "agent",
-            "baremetal_smartnic",
-            true,
-            "smart NIC ports are not supported",
-        ),
         Unsupported::ignored("ovs", "enable_tunneling", "tunnel_types turns tunnels on"),
         Unsupported::ignored("agent", "prevent_arp_spoofing", "each port's port security decides"),
     ]);
@@ -110,6 +104,8 @@ agent_runtime::options! {
             enable_distributed_routing: bool = false,
             /// The extensions to run. `qos` is built in.
             extensions: Vec<String>,
+            /// Run on a smart NIC, and plug the representors of the bare-metal ports that are bound to it.
+            baremetal_smartnic: bool = false,
             /// Send a port's unicast straight to its destination or uplink, never flooding it.
             explicitly_egress_direct: bool = false,
             /// Delete every flow at start. It cuts traffic until the first sync.

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use agent_pipeline::names;
+use neutron_types::LocalVlan;
 use ovs_lib::ovsdb::{Batch, PortSpec, Replica, Vlan};
 use tracing::{info, warn};
 
 use super::topology::{Peer, Topology, bridge_row, has_peer, link_end, stray_links, tunnel_ports};
-use crate::config::{BridgeId, Layout, LinkKind};
+use crate::config::{BridgeId, Layout, LinkKind, Role};
 
 /// The peer of a patch port that must not carry anything yet.
 const NO_PEER: &str = "nonexistent-peer";
@@ -92,7 +93,14 @@ impl Planner<'_> {
                 }
                 LinkKind::Patch => PortSpec::patch(name, NO_PEER),
             };
-            if bridge == BridgeId::INTEGRATION {
+            let mut vlan = Vlan::default();
+            if bridge == BridgeId::INTEGRATION
+                && self.layout.bridges[outer_bridge].role == Role::Extension
+            {
+                // Only the extension's flows may send there. Ordinary switching would flood every
+                // VLAN to it, and the untagged frames of a VIF that the agent has yet to see.
+                vlan = Vlan::trunk_only(LocalVlan::DEAD_TAG);
+            } else if bridge == BridgeId::INTEGRATION {
                 let igmp = self.layout.igmp;
                 let floods = igmp.floods_uplinks(bridge_row(self.replica, self.layout, bridge));
                 spec = spec
@@ -100,7 +108,7 @@ impl Planner<'_> {
                     .other_config("mcast-snooping-flood-reports", igmp.flood_reports.to_string());
             }
             let is_final = is_joined || link.kind != LinkKind::Patch;
-            self.ensure(bridge, spec.vlan(Vlan::default()), is_final);
+            self.ensure(bridge, spec.vlan(vlan), is_final);
         }
     }
 

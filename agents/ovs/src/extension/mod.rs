@@ -50,9 +50,21 @@ pub trait Extension: Debug + Send + Sync {
     }
 
     /// The integration bridge's tables that it uses, beyond the agent's. The agent then owns every
-    /// flow in them.
+    /// flow in them, but for those that a `learn` action of a plan has put there.
     fn tables(&self) -> &[TableId] {
         &[]
+    }
+
+    /// The name of a bridge of its own. The agent makes that bridge, owns every flow on it, and
+    /// patches it to the integration bridge. Nothing crosses the patch but what the extension's
+    /// flows send and take. See [`View::own_bridge`].
+    fn bridge(&self) -> Option<&str> {
+        None
+    }
+
+    /// Whether it reads [`Port::details`]. The agent keeps those only if an extension does.
+    fn needs_port_details(&self) -> bool {
+        false
     }
 
     /// Whether it enforces QoS policies. The agent then fetches those, and applies [`Plan::shaping`].
@@ -90,6 +102,16 @@ pub struct WiredPort<'a> {
     pub is_on_several_hosts: bool,
 }
 
+/// An extension's [own bridge](Extension::bridge), once its patch is in place.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct OwnBridge {
+    pub(crate) id: BridgeId,
+    /// The patch's end on the integration bridge.
+    pub inner: OfPort,
+    /// Its end on this bridge.
+    pub outer: OfPort,
+}
+
 /// What one feature wants for one port, one segment or the host.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -110,6 +132,15 @@ impl Plan {
     /// The plan that has just these flows.
     pub fn of(flows: impl IntoIterator<Item = Flow>) -> Self {
         Self { flows: flows.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Adds flows on the extension's own bridge. They can use no meter.
+    pub fn add_own(&mut self, bridge: OwnBridge, flows: impl IntoIterator<Item = Flow>) {
+        self.add_to(bridge.id, flows);
+    }
+
+    pub(crate) fn all_flows(&self) -> impl Iterator<Item = &Flow> {
+        self.flows.iter().chain(self.other_flows.iter().map(|(_, flow)| flow))
     }
 
     pub(crate) fn has_meter(&self, id: MeterId) -> bool {

@@ -1,9 +1,13 @@
 //! The features. Each is one folder, and one line in a list below.
 
+mod arp;
 mod direct;
 pub(crate) mod dvr;
 mod gate;
+mod local_ip;
+mod metadata_path;
 mod qos;
+mod smartnic;
 pub(crate) mod trunks;
 
 use std::sync::Arc;
@@ -22,12 +26,15 @@ pub(crate) const BUILT_IN: &[(&str, Start)] = &[
     ("direct", direct::start),
     ("dvr", dvr::start),
     ("trunks", trunks::start),
+    ("smartnic", smartnic::start),
 ];
 
 /// Those that `[agent] extensions` can turn on.
 #[rustfmt::skip]
 pub(crate) const EXTENSIONS: &[Offer] = &[
     qos::OFFER,
+    local_ip::OFFER,
+    metadata_path::OFFER,
 ];
 
 /// An extension that the agent has, before its options are read.

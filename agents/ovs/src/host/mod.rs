@@ -44,7 +44,7 @@ pub use self::input::Input;
 use self::input::Inputs;
 pub(crate) use self::inspect::{Fetched, Unknowns};
 use self::port::Placer;
-pub(crate) use self::port::{Dead, Path, PortState, Protection, is_bound_to};
+pub(crate) use self::port::{Dead, Path, PortState, Protection, has_linux_bridge, is_bound_to};
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};

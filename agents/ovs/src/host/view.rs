@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use agent_pipeline::firewall::Driver;
 use agent_pipeline::names;
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::{Network, Port, SecurityGroup};
@@ -16,9 +17,9 @@ use super::tracker::Tracker;
 use super::vifs::Vifs;
 use super::vlans::Vlans;
 use super::world::World;
-use crate::config::{Layout, PerBridge, Settings};
+use crate::config::{Layout, PerBridge, Role, Settings};
 use crate::database::{Ends, Peer, Topology};
-use crate::extension::WiredPort;
+use crate::extension::{OwnBridge, WiredPort};
 
 /// What the agent knows of the server, the switch and its ports.
 ///
@@ -28,6 +29,7 @@ pub struct View {
     pub(super) tracker: Tracker,
     pub(super) host: String,
     pub(super) layout: Layout,
+    firewall_driver: Driver,
 
     pub(super) world: World,
 
@@ -47,6 +49,10 @@ impl View {
             tracker: tracker.clone(),
             host: settings.host.clone(),
             layout: settings.layout.clone(),
+            firewall_driver: match settings.firewall.enable_security_group {
+                true => settings.firewall.driver,
+                false => Driver::Noop,
+            },
             world: World::new(settings, tracker),
             vifs: Vifs::new(tracker),
             links: Input::new(tracker.source("links"), no_links),
@@ -127,6 +133,20 @@ impl View {
         self.vifs.plug(port).filter(|plug| !plug.is_ancillary).map(|plug| &plug.vif)
     }
 
+    /// Every port that has a VIF on the integration bridge, in the order of their ids.
+    pub fn vifs(&self) -> impl Iterator<Item = (PortId, &Vif)> {
+        let plugs = self.vifs.plugs().iter();
+        plugs.filter(|(_, plug)| !plug.is_ancillary).map(|(&id, plug)| (id, &plug.vif))
+    }
+
+    /// The [bridge](crate::extension::Extension::bridge) that an extension has by this name.
+    pub fn own_bridge(&self, name: &str) -> Option<OwnBridge> {
+        let mut bridges = self.layout.bridges.iter();
+        let (id, _) = bridges.find(|(_, it)| it.role == Role::Extension && it.name == name)?;
+        let ends = self.links()[id];
+        Some(OwnBridge { id, inner: ends.inner?, outer: ends.outer? })
+    }
+
     pub(crate) fn state(&self, port: PortId) -> Option<&PortState> {
         self.ports.get(port)
     }
@@ -134,6 +154,11 @@ impl View {
     /// The OpenFlow ports of the VIFs that can never be wired.
     pub(crate) fn unusable_vifs(&self) -> BTreeSet<OfPort> {
         self.vifs.unusable().iter().filter_map(|vif| vif.ofport).collect()
+    }
+
+    /// The driver that applies security groups.
+    pub(crate) fn firewall_driver(&self) -> Driver {
+        self.firewall_driver
     }
 
     pub(crate) fn layout(&self) -> &Layout {

@@ -46,8 +46,10 @@ impl Contained {
     fn checked(&self, plan: impl FnOnce() -> Result<Plan, Failure>) -> Result<Plan, Failure> {
         // A plan is given nothing that it could leave half changed.
         let plan = catch_unwind(AssertUnwindSafe(plan)).map_err(|_| "it panicked")??;
-        for flow in &plan.flows {
+        for flow in plan.all_flows() {
             flow.check().map_err(|invalid| format!("{invalid}, in {flow}"))?;
+        }
+        for flow in &plan.flows {
             let table = flow.key.table;
             if !int::OWNED.contains(&table) && !self.extension.tables().contains(&table) {
                 return Err(format!("it does not declare the table of {flow}").into());

@@ -118,7 +118,7 @@ impl Verdicts {
     ) -> bool {
         let is_guilty = |plan: &Plan| match culprit {
             Culprit::Flow(bad) => {
-                plan.flows.iter().any(|it| it.key == bad.key && it.actions == bad.actions)
+                plan.all_flows().any(|it| it.key == bad.key && it.actions == bad.actions)
             }
             Culprit::Meter(meter) => plan.has_meter(*meter),
             _ => false,

@@ -30,6 +30,10 @@ pub(super) fn write(view: &View, ledgers: &mut PerBridge<Ledger>) {
                     .extend(ends.outer.iter().flat_map(|&end| physical::link(end, layout.routing)));
                 physical::base()
             }
+            Role::Extension => {
+                physical_links.extend(ends.inner);
+                Vec::new()
+            }
         };
         ledgers[id].set(Owner::Base, base);
         ledgers[id].set(Owner::Links, entries);

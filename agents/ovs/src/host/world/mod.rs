@@ -33,6 +33,10 @@ impl World {
         if settings.extensions.iter().any(|extension| extension.enforces_qos()) {
             cache = cache.with_qos();
         }
+        let needs_details = settings.extensions.iter().any(|it| it.needs_port_details());
+        if needs_details || settings.baremetal_smartnic {
+            cache = cache.with_port_details();
+        }
         if settings.firewall.driver == Driver::Noop || !settings.firewall.enable_security_group {
             cache = cache.without_security_groups();
         }

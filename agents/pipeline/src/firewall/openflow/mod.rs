@@ -26,6 +26,7 @@ use ovs_lib::flow::{Action, Field, Flow, OfPort};
 use self::egress::Source;
 use self::index::Index;
 use self::switching::Segment;
+pub use self::verdict::before_delivery;
 use super::policy::Outline;
 use super::port::Address;
 use super::{Changes, Driver, Family, FilteredPort, Policy, Remote, Settings};

@@ -184,7 +184,11 @@ pub(super) enum Stage {
 
 impl Stage {
     pub(super) fn matches(self) -> Match {
-        Match::new().bits(STAGE, self as u8)
+        self.among(Match::new())
+    }
+
+    pub(super) fn among(self, packets: Match) -> Match {
+        packets.bits(STAGE, self as u8)
     }
 
     /// Runs this stage in `table`.

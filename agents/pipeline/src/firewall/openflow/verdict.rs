@@ -35,6 +35,24 @@ pub(super) fn record() -> [Action; 2] {
     Stage::Record.run(int::EGRESS_HOOK)
 }
 
+/// A flow that changes the `packets` that every filter has passed, just before they are sent on.
+///
+/// `unmark` must keep a packet from matching again. A packet that is copied to several ports is left
+/// as it is, since the next port's filter has yet to see it.
+pub fn before_delivery(
+    packets: Match,
+    unmark: Action,
+    changes: impl IntoIterator<Item = Action>,
+) -> Flow {
+    let actions = [unmark, Action::resubmit(int::EGRESS_HOOK)].into_iter().chain(changes);
+    Flow::new(
+        int::EGRESS_HOOK,
+        EXCEPTION + 10,
+        Stage::Record.among(packets).unless(COPIED),
+        actions,
+    )
+}
+
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let mut flows = arriving(settings);
     for direction in Direction::BOTH {

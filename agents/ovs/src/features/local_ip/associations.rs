@@ -1,0 +1,119 @@
+//! The associations of this host's ports, as the server last gave them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use agent_rpc::PluginClient;
+use agent_rpc::plugin::Filter;
+use agent_rpc::resources::{LocalIpAssociation, Push, Resource, ResourceId};
+use neutron_types::PortId;
+
+use crate::extension::{Fetch, Input, Rpc, View};
+
+/// After so many failed pulls the first sync goes ahead, since wiring matters more than local IPs.
+const ATTEMPTS_AT_START: u32 = 5;
+
+#[derive(Debug)]
+pub(super) struct Associations {
+    by_port: Input<BTreeMap<PortId, Vec<LocalIpAssociation>>>,
+    /// The ports that have a VIF.
+    ports: BTreeSet<PortId>,
+    fetch: Fetch,
+    attempts_left: u32,
+}
+
+/// Pulls the associations of these ports.
+#[derive(Debug)]
+pub(super) struct Pull(Vec<PortId>);
+
+impl Associations {
+    pub(super) fn new(view: &View) -> Self {
+        Self {
+            by_port: view.input("local IPs", BTreeMap::new()),
+            ports: BTreeSet::new(),
+            fetch: Fetch::default(),
+            attempts_left: ATTEMPTS_AT_START,
+        }
+    }
+
+    pub(super) fn of(&self, port: PortId) -> &[LocalIpAssociation] {
+        self.by_port.get().get(&port).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn follow(&mut self, ports: BTreeSet<PortId>) {
+        if !ports.is_subset(&self.ports) {
+            self.fetch.outdate();
+        }
+        self.ports = ports;
+    }
+
+    /// Pushes carry no revision and can overtake each other, so one only says to pull again.
+    pub(super) fn notify(&mut self, push: &Push) {
+        let port = match push {
+            Push::Updated(Resource::LocalIpAssociation(it)) => it.fixed_port_id,
+            Push::Deleted(ResourceId::LocalIpAssociation(_, port))
+            | Push::Unreadable(ResourceId::LocalIpAssociation(_, port)) => *port,
+            _ => return,
+        };
+        if self.ports.contains(&port) {
+            self.fetch.outdate();
+        }
+    }
+
+    pub(super) fn refresh(&mut self) {
+        self.fetch.restart();
+    }
+
+    pub(super) fn next_pull(&mut self, now: Instant) -> Option<Pull> {
+        let is_due = !self.ports.is_empty() && self.fetch.start(now);
+        is_due.then(|| Pull(self.ports.iter().copied().collect()))
+    }
+
+    pub(super) fn finish(&mut self, pulled: Option<Vec<LocalIpAssociation>>, now: Instant) {
+        let Some(mut pulled) = pulled else {
+            self.attempts_left = self.attempts_left.saturating_sub(1);
+            return self.fetch.failed(now);
+        };
+        self.attempts_left = 0;
+        self.fetch.succeeded();
+        pulled.sort_by_key(|it| it.local_ip.id);
+        let mut by_port = BTreeMap::<_, Vec<_>>::new();
+        pulled.into_iter().for_each(|it| by_port.entry(it.fixed_port_id).or_default().push(it));
+        self.by_port.set(by_port);
+    }
+
+    pub(super) fn retry_at(&self, now: Instant) -> Option<Instant> {
+        self.fetch.retry_at(now)
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.ports.is_empty() || self.attempts_left == 0
+    }
+}
+
+impl Rpc for Pull {
+    type Output = Vec<LocalIpAssociation>;
+
+    const KIND: &'static str = "local_ip";
+
+    fn purpose(&self) -> String {
+        "pull the associations of local IPs".into()
+    }
+
+    async fn call(&self, server: &PluginClient) -> Result<Self::Output, agent_rpc::Error> {
+        let pulled = server.bulk_pull(&Filter::LocalIpAssociations(self.0.clone())).await?;
+        let association = |resource| match resource {
+            Resource::LocalIpAssociation(it) => Some(*it),
+            _ => None,
+        };
+        Ok(pulled.items.into_iter().filter_map(association).collect())
+    }
+
+    async fn dry_run(
+        &self,
+        server: &PluginClient,
+        _: &str,
+    ) -> Result<Option<Self::Output>, agent_rpc::Error> {
+        self.call(server).await.map(Some)
+    }
+}

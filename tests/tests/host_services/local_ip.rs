@@ -1,0 +1,214 @@
+//! `local_ip`, with conntrack and with learned flows.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use neutron_lab::{Agent, Cloud, Host, Ini, Network, Signal, Vm, eventually, id, stretched};
+use serde_json::{Value, json};
+
+use crate::{AGENT, CIDR, options, restart_changes_no_flow};
+
+const PORT: u16 = 7000;
+
+/// Has a guest answer each datagram with its port's id, padded to the datagram's size, and each
+/// connection with that id.
+fn serve(vm: &Vm) {
+    let any = ("0.0.0.0", PORT);
+    let (udp, tcp) =
+        vm.netns().enter(|| (UdpSocket::bind(any).unwrap(), TcpListener::bind(any).unwrap()));
+    let [name, same] = [(); 2].map(|()| vm.id().to_owned());
+    std::thread::spawn(move || {
+        while let Ok((size, peer)) = udp.recv_from(&mut [0; 4096]) {
+            // The userspace datapath takes two bytes of a later fragment for a checksum to adjust,
+            // unless they are zero.
+            let _ = udp.send_to(format!("{name:\0<size$}").as_bytes(), peer);
+        }
+    });
+    std::thread::spawn(move || {
+        tcp.incoming().flatten().for_each(|mut it| _ = it.write_all(same.as_bytes()))
+    });
+}
+
+fn patience() -> Duration {
+    stretched(Duration::from_millis(500))
+}
+
+/// Who answers a datagram. A connected socket takes a reply only from the address that it sent to.
+fn by_udp(client: &Vm, address: IpAddr, size: usize) -> Option<String> {
+    let socket = client.netns().enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    socket.connect((address, PORT)).unwrap();
+    socket.set_read_timeout(Some(patience())).unwrap();
+    let mut reply = vec![0; size.max(36)];
+    socket.send(&vec![0; size]).and_then(|_| socket.recv(&mut reply)).ok()?;
+    Some(String::from_utf8(reply).ok()?.trim_matches('\0').into())
+}
+
+fn by_tcp(client: &Vm, address: IpAddr) -> Option<String> {
+    let connect = || TcpStream::connect_timeout(&(address, PORT).into(), patience());
+    let (mut stream, mut reply) = (client.netns().enter(connect).ok()?, String::new());
+    stream.set_read_timeout(Some(patience())).unwrap();
+    stream.read_to_string(&mut reply).ok().map(|_| reply)
+}
+
+#[track_caller]
+fn wait_answer(client: &Vm, address: IpAddr, server: &Vm) {
+    let is_server = |answer: Option<String>| answer.as_deref() == Some(server.id());
+    eventually(&format!("{} to answer UDP for {address}", server.ip()), || {
+        is_server(by_udp(client, address, 1))
+    });
+    eventually(&format!("{} to answer TCP for {address}", server.ip()), || {
+        is_server(by_tcp(client, address))
+    });
+}
+
+/// Returns the association's path.
+fn associate(cloud: &Cloud, local_ip: &Value, server: &Vm) -> String {
+    let path = format!("local_ips/{}/port_associations", id(local_ip));
+    cloud.request("POST", &path, Some(json!({"port_association": {"fixed_port_id": server.id()}})));
+    format!("{path}/{}", server.id())
+}
+
+fn create(cloud: &Cloud, mut fields: Value) -> Value {
+    fields["project_id"] = cloud.project_id().into();
+    cloud.request("POST", "local_ips", Some(json!({"local_ip": fields})))
+}
+
+/// A client, a server for the local IP, and that address's real owner, all in the default group.
+fn scene(host: &Host) -> (Network, [Vm; 3], Value) {
+    let cloud = host.cloud();
+    let network = cloud.network("vxlan", CIDR);
+    let vms = [(); 3].map(|()| host.vm(&network, json!({})));
+    cloud.boot(&vms);
+    vms[1..].iter().for_each(serve);
+    let local_ip = create(cloud, json!({"local_port_id": vms[2].id()}));
+    (network, vms, local_ip)
+}
+
+fn follows_its_association(options: &Ini, is_static: bool) {
+    let cloud = Cloud::attach();
+    let [host] = &cloud.ovs_hosts(options);
+    let (_, [client, server, owner], local_ip) = &scene(host);
+    let address = owner.ip();
+    wait_answer(client, address, owner);
+
+    // The client still has the owner's MAC address.
+    let association = associate(&cloud, local_ip, server);
+    wait_answer(client, address, server);
+    client.sh("ip neighbour flush all");
+    eventually("fragments to cross", || {
+        by_udp(client, address, 3000).as_deref() == Some(server.id())
+    });
+    for target in [address, server.ip()] {
+        let ping = format!("ping -c1 -W1 {target} | grep 'from {target}:'");
+        eventually(&format!("{target} to answer a ping"), || client.succeeds(&ping));
+    }
+    wait_answer(client, server.ip(), server);
+    wait_answer(server, address, owner);
+    assert_eq!(!host.flows("br-int", "table=33").is_empty(), is_static);
+
+    restart_changes_no_flow(host, options, || wait_answer(client, address, server));
+    host.restart_vswitchd(Signal::SIGKILL);
+    wait_answer(client, address, server);
+
+    let reaches = |answerer| {
+        // A guest would find the other MAC address by itself, but slowly.
+        eventually("the change", || {
+            client.succeeds("ip neighbour flush all")
+                && by_tcp(client, address).as_deref() == Some(Vm::id(answerer))
+        });
+    };
+    server.unplug();
+    reaches(owner);
+    server.plug();
+    reaches(server);
+    cloud.request("DELETE", &association, None);
+    reaches(owner);
+    assert_eq!(host.flows("br-int", "table=33"), [""; 0]);
+    assert!(!host.log(AGENT).contains("goes without"), "{}", host.log(AGENT));
+}
+
+#[test]
+fn conntrack_translates_under_iptables() {
+    follows_its_association(&options("local_ip", "iptables_hybrid"), false);
+}
+
+#[test]
+fn learned_flows_translate_under_the_openflow_firewall() {
+    let options = options("local_ip,qos", "openvswitch");
+    follows_its_association(&options.set("agent", "enable_distributed_routing", true), true);
+}
+
+#[test]
+fn a_local_ip_stays_within_its_network_its_project_and_security_groups() {
+    let cloud = Cloud::attach();
+    let [host] = &cloud.ovs_hosts(&options("local_ip", "openvswitch"));
+    let shared = cloud.network_with("vxlan", CIDR, json!({"shared": true}), json!({}));
+    let unsecured = |project: &str| json!({"port_security_enabled": false, "project_id": project});
+    let [client, server] = [(); 2].map(|()| host.vm(&shared, unsecured(cloud.project_id())));
+    let [stranger, owner] = [(); 2].map(|()| host.vm(&shared, unsecured("another")));
+    cloud.boot([&client, &server, &stranger, &owner]);
+    [&server, &owner].into_iter().for_each(serve);
+
+    let (private, address) = (cloud.network("vxlan", CIDR), owner.ip());
+    associate(
+        &cloud,
+        &create(&cloud, json!({"network_id": private.id, "local_ip_address": address})),
+        &server,
+    );
+    wait_answer(&client, address, &server);
+    for _ in 0..3 {
+        assert_ne!(by_udp(&stranger, address, 1).as_deref(), Some(server.id()));
+    }
+    wait_answer(&stranger, address, &owner);
+
+    cloud.update(
+        "port",
+        server.id(),
+        json!({"port_security_enabled": true, "security_groups": []}),
+    );
+    eventually("the server's filter to apply", || by_tcp(&client, address).is_none());
+    let group = cloud.create("security_group", json!({"name": "clients"}));
+    let rule = json!({"security_group_id": id(&group), "direction": "ingress", "remote_ip_prefix": client.ip()});
+    cloud.create("security_group_rule", rule);
+    cloud.update("port", server.id(), json!({"security_groups": [id(&group)]}));
+    wait_answer(&client, address, &server);
+}
+
+#[test]
+fn passthrough_leaves_the_address_as_it_is() {
+    let cloud = Cloud::attach();
+    let options = options("local_ip", "noop").set("LOCAL_IP", "static_nat", true);
+    let [host] = &cloud.ovs_hosts(&options.set("agent", "explicitly_egress_direct", true));
+    let (network, [client, server, owner], translated) = &scene(host);
+    associate(&cloud, translated, server);
+    wait_answer(client, owner.ip(), server);
+
+    let local_ip = create(&cloud, json!({"network_id": network.id, "ip_mode": "passthrough"}));
+    let address: IpAddr = local_ip["local_ip_address"].as_str().unwrap().parse().unwrap();
+    server.sh(&format!("ip address add {address}/32 dev lo"));
+    let listener = server.netns().enter(|| TcpListener::bind((address, PORT + 1))).unwrap();
+    associate(&cloud, &local_ip, server);
+    let connect = || TcpStream::connect_timeout(&listener.local_addr().unwrap(), patience());
+    eventually("a connection", || client.netns().enter(connect).ok());
+}
+
+#[test]
+#[ignore = "it starts upstream's agent"]
+fn either_agent_takes_over_from_the_other() {
+    for (firewall, is_static) in [("iptables_hybrid", false), ("openvswitch", true)] {
+        let options = options("local_ip", firewall).set("LOCAL_IP", "static_nat", is_static);
+        let cloud = Cloud::attach();
+        let [host] = &cloud.ovs_hosts(&options);
+        let (_, [client, server, owner], local_ip) = &scene(host);
+        associate(&cloud, local_ip, server);
+        wait_answer(client, owner.ip(), server);
+        for (agent, done) in
+            [(Agent::UpstreamOvs, "Cleaning stale br-int flows"), (Agent::Ovs, "pass 1:")]
+        {
+            host.replace_agent(Signal::SIGTERM, agent, &options);
+            host.wait_log(AGENT, done);
+            wait_answer(client, owner.ip(), server);
+        }
+    }
+}
