@@ -124,7 +124,8 @@ fn follows_its_association(options: &Ini, is_static: bool) {
     reaches(server);
     cloud.request("DELETE", &association, None);
     reaches(owner);
-    assert_eq!(host.flows("br-int", "table=33"), [""; 0]);
+    // Table 33 is no witness: the datapath's cache may teach it one last flow, which nothing looks up.
+    eventually("the flows to go", || host.flows("br-int", "table=32").is_empty());
     assert!(!host.log(AGENT).contains("goes without"), "{}", host.log(AGENT));
 }
 
