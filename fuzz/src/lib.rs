@@ -7,6 +7,7 @@
 
 mod admin;
 mod config;
+mod control;
 mod dnsmasq;
 mod iptables;
 mod openflow;
@@ -26,11 +27,15 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("dhcp_text", dnsmasq::tenant_text),
     ("iptables", iptables::saved),
     ("openflow_bytes", openflow::bytes),
+    ("openflow_dump", openflow::dump_text),
+    ("openflow_group", openflow::group_text),
     ("openflow_text", openflow::text),
     ("oslo_envelopes", oslo::envelopes),
     ("oslo_notifications", oslo::notifications),
     ("oslo_objects", oslo::objects),
+    ("ovs_control", control::replies),
     ("ovsdb", ovsdb::frames),
+    ("ovsdb_tables", ovsdb::tables),
     ("state_files", state::files),
     ("transport_url", config::transport_url),
 ];

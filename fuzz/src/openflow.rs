@@ -1,7 +1,8 @@
-//! OpenFlow messages, and flows as text.
+//! OpenFlow messages, and flows, dumps and groups as text.
 
-use ovs_lib::flow::Flow;
-use ovs_lib::flow::fuzzing::read_back;
+use ovs_lib::flow::fuzzing::{read_back, read_back_group};
+use ovs_lib::flow::{Flow, Group, Names, OfPort};
+use ovs_lib::openflow::FlowDump;
 use ovs_lib::openflow::codec::{Reply, message_length};
 
 /// Reads the input as a message. Few mutations keep three nested lengths right, so it is also
@@ -18,6 +19,7 @@ fn message(bytes: &[u8]) -> bool {
     assert!(Reply::decode(&bytes[..length - 1]).is_err(), "part of a message was read");
     match decoded.1 {
         Reply::Flows(flows) => flows.iter().for_each(|dumped| round_trips(&dumped.flow, true)),
+        Reply::Groups(groups) => groups.iter().for_each(|group| group_round_trips(group, true)),
         Reply::Error(error) => crate::assert_one_line(error),
         other => crate::assert_one_line(format!("{other:?}")),
     }
@@ -52,4 +54,43 @@ fn round_trips(flow: &Flow, is_canonical: bool) {
     let Some(from_wire) = read_back(flow) else { return };
     assert!(!is_canonical || from_wire == *flow, "{flow} came back as {from_wire}");
     assert_eq!(printed.parse::<Flow>().as_ref(), Ok(flow));
+}
+
+pub(crate) fn group_text(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let is_named = !text.to_ascii_lowercase().contains("unknown_");
+    text.parse::<Group>().map(|group| group_round_trips(&group, is_named)).is_ok()
+}
+
+fn group_round_trips(group: &Group, is_canonical: bool) {
+    let printed = group.to_string();
+    crate::assert_one_line(&printed);
+    let mut sendable = group.clone();
+    sendable.selection = None;
+    let Some(from_wire) = read_back_group(&sendable) else { return };
+    assert!(!is_canonical || from_wire == sendable, "{group} came back as {from_wire}");
+    assert_eq!(printed.parse::<Group>().as_ref(), Ok(group));
+}
+
+/// A dump prints a line for each flow. Unless a flow is unsound, it reads back alike.
+pub(crate) fn dump_text(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let Ok(dump) = text.parse::<FlowDump>() else { return false };
+    let printed = dump.to_string();
+    assert_eq!(printed.lines().count(), dump.flows.len());
+    printed.lines().for_each(crate::assert_one_line);
+    // With real numbers for its names, a flow's other faults show.
+    let mut names = Names::new();
+    for number in 1..100 {
+        let name = dump.names.port_name(OfPort::new(0xffff + number));
+        names.add_port(name.unwrap_or_default(), OfPort::new(number));
+    }
+    if let Ok(real) = FlowDump::parse_with(&text, &names)
+        && real.flows.iter().all(|stats| stats.flow.check().is_ok())
+    {
+        for printed in [printed, real.to_string()] {
+            assert_eq!(FlowDump::parse_with(&printed, &names).as_ref(), Ok(&real), "{printed}");
+        }
+    }
+    true
 }

@@ -1,7 +1,11 @@
-//! A database server's stream, through the framer and the session to the replica and its VIFs.
+//! A database server's stream, through the framer and the session to the replica and its VIFs, or
+//! to a caller's own types.
 
-use ovs_lib::ovsdb::Replica;
-use ovs_lib::ovsdb::fuzzing::receive;
+use std::collections::{BTreeMap, BTreeSet};
+
+use ovs_lib::ovsdb::fuzzing::{receive, receive_tables};
+use ovs_lib::ovsdb::{DatabaseSpec, Replica, Row, RowId, Table, Tables};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 /// Low enough for inputs to pass it.
@@ -35,4 +39,41 @@ fn contents(replica: &Replica) -> impl PartialEq + std::fmt::Debug {
         Vec::from_iter(replica.qos_rows()),
         Vec::from_iter(replica.queues()),
     )
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Router,
+    Localnet,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Port {
+    name: String,
+    kind: Option<Kind>,
+    tag: Option<u16>,
+    peers: Option<BTreeSet<RowId<Port>>>,
+    options: Option<BTreeMap<String, i64>>,
+}
+
+impl Table for Port {
+    const NAME: &'static str = "Port";
+}
+
+pub(crate) fn tables(input: &[u8]) -> bool {
+    let spec = DatabaseSpec::new("db").table::<Port>();
+    let (tables, written, fault) = receive_tables(spec.clone(), [input], MAX_MESSAGE);
+    let (in_pieces, also_written, same_fault) =
+        receive_tables(spec, input.chunks(1 + input.len() % 61), MAX_MESSAGE);
+    assert_eq!((&fault, &written), (&same_fault, &also_written), "the reads' sizes counted");
+    assert_eq!(tables.changes_since::<Port>(&in_pieces), [], "the reads' sizes counted");
+    assert_eq!(
+        tables.changes_since::<Port>(&Tables::default()).len(),
+        tables.rows::<Port>().count()
+    );
+    for (_, port) in tables.rows::<Port>() {
+        assert_eq!(Row::encode(port).and_then(|row| row.decode()).as_ref(), Ok(port));
+    }
+    fault.is_none() && tables.is_connected()
 }

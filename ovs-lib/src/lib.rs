@@ -16,6 +16,6 @@ mod reconciler;
 #[cfg(feature = "client")]
 pub use bridge::{Bridge, BridgeError, BridgeSpec, ControllerPort, Snapshot};
 pub use ipnet::IpNet;
-pub use neutron_types::{MacAddr, TunnelType};
+pub use net_support::{MacAddr, TunnelType};
 #[cfg(feature = "client")]
 pub use reconciler::{Culprit, Purge, Reconciler, WriteError, Written};

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Bridge, BridgeError, BridgeSpec};
-use crate::flow::{Flow, FlowFilter, FlowMod, TableId};
+use crate::flow::{Flow, FlowFilter, FlowMod, Group, TableId};
 use crate::openflow::{Connection, Error, Meter};
 use crate::ovsdb::Batch;
 
@@ -76,11 +76,11 @@ impl Connection {
         Ok(true)
     }
 
-    /// The meters and the permanent flows, to [restore](Self::restore) after a flush.
+    /// The meters, the groups and the permanent flows, to [restore](Self::restore) after a flush.
     pub async fn snapshot(&self) -> Result<Snapshot, Error> {
         let mut flows = self.dump_flows(&FlowFilter::all()).await?;
         flows.retain(|flow| (flow.hard_timeout, flow.idle_timeout) == (0, 0));
-        Ok(Snapshot { meters: self.dump_meters().await?, flows })
+        Ok(Snapshot { meters: self.dump_meters().await?, groups: self.dump_groups().await?, flows })
     }
 
     /// Gives a bridge that has been flushed what it had.
@@ -89,16 +89,18 @@ impl Connection {
         for meter in snapshot.meters.iter().filter(|meter| !present.contains(meter)) {
             self.add_meter(meter).await?;
         }
-        let mut changes: Vec<_> = snapshot.flows.into_iter().map(FlowMod::Add).collect();
+        let groups = snapshot.groups.into_iter().map(FlowMod::SetGroup);
+        let mut changes: Vec<_> =
+            groups.chain(snapshot.flows.into_iter().map(FlowMod::Add)).collect();
         loop {
             match self.commit(changes.iter().cloned()).await {
-                // It needs something else that the flush took, such as a group.
+                // Another program added it, in a form that OpenFlow 1.4 cannot carry.
                 Err(
                     Error::Refused { index: Some(index), request, .. }
                     | Error::Invalid { index: Some(index), request, .. },
                 ) if index < changes.len() => {
                     tracing::warn!("cannot restore {request}");
-                    changes.swap_remove(index);
+                    changes.remove(index);
                 }
                 outcome => return outcome,
             }
@@ -110,5 +112,6 @@ impl Connection {
 #[derive(Debug, Clone)]
 pub struct Snapshot {
     meters: Vec<Meter>,
+    groups: Vec<Group>,
     flows: Vec<Flow>,
 }

@@ -13,6 +13,7 @@ use tokio::sync::Mutex;
 pub use self::controller_port::ControllerPort;
 pub use self::fail_open::Snapshot;
 pub use self::spec::BridgeSpec;
+use crate::control::Control;
 use crate::flow::OfPort;
 use crate::openflow::{self, Connection};
 use crate::ovsdb::{self, Batch, BridgeRow, Client, PortRow, PortSpec, Replica, Tunnel, Vif, Vlan};
@@ -121,6 +122,11 @@ impl Bridge {
     /// The database client.
     pub fn client(&self) -> &Client {
         &self.client
+    }
+
+    /// The control socket of the bridge's switch.
+    pub fn control(&self) -> Control {
+        Control::new(&self.run_dir)
     }
 
     /// Whether the bridge exists.

@@ -16,10 +16,16 @@
 mod client;
 mod conntrack;
 mod error;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod learning;
 mod multicast;
+mod trace;
 
 pub use client::Control;
 pub use conntrack::{Conntrack, ZoneLimit, ZoneLimits};
 pub use error::Error;
+pub use learning::MacEntry;
 pub use multicast::{Interest, MulticastEntry};
+pub use trace::{Trace, TracePass, TraceStep};

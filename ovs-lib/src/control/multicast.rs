@@ -45,12 +45,11 @@ fn entry(line: &str) -> Option<MulticastEntry> {
     let [port, vlan, .., group, _age] = *line.split_whitespace().collect::<Vec<_>>() else {
         return None;
     };
-    let port = if port == "LOCAL" { OfPort::LOCAL } else { OfPort::new(port.parse().ok()?) };
     let interest = match group {
         "querier" => Interest::Querier,
         address => Interest::Group(address.parse().ok()?),
     };
-    Some(MulticastEntry { port, vlan: vlan.parse().ok()?, interest })
+    Some(MulticastEntry { port: port.parse().ok()?, vlan: vlan.parse().ok()?, interest })
 }
 
 #[cfg(test)]

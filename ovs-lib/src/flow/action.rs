@@ -2,10 +2,14 @@
 
 use super::matches::VLAN_PRESENT;
 use super::value::ones;
-use super::{Controller, Ct, Field, Learn, MeterId, Nat, OfPort, Subfield, TableId, Value};
+use super::{
+    Bundle, Controller, Ct, Encap, Field, GroupId, Learn, MeterId, Multipath, Nat, OfPort, Sample,
+    Subfield, TableId, Value,
+};
 
 /// An action or an instruction. A flow lists them as `ovs-ofctl` does: a [`Meter`](Self::Meter)
-/// first, then the actions, then [`WriteMetadata`](Self::WriteMetadata) and
+/// first, then the actions, then [`ClearActions`](Self::ClearActions),
+/// [`WriteActions`](Self::WriteActions), [`WriteMetadata`](Self::WriteMetadata) and
 /// [`GotoTable`](Self::GotoTable). An empty list drops the packet.
 ///
 /// Each effect has one form: `load`, `set_field`, `set_tunnel` and `mod_dl_src` are all
@@ -81,6 +85,66 @@ pub enum Action {
     },
     /// Runs actions on a copy of the packet and its state.
     Clone(Box<[Action]>),
+    /// Runs a [`Group`](super::Group), which must exist.
+    Group(GroupId),
+    /// Sends the start of the packet out of a port.
+    OutputTruncated {
+        /// The port.
+        port: OfPort,
+        /// How many bytes are sent.
+        max_len: u32,
+    },
+    /// As [`Resubmit`](Self::Resubmit), but the look-up uses the addresses and ports of the packet
+    /// that began the connection.
+    ResubmitOriginal {
+        /// The input port for the look-up.
+        port: OfPort,
+        /// The table, or `None` for the current one.
+        table: Option<TableId>,
+    },
+    /// Ends the pipeline, including the flows that resubmitted the packet.
+    Exit,
+    /// As [`DecTtl`](Self::DecTtl), and tells the controllers with these ids if the TTL runs out.
+    DecTtlTelling(Box<[u16]>),
+    /// Adds an MPLS label with this Ethernet type.
+    PushMpls(u16),
+    /// Removes the outer MPLS label, and leaves this Ethernet type.
+    PopMpls(u16),
+    /// Lowers the TTL of the outer MPLS label.
+    DecMplsTtl,
+    /// Lowers the TTL of the network service header.
+    DecNshTtl,
+    /// Adds a header; see [`Encap`].
+    Encap(Box<Encap>),
+    /// Removes the outer header, and leaves this [packet type](Field::PACKET_TYPE).
+    /// [`Action::DECAP`] leaves the type that the header names.
+    Decap(u32),
+    /// Removes a [tunnel option](Field::tun_metadata).
+    DeleteField(Field),
+    /// Shortens the flow's own timeouts once a TCP FIN or RST is seen.
+    FinTimeout {
+        /// The new idle timeout in seconds, or 0 for no change.
+        idle: u16,
+        /// The new hard timeout in seconds, or 0 for no change.
+        hard: u16,
+    },
+    /// Sets a bit if the packet is longer than so many bytes, and otherwise clears it.
+    CheckLarger {
+        /// The length.
+        length: u16,
+        /// The bit.
+        result: Subfield,
+    },
+    /// Chooses a link by a hash; see [`Multipath`].
+    Multipath(Box<Multipath>),
+    /// Chooses a live port; see [`Bundle`].
+    Bundle(Box<Bundle>),
+    /// Reports some packets to a collector; see [`Sample`].
+    Sample(Box<Sample>),
+    /// Empties the action set, after every action.
+    ClearActions,
+    /// Adds to the action set, which runs when the pipeline ends.
+    WriteActions(Box<[Action]>),
     /// Passes the packet through a meter, before any action.
     Meter(MeterId),
     /// Writes bits of [`Field::METADATA`], after every action.
@@ -109,6 +173,9 @@ pub enum Action {
 impl Action {
     /// Hands the packet to the bridge's MAC-learning switch.
     pub const NORMAL: Self = Self::Output(OfPort::NORMAL);
+
+    /// `decap()`.
+    pub const DECAP: Self = Self::Decap(0xfffe);
 
     /// `output:PORT`.
     pub const fn output(port: OfPort) -> Self {
@@ -206,10 +273,10 @@ impl Action {
         Self::Note { bytes: bytes.into() }
     }
 
-    /// The actions that this one holds: those of a `clone`, or of a `ct`'s `exec`.
+    /// The actions that this one holds: those of a `clone`, a `write_actions` or a `ct`'s `exec`.
     pub fn nested(&self) -> &[Self] {
         match self {
-            Self::Clone(actions) => actions,
+            Self::Clone(actions) | Self::WriteActions(actions) => actions,
             Self::Ct(ct) => &ct.exec,
             _ => &[],
         }

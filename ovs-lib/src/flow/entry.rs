@@ -1,6 +1,6 @@
 //! Flows, and changes to a table of them.
 
-use super::{Action, Cookie, InvalidFlow, Match, TableId, wire};
+use super::{Action, Cookie, Group, GroupId, InvalidFlow, Match, TableId, wire};
 
 /// What identifies a flow: a switch holds at most one flow for each key.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -110,7 +110,7 @@ impl FlowFilter {
     }
 }
 
-/// A change to a bridge's flows.
+/// A change to a bridge's flows or groups.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FlowMod {
@@ -120,14 +120,21 @@ pub enum FlowMod {
     DeleteStrict(FlowKey),
     /// Deletes every flow that a filter chooses.
     Delete(FlowFilter),
+    /// Adds a group, or replaces the one with its id. It must come before the flows that use it.
+    SetGroup(Group),
+    /// Deletes a group, if it exists, **and every flow that uses it**.
+    ///
+    /// Such deletions must end their bundle. Open vSwitch 3.1 aborts if it has to undo one, as it
+    /// would if a later change failed.
+    DeleteGroup(GroupId),
 }
 
 impl FlowMod {
-    /// The key of the one flow that changes, unless this deletes by a filter.
+    /// The key of the one flow that changes, if the change names one.
     pub fn key(&self) -> Option<&FlowKey> {
         match self {
             Self::Add(Flow { key, .. }) | Self::DeleteStrict(key) => Some(key),
-            Self::Delete(_) => None,
+            Self::Delete(_) | Self::SetGroup(_) | Self::DeleteGroup(_) => None,
         }
     }
 }

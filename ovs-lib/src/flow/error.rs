@@ -5,7 +5,7 @@ use super::text::MAX_TEXT;
 use super::wire::MAX_DEPTH;
 use super::{Field, Flow};
 
-/// Why a flow cannot be sent.
+/// Why a flow or a group cannot be sent.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InvalidFlow {
@@ -36,6 +36,12 @@ pub enum InvalidFlow {
         /// What is wrong with it.
         problem: &'static str,
     },
+    /// A group cannot be sent, for this reason.
+    #[error("the group {0}")]
+    Group(&'static str),
+    /// A ledger has dropped a meter or a group, and has kept this flow, which uses it.
+    #[error("it uses a meter or a group that is to be deleted")]
+    Dangling,
     /// The flow names table 255.
     #[error("table 255 is reserved")]
     ReservedTable,
@@ -47,7 +53,7 @@ pub enum InvalidFlow {
     TooLong,
 }
 
-/// Why text is not a match, an action or a flow. It quotes only the start of a long word.
+/// Why text is not a match, an action, a flow or a group. It quotes only the start of a long word.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParseFlowError {
@@ -81,6 +87,9 @@ pub enum ParseFlowError {
     /// A flow has no `actions=`.
     #[error("a flow needs \"actions=\"")]
     MissingActions,
+    /// A group has no `group_id` or no `type`.
+    #[error("a group needs \"group_id=\" and \"type=\"")]
+    IncompleteGroup,
 }
 
 impl ParseFlowError {

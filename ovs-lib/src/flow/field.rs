@@ -19,13 +19,14 @@ pub(crate) enum Style {
     Ipv6,
     CtState,
     TcpFlags,
+    TunnelFlags,
     Fragment,
 }
 
 /// One of the wire names of a field. Many have both a Nicira and a standard one.
 #[derive(Clone, Copy)]
 struct Header {
-    class: u16,
+    class: Class,
     number: u8,
     /// As in `NXM_OF_ETH_SRC`.
     name: &'static str,
@@ -40,10 +41,18 @@ struct Spec {
     headers: &'static [Header],
 }
 
-const NXM_OF: u16 = 0x0000;
-const NXM_NX: u16 = 0x0001;
-const OXM_OF: u16 = 0x8000;
-const OXM_OF_PKT: u16 = 0x8001;
+/// A class of wire names, and its experimenter id or 0. That id follows the header.
+type Class = (u16, u32);
+
+const EXPERIMENTER: u16 = 0xffff;
+const NXM_OF: Class = (0x0000, 0);
+const NXM_NX: Class = (0x0001, 0);
+const OXM_OF: Class = (0x8000, 0);
+const OXM_OF_PKT: Class = (0x8001, 0);
+const ERICOXM_OF: Class = (0x1000, 0);
+const ONFOXM_ET: Class = (EXPERIMENTER, 0x4f4e_4600);
+const NXOXM_ET: Class = (EXPERIMENTER, 0x0000_2320);
+const NXOXM_NSH: Class = (EXPERIMENTER, 0x005a_d650);
 
 macro_rules! fields {
     (
@@ -90,10 +99,17 @@ fields! {
     PACKET_TYPE: 32, Hex, ["packet_type"], [OXM_OF 44 "PACKET_TYPE"];
     /// The conjunction that the packet satisfied.
     CONJ_ID: 32, Decimal, ["conj_id"], [NXM_NX 37 "CONJ_ID"];
+    /// The datapath's hash of the packet.
+    DP_HASH: 32, Hex, ["dp_hash"], [NXM_NX 35 "DP_HASH", NXOXM_ET 0 "DP_HASH"];
+    /// The switch's own mark of a packet that passes through the datapath again.
+    RECIRC_ID: 32, Hex, ["recirc_id"], [NXM_NX 36 "RECIRC_ID"];
     /// The input port, in 16 bits.
     IN_PORT: 16, Port, ["in_port"], [NXM_OF 0 "IN_PORT"];
     /// The input port, in 32 bits. A match holds it as [`IN_PORT`](Self::IN_PORT).
     IN_PORT_OXM: 32, Port, ["in_port_oxm"], [OXM_OF 0 "IN_PORT"];
+    /// The port that the action set outputs to.
+    ACTSET_OUTPUT: 32, Port, ["actset_output"],
+        [ONFOXM_ET 43 "ACTSET_OUTPUT", OXM_OF 43 "ACTSET_OUTPUT"];
     /// OpenFlow's own 64-bit register.
     METADATA: 64, Hex, ["metadata"], [OXM_OF 2 "METADATA"];
     /// The kernel's packet mark.
@@ -108,6 +124,24 @@ fields! {
     TUN_IPV6_SRC: 128, Ipv6, ["tun_ipv6_src"], [NXM_NX 109 "TUN_IPV6_SRC"];
     /// The outer IPv6 destination.
     TUN_IPV6_DST: 128, Ipv6, ["tun_ipv6_dst"], [NXM_NX 110 "TUN_IPV6_DST"];
+    /// Bit 0: the tunnel marks the packet as one for operations and maintenance.
+    TUN_FLAGS: 1, TunnelFlags, ["tun_flags"], [NXM_NX 104 "TUN_FLAGS"];
+    /// The VXLAN group policy id.
+    TUN_GBP_ID: 16, Decimal, ["tun_gbp_id"], [NXM_NX 38 "TUN_GBP_ID"];
+    /// The VXLAN group policy flags.
+    TUN_GBP_FLAGS: 8, Hex, ["tun_gbp_flags"], [NXM_NX 39 "TUN_GBP_FLAGS"];
+    /// The ERSPAN version.
+    TUN_ERSPAN_VER: 4, Decimal, ["tun_erspan_ver"], [NXOXM_ET 12 "ERSPAN_VER"];
+    /// The ERSPAN index.
+    TUN_ERSPAN_IDX: 20, Hex, ["tun_erspan_idx"], [NXOXM_ET 11 "ERSPAN_IDX"];
+    /// The ERSPAN direction.
+    TUN_ERSPAN_DIR: 1, Decimal, ["tun_erspan_dir"], [NXOXM_ET 13 "ERSPAN_DIR"];
+    /// The ERSPAN hardware id.
+    TUN_ERSPAN_HWID: 6, Hex, ["tun_erspan_hwid"], [NXOXM_ET 14 "ERSPAN_HWID"];
+    /// The GTP-U flags.
+    TUN_GTPU_FLAGS: 8, Hex, ["tun_gtpu_flags", "gtpu_flags"], [NXOXM_ET 15 "GTPU_FLAGS"];
+    /// The GTP-U message type.
+    TUN_GTPU_MSGTYPE: 8, Decimal, ["tun_gtpu_msgtype", "gtpu_msgtype"], [NXOXM_ET 16 "GTPU_MSGTYPE"];
     /// The [`CtState`](super::CtState) flags.
     CT_STATE: 32, CtState, ["ct_state"], [NXM_NX 105 "CT_STATE"];
     /// The zone in which the packet was tracked.
@@ -128,6 +162,34 @@ fields! {
     VLAN_VID: 12, Decimal, ["vlan_vid"], [OXM_OF 6 "VLAN_VID"];
     /// The VLAN priority. A match holds it in [`VLAN_TCI`](Self::VLAN_TCI).
     VLAN_PCP: 3, Decimal, ["vlan_pcp"], [OXM_OF 7 "VLAN_PCP"];
+    /// The outer MPLS label.
+    MPLS_LABEL: 20, Decimal, ["mpls_label"], [OXM_OF 34 "MPLS_LABEL"];
+    /// Its traffic class.
+    MPLS_TC: 3, Decimal, ["mpls_tc"], [OXM_OF 35 "MPLS_TC"];
+    /// Whether it is the last label.
+    MPLS_BOS: 1, Decimal, ["mpls_bos"], [OXM_OF 36 "MPLS_BOS"];
+    /// Its TTL.
+    MPLS_TTL: 8, Decimal, ["mpls_ttl"], [NXM_NX 30 "MPLS_TTL"];
+    /// The flags of a network service header.
+    NSH_FLAGS: 8, Decimal, ["nsh_flags"], [NXOXM_NSH 1 "FLAGS"];
+    /// Its TTL.
+    NSH_TTL: 8, Decimal, ["nsh_ttl"], [NXOXM_NSH 10 "TTL"];
+    /// Its metadata type.
+    NSH_MDTYPE: 8, Decimal, ["nsh_mdtype"], [NXOXM_NSH 2 "MDTYPE"];
+    /// Its next protocol.
+    NSH_NP: 8, Decimal, ["nsh_np"], [NXOXM_NSH 3 "NP"];
+    /// Its service path.
+    NSH_SPI: 24, Hex, ["nsh_spi", "nsp"], [NXOXM_NSH 4 "SPI"];
+    /// Its service index.
+    NSH_SI: 8, Decimal, ["nsh_si", "nsi"], [NXOXM_NSH 5 "SI"];
+    /// Its first context word.
+    NSH_C1: 32, Hex, ["nsh_c1", "nshc1"], [NXOXM_NSH 6 "C1"];
+    /// Its second context word.
+    NSH_C2: 32, Hex, ["nsh_c2", "nshc2"], [NXOXM_NSH 7 "C2"];
+    /// Its third context word.
+    NSH_C3: 32, Hex, ["nsh_c3", "nshc3"], [NXOXM_NSH 8 "C3"];
+    /// Its fourth context word.
+    NSH_C4: 32, Hex, ["nsh_c4", "nshc4"], [NXOXM_NSH 9 "C4"];
     /// The IPv4 source.
     IPV4_SRC: 32, Ipv4, ["ip_src", "nw_src"], [NXM_OF 7 "IP_SRC", OXM_OF 11 "IPV4_SRC"];
     /// The IPv4 destination.
@@ -165,7 +227,7 @@ fields! {
     /// The TCP destination port.
     TCP_DST: 16, Decimal, ["tcp_dst", "tp_dst"], [NXM_OF 10 "TCP_DST", OXM_OF 14 "TCP_DST"];
     /// The TCP flags.
-    TCP_FLAGS: 12, TcpFlags, ["tcp_flags"], [NXM_NX 34 "TCP_FLAGS"];
+    TCP_FLAGS: 12, TcpFlags, ["tcp_flags"], [NXM_NX 34 "TCP_FLAGS", ONFOXM_ET 42 "TCP_FLAGS"];
     /// The UDP source port.
     UDP_SRC: 16, Decimal, ["udp_src"], [NXM_OF 11 "UDP_SRC", OXM_OF 15 "UDP_SRC"];
     /// The UDP destination port.
@@ -188,6 +250,10 @@ fields! {
     ND_SLL: 48, Mac, ["nd_sll"], [NXM_NX 24 "ND_SLL", OXM_OF 32 "IPV6_ND_SLL"];
     /// The target link-layer address of a neighbour advertisement.
     ND_TLL: 48, Mac, ["nd_tll"], [NXM_NX 25 "ND_TLL", OXM_OF 33 "IPV6_ND_TLL"];
+    /// The word of a neighbour solicitation or advertisement that holds its flags.
+    ND_RESERVED: 32, Decimal, ["nd_reserved"], [ERICOXM_OF 1 "ICMPV6_ND_RESERVED"];
+    /// The type of its first option.
+    ND_OPTIONS_TYPE: 8, Decimal, ["nd_options_type"], [ERICOXM_OF 2 "ICMPV6_ND_OPTIONS_TYPE"];
     /// The IPv4 source of the packet that began the connection.
     CT_NW_SRC: 32, Ipv4, ["ct_nw_src"], [NXM_NX 120 "CT_NW_SRC"];
     /// The IPv4 destination of the packet that began the connection.
@@ -205,26 +271,35 @@ fields! {
     registers 32, "reg", NXM_NX 0 "REG", [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15];
     registers 64, "xreg", OXM_OF_PKT 0 "REG", [0 1 2 3 4 5 6 7];
     registers 128, "xxreg", NXM_NX 111 "XXREG", [0 1 2 3];
+    registers 128, "tun_metadata", NXM_NX 40 "TUN_METADATA", [
+        0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32
+        33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63
+    ];
 }
 
 const REG0: u8 = Index::REGISTERS as u8;
 const XREG0: u8 = REG0 + 16;
 const XXREG0: u8 = XREG0 + 8;
+const TUN_METADATA0: u8 = XXREG0 + 4;
 
 /// Where a header is in [`BY_HEADER`].
-const fn slot(class: u16, number: u8) -> Option<usize> {
+const fn slot(class: Class, number: u8) -> Option<usize> {
     let row = match class {
         NXM_OF => 0,
         NXM_NX => 1,
         OXM_OF => 2,
         OXM_OF_PKT => 3,
+        ERICOXM_OF => 4,
+        ONFOXM_ET => 5,
+        NXOXM_ET => 6,
+        NXOXM_NSH => 7,
         _ => return None,
     };
     Some(row * 128 + number as usize)
 }
 
-static BY_HEADER: [Option<Field>; 4 * 128] = {
-    let mut table = [None; 4 * 128];
+static BY_HEADER: [Option<Field>; 8 * 128] = {
+    let mut table = [None; 8 * 128];
     let mut index = 0;
     while index < SPECS.len() {
         let mut headers = SPECS[index].headers;
@@ -265,6 +340,18 @@ impl Field {
         Self(XXREG0 + number)
     }
 
+    /// One of the 64 Geneve options that `ovs-ofctl add-tlv-map` can map, or its last 128 bits.
+    ///
+    /// The switch reports a mask that covers the whole of the mapped option as no mask, so give
+    /// none in that case.
+    ///
+    /// # Panics
+    /// If there is no such field.
+    pub const fn tun_metadata(number: u8) -> Self {
+        assert!(number < 64, "the tunnel options are tun_metadata0 to tun_metadata63");
+        Self(TUN_METADATA0 + number)
+    }
+
     /// Every field that this library knows by name.
     pub fn known() -> impl Iterator<Item = Self> {
         (0..SPECS.len() as u8).map(Self)
@@ -296,9 +383,20 @@ impl Field {
     /// The size of a value on the wire.
     pub(crate) const fn size(self) -> usize {
         match self {
-            Self::IPV6_LABEL => 4,
+            Self::IPV6_LABEL | Self::MPLS_LABEL | Self::NSH_SPI | Self::TUN_ERSPAN_IDX => 4,
+            Self::TUN_FLAGS => 2,
             _ => self.width().div_ceil(8) as usize,
         }
+    }
+
+    /// The size on the wire of a value or a mask that has these bits. The switch misreads a tunnel
+    /// option that is sent in more bytes than it is mapped to.
+    pub(crate) fn size_of(self, bits: u128) -> usize {
+        if self.is_tunnel_option() { (bits | 1).ilog2() as usize / 8 + 1 } else { self.size() }
+    }
+
+    pub(crate) const fn is_tunnel_option(self) -> bool {
+        self.0 >= TUN_METADATA0
     }
 
     /// The mask that the switch keeps for an exact match.
@@ -314,22 +412,39 @@ impl Field {
     /// The 32-bit registers that a wider one is made of, least significant first.
     pub(crate) fn parts(self) -> Option<impl Iterator<Item = Self>> {
         let (first, count) = match self.0 {
-            ..XREG0 => return None,
+            ..XREG0 | TUN_METADATA0.. => return None,
             XREG0..XXREG0 => ((self.0 - XREG0) * 2, 2),
-            XXREG0.. => ((self.0 - XXREG0) * 4, 4),
+            XXREG0..TUN_METADATA0 => ((self.0 - XXREG0) * 4, 4),
         };
         Some((first..first + count).rev().map(Self::reg))
     }
 
-    /// The wire header for `length` bytes of payload.
-    pub(crate) fn header(self, masked: bool, length: usize) -> u32 {
-        let Header { class, number, .. } = self.spec().headers[0];
-        u32::from(class) << 16 | u32::from(number) << 9 | u32::from(masked) << 8 | length as u32
+    /// Whether its header takes eight bytes, for which some actions have no room.
+    pub(crate) const fn has_long_header(self) -> bool {
+        self.spec().headers[0].class.0 == EXPERIMENTER
     }
 
-    /// The field that a wire header names, whatever its mask bit and length.
+    /// The wire header for `length` bytes of payload.
+    pub(crate) fn header(self, masked: bool, length: usize) -> WireHeader {
+        let Header { class: (class, experimenter), number, .. } = self.spec().headers[0];
+        let extra = if self.has_long_header() { 4 } else { 0 };
+        let word = u32::from(class) << 16 | u32::from(number) << 9 | u32::from(masked) << 8;
+        let words = u64::from(word | (length + extra) as u32) << 32 | u64::from(experimenter);
+        WireHeader { bytes: words.to_be_bytes(), size: 4 + extra }
+    }
+
+    /// The field that a header of four bytes names, whatever its mask bit and length.
     pub(crate) fn from_header(header: u32) -> Option<Self> {
-        BY_HEADER[slot((header >> 16) as u16, (header >> 9) as u8 & 0x7f)?]
+        Self::split_header(&header.to_be_bytes()).map(|(field, _)| field)
+    }
+
+    /// The field that the header at the start of `bytes` names, and what follows that header.
+    pub(crate) fn split_header(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let (&[high, low, number, _], rest) = bytes.split_first_chunk()?;
+        let class = u16::from_be_bytes([high, low]);
+        let (experimenter, rest) =
+            if class == EXPERIMENTER { rest.split_first_chunk()? } else { (&[0; 4], rest) };
+        Some((BY_HEADER[slot((class, u32::from_be_bytes(*experimenter)), number >> 1)?]?, rest))
     }
 
     /// The field with this short name or header name.
@@ -338,6 +453,20 @@ impl Field {
             let spec = field.spec();
             spec.names.contains(&name) || spec.headers.iter().any(|header| header.name == name)
         })
+    }
+}
+
+/// The four or eight bytes that name a field on the wire.
+pub(crate) struct WireHeader {
+    bytes: [u8; 8],
+    size: usize,
+}
+
+impl std::ops::Deref for WireHeader {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.size]
     }
 }
 
@@ -404,7 +533,9 @@ impl fmt::Display for Subfield {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.field.spec().headers[0].name;
         match self.width {
-            width if width == self.field.width() => write!(out, "{name}[]"),
+            width if width == self.field.width() && !self.field.is_tunnel_option() => {
+                write!(out, "{name}[]")
+            }
             1 => write!(out, "{name}[{}]", self.offset),
             width => write!(out, "{name}[{}..{}]", self.offset, self.offset + (width - 1)),
         }

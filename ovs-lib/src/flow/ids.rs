@@ -32,6 +32,16 @@ impl fmt::Display for MeterId {
     }
 }
 
+/// A group. Numbers go up to `0xffff_ff00`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub u32);
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
 /// An OpenFlow port: an interface's `ofport`, or one of the reserved ports.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OfPort(u32);

@@ -1,6 +1,6 @@
 //! The action by which the switch adds flows itself.
 
-use super::{Action, Cookie, Subfield, TableId, Value};
+use super::{Action, Cookie, Field, Subfield, TableId, Value};
 
 /// The arguments of `learn(...)`: a template for a flow, filled in from the packet.
 ///
@@ -121,6 +121,18 @@ impl Learn {
     #[must_use]
     pub fn output(self, src: impl Into<Subfield>) -> Self {
         self.spec(LearnSpec::Output(src.into()))
+    }
+
+    /// Every field that the template names.
+    pub(crate) fn fields(&self) -> impl Iterator<Item = Field> {
+        let of_spec = |spec: &LearnSpec| match *spec {
+            LearnSpec::Match(dst, source) | LearnSpec::Load(dst, source) => match source {
+                LearnSource::Packet(src) => [dst, src],
+                LearnSource::Constant(_) => [dst; 2],
+            },
+            LearnSpec::Output(src) => [src; 2],
+        };
+        self.specs.iter().flat_map(of_spec).chain(self.result).map(Subfield::field)
     }
 
     fn spec(mut self, spec: LearnSpec) -> Self {

@@ -1,11 +1,13 @@
-//! One bridge's desired flows and meters, and who wants each.
+//! One bridge's desired flows, groups and meters, and who wants each.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
-use super::{Action, Cookie, Flow, FlowKey, FlowMod, MeterId, TableId};
+use net_support::MacAddr;
+
+use super::{Action, Cookie, Flow, FlowKey, FlowMod, Group, GroupId, MeterId, OfPort, TableId};
 use crate::openflow::Meter;
 
 /// What a program groups its flows by in a [`Ledger`], such as a feature or a port.
@@ -19,8 +21,14 @@ macro_rules! plain_owners {
 }
 
 plain_owners!((), &'static str, u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+plain_owners!(MacAddr, OfPort, TableId);
 
-/// One bridge's desired flows and meters, by owner.
+/// `None`, the least owner, suits the flows that belong to no object.
+impl<O: FlowOwner> FlowOwner for Option<O> {
+    const COOKIE: Cookie = O::COOKIE;
+}
+
+/// One bridge's desired flows, groups and meters, by owner.
 ///
 /// Several owners may want a flow with one key, and it stays until the last lets go. If they differ
 /// on its actions, the least owner has its way. The result never depends on the order of calls, so
@@ -38,12 +46,13 @@ pub struct Ledger<O> {
     /// How many claimed `learn` actions write to each table and priority.
     learn_targets: BTreeMap<(TableId, u16), usize>,
     meters: BTreeMap<O, Box<[Meter]>>,
+    groups: BTreeMap<O, Box<[Group]>>,
 }
 
 impl<O> Default for Ledger<O> {
     fn default() -> Self {
-        let (keys, claims, journal, learn_targets, meters) = Default::default();
-        Self { keys, claims, journal, contested: HashSet::new(), learn_targets, meters }
+        let (keys, claims, journal, learn_targets, meters, groups) = Default::default();
+        Self { keys, claims, journal, contested: HashSet::new(), learn_targets, meters, groups }
     }
 }
 
@@ -68,13 +77,19 @@ impl<O: FlowOwner> Ledger<O> {
         replace(&mut self.meters, owner, meters);
     }
 
+    /// Replaces the groups that `owner` wants.
+    pub fn set_groups(&mut self, owner: O, groups: impl IntoIterator<Item = Group>) {
+        replace(&mut self.groups, owner, groups);
+    }
+
     /// Withdraws all that `owner` wants.
     pub fn remove(&mut self, owner: O) {
         self.remove_flows(owner);
         self.meters.remove(&owner);
+        self.groups.remove(&owner);
     }
 
-    /// What to send a switch that was up to date at the last call, in key order.
+    /// The flow changes to send a switch that was up to date at the last call, in key order.
     pub fn take_changes(&mut self) -> Vec<FlowMod> {
         let journal = std::mem::take(&mut self.journal).into_iter();
         let change = |(key, before): (Arc<FlowKey>, _)| match self.actions(&key) {
@@ -88,7 +103,7 @@ impl<O: FlowOwner> Ledger<O> {
     /// Every desired flow, in key order.
     pub fn flows(&self) -> Vec<Flow> {
         let mut flows: Vec<_> =
-            self.claims.iter().map(|(key, claims)| flow::<O>(key, winner(claims))).collect();
+            self.claims.iter().map(|(key, claims)| flow::<O>(key, winner(claims).into())).collect();
         flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         flows
     }
@@ -96,6 +111,23 @@ impl<O: FlowOwner> Ledger<O> {
     /// Every desired meter. If owners differ on a meter, the least has its way.
     pub fn meters(&self) -> BTreeMap<MeterId, Meter> {
         winners(&self.meters, |meter| meter.id)
+    }
+
+    /// Every desired group. If owners differ on a group, the least has its way.
+    pub fn groups(&self) -> BTreeMap<GroupId, Group> {
+        winners(&self.groups, |group| group.id)
+    }
+
+    /// The desired flows that have an action, nested or not, for which `is_wanted` holds.
+    pub fn flows_with(&self, is_wanted: impl Fn(&Action) -> bool) -> Vec<Flow> {
+        fn any(actions: &[Action], is_wanted: &impl Fn(&Action) -> bool) -> bool {
+            actions.iter().any(|action| is_wanted(action) || any(action.nested(), is_wanted))
+        }
+        let found = self.claims.iter().filter(|(_, claims)| any(winner(claims), &is_wanted));
+        let mut flows =
+            Vec::from_iter(found.map(|(key, claims)| flow::<O>(key, winner(claims).into())));
+        flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        flows
     }
 
     /// The keys of the desired flows, in no particular order.
@@ -180,7 +212,7 @@ impl<O: FlowOwner> Ledger<O> {
     }
 
     fn actions(&self, key: &FlowKey) -> Option<Vec<Action>> {
-        self.claims.get(key).map(|claims| winner(claims))
+        self.claims.get(key).map(|claims| winner(claims).into())
     }
 }
 
@@ -213,12 +245,8 @@ fn flow<O: FlowOwner>(key: &FlowKey, actions: Vec<Action>) -> Flow {
     Flow::from_key(key.clone(), actions).with_cookie(O::COOKIE)
 }
 
-fn winner<O: FlowOwner>(claims: &[Claim<O>]) -> Vec<Action> {
-    claims
-        .iter()
-        .min_by_key(|claim| claim.owner)
-        .map(|claim| claim.actions.to_vec())
-        .unwrap_or_default()
+fn winner<O: FlowOwner>(claims: &[Claim<O>]) -> &[Action] {
+    claims.iter().min_by_key(|claim| claim.owner).map(|claim| &*claim.actions).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Which packets a flow applies to.
 
 use ipnet::IpNet;
-use neutron_types::MacAddr;
+use net_support::MacAddr;
 
 use super::{CtState, Field, OfPort, Subfield, Value};
 
@@ -10,11 +10,15 @@ pub(crate) const VLAN_PRESENT: u128 = 0x1000;
 /// The priority bits of `vlan_tci`.
 pub(crate) const VLAN_PRIORITY: u128 = 0xe000;
 
-/// How many fields with no name here a match may have. Open vSwitch 3.7 knows about 120.
+/// How many fields with no name here a match may have. Open vSwitch 3.7 knows far fewer.
 pub(crate) const MAX_UNKNOWN_FIELDS: usize = 256;
 
-/// The payload length that marks a value too wide for its field. No real entry has it.
+/// With the mask bit, the payload length that marks a value too wide for its field. No real
+/// masked entry has an odd length.
 const OVERSIZED: usize = 17;
+
+/// The most bytes in a Geneve option.
+pub(crate) const MAX_OPTION: usize = 124;
 
 /// A set of conditions on a packet, all of which must hold.
 ///
@@ -47,6 +51,12 @@ pub(crate) enum Term<'a> {
     Oversized {
         field: Field,
         value: u128,
+    },
+    /// A tunnel option that is wider than 128 bits or, with a mask of zero, merely present.
+    Option {
+        field: Field,
+        value: &'a [u8],
+        mask: Option<&'a [u8]>,
     },
     /// A whole wire entry.
     Unknown(&'a [u8]),
@@ -188,16 +198,7 @@ impl Match {
     }
 
     pub(crate) fn terms(&self) -> impl Iterator<Item = Term<'_>> {
-        self.split().map(|(field, entry)| {
-            let Some(field) = field else { return Term::Unknown(entry) };
-            let payload = &entry[4..];
-            if payload.len() == OVERSIZED {
-                return Term::Oversized { field, value: big_endian(payload) };
-            }
-            let (value, mask) = payload.split_at(field.size());
-            let mask = if mask.is_empty() { field.exact_mask() } else { big_endian(mask) };
-            Term::Known { field, value: big_endian(value), mask }
-        })
+        self.split().map(|(_, entry)| term(entry))
     }
 
     /// Adds a whole wire entry whose field has no name here, unless there are too many.
@@ -205,6 +206,33 @@ impl Match {
         let count = self.split().filter(|(field, _)| field.is_none()).count();
         (count < MAX_UNKNOWN_FIELDS)
             .then(|| Self { entries: [&self.entries, entry].concat().into() })
+    }
+
+    /// Adds a condition of any length on a tunnel option, unless it is too long or there are too
+    /// many. A mask of zero requires only that the option be present.
+    pub(crate) fn with_option(
+        self,
+        field: Field,
+        value: &[u8],
+        mask: Option<&[u8]>,
+    ) -> Option<Self> {
+        let widen = |bytes: &[u8]| {
+            let mut wide = vec![0; MAX_OPTION.checked_sub(bytes.len())?];
+            wide.extend(bytes);
+            Some(wide)
+        };
+        let (mut value, mask) = (widen(value)?, mask.map_or(Some(Vec::new()), widen)?);
+        value.iter_mut().zip(&mask).for_each(|(byte, mask)| *byte &= mask);
+        let is_masked = !mask.is_empty();
+        let first = if is_masked { &mask } else { &value }.iter().position(|&byte| byte != 0);
+        let start = first.unwrap_or(MAX_OPTION - 1);
+        let (value, mask) = (&value[start..], mask.get(start..).unwrap_or_default());
+        if value.len() > 16 || mask == [0] {
+            let header = field.header(is_masked, value.len() + mask.len());
+            return self.with_unknown(&[&header, value, mask].concat());
+        }
+        let mask = if is_masked { big_endian(mask) } else { u128::MAX };
+        Some(self.require(field, big_endian(value), mask))
     }
 
     /// For a match on untagged packets, the one that also matches their absent priority, as
@@ -237,6 +265,9 @@ impl Match {
         }
         match field {
             Field::IN_PORT_OXM => self.masked(Field::IN_PORT, OfPort::new(value as u32), mask),
+            Field::ACTSET_OUTPUT if mask == field.exact_mask() => {
+                self.merge(field, OfPort::new(value as u32).get().into(), mask)
+            }
             Field::VLAN_VID => self.merge(Field::VLAN_TCI, value, mask),
             Field::VLAN_PCP => self.merge(Field::VLAN_TCI, value << 13, mask << 13),
             Field::IP_TOS => self.merge(Field::IP_DSCP, value >> 2, mask >> 2),
@@ -245,11 +276,10 @@ impl Match {
     }
 
     fn merge(self, field: Field, value: u128, mask: u128) -> Self {
-        let old_length =
-            self.split().find(|(other, _)| *other == Some(field)).map(|(_, e)| e.len());
-        let (old_value, old_mask) = match old_length {
-            Some(length) if length == 4 + OVERSIZED => return self,
-            Some(_) => self.get_masked(field).unwrap_or_default(),
+        let old = self.split().find(|(other, _)| *other == Some(field));
+        let (old_value, old_mask) = match old.map(|(_, entry)| term(entry)) {
+            Some(Term::Known { value, mask, .. }) => (value, mask),
+            Some(_) => return self,
             None => (0, 0),
         };
         let value = old_value & !mask | value;
@@ -263,16 +293,16 @@ impl Match {
 
     fn store(self, field: Field, value: u128, mask: u128) -> Self {
         let masked = mask != field.exact_mask();
-        let size = field.size();
+        let size = field.size_of(if masked { mask } else { value });
         let header = field.header(masked, if masked { 2 * size } else { size });
         let mask = mask.to_be_bytes();
         let mask = if masked { &mask[16 - size..] } else { &[] };
-        self.replace(field, &[&header.to_be_bytes(), &value.to_be_bytes()[16 - size..], mask])
+        self.replace(field, &[&header, &value.to_be_bytes()[16 - size..], mask])
     }
 
     fn oversized(self, field: Field, value: u128) -> Self {
-        let header = field.header(false, OVERSIZED);
-        self.replace(field, &[&header.to_be_bytes(), &[0], &value.to_be_bytes()])
+        let header = field.header(true, OVERSIZED);
+        self.replace(field, &[&header, &[0], &value.to_be_bytes()])
     }
 
     /// Puts the concatenation of `pieces` where the entry for `field` is or belongs.
@@ -299,9 +329,27 @@ impl Match {
         std::iter::from_fn(move || {
             let header = *rest.first_chunk::<4>()?;
             let entry = rest.split_off(..4 + usize::from(header[3]))?;
-            Some((Field::from_header(u32::from_be_bytes(header)), entry))
+            let field = Field::split_header(entry).map(|(field, _)| field);
+            let is_ordinary = |field: &Field| {
+                !field.is_tunnel_option() || !matches!(term(entry), Term::Option { .. })
+            };
+            Some((field.filter(is_ordinary), entry))
         })
     }
+}
+
+fn term(entry: &[u8]) -> Term<'_> {
+    let Some((field, payload)) = Field::split_header(entry) else { return Term::Unknown(entry) };
+    let is_masked = entry[2] & 1 == 1;
+    if is_masked && payload.len() == OVERSIZED {
+        return Term::Oversized { field, value: big_endian(payload) };
+    }
+    let (value, mask) = payload.split_at(payload.len() >> u8::from(is_masked));
+    if value.len() > 16 || field.is_tunnel_option() && mask == [0] {
+        return Term::Option { field, value, mask: is_masked.then_some(mask) };
+    }
+    let mask = if is_masked { big_endian(mask) } else { field.exact_mask() };
+    Term::Known { field, value: big_endian(value), mask }
 }
 
 /// The number in the last sixteen bytes, or fewer, of `bytes`.

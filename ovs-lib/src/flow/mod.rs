@@ -1,4 +1,4 @@
-//! Flows as plain data: matches, actions, and their `ovs-ofctl` text.
+//! Flows as plain data: matches, actions, groups, and their `ovs-ofctl` text.
 //!
 //! Everything here has one form, whichever of its spellings or encodings it came from, so a flow
 //! that a program builds is `==` to the same flow parsed from text or dumped from a switch.
@@ -31,32 +31,42 @@ macro_rules! debug_as_display {
 mod action;
 mod controller;
 mod ct;
+mod encap;
 mod entry;
 mod error;
 mod field;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod group;
+mod hashing;
 mod ids;
 mod learn;
 mod ledger;
 mod matches;
+mod names;
+mod sample;
 #[cfg(test)]
 pub(crate) mod tests;
-mod text;
+pub(crate) mod text;
 mod value;
 pub(crate) mod wire;
 
 pub use action::{Action, SetField};
 pub use controller::{Controller, PacketInReason};
 pub use ct::{Ct, CtZone, Nat, NatSide};
+pub use encap::{Encap, NshProperty};
 pub use entry::{Flow, FlowFilter, FlowKey, FlowMod};
 pub use error::{InvalidFlow, ParseFlowError};
 pub use field::{Field, Subfield};
-pub use ids::{Cookie, MeterId, OfPort, TableId};
+pub use group::{Bucket, Group, GroupKind, Selection};
+pub use hashing::{Bundle, BundleAlgorithm, HashFields, Multipath, MultipathAlgorithm};
+pub use ids::{Cookie, GroupId, MeterId, OfPort, TableId};
 pub use learn::{Learn, LearnSource, LearnSpec};
 pub use ledger::{FlowOwner, Ledger};
 pub use matches::Match;
+pub use names::Names;
+pub use sample::{Sample, SampleDirection};
 pub use text::{DisplayActions, parse_actions};
 pub use value::{CtState, Value};
 
@@ -70,6 +80,10 @@ pub mod eth_type {
     pub const RARP: u16 = 0x8035;
     /// An 802.1Q tag.
     pub const VLAN: u16 = 0x8100;
+    /// Unicast MPLS.
+    pub const MPLS: u16 = 0x8847;
+    /// Multicast MPLS.
+    pub const MPLS_MULTICAST: u16 = 0x8848;
     /// IPv6.
     pub const IPV6: u16 = 0x86dd;
 }
@@ -78,6 +92,8 @@ pub mod eth_type {
 pub mod ip_proto {
     /// ICMP for IPv4.
     pub const ICMP: u8 = 1;
+    /// IGMP.
+    pub const IGMP: u8 = 2;
     /// TCP.
     pub const TCP: u8 = 6;
     /// UDP.

@@ -3,9 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::BitOr;
 
-use neutron_types::{LocalVlan, MacAddr, SegmentationId};
+use net_support::MacAddr;
 
 use super::OfPort;
+use super::text::CT_STATES;
 
 /// The contents of a field, or a mask: an integer, an address or a port.
 ///
@@ -41,9 +42,13 @@ value_from! {
     },
     // The 16-bit form, which suits `in_port` and `output` through a register alike.
     OfPort => |port: OfPort| port.short().map_or(port.get().into(), u128::from),
-    LocalVlan => |vlan: LocalVlan| vlan.get().into(),
-    SegmentationId => |id: SegmentationId| id.0.into(),
     CtState => |state: CtState| state.0.into(),
+}
+
+#[cfg(feature = "neutron")]
+value_from! {
+    neutron_types::LocalVlan => |vlan: neutron_types::LocalVlan| vlan.get().into(),
+    neutron_types::SegmentationId => |id: neutron_types::SegmentationId| id.0.into(),
 }
 
 /// A number whose low `bits` bits are set.
@@ -79,6 +84,14 @@ impl CtState {
     #[must_use]
     pub const fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+/// Prints the names of the flags, with commas between them.
+impl std::fmt::Display for CtState {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let set = CT_STATES.iter().enumerate().filter(|(bit, _)| self.0 >> bit & 1 == 1);
+        out.pad(&Vec::from_iter(set.map(|(_, name)| *name)).join(","))
     }
 }
 

@@ -161,7 +161,7 @@ mod tests {
                 let needed = match change {
                     FlowMod::Add(flow) => switch.insert(flow.key.clone(), flow.clone()) != Some(flow),
                     FlowMod::DeleteStrict(key) => switch.remove(&key).is_some(),
-                    FlowMod::Delete(_) => false,
+                    _ => false,
                 };
                 prop_assert!(needed);
             }

@@ -46,6 +46,12 @@ impl Meter {
         Self { id, unit, burst: false, stats: false, bands }
     }
 
+    /// Has the switch keep [statistics](super::MeterStats) for it.
+    #[must_use]
+    pub fn with_stats(self) -> Self {
+        Self { stats: true, ..self }
+    }
+
     /// Lets so many units pass at once. Zero leaves that to the switch.
     #[must_use]
     pub fn with_burst(mut self, burst: u32) -> Self {

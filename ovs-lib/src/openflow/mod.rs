@@ -1,7 +1,8 @@
 //! OpenFlow 1.4, as Open vSwitch 3.0 and later speak it.
 //!
-//! With the `client` feature, a `Connection` commits changes atomically, dumps flows, makes tables
-//! equal to a desired set, and reports what others change. The rest needs no I/O.
+//! With the `client` feature, a `Connection` commits changes atomically, dumps flows, groups and
+//! counters, makes tables equal to a desired set, reports what others change, and receives the
+//! packets that are sent to the controller. The rest needs no I/O.
 //!
 //! # Limits
 //!
@@ -14,12 +15,14 @@
 mod client;
 pub mod codec;
 mod diff;
+mod dump;
 mod meter;
 mod packet_in;
 mod port;
 mod refusal;
 mod report;
 mod scope;
+mod stats;
 mod table;
 
 #[cfg(feature = "client")]
@@ -27,10 +30,12 @@ pub(crate) use client::PacketSink;
 #[cfg(feature = "client")]
 pub use client::{Connection, Error, FlowMonitor, Listener, Options, Packets};
 pub use diff::{FlowDiff, diff};
+pub use dump::{FlowDump, ParseDumpError};
 pub use meter::{Meter, MeterBand, MeterUnit};
 pub use packet_in::PacketIn;
 pub use port::PortDescription;
 pub use refusal::SwitchError;
 pub use report::{FlowEvent, FlowStats};
 pub use scope::Scope;
+pub use stats::{GroupStats, MeterStats, PortCounters, PortStats, TableStats, Traffic};
 pub use table::{Eviction, TableSettings};

@@ -1,5 +1,7 @@
 //! A packet that the switch sends to its controller.
 
+use net_support::MacAddr;
+
 use crate::flow::{Cookie, Match, OfPort, PacketInReason, Subfield, TableId};
 
 /// A packet from the switch, with the state of the pipeline at the action that sent it.
@@ -35,6 +37,16 @@ impl PacketIn {
             metadata: Match::new().in_port(in_port),
             userdata: Vec::new(),
         }
+    }
+
+    /// The frame's Ethernet destination, unless the frame is too short to have one.
+    pub fn eth_dst(&self) -> Option<MacAddr> {
+        self.frame.first_chunk().copied().map(MacAddr::new)
+    }
+
+    /// The frame's Ethernet source, unless the frame is too short to have one.
+    pub fn eth_src(&self) -> Option<MacAddr> {
+        self.frame.get(6..)?.first_chunk().copied().map(MacAddr::new)
     }
 
     /// The value of a field of the [metadata](Self::metadata), or of some of its bits. The

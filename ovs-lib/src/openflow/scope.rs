@@ -13,6 +13,7 @@ pub struct Scope {
     excluded: BTreeSet<(TableId, u16)>,
     narrowed: BTreeMap<TableId, Match>,
     has_meters: bool,
+    has_groups: bool,
 }
 
 impl Scope {
@@ -23,6 +24,7 @@ impl Scope {
             excluded: BTreeSet::new(),
             narrowed: BTreeMap::new(),
             has_meters: false,
+            has_groups: false,
         }
     }
 
@@ -70,6 +72,17 @@ impl Scope {
     /// Whether [all meters](Self::with_meters) are in the scope.
     pub fn has_meters(&self) -> bool {
         self.has_meters
+    }
+
+    /// Takes in all of the bridge's groups, as [`with_meters`](Self::with_meters) does its meters.
+    #[must_use]
+    pub fn with_groups(self) -> Self {
+        Self { has_groups: true, ..self }
+    }
+
+    /// Whether [all groups](Self::with_groups) are in the scope.
+    pub fn has_groups(&self) -> bool {
+        self.has_groups
     }
 
     /// For a flow whose match is just its table's [narrowing](Self::narrowing), the key of the

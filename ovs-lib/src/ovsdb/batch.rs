@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use neutron_types::MacAddr;
+use net_support::MacAddr;
 use uuid::Uuid;
 
 use super::{

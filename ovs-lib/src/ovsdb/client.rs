@@ -1,19 +1,16 @@
-//! The handle through which a program uses the database.
+//! The handle through which a program uses the switch's database.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
-use tokio::task::AbortHandle;
-use tokio::time::timeout;
+use tokio::sync::watch;
 
-use super::session::{Request, Shared, supervise};
+use super::link::Link;
+use super::session::Target;
 use super::{Batch, Committed, Endpoint, Error, Replica, Results, Ticket, Transaction};
 
-/// Transactions that may wait to be sent. Further callers wait for room, within their deadlines.
-const QUEUE: usize = 64;
+const DATABASE: &str = "Open_vSwitch";
 
-/// The settings of a [`Client`].
+/// The settings of a [`Client`] or a [`Database`](super::Database).
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Options {
@@ -51,8 +48,8 @@ impl Options {
         Self { probe_interval, ..self }
     }
 
-    /// The longest pause between attempts to connect, which starts at 50 ms and doubles. The
-    /// default is 1 s.
+    /// The longest pause between attempts to connect, which starts at 50 ms and doubles, less
+    /// some jitter. The default is 1 s.
     pub fn max_backoff(self, max_backoff: Duration) -> Self {
         Self { max_backoff, ..self }
     }
@@ -74,20 +71,7 @@ impl Options {
 /// Clones share one connection, which closes with the last of them. Any number of transactions may
 /// be in flight. When one returns, the replica already shows its changes.
 #[derive(Debug, Clone)]
-pub struct Client(Arc<Inner>);
-
-#[derive(Debug)]
-struct Inner {
-    shared: Arc<Shared>,
-    requests: mpsc::Sender<Request>,
-    task: AbortHandle,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
+pub struct Client(Link<Replica>);
 
 impl Client {
     /// A client with the default [`Options`]. See [`with_options`](Self::with_options).
@@ -101,46 +85,42 @@ impl Client {
     ///
     /// Outside a tokio runtime.
     pub fn with_options(endpoint: Endpoint, options: Options) -> Self {
-        let shared = Arc::new(Shared::new(endpoint, options));
-        let (requests, queue) = mpsc::channel(QUEUE);
-        let task = tokio::spawn(supervise(shared.clone(), queue)).abort_handle();
-        Self(Arc::new(Inner { shared, requests, task }))
+        let target =
+            Target { database: DATABASE.into(), servers: endpoint.into(), membership: None };
+        Self(Link::start(target, options, Replica::default()))
     }
 
     /// Where the server is.
     pub fn endpoint(&self) -> &Endpoint {
-        &self.0.shared.endpoint
+        &self.0.shared().target.servers[0]
     }
 
     /// The deadline of this client's calls.
     pub fn timeout(&self) -> Duration {
-        self.0.shared.options.timeout
+        self.0.timeout()
     }
 
     /// The latest replica: empty before the first connection, and stale between connections.
     pub fn replica(&self) -> Replica {
-        self.0.shared.replica.borrow().clone()
+        self.0.replica()
     }
 
     /// A channel that signals every change of the replica, losing and regaining the server included.
     ///
     /// Clone what you borrow from it: a borrow that is held blocks the client.
     pub fn subscribe(&self) -> watch::Receiver<Replica> {
-        self.0.shared.replica.subscribe()
+        self.0.subscribe()
     }
 
     /// The latest replica, waiting up to the timeout for a connection if there is none.
     pub async fn connected(&self) -> Result<Replica, Error> {
-        let live = |replica: &Replica| replica.is_connected().then(|| replica.clone());
-        self.wait_for(self.timeout(), live).await.ok_or_else(|| self.0.shared.unavailable())
+        self.0.connected(Replica::is_connected).await
     }
 
     /// A replica that shows everything that any program committed before this call, at the cost
     /// of a round trip.
     pub async fn refresh(&self) -> Result<Replica, Error> {
-        // The server sends the updates that it owes before any reply.
-        self.transact(Transaction::new()).await?;
-        Ok(self.replica())
+        self.0.refresh().await
     }
 
     /// Tries `find` on the replica now and after each change, until it finds something or `limit`
@@ -148,24 +128,14 @@ impl Client {
     pub async fn wait_for<T>(
         &self,
         limit: Duration,
-        mut find: impl FnMut(&Replica) -> Option<T>,
+        find: impl FnMut(&Replica) -> Option<T>,
     ) -> Option<T> {
-        let mut changes = self.subscribe();
-        let search = async {
-            loop {
-                let replica = changes.borrow_and_update().clone();
-                if let Some(found) = find(&replica) {
-                    return Some(found);
-                }
-                changes.changed().await.ok()?;
-            }
-        };
-        timeout(limit, search).await.ok().flatten()
+        self.0.wait_for(limit, find).await
     }
 
     /// Cuts short the pause before the next attempt to connect, if the client is in one.
     pub fn retry_now(&self) {
-        self.0.shared.retry.notify_waiters();
+        self.0.shared().retry.notify_waiters();
     }
 
     /// Runs a transaction, within the client's timeout.
@@ -181,16 +151,7 @@ impl Client {
         limit: Duration,
         transaction: &Transaction,
     ) -> Result<Results, Error> {
-        let (request, claim, reply) = Request::new(transaction.encode()?);
-        let exchange = async {
-            self.0.requests.send(request).await.map_err(|_| self.0.shared.unavailable())?;
-            reply.await.unwrap_or(Err(Error::Disconnected))
-        };
-        match timeout(limit, exchange).await {
-            Ok(result) => transaction.decode(&result?),
-            Err(_) if claim.take() => Err(self.0.shared.unavailable()),
-            Err(_) => Err(Error::Timeout(limit)),
-        }
+        self.0.transact_within(limit, transaction).await
     }
 
     /// Commits a batch. The database then has it, but `ovs-vswitchd` may not have acted yet.

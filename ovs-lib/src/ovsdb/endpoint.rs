@@ -86,6 +86,46 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// One or more servers of a database, which are tried in turn. As text it is their endpoints with
+/// commas between them, as OVN's tools take it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Servers(Vec<Endpoint>);
+
+impl Servers {
+    /// These servers, unless there are none.
+    pub fn new(endpoints: impl IntoIterator<Item = Endpoint>) -> Option<Self> {
+        Some(Self(endpoints.into_iter().collect())).filter(|servers| !servers.is_empty())
+    }
+}
+
+impl From<Endpoint> for Servers {
+    fn from(endpoint: Endpoint) -> Self {
+        Self(vec![endpoint])
+    }
+}
+
+impl std::ops::Deref for Servers {
+    type Target = [Endpoint];
+
+    fn deref(&self) -> &[Endpoint] {
+        &self.0
+    }
+}
+
+impl FromStr for Servers {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        text.split(',').map(|endpoint| endpoint.trim().parse()).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for Servers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.iter().map(Endpoint::to_string)).join(","))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,6 +143,14 @@ mod tests {
         }
         assert_eq!("tcp:localhost".parse(), Ok(Endpoint::Tcp("localhost".into(), 6640)));
         assert_eq!("tcp:[::1]".parse(), Ok(Endpoint::Tcp("::1".into(), 6640)));
+    }
+
+    #[test]
+    fn a_list_has_at_least_one_server() {
+        let servers: Servers = "tcp:a:1, ssl:[::1]:2".parse().unwrap();
+        assert_eq!((servers.len(), servers.to_string().as_str()), (2, "tcp:a:1,ssl:[::1]:2"));
+        assert!("".parse::<Servers>().is_err() && "tcp:a,".parse::<Servers>().is_err());
+        assert_eq!(Servers::new([]), None);
     }
 
     #[test]

@@ -32,9 +32,9 @@ pub enum Error {
     #[error("OVSDB at {endpoint} is unavailable: {cause}")]
     #[non_exhaustive]
     Unavailable {
-        /// Where the server should be.
+        /// Where the server, or each of a cluster's servers, should be.
         endpoint: String,
-        /// Why the last attempt to reach it failed.
+        /// Why the last attempt to reach each failed.
         cause: String,
     },
     /// A transaction was sent, and not answered in time.
@@ -60,6 +60,9 @@ pub enum Error {
     /// The server sent something that the protocol or the schema does not allow.
     #[error("malformed OVSDB message: {0}")]
     Protocol(String),
+    /// A table or a row does not fit the type that the caller gave for it.
+    #[error("OVSDB data does not fit its type: {0}")]
+    Mismatch(String),
     /// The database has no root row: nothing has run `ovs-vsctl init`.
     #[error("the Open_vSwitch database is not initialized")]
     Uninitialized,

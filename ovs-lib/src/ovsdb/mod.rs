@@ -1,6 +1,6 @@
-//! A client for the switch's configuration database (RFC 7047).
+//! Clients for the switch's configuration database and for any other (RFC 7047).
 //!
-//! A [`Client`] keeps a [`Replica`] of the database current. Read from the replica, gather
+//! A [`Client`] keeps a [`Replica`] of the switch's database current. Read from the replica, gather
 //! changes in a [`Batch`], and commit them as one transaction:
 //!
 //! ```no_run
@@ -21,14 +21,17 @@
 //! # }
 //! ```
 //!
-//! [`Transaction`] is the layer beneath, for any other table or column.
+//! [`Transaction`] is the layer beneath, for any other table or column. A [`Database`] replicates
+//! tables of any database as the caller's own types, and follows the leader of a cluster.
 
 mod batch;
 mod client;
 mod column;
+mod database;
 mod endpoint;
 mod error;
 mod framer;
+mod link;
 mod port_spec;
 mod replica;
 mod rows;
@@ -37,13 +40,15 @@ mod string_map;
 #[cfg(feature = "tls")]
 mod tls;
 mod transaction;
+mod typed;
 mod value;
 mod vif;
 
 pub(crate) use batch::same_type;
 pub use batch::{Batch, Committed, Edit, Ticket};
 pub use client::{Client, Options};
-pub use endpoint::Endpoint;
+pub use database::{Database, DatabaseSpec, RowChange, Tables};
+pub use endpoint::{Endpoint, Servers};
 pub use error::Error;
 pub(crate) use framer::Framer;
 pub use port_spec::{PortSpec, Tos, Tunnel};

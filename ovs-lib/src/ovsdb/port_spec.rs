@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use neutron_types::{MacAddr, TunnelType};
+use net_support::{MacAddr, TunnelType};
 
 use super::vif::{ATTACHED_MAC, IFACE_ID, IFACE_STATUS};
 use super::{StringMap, Vlan};

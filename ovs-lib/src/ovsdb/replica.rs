@@ -7,10 +7,12 @@ use std::ops::Bound;
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::column::members;
 use super::rows::Replicated;
+use super::session::{Mirror, Schema, Status};
 use super::value::parse_part;
 use super::{
     BridgeRow, ControllerRow, Error, FlowTableRow, InterfaceRow, PortRow, QosRow, QueueRow,
@@ -28,8 +30,7 @@ const INTERFACES: &str = "interfaces";
 /// it changes.
 #[derive(Clone, Default)]
 pub struct Replica {
-    pub(super) connected: bool,
-    pub(super) generation: u64,
+    status: Status,
     root: Rows<RootRow>,
     bridges: Rows<BridgeRow>,
     ports: Rows<PortRow>,
@@ -45,13 +46,13 @@ pub struct Replica {
 impl Replica {
     /// Whether the monitor was up. If not, the rows are the last ones known.
     pub fn is_connected(&self) -> bool {
-        self.connected
+        self.status.is_connected
     }
 
     /// How many full snapshots the client has loaded: one for each connection, and 0 before the
     /// first. Between two generations, anything may have happened to the switch.
     pub fn generation(&self) -> u64 {
-        self.generation
+        self.status.generation
     }
 
     /// Whether one is a copy of the other, and no bridge, port or interface has been updated in
@@ -235,7 +236,7 @@ impl Replica {
     }
 
     /// The tables to monitor, each with its columns.
-    pub(super) fn schema() -> [(&'static str, Vec<&'static str>); 8] {
+    fn schema() -> [(&'static str, Vec<&'static str>); 8] {
         fn table<T: Replicated>(links: &[&'static str]) -> (&'static str, Vec<&'static str>) {
             (T::NAME, [T::COLUMNS, links].concat())
         }
@@ -252,11 +253,39 @@ impl Replica {
     }
 }
 
+impl Mirror for Replica {
+    const METHODS: (&'static str, &'static str) = ("monitor_cond", "update2");
+
+    /// Asks for those of our columns that the server has: an older switch lacks some, and must
+    /// still be readable, if only to learn its version.
+    fn request(&self, schema: &Schema) -> Result<Value, Error> {
+        let mut tables = BTreeMap::new();
+        for (name, mut columns) in Self::schema() {
+            if let Some(table) = schema.tables.get(name) {
+                columns.retain(|&column| table.columns.contains_key(column));
+                tables.insert(name, json!([{ "columns": columns }]));
+            }
+        }
+        Ok(json!(tables))
+    }
+
+    fn emptied(&self) -> Self {
+        Self { status: self.status, ..Self::default() }
+    }
+
+    fn apply(&mut self, updates: &str) -> Result<(), Error> {
+        Self::apply(self, updates)
+    }
+
+    fn status(&mut self) -> &mut Status {
+        &mut self.status
+    }
+}
+
 impl fmt::Debug for Replica {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Replica")
-            .field("connected", &self.connected)
-            .field("generation", &self.generation)
+            .field("status", &self.status)
             .field("bridges", &self.bridges.by_id.size())
             .field("ports", &self.ports.by_id.size())
             .finish_non_exhaustive()

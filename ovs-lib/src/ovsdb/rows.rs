@@ -43,6 +43,12 @@ impl<T> From<RowId<T>> for Atom {
     }
 }
 
+impl<T> fmt::Display for RowId<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 // Deriving these would ask the same of `T`.
 impl<T> Clone for RowId<T> {
     fn clone(&self) -> Self {
@@ -84,7 +90,8 @@ impl<T> fmt::Debug for RowId<T> {
     }
 }
 
-/// The type of a table's rows.
+/// The type of a table's rows. Implement it for a serde type to use that with a
+/// [`Database`](super::Database) or a [`Transaction`](super::Transaction).
 pub trait Table {
     /// The table's name in the schema.
     const NAME: &'static str;

@@ -1,13 +1,13 @@
 //! Transactions on any table (RFC 7047, section 5.2).
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
+use super::typed::columns_of;
 use super::value::parse_part;
-use super::{Atom, Datum, Error, Row};
-
-pub(super) const DATABASE: &str = "Open_vSwitch";
+use super::{Atom, Datum, Error, Row, RowId, Table};
 
 /// A test on a column. A list of them picks the rows that pass all; an empty list picks every row.
 #[derive(Debug, Clone, Serialize)]
@@ -72,7 +72,8 @@ enum Operation {
     Select {
         table: &'static str,
         r#where: Vec<Condition>,
-        columns: Vec<&'static str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        columns: Option<Vec<&'static str>>,
     },
     Update {
         table: &'static str,
@@ -149,6 +150,31 @@ impl Transaction {
         uuid
     }
 
+    /// Adds a value as a row of its table; see [`Row::encode`]. Other columns get their defaults.
+    pub fn insert_row<T: Table + Serialize>(&mut self, row: &T) -> Result<RowId<T>, Error> {
+        Ok(self.insert(T::NAME, Row::encode(row)?).into())
+    }
+
+    /// Overwrites the columns of a row that `T` has fields for. If the row has gone, the step
+    /// [counts](Results::count) none.
+    pub fn update_row<T: Table + Serialize>(
+        &mut self,
+        id: RowId<T>,
+        row: &T,
+    ) -> Result<Step, Error> {
+        Ok(self.update(T::NAME, [Condition::row(id)], Row::encode(row)?))
+    }
+
+    /// Reads the columns that `T` has fields for, for [`Results::decode`]. Rows that are equal in
+    /// them come back as one, unless a field is renamed to `_uuid`.
+    pub fn select_rows<T: Table + DeserializeOwned>(
+        &mut self,
+        rows: impl Into<Vec<Condition>>,
+    ) -> Step {
+        let columns = columns_of::<T>().map(Vec::from);
+        self.push(Operation::Select { table: T::NAME, r#where: rows.into(), columns })
+    }
+
     /// Reads columns of some rows. Rows that are equal in those columns come back as one.
     pub fn select(
         &mut self,
@@ -156,7 +182,7 @@ impl Transaction {
         rows: impl Into<Vec<Condition>>,
         columns: &[&'static str],
     ) -> Step {
-        self.push(Operation::Select { table, r#where: rows.into(), columns: columns.into() })
+        self.push(Operation::Select { table, r#where: rows.into(), columns: Some(columns.into()) })
     }
 
     /// Overwrites columns of some rows.
@@ -211,8 +237,8 @@ impl Transaction {
     }
 
     /// The parameters of the `transact` request.
-    pub(super) fn encode(&self) -> Result<String, Error> {
-        let mut params = format!("[\"{DATABASE}\"");
+    pub(super) fn encode(&self, database: &str) -> Result<String, Error> {
+        let mut params = format!("[{}", serde_json::Value::from(database));
         for operation in &self.operations {
             let json = serde_json::to_string(operation)
                 .map_err(|cause| Error::Invalid(format!("{}: {cause}", operation.describe())))?;
@@ -275,6 +301,11 @@ impl Results {
     /// The rows that a selection found.
     pub fn rows(&self, step: Step) -> &[Row] {
         self.0.get(step.0).map_or(&[], |answer| &answer.rows)
+    }
+
+    /// The rows that a selection found, [decoded](Row::decode).
+    pub fn decode<T: DeserializeOwned>(&self, step: Step) -> Result<Vec<T>, Error> {
+        self.rows(step).iter().map(Row::decode).collect()
     }
 }
 

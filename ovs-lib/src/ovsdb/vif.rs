@@ -1,6 +1,6 @@
 //! Virtual interfaces: the ports that a cloud has plugged.
 
-use neutron_types::MacAddr;
+use net_support::MacAddr;
 
 use super::{BridgeRow, InterfaceRow, PortRow, Replica, RowId, StringMap, Vlan};
 use crate::flow::OfPort;

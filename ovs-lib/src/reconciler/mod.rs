@@ -1,25 +1,29 @@
 //! Keeping a bridge equal to a ledger, through restarts of the switch and changes by others.
 
+mod installed;
 mod outcome;
 mod task;
 mod write;
 
-use std::collections::BTreeMap;
-
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
+use self::installed::Installed;
 pub use self::outcome::{Culprit, Purge, WriteError, Written};
 use self::task::{Learned, Revision, State, Task};
 use crate::Bridge;
-use crate::flow::{Flow, MeterId};
+use crate::flow::{Flow, Group, GroupId, MeterId};
 use crate::openflow::{Connection, Error, Meter, PacketSink, Packets, Scope};
 
-/// Keeps the flows in a [`Scope`] of one bridge equal to a [`Ledger`](crate::flow::Ledger).
+/// Keeps the flows, groups and meters in a [`Scope`] of one bridge equal to a
+/// [`Ledger`](crate::flow::Ledger).
 ///
 /// A background task keeps a connection open and counts *drift*: changes that others make to the
 /// flows in the scope. A write normally sends only what changed in the ledger. After drift or a
 /// reconnection, it compares the whole ledger with the bridge. Use one ledger with one reconciler.
+///
+/// The switch reports no changes to groups or meters. One that another program alters is put right
+/// only by the next full comparison, which [`doubt`](Self::doubt) can ask for.
 ///
 /// ```no_run
 /// use ovs_lib::Bridge;
@@ -32,7 +36,7 @@ use crate::openflow::{Connection, Error, Meter, PacketSink, Packets, Scope};
 /// let mut reconciler = bridge.reconciler(Scope::all());
 /// loop {
 ///     match reconciler.write(&mut ledger).await {
-///         Err(error) if !error.source.is_disconnect() => return Err(error.into()),
+///         Err(error) if !error.is_disconnect() => return Err(error.into()),
 ///         _ => reconciler.changed().await,
 ///     }
 /// }
@@ -49,8 +53,8 @@ pub struct Reconciler {
     in_step: Option<Revision>,
     /// When the bridge was last known not to be stuck in fail-open mode.
     vetted: Option<Revision>,
-    /// The bridge's meters that this reconciler answers for.
-    meters: BTreeMap<MeterId, Meter>,
+    meters: Installed<MeterId, Meter>,
+    groups: Installed<GroupId, Group>,
     learned: watch::Sender<Learned>,
     sinks: watch::Sender<Vec<PacketSink>>,
     connection: watch::Receiver<Option<Connection>>,
@@ -78,12 +82,13 @@ impl Bridge {
         };
         Reconciler {
             bridge: self.name().into(),
+            meters: Installed::new(scope.has_meters()),
+            groups: Installed::new(scope.has_groups()),
             scope,
             live,
             state: State::default(),
             in_step: None,
             vetted: None,
-            meters: BTreeMap::new(),
             learned,
             sinks,
             connection,

@@ -1,6 +1,6 @@
 //! What a write takes besides the ledger, and how it ends.
 
-use crate::flow::{Flow, FlowFilter, MeterId};
+use crate::flow::{Flow, FlowFilter, GroupId, MeterId};
 use crate::openflow::Error;
 
 /// Flows that are not in the ledger, such as learned ones, to delete along with a write.
@@ -15,13 +15,13 @@ pub struct Purge {
 /// The outcome of a write that the bridge confirmed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Written {
-    /// How many flow changes were sent.
+    /// How many changes of flows and groups were sent.
     pub changes: usize,
     /// Whether the bridge had been in step, and was found to differ after drift or a reconnection.
     pub is_repair: bool,
 }
 
-/// A write that failed. Its flow changes were applied either all or not at all, and the next
+/// A write that failed. Its bundle was applied either all or not at all, and the next
 /// write compares the whole ledger with the bridge.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("cannot write to the bridge: {source}")]
@@ -41,12 +41,19 @@ pub enum Culprit {
     Flow(Flow),
     /// A meter.
     Meter(MeterId),
+    /// A group.
+    Group(GroupId),
 }
 
 impl WriteError {
     /// The error with these parts.
     pub fn new(source: Error, culprit: Option<Culprit>) -> Self {
         Self { source, culprit }
+    }
+
+    /// Whether the bridge is merely away. The reconciler will say when it is back.
+    pub fn is_disconnect(&self) -> bool {
+        self.source.is_disconnect()
     }
 
     /// If `source` is a refusal, `blame` is given the refused change's place in its bundle.

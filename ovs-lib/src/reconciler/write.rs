@@ -6,16 +6,18 @@ use tracing::{debug, info, warn};
 
 use super::task::Learned;
 use super::{Culprit, Purge, Reconciler, WriteError, Written};
-use crate::flow::{FlowMod, FlowOwner, Ledger, MeterId, TableId};
+use crate::flow::{
+    Action, Flow, FlowMod, FlowOwner, Group, GroupId, InvalidFlow, Ledger, MeterId, TableId,
+};
 use crate::openflow::{Connection, Error, FlowDiff, Meter};
 
 impl Reconciler {
     /// [Refreshes](Self::refresh), and makes the bridge equal to the ledger.
     ///
-    /// The flows change as one atomic bundle. New meters go before the bundle and old ones after
+    /// Flows and groups change as one atomic bundle. New meters go before it and old ones after
     /// it, since deleting a meter deletes its flows. Without a connection this fails at once with
-    /// [`Error::Closed`], and [`changed`](Self::changed) returns when there is one. If it is
-    /// cancelled, the next write makes up for it.
+    /// [`Error::Closed`], and [`changed`](Self::changed) returns when
+    /// there is one. If it is cancelled, the next write makes up for it.
     pub async fn write<O: FlowOwner>(
         &mut self,
         ledger: &mut Ledger<O>,
@@ -35,9 +37,10 @@ impl Reconciler {
         let (now, before) = (self.state.revision, self.in_step.take());
         let connection = self.connection()?.clone();
         let sinks = self.sinks.borrow().clone();
-        connection.forward_packets(&sinks).await?;
+        // A refusal, which the task logs, must not hold up the flows.
+        _ = connection.forward_packets(&sinks).await;
 
-        let meters = ledger.meters();
+        let (meters, groups) = (ledger.meters(), ledger.groups());
         let targets: BTreeSet<_> =
             ledger.learn_targets().filter(|&target| self.scope.has_priority(target)).collect();
         // What a withdrawn `learn` has written is now stray, and only a dump shows it.
@@ -58,22 +61,37 @@ impl Reconciler {
             }
             changes = self.changes_for(diff);
         }
-        let has_unseen = !self.scope.has_meters() && !is_subset(&meters, &self.meters);
-        if is_full || has_unseen {
-            self.read_meters(&connection, &meters).await?;
+        if self.meters.is_stale(&meters, is_full) {
+            self.meters.load(connection.dump_meters().await?, |meter| meter.id, &meters);
+        }
+        if self.groups.is_stale(&groups, is_full) {
+            self.groups.load(connection.dump_groups().await?, |group| group.id, &groups);
         }
 
-        self.put_meters(&connection, &meters).await?;
         let is_learned = |change: &FlowMod| {
             change.key().is_some_and(|key| targets.contains(&(key.table, key.priority)))
         };
         if is_full || self.learned.borrow().targets != targets || changes.iter().any(is_learned) {
             self.expect_learned(ledger, targets);
         }
-        let changes = self.commit(&connection, changes, purge).await?;
-        self.delete_meters(&connection, &meters).await?;
+        if let Some(flow) = self.dangling_flow(ledger, &meters, &groups) {
+            let request = format!("\"{}\"", flow.key);
+            let source = Error::Invalid { request, index: None, reason: InvalidFlow::Dangling };
+            return Err(WriteError::new(source, Some(Culprit::Flow(flow))));
+        }
+        self.put_meters(&connection, &meters).await?;
+        let bundle = self.bundle(changes, purge, &groups);
+        if !bundle.is_empty() {
+            debug!("sending {} flow changes to {}", bundle.len(), self.bridge);
+        }
+        commit(&connection, &bundle).await?;
+        self.groups.confirm(groups);
+        for id in self.meters.unwanted(&meters) {
+            connection.delete_meter(id).await?;
+        }
+        self.meters.confirm(meters);
         self.in_step = Some(now);
-        Ok(Written { changes, is_repair })
+        Ok(Written { changes: bundle.len(), is_repair })
     }
 
     /// A dump of a crowded, narrowed table does not show a default flow that another program left
@@ -92,52 +110,32 @@ impl Reconciler {
         self.learned.send_replace(Learned { targets, desired });
     }
 
-    /// Returns the size of the bundle.
-    async fn commit(
+    /// Puts the flow changes in order, between the groups that they need and those that go.
+    fn bundle(
         &self,
-        connection: &Connection,
         mut changes: Vec<FlowMod>,
         purge: Purge,
-    ) -> Result<usize, WriteError> {
+        groups: &BTreeMap<GroupId, Group>,
+    ) -> Vec<FlowMod> {
         // Deletions make room in a table that has a limit.
         changes.sort_by_key(
             |change| !matches!(change, FlowMod::DeleteStrict(key) if self.scope.narrows(key.table)),
         );
-        changes.splice(..0, purge.filters.into_iter().map(FlowMod::Delete));
+        let due = groups.values().filter(|&group| self.groups.get(group.id) != Some(group));
+        let first = due.cloned().map(FlowMod::SetGroup);
+        changes.splice(..0, first.chain(purge.filters.into_iter().map(FlowMod::Delete)));
         changes.extend(purge.spared.into_iter().map(FlowMod::Add));
-        if !changes.is_empty() {
-            debug!("sending {} flow changes to {}", changes.len(), self.bridge);
-        }
-        let blame = |index: Option<usize>| match changes.get(index?)? {
-            FlowMod::Add(flow) => Some(Culprit::Flow(flow.clone())),
-            _ => None,
-        };
-        let outcome = connection.commit(changes.iter().cloned()).await;
-        outcome.map(|()| changes.len()).map_err(|source| WriteError::blaming(source, blame))
-    }
-
-    async fn read_meters(
-        &mut self,
-        connection: &Connection,
-        desired: &Meters,
-    ) -> Result<(), Error> {
-        let owns_all = self.scope.has_meters();
-        if owns_all || !desired.is_empty() || !self.meters.is_empty() {
-            let is_ours =
-                |id| owns_all || desired.contains_key(&id) || self.meters.contains_key(&id);
-            let found = connection.dump_meters().await?.into_iter();
-            self.meters = found.filter(|meter| is_ours(meter.id)).map(|m| (m.id, m)).collect();
-        }
-        Ok(())
+        changes.extend(self.groups.unwanted(groups).into_iter().map(FlowMod::DeleteGroup));
+        changes
     }
 
     async fn put_meters(
         &mut self,
         connection: &Connection,
-        desired: &Meters,
+        desired: &BTreeMap<MeterId, Meter>,
     ) -> Result<(), WriteError> {
         for (&id, meter) in desired {
-            let outcome = match self.meters.get(&id) {
+            let outcome = match self.meters.get(id) {
                 Some(installed) if installed == meter => continue,
                 Some(_) => connection.modify_meter(meter).await,
                 None => connection.add_meter(meter).await,
@@ -148,21 +146,33 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn delete_meters(
-        &mut self,
-        connection: &Connection,
-        desired: &Meters,
-    ) -> Result<(), Error> {
-        for &id in self.meters.keys().filter(|id| !desired.contains_key(id)) {
-            connection.delete_meter(id).await?;
+    /// A desired flow whose meter or group is to be deleted. The switch would delete the flow too,
+    /// and would not say so.
+    fn dangling_flow<O: FlowOwner>(
+        &self,
+        ledger: &Ledger<O>,
+        meters: &BTreeMap<MeterId, Meter>,
+        groups: &BTreeMap<GroupId, Group>,
+    ) -> Option<Flow> {
+        let (meters, groups) = (self.meters.unwanted(meters), self.groups.unwanted(groups));
+        if meters.is_empty() && groups.is_empty() {
+            return None;
         }
-        self.meters.retain(|id, _| desired.contains_key(id));
-        Ok(())
+        let is_dangling = |action: &Action| match action {
+            Action::Meter(id) => meters.binary_search(id).is_ok(),
+            Action::Group(id) => groups.binary_search(id).is_ok(),
+            _ => false,
+        };
+        ledger.flows_with(is_dangling).into_iter().next()
     }
 }
 
-type Meters = BTreeMap<MeterId, Meter>;
-
-fn is_subset<K: Ord, V>(some: &BTreeMap<K, V>, all: &BTreeMap<K, V>) -> bool {
-    some.keys().all(|key| all.contains_key(key))
+async fn commit(connection: &Connection, changes: &[FlowMod]) -> Result<(), WriteError> {
+    let blame = |index: Option<usize>| match changes.get(index?)? {
+        FlowMod::Add(flow) => Some(Culprit::Flow(flow.clone())),
+        FlowMod::SetGroup(group) => Some(Culprit::Group(group.id)),
+        _ => None,
+    };
+    let outcome = connection.commit(changes.iter().cloned()).await;
+    outcome.map_err(|source| WriteError::blaming(source, blame))
 }

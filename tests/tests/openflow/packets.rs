@@ -35,6 +35,10 @@ async fn a_packet_comes_with_its_metadata_and_userdata() {
     let fields = [Field::xreg(1), Field::reg(4), Field::TUN_ID, Field::CT_ZONE, Field::CT_TP_DST];
     assert_eq!(fields.map(|field| packet.read(field)), [0x12345, 0, 9, 7, 2000]);
     assert_eq!(packet.read(Subfield::new(Field::reg(3), 8, 8)), 0x23);
+    assert_eq!(
+        (packet.eth_src(), packet.eth_dst()),
+        ("02:00:00:00:00:01".parse().ok(), "02:00:00:00:00:02".parse().ok())
+    );
     assert_eq!(packet.read(Field::CT_STATE), 0x21);
     assert_eq!(bench.switch.ofctl("get-frags br0"), "drop");
 

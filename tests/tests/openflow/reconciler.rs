@@ -125,6 +125,14 @@ async fn meters_follow_the_ledger_and_a_refusal_names_its_culprit() {
         assert_eq!(meters(&bench).await, [wanted, vec![meter(9, 9)]].concat());
     }
 
+    let user = flow("actions=meter:2,NORMAL");
+    ledger.set(0, [user.clone()]);
+    settle(&mut reconciler, &mut ledger).await;
+    ledger.set_meters(0, []);
+    assert_eq!(reconciler.write(&mut ledger).await.unwrap_err().culprit, Some(Culprit::Flow(user)));
+    ledger.set_meters(0, [meter(2, 6)]);
+    ledger.set(0, []);
+
     let bad = flow("actions=meter:7,NORMAL");
     ledger.set(1, [bad.clone()]);
     assert_eq!(reconciler.write(&mut ledger).await.unwrap_err().culprit, Some(Culprit::Flow(bad)));

@@ -27,7 +27,8 @@ fn add_stuck_bridge(switch: &Switch) {
          -- --id=@c create Controller target='\"{TARGET}\"' inactivity_probe=0"
     ));
     switch.ofctl("add-meter br0 meter=1,pktps,band=type=drop,rate=5");
-    switch.ofctl("add-flow br0 priority=3,actions=meter:1,NORMAL");
+    switch.ofctl("add-group br0 group_id=1,type=all,bucket=NORMAL");
+    switch.ofctl("add-flow br0 priority=3,actions=meter:1,group:1");
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod batch;
 mod bridge;
+mod cluster;
 mod connection;
 mod control;
+mod database;
 mod fail_open;
 mod polling;
 mod replica;

@@ -1,6 +1,6 @@
 //! Each library's examples, run as its README says.
 
-use neutron_lab::{Agent, Cloud, Ini, Signal, binary, eventually};
+use neutron_lab::{Agent, Cloud, Ini, Signal, binary};
 use serde_json::json;
 
 const DATABASE: &str = "unix:/run/openvswitch/db.sock";
@@ -36,12 +36,5 @@ fn the_examples_do_what_they_say() {
         host.start(name, &example(name, &arguments));
         host.wait_log(name, vm.id());
         host.stop(name, Signal::SIGTERM);
-    }
-
-    let hold = "/run/openvswitch/br-int.mgmt 200 'priority=7 actions=drop'";
-    host.start("hold_flows", &example("hold_flows", hold));
-    for _ in 0..2 {
-        eventually("the flow", || host.ofctl("dump-flows br-int table=200").contains("priority=7"));
-        host.ofctl("del-flows br-int table=200");
     }
 }

@@ -30,6 +30,11 @@ fn subfield(width: u8) -> impl Strategy<Value = Subfield> {
     })
 }
 
+/// Bits that any action can name.
+fn short_subfield(width: u8) -> impl Strategy<Value = Subfield> {
+    subfield(width).prop_filter("a long header", |bits| !bits.field().has_long_header())
+}
+
 fn width() -> impl Strategy<Value = u8> {
     select(vec![1, 3, 12, 16, 17, 32, 48, 64, 100, 128])
 }
@@ -56,18 +61,18 @@ fn matches() -> impl Strategy<Value = Match> {
 fn learn() -> impl Strategy<Value = Learn> {
     let spec = width().prop_flat_map(|width| {
         let source = prop_oneof![
-            subfield(width).prop_map(LearnSource::Packet),
+            short_subfield(width).prop_map(LearnSource::Packet),
             any::<u128>().prop_map(move |value| LearnSource::Constant(value & ones(width))),
         ];
-        (0..3, subfield(width), source).prop_map(|(kind, bits, source)| match kind {
+        (0..3, short_subfield(width), source).prop_map(|(kind, bits, source)| match kind {
             0 => LearnSpec::Match(bits, source),
             1 => LearnSpec::Load(bits, source),
             _ => LearnSpec::Output(bits),
         })
     });
     let numbers = any::<([u16; 5], u64, [bool; 2])>();
-    (table(), numbers, option::of(1..u32::MAX), option::of(subfield(1)), vec(spec, 0..5)).prop_map(
-        |(table, (numbers, cookie, flags), limit, result, specs)| Learn {
+    (table(), numbers, option::of(1..u32::MAX), option::of(short_subfield(1)), vec(spec, 0..5))
+        .prop_map(|(table, (numbers, cookie, flags), limit, result, specs)| Learn {
             table,
             priority: numbers[0],
             cookie: Cookie(cookie),
@@ -80,8 +85,7 @@ fn learn() -> impl Strategy<Value = Learn> {
             limit: limit.unwrap_or(0),
             result,
             specs,
-        },
-    )
+        })
 }
 
 fn controller() -> impl Strategy<Value = Controller> {
@@ -117,6 +121,66 @@ fn nat() -> impl Strategy<Value = Nat> {
     option::of(translation).prop_map(Option::unwrap_or_default)
 }
 
+fn rare_action() -> impl Strategy<Value = Action> {
+    let fixed = vec![Action::Exit, Action::DecMplsTtl, Action::DecNshTtl, Action::DECAP];
+    let hash = || (select(&HashFields::NAMES[..]), any::<u16>(), short_subfield(16));
+    let property = prop_oneof![
+        any::<u8>().prop_map(NshProperty::MetadataType),
+        (any::<(u16, u8)>(), vec(any::<u8>(), 1..20))
+            .prop_map(|((class, kind), value)| NshProperty::Context { class, kind, value }),
+    ];
+    let direction = option::of(select(vec![SampleDirection::Ingress, SampleDirection::Egress]));
+    prop_oneof![
+        select(fixed),
+        select(vec![Encap::Ethernet, Encap::Mpls, Encap::MplsMulticast]).prop_map(Action::from),
+        vec(property, 0..3).prop_map(|properties| Encap::Nsh(properties).into()),
+        any::<u32>().prop_map(Action::Decap),
+        any::<u32>().prop_map(GroupId).prop_map(Action::Group),
+        any::<u16>().prop_map(Action::PushMpls),
+        any::<u16>().prop_map(Action::PopMpls),
+        field().prop_map(Action::DeleteField),
+        vec(any::<u16>(), 1..6).prop_map(|ids| Action::DecTtlTelling(ids.into())),
+        any::<(u16, u16)>().prop_map(|(idle, hard)| Action::FinTimeout { idle, hard }),
+        (port(), any::<u32>())
+            .prop_map(|(port, max_len)| Action::OutputTruncated { port, max_len }),
+        (port(), option::of(table()))
+            .prop_map(|(port, table)| Action::ResubmitOriginal { port, table }),
+        (any::<u16>(), subfield(1))
+            .prop_map(|(length, result)| Action::CheckLarger { length, result }),
+        (hash(), select(&MultipathAlgorithm::NAMES[..]), any::<(u16, u32)>()).prop_map(
+            |(((fields, _), basis, dst), (algorithm, _), (max_link, argument))| {
+                Multipath { fields, basis, algorithm, max_link, argument, dst }.into()
+            }
+        ),
+        (hash(), select(&BundleAlgorithm::NAMES[..]), any::<bool>(), vec(port(), 0..5)).prop_map(
+            |(((fields, _), basis, dst), (algorithm, _), loads, members)| {
+                Bundle { fields, basis, algorithm, dst: loads.then_some(dst), members }.into()
+            }
+        ),
+        (any::<(u16, [u32; 3])>(), option::of(port()), direction).prop_map(
+            |((probability, ids), port, direction)| {
+                let [collector_set, observation_domain, observation_point] = ids;
+                let sample = Sample { probability, port, direction, ..Sample::default() };
+                Sample { collector_set, observation_domain, observation_point, ..sample }.into()
+            }
+        ),
+    ]
+}
+
+pub(crate) fn group() -> impl Strategy<Value = Group> {
+    let bucket = (vec(action(), 0..3), any::<u16>(), port(), option::of(0..9u32));
+    (0..9u32, select(&GroupKind::NAMES[..]), vec(bucket, 0..3)).prop_map(
+        |(id, (kind, _), buckets)| {
+            let buckets = buckets.into_iter().map(|(actions, weight, port, watched)| Bucket {
+                weight: if kind == GroupKind::Select { weight } else { 1 },
+                watch_group: watched.map(GroupId),
+                ..Bucket::new(actions).watch_port(port)
+            });
+            Group::new(GroupId(id), kind, buckets)
+        },
+    )
+}
+
 fn action() -> impl Strategy<Value = Action> {
     let fixed = vec![Action::PopVlan, Action::PopQueue, Action::DecTtl, Action::CtClear];
     let leaf = prop_oneof![
@@ -145,12 +209,15 @@ fn action() -> impl Strategy<Value = Action> {
         controller().prop_map(Action::from),
         learn().prop_map(Action::from),
         nat().prop_map(|nat| Action::Nat(Box::new(nat))),
+        rare_action(),
         any::<[u8; 4]>()
-            .prop_map(|group| Action::Unknown { bytes: [[0, 22, 0, 8], group].concat().into() }),
+            .prop_map(|body| Action::Unknown { bytes: [[0, 99, 0, 8], body].concat().into() }),
     ];
     leaf.prop_recursive(3, 12, 3, |inner| {
-        let zone =
-            prop_oneof![any::<u16>().prop_map(CtZone::Fixed), subfield(16).prop_map(CtZone::From)];
+        let zone = prop_oneof![
+            any::<u16>().prop_map(CtZone::Fixed),
+            short_subfield(16).prop_map(CtZone::From)
+        ];
         let ct =
             (any::<[bool; 2]>(), option::of(table()), zone, 0..70u16, vec(inner.clone(), 0..3));
         prop_oneof![
@@ -166,18 +233,33 @@ pub(crate) fn flow() -> impl Strategy<Value = Flow> {
     let actions = (
         option::of(any::<u32>().prop_map(MeterId).prop_map(Action::Meter)),
         vec(action(), 0..4),
+        option::of(Just(Action::ClearActions)),
+        option::of(vec(action(), 0..2).prop_map(|set| Action::WriteActions(set.into()))),
         option::of(
             any::<[u64; 2]>().prop_map(|[value, mask]| Action::WriteMetadata { value, mask }),
         ),
         option::of(table().prop_map(Action::GotoTable)),
     );
     (table(), matches(), actions, any::<([u16; 3], u64)>())
-        .prop_map(|(table, matches, (meter, actions, metadata, goto), (numbers, cookie))| {
-            let [priority, idle_timeout, hard_timeout] = numbers;
-            let actions = meter.into_iter().chain(actions).chain(metadata).chain(goto);
-            let flow = Flow::new(table, priority, matches, actions).with_cookie(Cookie(cookie));
-            Flow { idle_timeout, hard_timeout, ..flow }
-        })
+        .prop_map(
+            |(
+                table,
+                matches,
+                (meter, actions, clear, write, metadata, goto),
+                (numbers, cookie),
+            )| {
+                let [priority, idle_timeout, hard_timeout] = numbers;
+                let actions = meter
+                    .into_iter()
+                    .chain(actions)
+                    .chain(clear)
+                    .chain(write)
+                    .chain(metadata)
+                    .chain(goto);
+                let flow = Flow::new(table, priority, matches, actions).with_cookie(Cookie(cookie));
+                Flow { idle_timeout, hard_timeout, ..flow }
+            },
+        )
         .prop_filter("a dump would lose a condition", |flow| {
             !matches!(flow.check(), Err(InvalidFlow::Unreportable { .. }))
         })

@@ -15,6 +15,26 @@ proptest! {
     }
 
     #[test]
+    fn a_flow_survives_being_printed_with_names(flow in arbitrary::flow()) {
+        let mut names = Names::new();
+        for number in 0..=255 {
+            names.add_table(&format!("t-{number}"), TableId(number));
+        }
+        for port in flow.to_string().split(|c: char| !c.is_ascii_digit()).flat_map(str::parse::<u16>) {
+            names.add_port(&format!("p\"{port}"), OfPort::new(port.into()));
+        }
+        prop_assert_eq!(names.parse_flow(&names.display_flow(&flow).to_string()), Ok(flow.clone()));
+    }
+
+    #[test]
+    fn a_group_survives_being_printed_and_being_encoded(group in arbitrary::group()) {
+        let mut bytes = Vec::new();
+        wire::put_group(&mut bytes, &group).unwrap();
+        prop_assert_eq!(wire::group(wire::Reader(&bytes)), Ok(group.clone()));
+        prop_assert_eq!(group.to_string().parse(), Ok(group));
+    }
+
+    #[test]
     fn damaged_text_is_refused_or_read_as_something_stable(
         original in arbitrary::flow(),
         damage in arbitrary::damage(),
@@ -123,5 +143,26 @@ fn text_is_bounded_and_so_is_its_quotation() {
     for start in ["", "tp_dst=", "actions=", "actions=output:"] {
         let error = format!("{start}{} actions=", "x".repeat(9999)).parse::<Flow>().unwrap_err();
         assert!(error.to_string().len() < 200, "{error}");
+    }
+}
+
+#[test]
+fn a_bad_group_names_its_fault() {
+    for (text, message) in [
+        ("group_id=1", "a group needs \"group_id=\" and \"type=\""),
+        ("group_id=1,type=some", "\"some\" is not valid for type"),
+        ("group_id=1,type=all,output:1", "\"output\" is not valid for a group"),
+        ("group_id=1,type=all,bucket=explode", "\"explode\" is not a known action"),
+    ] {
+        assert_eq!(text.parse::<Group>().unwrap_err().to_string(), message);
+    }
+    for (text, problem) in [
+        ("group_id=0xfffffffc,type=all", "reserved number"),
+        ("group_id=1,type=all,bucket=weight:2,output:1", "not a select group"),
+        ("group_id=1,type=select,selection_method=dp_hash", "OpenFlow 1.5"),
+        ("group_id=1,type=all,bucket=goto_table:2", "out of order"),
+    ] {
+        let error = text.parse::<Group>().unwrap().check().unwrap_err().to_string();
+        assert!(error.contains(problem), "{error}");
     }
 }

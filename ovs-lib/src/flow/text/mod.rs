@@ -1,21 +1,31 @@
 //! The syntax of `ovs-ofctl`.
 
+mod arguments;
+mod group;
+mod naming;
 mod parse;
 mod parse_actions;
 mod print;
+mod print_actions;
 mod words;
 
+pub(crate) use group::read_group;
+pub(crate) use naming::{Named, Resolver};
+pub(crate) use parse::{read_flow, read_flow_with};
 pub use parse_actions::parse_actions;
-pub use print::DisplayActions;
+pub use print_actions::DisplayActions;
+pub(crate) use words::number;
+#[cfg(feature = "client")]
+pub(crate) use words::split_list;
 
-use super::eth_type::{ARP, IPV4, IPV6, RARP};
+use super::eth_type::{ARP, IPV4, IPV6, MPLS, MPLS_MULTICAST, RARP};
 use super::ip_proto::{ICMP, ICMPV6, SCTP, TCP, UDP};
 
 /// The most bytes in a match, or in a list of actions. Any flow that can be sent prints in less.
 pub(super) const MAX_TEXT: usize = 1 << 20;
 
 /// Words that stand for an Ethernet type and perhaps an IP protocol, the more exact ones first.
-const PROTOCOLS: [(&str, u16, Option<u8>); 12] = [
+const PROTOCOLS: [(&str, u16, Option<u8>); 14] = [
     ("icmp", IPV4, Some(ICMP)),
     ("tcp", IPV4, Some(TCP)),
     ("udp", IPV4, Some(UDP)),
@@ -28,10 +38,13 @@ const PROTOCOLS: [(&str, u16, Option<u8>); 12] = [
     ("ipv6", IPV6, None),
     ("arp", ARP, None),
     ("rarp", RARP, None),
+    ("mpls", MPLS, None),
+    ("mplsm", MPLS_MULTICAST, None),
 ];
 
 /// The names of flags, from bit 0 up.
-const CT_STATES: &[&str] = &["new", "est", "rel", "rpl", "inv", "trk", "snat", "dnat"];
+pub(crate) const CT_STATES: &[&str] = &["new", "est", "rel", "rpl", "inv", "trk", "snat", "dnat"];
+const TUNNEL_FLAGS: &[&str] = &["oam"];
 const TCP_FLAGS: &[&str] =
     &["fin", "syn", "rst", "psh", "ack", "urg", "ece", "cwr", "ns", "[200]", "[400]", "[800]"];
 

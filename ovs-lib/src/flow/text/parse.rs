@@ -2,11 +2,12 @@
 
 use std::str::FromStr;
 
+use super::parse_actions::read_actions;
 use super::words::{self, Item, Items, number};
-use super::{PROTOCOLS, parse_actions};
+use super::{PROTOCOLS, Resolver};
 use crate::flow::error::excerpt;
-use crate::flow::eth_type::{ARP, RARP};
-use crate::flow::ip_proto::{ICMPV6, SCTP, UDP};
+use crate::flow::eth_type::{ARP, IPV4, RARP};
+use crate::flow::ip_proto::{ICMPV6, IGMP, SCTP, UDP};
 use crate::flow::{Cookie, Field, Flow, FlowKey, Match, ParseFlowError, TableId};
 
 /// The priority of a flow that names none.
@@ -24,7 +25,7 @@ impl FromStr for Match {
     type Err = ParseFlowError;
 
     fn from_str(text: &str) -> Result<Self, ParseFlowError> {
-        read_match(text, |_| Ok(false))
+        read_match(text, &Resolver::numeric(), |_| Ok(false))
     }
 }
 
@@ -33,7 +34,7 @@ impl FromStr for FlowKey {
     type Err = ParseFlowError;
 
     fn from_str(text: &str) -> Result<Self, ParseFlowError> {
-        read_key(text, |_| Ok(false))
+        read_key(text, &Resolver::numeric(), |_| Ok(false))
     }
 }
 
@@ -42,33 +43,47 @@ impl FromStr for Flow {
     type Err = ParseFlowError;
 
     fn from_str(text: &str) -> Result<Self, ParseFlowError> {
-        let (head, actions) = (text.split_once("actions="))
-            .or_else(|| text.split_once("action="))
-            .ok_or(ParseFlowError::MissingActions)?;
-        let (mut cookie, mut idle_timeout, mut hard_timeout) = (0, 0, 0);
-        let key = read_key(head, |item| {
-            match item.name {
-                "cookie" => cookie = item.read(number)?,
-                "idle_timeout" => idle_timeout = item.read(number)?,
-                "hard_timeout" => hard_timeout = item.read(number)?,
-                name => return Ok(HISTORY.contains(&name)),
-            }
-            Ok(true)
-        })?;
-        let actions = parse_actions(actions, &key.matches)?;
-        let flow = Self::from_key(key, actions);
-        Ok(Self { cookie: Cookie(cookie), idle_timeout, hard_timeout, ..flow })
+        read_flow(text, &Resolver::numeric())
     }
 }
 
-fn read_key(
-    text: &str,
-    mut claim: impl FnMut(Item<'_>) -> Result<bool, ParseFlowError>,
+pub(crate) fn read_flow(text: &str, resolver: &Resolver<'_>) -> Result<Flow, ParseFlowError> {
+    read_flow_with(text, resolver, |_| Ok(false))
+}
+
+/// Reads a flow from the items that `claim` does not take for itself.
+pub(crate) fn read_flow_with<'a>(
+    text: &'a str,
+    resolver: &Resolver<'_>,
+    mut claim: impl FnMut(Item<'a>) -> Result<bool, ParseFlowError>,
+) -> Result<Flow, ParseFlowError> {
+    let (head, actions) = words::split_once(text, "actions=")
+        .or_else(|| words::split_once(text, "action="))
+        .ok_or(ParseFlowError::MissingActions)?;
+    let (mut cookie, mut idle_timeout, mut hard_timeout) = (0, 0, 0);
+    let key = read_key(head, resolver, |item| {
+        match item.name {
+            "cookie" => cookie = item.read(number)?,
+            "idle_timeout" => idle_timeout = item.read(number)?,
+            "hard_timeout" => hard_timeout = item.read(number)?,
+            name => return Ok(claim(item)? || HISTORY.contains(&name)),
+        }
+        Ok(true)
+    })?;
+    let actions = read_actions(actions, &key.matches, resolver)?;
+    let flow = Flow::from_key(key, actions);
+    Ok(Flow { cookie: Cookie(cookie), idle_timeout, hard_timeout, ..flow })
+}
+
+fn read_key<'a>(
+    text: &'a str,
+    resolver: &Resolver<'_>,
+    mut claim: impl FnMut(Item<'a>) -> Result<bool, ParseFlowError>,
 ) -> Result<FlowKey, ParseFlowError> {
     let (mut table, mut priority) = (TableId(0), DEFAULT_PRIORITY);
-    let matches = read_match(text, |item| {
+    let matches = read_match(text, resolver, |item| {
         match item.name {
-            "table" => table = item.read(words::table)?,
+            "table" => table = item.read(|text| resolver.table(text))?,
             "priority" => priority = item.read(number)?,
             _ => return claim(item),
         }
@@ -78,9 +93,10 @@ fn read_key(
 }
 
 /// Reads as conditions the items that `claim` does not take for itself.
-fn read_match(
-    text: &str,
-    mut claim: impl FnMut(Item<'_>) -> Result<bool, ParseFlowError>,
+fn read_match<'a>(
+    text: &'a str,
+    resolver: &Resolver<'_>,
+    mut claim: impl FnMut(Item<'a>) -> Result<bool, ParseFlowError>,
 ) -> Result<Match, ParseFlowError> {
     let mut items = Items(text);
     let mut conditions = Vec::new();
@@ -95,20 +111,28 @@ fn read_match(
         "nw_src" | "nw_dst" | "tp_src" | "tp_dst" | "icmp_type" | "icmp_code" => 2,
         _ => 0,
     });
-    conditions.into_iter().try_fold(Match::new(), add_condition)
+    conditions
+        .into_iter()
+        .try_fold(Match::new(), |matches, item| add_condition(matches, item, resolver))
 }
 
-fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError> {
+fn add_condition(
+    matches: Match,
+    item: Item<'_>,
+    resolver: &Resolver<'_>,
+) -> Result<Match, ParseFlowError> {
     if let Some(&(_, eth_type, ip_proto)) = PROTOCOLS.iter().find(|(name, ..)| *name == item.name) {
         return item.bare(ip_proto.into_iter().fold(matches.eth_type(eth_type), Match::ip_proto));
     }
     match item.name {
+        "eth" => item.bare(matches.with(Field::PACKET_TYPE, 0)),
+        "igmp" => item.bare(matches.eth_type(IPV4).ip_proto(IGMP)),
         "dl_vlan" => item.read(|text| match number::<u16>(text)? {
             0xffff => Some(matches.untagged()),
             id => (id <= 0xfff).then(|| matches.vlan(id)),
         }),
         "dl_vlan_pcp" | "vlan_pcp" => {
-            let priority = item.read(|text| words::constant(Field::VLAN_PCP, text))?;
+            let priority = item.read(|text| words::constant(Field::VLAN_PCP, text, resolver))?;
             Ok(matches.tagged().with(Field::VLAN_PCP, priority))
         }
         "packet_type" => item.read(|text| {
@@ -125,9 +149,25 @@ fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError
         }
         name => {
             let field = field_named(name, &matches).ok_or_else(|| unknown_field(name))?;
-            let (value, mask) = item.read(|text| words::condition(field, text))?;
+            if field.is_tunnel_option() && item.value != "*" {
+                return item.read(|text| tunnel_option(matches, field, text));
+            }
+            let (value, mask) = item.read(|text| words::condition(field, text, resolver))?;
             Ok(matches.masked(field, value, mask))
         }
+    }
+}
+
+/// A condition of any length. With no value, the option need only be present.
+fn tunnel_option(matches: Match, field: Field, text: &str) -> Option<Match> {
+    match text.split_once('/') {
+        None if text.is_empty() => matches.with_option(field, &[], Some(&[])),
+        None => matches.with_option(field, &words::long_number(text)?, None),
+        Some((value, mask)) => matches.with_option(
+            field,
+            &words::long_number(value)?,
+            Some(&words::long_number(mask)?),
+        ),
     }
 }
 
@@ -135,7 +175,7 @@ fn add_condition(matches: Match, item: Item<'_>) -> Result<Match, ParseFlowError
 fn unknown_entry(text: &str) -> Option<Vec<u8>> {
     let entry = words::bytes(text)?;
     let (header, payload) = entry.split_first_chunk::<4>()?;
-    let unknown = Field::from_header(u32::from_be_bytes(*header)).is_none();
+    let unknown = Field::split_header(&entry).is_none();
     (unknown && payload.len() == usize::from(header[3])).then_some(entry)
 }
 

@@ -3,15 +3,15 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use super::ALGS;
 use super::parse::{DEFAULT_PRIORITY, field_named, unknown_field};
 use super::words::{self, Item, Items, number};
+use super::{ALGS, Resolver, arguments};
 use crate::flow::error::excerpt;
 use crate::flow::matches::VLAN_PRESENT;
 use crate::flow::wire::{MAX_DEPTH, Reader};
 use crate::flow::{
-    Action, Controller, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId,
-    Nat, NatSide, OfPort, PacketInReason, ParseFlowError, Subfield, TableId,
+    Action, Controller, Cookie, Ct, CtZone, Field, GroupId, Learn, LearnSource, LearnSpec, Match,
+    MeterId, Nat, NatSide, OfPort, PacketInReason, ParseFlowError, Subfield, TableId,
 };
 
 type Result<T> = std::result::Result<T, ParseFlowError>;
@@ -21,8 +21,16 @@ type Result<T> = std::result::Result<T, ParseFlowError>;
 /// Some old spellings depend on the flow's match: `mod_tp_dst` on its protocol, and `mod_vlan_vid`,
 /// which first pushes a tag unless the packet is known to have one.
 pub fn parse_actions(text: &str, matches: &Match) -> Result<Vec<Action>> {
+    read_actions(text, matches, &Resolver::numeric())
+}
+
+pub(super) fn read_actions(
+    text: &str,
+    matches: &Match,
+    resolver: &Resolver<'_>,
+) -> Result<Vec<Action>> {
     let tci = matches.get_masked(Field::VLAN_TCI).unwrap_or_default().0;
-    Parser { matches, tags: usize::from(tci & VLAN_PRESENT != 0), depth: 0 }.list(text)
+    Parser { matches, resolver, tags: usize::from(tci & VLAN_PRESENT != 0), depth: 0 }.list(text)
 }
 
 /// Reads a single action. [`parse_actions`] reads a list.
@@ -37,14 +45,15 @@ impl FromStr for Action {
     }
 }
 
-struct Parser<'a> {
+struct Parser<'a, 'n> {
     matches: &'a Match,
+    resolver: &'a Resolver<'n>,
     /// How many VLAN tags the packet is known to have by now.
     tags: usize,
     depth: usize,
 }
 
-impl Parser<'_> {
+impl Parser<'_, '_> {
     fn list(&mut self, text: &str) -> Result<Vec<Action>> {
         let mut actions = Vec::new();
         if text.trim().eq_ignore_ascii_case("drop") {
@@ -60,8 +69,8 @@ impl Parser<'_> {
                 }
                 "enqueue" => {
                     let (port, queue) = item.read(|text| {
-                        let (port, queue) = text.split_once([':', ','])?;
-                        Some((words::port(port)?, number(queue)?))
+                        let (port, queue) = text.rsplit_once([':', ','])?;
+                        Some((self.resolver.port(port)?, number(queue)?))
                     })?;
                     actions.extend([
                         Action::SetQueue(queue),
@@ -100,12 +109,12 @@ impl Parser<'_> {
     }
 
     fn action(&self, name: &str, item: Item<'_>) -> Result<Action> {
-        let set = |field| Ok(Action::set(field, item.read(|text| words::constant(field, text))?));
+        let resolver = self.resolver;
+        let set = |field| {
+            Ok(Action::set(field, item.read(|text| words::constant(field, text, resolver))?))
+        };
         match name {
-            "output" => item.read(|text| match words::port(text) {
-                Some(port) => Some(Action::Output(port)),
-                None => words::subfield(text).map(Action::OutputFrom),
-            }),
+            "output" => item.read(|text| output(text, resolver)),
             "controller" => controller(item.value).map(Action::from),
             "push_vlan" => item.read(number).map(Action::PushVlan),
             "pop_vlan" | "strip_vlan" => item.bare(Action::PopVlan),
@@ -119,10 +128,10 @@ impl Parser<'_> {
                 set(field_named(&name[4..], self.matches).ok_or_else(|| unknown_field(name))?)
             }
             "set_field" => {
-                let (value, name) = item.read(|text| text.split_once("->"))?;
+                let (value, name) = item.read(|text| words::split_once(text, "->"))?;
                 let field = Field::from_name(name).ok_or_else(|| unknown_field(name))?;
                 let (value, mask) =
-                    Item { name, value }.read(|text| words::condition(field, text))?;
+                    Item { name, value }.read(|text| words::condition(field, text, resolver))?;
                 Ok(Action::set_masked(field, value, mask))
             }
             "load" => {
@@ -135,7 +144,7 @@ impl Parser<'_> {
             }
             "push" => subfield(item.value).map(Action::Push),
             "pop" => subfield(item.value).map(Action::Pop),
-            "resubmit" => item.read(resubmit),
+            "resubmit" => item.read(|text| resubmit(text, resolver)),
             "ct" => self.ct(item.value).map(Action::from),
             "ct_clear" => item.bare(Action::CtClear),
             "nat" => nat(item.value).map(|nat| Action::Nat(Box::new(nat))),
@@ -144,24 +153,57 @@ impl Parser<'_> {
                 let (clause, clauses) = clause.trim().split_once('/')?;
                 Some(Action::conjunction(number(id.trim())?, number(clause)?, number(clauses)?))
             }),
-            "learn" => learn(item.value).map(Action::from),
+            "learn" => learn(item.value, resolver).map(Action::from),
             "set_queue" => item.read(number).map(Action::SetQueue),
             "pop_queue" => item.bare(Action::PopQueue),
-            "dec_ttl" => item.bare(Action::DecTtl),
+            "dec_ttl" if item.value.is_empty() => Ok(Action::DecTtl),
+            "dec_ttl" => item
+                .read(|text| words::arguments(text).into_iter().map(number).collect())
+                .map(Action::DecTtlTelling),
+            "group" => item.read(number).map(GroupId).map(Action::Group),
+            "exit" => item.bare(Action::Exit),
+            "push_mpls" => item.read(number).map(Action::PushMpls),
+            "pop_mpls" => item.read(number).map(Action::PopMpls),
+            "set_mpls_label" => set(Field::MPLS_LABEL),
+            "set_mpls_tc" => set(Field::MPLS_TC),
+            "set_mpls_ttl" => set(Field::MPLS_TTL),
+            "dec_mpls_ttl" => item.bare(Action::DecMplsTtl),
+            "dec_nsh_ttl" => item.bare(Action::DecNshTtl),
+            "encap" => arguments::encap(item.value).map(Action::from),
+            "decap" if item.value.is_empty() => Ok(Action::DECAP),
+            "decap" => item.read(arguments::packet_type).map(Action::Decap),
+            "delete_field" => item.read(Field::from_name).map(Action::DeleteField),
+            "fin_timeout" => fin_timeout(item.value),
+            "check_pkt_larger" => item.read(|text| {
+                let (length, result) = text.split_once(")->")?;
+                Some(Action::CheckLarger {
+                    length: number(length)?,
+                    result: words::subfield(result)?,
+                })
+            }),
+            "multipath" => item.read(arguments::multipath).map(Action::from),
+            "bundle" | "bundle_load" => {
+                let loads = name == "bundle_load";
+                item.read(|text| arguments::bundle(text, loads, resolver)).map(Action::from)
+            }
+            "sample" => arguments::sample(item.value, resolver).map(Action::from),
+            "clear_actions" => item.bare(Action::ClearActions),
+            "write_actions" => Ok(Action::WriteActions(self.nested(item.value)?.into())),
             "note" => item.read(words::bytes).map(|bytes| Action::note(&bytes)),
             "clone" => Ok(Action::Clone(self.nested(item.value)?.into())),
             "meter" => item.read(number).map(MeterId).map(Action::Meter),
             "write_metadata" => {
-                let (value, mask) = item.read(|text| words::condition(Field::METADATA, text))?;
+                let (value, mask) =
+                    item.read(|text| words::condition(Field::METADATA, text, resolver))?;
                 Ok(Action::WriteMetadata { value: value as u64, mask: mask as u64 })
             }
-            "goto_table" => item.read(words::table).map(Action::GotoTable),
+            "goto_table" => item.read(|text| resolver.table(text)).map(Action::GotoTable),
             "unknown_action" => item.read(record).map(|bytes| Action::Unknown { bytes }),
             "unknown_instruction" => {
                 item.read(record).map(|bytes| Action::UnknownInstruction { bytes })
             }
             "drop" => Err(ParseFlowError::bad("a list with other actions", item.name)),
-            _ => match words::port(name) {
+            _ => match resolver.known_port(item.name) {
                 Some(port) => item.bare(Action::Output(port)),
                 None => Err(ParseFlowError::UnknownAction(excerpt(item.name))),
             },
@@ -175,7 +217,7 @@ impl Parser<'_> {
             match item.name {
                 "commit" => ct.commit = item.bare(true)?,
                 "force" => ct.force = item.bare(true)?,
-                "table" => ct.table = Some(item.read(words::table)?),
+                "table" => ct.table = Some(item.read(|text| self.resolver.table(text))?),
                 "zone" => {
                     let from = words::subfield(item.value).map(CtZone::From);
                     ct.zone = item.read(|text| number(text).map(CtZone::Fixed).or(from))?;
@@ -210,13 +252,44 @@ fn record(text: &str) -> Option<Box<[u8]>> {
     whole.then(|| bytes.into())
 }
 
-fn resubmit(text: &str) -> Option<Action> {
-    let (port, table) = text.split_once(',').unwrap_or((text, ""));
-    let (port, table) = (port.trim(), table.trim());
-    (!port.is_empty() || !table.is_empty()).then_some(Action::Resubmit {
-        port: if port.is_empty() { OfPort::IN_PORT } else { words::port(port)? },
-        table: if table.is_empty() { None } else { Some(words::table(table)?) },
+fn output(text: &str, resolver: &Resolver<'_>) -> Option<Action> {
+    if let Some(rest) = text.strip_prefix("port=") {
+        let [port, max_len] = words::arguments(rest)[..] else { return None };
+        let max_len = number(max_len.strip_prefix("max_len=")?)?;
+        return Some(Action::OutputTruncated { port: resolver.port(port)?, max_len });
+    }
+    (resolver.known_port(text).map(Action::Output))
+        .or_else(|| words::subfield(text).map(Action::OutputFrom))
+        .or_else(|| resolver.port(text).map(Action::Output))
+}
+
+fn resubmit(text: &str, resolver: &Resolver<'_>) -> Option<Action> {
+    let (port, table, is_original) = match words::arguments(text)[..] {
+        [""] | ["", ""] => return None,
+        [port] => (port, "", false),
+        [port, table] => (port, table, false),
+        [port, table, "ct"] => (port, table, true),
+        _ => return None,
+    };
+    let port = if port.is_empty() { OfPort::IN_PORT } else { resolver.port(port)? };
+    let table = if table.is_empty() { None } else { Some(resolver.table(table)?) };
+    Some(if is_original {
+        Action::ResubmitOriginal { port, table }
+    } else {
+        Action::Resubmit { port, table }
     })
+}
+
+fn fin_timeout(text: &str) -> Result<Action> {
+    let (mut items, mut idle, mut hard) = (Items(text), 0, 0);
+    while let Some(item) = items.next()? {
+        match item.name {
+            "idle_timeout" => idle = item.read(number)?,
+            "hard_timeout" => hard = item.read(number)?,
+            _ => return Err(ParseFlowError::bad("fin_timeout", item.name)),
+        }
+    }
+    Ok(Action::FinTimeout { idle, hard })
 }
 
 fn controller(text: &str) -> Result<Controller> {
@@ -230,9 +303,7 @@ fn controller(text: &str) -> Result<Controller> {
             "max_len" => controller.max_len = item.read(number)?,
             "id" => controller.id = item.read(number)?,
             "reason" => {
-                let mut names = PacketInReason::NAMES.into_iter();
-                let named = names.find(|(_, name)| name.eq_ignore_ascii_case(item.value));
-                controller.reason = item.read(|_| named)?.0;
+                controller.reason = item.read(|text| words::named(&PacketInReason::NAMES, text))?;
             }
             "userdata" => controller.userdata = item.read(words::bytes)?,
             "pause" => controller.pause = item.bare(true)?,
@@ -282,12 +353,12 @@ fn nat_range(text: &str, nat: &mut Nat) -> Option<()> {
     Some(())
 }
 
-fn learn(text: &str) -> Result<Learn> {
+fn learn(text: &str, resolver: &Resolver<'_>) -> Result<Learn> {
     let mut learn = Learn::new(TableId(1), DEFAULT_PRIORITY);
     let mut items = Items(text);
     while let Some(item) = items.next()? {
         match item.name {
-            "table" => learn.table = item.read(words::table)?,
+            "table" => learn.table = item.read(|text| resolver.table(text))?,
             "priority" => learn.priority = item.read(number)?,
             "cookie" => learn.cookie = Cookie(item.read(number)?),
             "idle_timeout" => learn.idle_timeout = item.read(number)?,
@@ -301,20 +372,27 @@ fn learn(text: &str) -> Result<Learn> {
             "output" => learn.specs.push(LearnSpec::Output(subfield(item.value)?)),
             "load" => {
                 let (source, dst) = arrow(item)?;
-                learn.specs.push(LearnSpec::Load(dst, item.read(|_| learn_source(dst, source))?));
+                learn.specs.push(LearnSpec::Load(
+                    dst,
+                    item.read(|_| learn_source(dst, source, resolver))?,
+                ));
             }
             name => {
                 let dst = subfield(name)?;
                 let source = if item.value.is_empty() { name } else { item.value };
-                learn.specs.push(LearnSpec::Match(dst, item.read(|_| learn_source(dst, source))?));
+                learn.specs.push(LearnSpec::Match(
+                    dst,
+                    item.read(|_| learn_source(dst, source, resolver))?,
+                ));
             }
         }
     }
     Ok(learn)
 }
 
-fn learn_source(dst: Subfield, text: &str) -> Option<LearnSource> {
-    let styled = words::constant(dst.field(), text).filter(|_| dst == dst.field().whole());
-    let constant = words::fitting(dst, text).or(styled).map(LearnSource::Constant);
-    words::subfield(text).map(LearnSource::Packet).or(constant)
+fn learn_source(dst: Subfield, text: &str, resolver: &Resolver<'_>) -> Option<LearnSource> {
+    let is_whole = dst == dst.field().whole();
+    let styled = || is_whole.then(|| words::constant(dst.field(), text, resolver))?;
+    let constant = || words::fitting(dst, text).or_else(styled).map(LearnSource::Constant);
+    words::subfield(text).map(LearnSource::Packet).or_else(constant)
 }

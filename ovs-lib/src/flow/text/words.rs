@@ -2,23 +2,35 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use neutron_types::MacAddr;
+use net_support::MacAddr;
 
-use super::{CT_STATES, FRAGMENTS, MAX_TEXT, TCP_FLAGS};
+use super::{CT_STATES, FRAGMENTS, MAX_TEXT, Resolver, TCP_FLAGS, TUNNEL_FLAGS};
 use crate::flow::field::Style;
 use crate::flow::value::ones;
-use crate::flow::{Field, OfPort, ParseFlowError, Subfield, TableId, Value};
+use crate::flow::{Field, OfPort, ParseFlowError, Subfield, Value};
 
 /// `name`, `name=value`, `name:value` or `name(value)`.
 #[derive(Clone, Copy)]
-pub(super) struct Item<'a> {
-    pub(super) name: &'a str,
+pub(crate) struct Item<'a> {
+    pub(crate) name: &'a str,
     pub(super) value: &'a str,
 }
 
 impl<'a> Item<'a> {
+    /// Takes a word apart. The value of `name(a)->b` is `a)->b`.
+    pub(super) fn split(word: &'a str) -> Result<Self, ParseFlowError> {
+        let (name, rest) = word.split_at(word.find(['=', ':', '(']).unwrap_or(word.len()));
+        let value = match rest.strip_prefix('(') {
+            Some(inner) => (inner.strip_suffix(')'))
+                .or_else(|| inner.contains(")->").then_some(inner))
+                .ok_or(ParseFlowError::Unbalanced)?,
+            None => rest.get(1..).unwrap_or_default(),
+        };
+        Ok(Self { name, value: value.trim() })
+    }
+
     /// Reads the value, or says that it is bad.
-    pub(super) fn read<T>(
+    pub(crate) fn read<T>(
         self,
         read: impl FnOnce(&'a str) -> Option<T>,
     ) -> Result<T, ParseFlowError> {
@@ -26,7 +38,7 @@ impl<'a> Item<'a> {
     }
 
     /// Checks that there is no value, and gives `meaning`.
-    pub(super) fn bare<T>(self, meaning: T) -> Result<T, ParseFlowError> {
+    pub(crate) fn bare<T>(self, meaning: T) -> Result<T, ParseFlowError> {
         self.read(|value| value.is_empty().then_some(meaning))
     }
 
@@ -39,8 +51,12 @@ impl<'a> Item<'a> {
 pub(super) struct Items<'a>(pub(super) &'a str);
 
 impl<'a> Items<'a> {
-    /// The next item. Commas and white space end one, except inside parentheses.
     pub(super) fn next(&mut self) -> Result<Option<Item<'a>>, ParseFlowError> {
+        self.word()?.map(Item::split).transpose()
+    }
+
+    /// The next item's text. Commas and white space end it, except inside parentheses or quotes.
+    pub(super) fn word(&mut self) -> Result<Option<&'a str>, ParseFlowError> {
         if self.0.len() > MAX_TEXT {
             return Err(ParseFlowError::TooLong);
         }
@@ -48,7 +64,7 @@ impl<'a> Items<'a> {
         let text = self.0.trim_start_matches(separates);
         let mut depth = 0usize;
         let mut end = text.len();
-        for (at, c) in text.char_indices() {
+        for (at, c) in unquoted(text) {
             match c {
                 '(' => depth += 1,
                 ')' => depth = depth.checked_sub(1).ok_or(ParseFlowError::Unbalanced)?,
@@ -64,17 +80,19 @@ impl<'a> Items<'a> {
         }
         let word;
         (word, self.0) = text.split_at(end);
-        let (name, rest) = word.split_at(word.find(['=', ':', '(']).unwrap_or(word.len()));
-        let value = match rest.strip_prefix('(') {
-            Some(inner) => inner.strip_suffix(')').ok_or(ParseFlowError::Unbalanced)?,
-            None => rest.get(1..).unwrap_or_default(),
-        };
-        Ok((!word.is_empty()).then_some(Item { name, value: value.trim() }))
+        Ok((!word.is_empty()).then_some(word))
     }
 }
 
+/// The items of a list, whole.
+#[cfg(feature = "client")]
+pub(crate) fn split_list(text: &str) -> Result<Vec<&str>, ParseFlowError> {
+    let mut items = Items(text);
+    std::iter::from_fn(|| items.word().transpose()).collect()
+}
+
 /// A number in C's notation, as `ovs-ofctl` reads it: a leading zero means octal.
-pub(super) fn number<T: TryFrom<u128>>(text: &str) -> Option<T> {
+pub(crate) fn number<T: TryFrom<u128>>(text: &str) -> Option<T> {
     let (digits, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(digits) => (digits, 16),
         None => (text, if text.starts_with('0') { 8 } else { 10 }),
@@ -83,15 +101,45 @@ pub(super) fn number<T: TryFrom<u128>>(text: &str) -> Option<T> {
     number.try_into().ok()
 }
 
-pub(super) fn table(text: &str) -> Option<TableId> {
-    number(text).map(TableId)
+/// The value that has this name in a table.
+pub(super) fn named<T: Copy>(names: &[(T, &str)], text: &str) -> Option<T> {
+    names.iter().find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(value, _)| *value)
 }
 
-/// A port's number or reserved name. The names of interfaces need a switch, and are not read.
-pub(super) fn port(text: &str) -> Option<OfPort> {
-    let named = OfPort::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-    let port = named.map(|(port, _)| *port).or_else(|| text.parse().ok().map(OfPort::new))?;
-    port.short().map(|_| port)
+/// The characters that are not part of a quoted name, with their places.
+fn unquoted(text: &str) -> impl Iterator<Item = (usize, char)> {
+    let (mut is_quoted, mut is_escaped) = (false, false);
+    text.char_indices().filter(move |&(_, c)| {
+        is_quoted ^= c == '"' && !is_escaped;
+        is_escaped = is_quoted && c == '\\' && !is_escaped;
+        !is_quoted
+    })
+}
+
+/// Splits at the first `separator` that is not part of a quoted name.
+pub(super) fn split_once<'a>(text: &'a str, separator: &str) -> Option<(&'a str, &'a str)> {
+    unquoted(text).find_map(|(at, _)| Some((&text[..at], text[at..].strip_prefix(separator)?)))
+}
+
+/// What stands between commas, even if that is nothing.
+pub(super) fn arguments(mut text: &str) -> Vec<&str> {
+    let mut arguments = Vec::new();
+    while let Some((first, rest)) = split_once(text, ",") {
+        arguments.push(first.trim());
+        text = rest;
+    }
+    arguments.push(text.trim());
+    arguments
+}
+
+/// A number as big-endian bytes. In hex it may have any length.
+pub(super) fn long_number(text: &str) -> Option<Vec<u8>> {
+    let Some(digits) = text.strip_prefix("0x") else {
+        let number: u128 = number(text)?;
+        return Some(number.to_be_bytes()[15 - (number | 1).ilog2() as usize / 8..].into());
+    };
+    let padding = if digits.len() % 2 == 1 { "0" } else { "" };
+    bytes(&format!("{padding}{digits}")).filter(|bytes| !bytes.is_empty())
 }
 
 /// Pairs of hex digits, with any dots between the pairs.
@@ -120,10 +168,11 @@ pub(super) fn fitting(bits: Subfield, text: &str) -> Option<u128> {
 }
 
 /// A whole value of a field.
-pub(super) fn constant(field: Field, text: &str) -> Option<u128> {
+pub(super) fn constant(field: Field, text: &str, resolver: &Resolver<'_>) -> Option<u128> {
     let value: Value = match field.style() {
-        Style::Port if field == Field::IN_PORT => port(text)?.into(),
-        Style::Port => number(text).or_else(|| port(text).map(OfPort::get))?.into(),
+        // The number that stands in for an unknown name is too wide, and must stay so.
+        Style::Port if field == Field::IN_PORT => return Some(Value::from(resolver.port(text)?).0),
+        Style::Port => number(text).or_else(|| resolver.port(text).map(OfPort::get))?.into(),
         // `MacAddr` also reads spellings that would be taken for numbers here.
         Style::Mac if text.contains(':') => text.parse::<MacAddr>().ok()?.into(),
         Style::Mac => return None,
@@ -135,25 +184,26 @@ pub(super) fn constant(field: Field, text: &str) -> Option<u128> {
 }
 
 /// A value of a field, and its mask.
-pub(super) fn condition(field: Field, text: &str) -> Option<(u128, u128)> {
+pub(super) fn condition(field: Field, text: &str, resolver: &Resolver<'_>) -> Option<(u128, u128)> {
     let numeric = text.starts_with(|c: char| c.is_ascii_digit());
-    match (field.style(), text.split_once('/')) {
+    match (field.style(), split_once(text, "/")) {
         _ if text == "*" => Some((0, 0)),
         (Style::CtState, _) if !numeric => flags(CT_STATES, text),
         (Style::TcpFlags, _) if !numeric => flags(TCP_FLAGS, text),
+        (Style::TunnelFlags, _) if !numeric => flags(TUNNEL_FLAGS, text),
         (Style::Fragment, _) if !numeric => {
             FRAGMENTS.iter().find(|(name, ..)| *name == text).map(|&(_, value, mask)| (value, mask))
         }
-        (_, None) => Some((constant(field, text)?, u128::MAX)),
+        (_, None) => Some((constant(field, text, resolver)?, u128::MAX)),
         (Style::Port, Some((value, mask))) => Some((fitting(field.whole(), value)?, number(mask)?)),
         (style, Some((value, mask))) => {
             let mask = match (style, mask.parse()) {
                 (Style::Ipv4 | Style::Ipv6, Ok(prefix)) => {
                     ones(field.width()) ^ ones(field.width().checked_sub(prefix)?)
                 }
-                _ => constant(field, mask)?,
+                _ => constant(field, mask, resolver)?,
             };
-            Some((constant(field, value)?, mask))
+            Some((constant(field, value, resolver)?, mask))
         }
     }
 }

@@ -5,14 +5,15 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use super::arguments::{self, short_port};
 use super::{
     DecodeError, MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, Reader, action, controller, instruction,
     nx, spec, unpack_flags,
 };
-use crate::flow::matches::big_endian;
+use crate::flow::matches::{MAX_OPTION, big_endian};
 use crate::flow::{
-    Action, Controller, Cookie, Ct, CtZone, Field, Learn, LearnSource, LearnSpec, Match, MeterId,
-    Nat, NatSide, OfPort, PacketInReason, Subfield, TableId,
+    Action, Controller, Cookie, Ct, CtZone, Field, GroupId, Learn, LearnSource, LearnSpec, Match,
+    MeterId, Nat, NatSide, OfPort, PacketInReason, Subfield, TableId,
 };
 
 /// A match, with its header and padding.
@@ -29,6 +30,9 @@ pub(crate) fn entries(mut entries: Reader<'_>) -> Result<Match, DecodeError> {
     while !entries.is_empty() {
         matches = match entry(&mut entries)? {
             Entry::Known { field, value, mask } => matches.masked(field, value, mask),
+            Entry::Option { field, value, mask } => {
+                matches.with_option(field, value, mask).ok_or(DecodeError::TooManyFields)?
+            }
             Entry::Unknown(bytes) => {
                 matches.with_unknown(bytes).ok_or(DecodeError::TooManyFields)?
             }
@@ -38,31 +42,40 @@ pub(crate) fn entries(mut entries: Reader<'_>) -> Result<Match, DecodeError> {
 }
 
 enum Entry<'a> {
-    Known { field: Field, value: u128, mask: u128 },
+    Known {
+        field: Field,
+        value: u128,
+        mask: u128,
+    },
+    /// A tunnel option, whose length varies.
+    Option {
+        field: Field,
+        value: &'a [u8],
+        mask: Option<&'a [u8]>,
+    },
     Unknown(&'a [u8]),
 }
 
 /// One OXM or NXM entry.
 fn entry<'a>(input: &mut Reader<'a>) -> Result<Entry<'a>, DecodeError> {
-    /// Before OpenFlow 1.5, TCP flags are reported as field 42 of the experimenter "ONF".
-    const ONF_TCP_FLAGS: u32 = 0xffff << 7 | 42;
-
     let header = Reader(input.0).u32()?;
     let bytes = input.take(4 + usize::from(header as u8))?;
-    let (field, payload) = match (Field::from_header(header), &bytes[4..]) {
-        (Some(field), payload) => (field, payload),
-        (None, [b'O', b'N', b'F', 0, payload @ ..]) if header >> 9 == ONF_TCP_FLAGS => {
-            (Field::TCP_FLAGS, payload)
-        }
-        (None, _) => return Ok(Entry::Unknown(bytes)),
+    let Some((field, payload)) = Field::split_header(bytes) else {
+        return Ok(Entry::Unknown(bytes));
     };
     let masked = header & 0x100 != 0;
-    if payload.len() != field.size() << u8::from(masked) {
+    let size =
+        if field.is_tunnel_option() { payload.len() >> u8::from(masked) } else { field.size() };
+    if payload.len() != size << u8::from(masked) || size > MAX_OPTION {
         return Err(DecodeError::impossible("field length", header as u8));
     }
-    let (value, mask) = payload.split_at(field.size());
-    let mask = if masked { big_endian(mask) } else { u128::MAX };
-    Ok(Entry::Known { field, value: big_endian(value), mask })
+    let (value, mask) = payload.split_at(size);
+    let mask = masked.then_some(mask);
+    Ok(if field.is_tunnel_option() {
+        Entry::Option { field, value, mask }
+    } else {
+        Entry::Known { field, value: big_endian(value), mask: mask.map_or(u128::MAX, big_endian) }
+    })
 }
 
 /// All the instructions of a flow, as one list.
@@ -79,6 +92,11 @@ pub(crate) fn instructions(mut input: Reader<'_>) -> Result<Vec<Action>, DecodeE
                 body.skip(4)?;
                 list.extend(actions(body, 0)?);
             }
+            instruction::CLEAR_ACTIONS => list.push(Action::ClearActions),
+            instruction::WRITE_ACTIONS => {
+                body.skip(4)?;
+                list.push(Action::WriteActions(actions(body, 1)?.into()));
+            }
             instruction::WRITE_METADATA => {
                 body.skip(4)?;
                 list.push(Action::WriteMetadata { value: body.u64()?, mask: body.u64()? });
@@ -91,7 +109,7 @@ pub(crate) fn instructions(mut input: Reader<'_>) -> Result<Vec<Action>, DecodeE
     Ok(list)
 }
 
-fn actions(mut input: Reader<'_>, depth: usize) -> Result<Vec<Action>, DecodeError> {
+pub(super) fn actions(mut input: Reader<'_>, depth: usize) -> Result<Vec<Action>, DecodeError> {
     let mut list = Vec::new();
     while !input.is_empty() {
         let bytes = input.record(2)?.0;
@@ -120,6 +138,11 @@ fn standard(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
         action::SET_QUEUE => Action::SetQueue(body.u32().ok()?),
         action::SET_TTL => Action::set(Field::IP_TTL, body.u8().ok()?),
         action::DEC_TTL => Action::DecTtl,
+        action::GROUP => Action::Group(GroupId(body.u32().ok()?)),
+        action::PUSH_MPLS => Action::PushMpls(body.u16().ok()?),
+        action::POP_MPLS => Action::PopMpls(body.u16().ok()?),
+        action::SET_MPLS_TTL => Action::set(Field::MPLS_TTL, body.u8().ok()?),
+        action::DEC_MPLS_TTL => Action::DecMplsTtl,
         action::SET_FIELD => set_field(body)?,
         action::EXPERIMENTER if body.u32() == Ok(NICIRA) => nicira(body, depth)?,
         _ => return None,
@@ -129,9 +152,12 @@ fn standard(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
 fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
     Some(match body.u16().ok()? {
         kind @ (nx::RESUBMIT | nx::RESUBMIT_TABLE) => Action::Resubmit {
-            port: OfPort::new(body.u16().ok()?.into()),
+            port: short_port(body)?,
             table: table(body)?.filter(|_| kind == nx::RESUBMIT_TABLE),
         },
+        nx::RESUBMIT_ORIGINAL => {
+            Action::ResubmitOriginal { port: short_port(body)?, table: table(body)? }
+        }
         nx::CONTROLLER => Controller {
             max_len: body.u16().ok()?,
             id: body.u16().ok()?,
@@ -161,6 +187,38 @@ fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
             let bits = spanned(field(body)?, span)?;
             (body.u16() == Ok(u16::MAX)).then_some(Action::OutputFrom(bits))?
         }
+        nx::OUTPUT_FROM_LONG => {
+            let (span, max_len) = (body.u16().ok()?, body.u16().ok()?);
+            (max_len == u16::MAX).then_some(Action::OutputFrom(spanned(field(body)?, span)?))?
+        }
+        nx::OUTPUT_TRUNCATED => {
+            Action::OutputTruncated { port: short_port(body)?, max_len: body.u32().ok()? }
+        }
+        nx::EXIT => Action::Exit,
+        nx::DEC_NSH_TTL => Action::DecNshTtl,
+        nx::DEC_TTL_TELLING => {
+            // OVN names no controller, which `ovs-ofctl` prints as something that it reads as this.
+            let count @ 1.. = body.u16().ok()? else { return Some(Action::DecTtl) };
+            body.skip(4).ok()?;
+            Action::DecTtlTelling((0..count).map(|_| body.u16().ok()).collect::<Option<_>>()?)
+        }
+        nx::FIN_TIMEOUT => Action::FinTimeout { idle: body.u16().ok()?, hard: body.u16().ok()? },
+        nx::CHECK_LARGER => {
+            let (length, offset) = (body.u16().ok()?, body.u16().ok()?);
+            Action::CheckLarger { length, result: Subfield::try_new(field(body)?, offset, 1)? }
+        }
+        nx::DELETE_FIELD => Action::DeleteField(field(body)?),
+        nx::ENCAP => arguments::encap(body)?.into(),
+        nx::DECAP => {
+            body.skip(2).ok()?;
+            Action::Decap(body.u32().ok()?)
+        }
+        nx::MULTIPATH => arguments::multipath(body)?.into(),
+        nx::BUNDLE => arguments::bundle(body, false)?.into(),
+        nx::BUNDLE_LOAD => arguments::bundle(body, true)?.into(),
+        nx::SAMPLE | nx::SAMPLE_WITH_PORT | nx::SAMPLE_WITH_DIRECTION => {
+            arguments::sample(body)?.into()
+        }
         nx::LEARN => learn(body, false)?.into(),
         nx::LEARN_LIMITED => learn(body, true)?.into(),
         nx::CONJUNCTION => Action::Conjunction {
@@ -182,12 +240,17 @@ fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
 fn set_field(body: &mut Reader<'_>) -> Option<Action> {
     match entry(body).ok()? {
         Entry::Known { field, value, mask } => Some(Action::set_masked(field, value, mask)),
-        Entry::Unknown(_) => None,
+        Entry::Option { field, value, mask } if mask.unwrap_or(value).len() <= 16 => {
+            Some(Action::set_masked(field, big_endian(value), mask.map_or(u128::MAX, big_endian)))
+        }
+        Entry::Option { .. } | Entry::Unknown(_) => None,
     }
 }
 
-fn field(body: &mut Reader<'_>) -> Option<Field> {
-    Field::from_header(body.u32().ok()?)
+pub(super) fn field(body: &mut Reader<'_>) -> Option<Field> {
+    let field;
+    (field, body.0) = Field::split_header(body.0)?;
+    Some(field)
 }
 
 fn table(body: &mut Reader<'_>) -> Option<Option<TableId>> {
@@ -195,7 +258,7 @@ fn table(body: &mut Reader<'_>) -> Option<Option<TableId>> {
 }
 
 /// A subfield whose offset and width share one word.
-fn spanned(field: Field, span: u16) -> Option<Subfield> {
+pub(super) fn spanned(field: Field, span: u16) -> Option<Subfield> {
     Subfield::try_new(field, span >> 6, (span & 0x3f) + 1)
 }
 

@@ -4,13 +4,14 @@ use std::net::IpAddr;
 
 use bytes::BufMut;
 
+use super::arguments::{put_bundle, put_encap, put_multipath, put_sample};
 use super::{
     MATCH_OXM, MAX_DEPTH, NICIRA, NO_TABLE, action, controller, instruction, nx, pack_flags, spec,
 };
 use crate::flow::matches::{Term, VLAN_PRESENT, VLAN_PRIORITY};
 use crate::flow::{
-    Action, Controller, Ct, CtZone, Field, Flow, InvalidFlow, Learn, LearnSource, LearnSpec, Match,
-    Nat, NatSide, OfPort, SetField, Subfield, TableId,
+    Action, Controller, Ct, CtZone, Encap, Field, Flow, InvalidFlow, Learn, LearnSource, LearnSpec,
+    Match, Nat, NatSide, NshProperty, OfPort, SetField, Subfield, TableId,
 };
 
 type Result<T = ()> = std::result::Result<T, InvalidFlow>;
@@ -66,6 +67,17 @@ fn put_instructions(out: &mut Vec<u8>, mut list: &[Action]) -> Result {
             put_actions(out, applied, 0)
         })?;
     }
+    if let [Action::ClearActions, rest @ ..] = list {
+        record(out, instruction::CLEAR_ACTIONS, |_| ())?;
+        list = rest;
+    }
+    if let [Action::WriteActions(actions), rest @ ..] = list {
+        try_record(out, instruction::WRITE_ACTIONS, |out| {
+            out.put_u32(0);
+            put_actions(out, actions, 1)
+        })?;
+        list = rest;
+    }
     while let [Action::UnknownInstruction { bytes }, rest @ ..] = list {
         out.put_slice(bytes);
         list = rest;
@@ -88,8 +100,15 @@ fn put_instructions(out: &mut Vec<u8>, mut list: &[Action]) -> Result {
 }
 
 fn is_instruction(action: &Action) -> bool {
-    use Action::{GotoTable, Meter, UnknownInstruction, WriteMetadata};
-    matches!(action, Meter(_) | WriteMetadata { .. } | GotoTable(_) | UnknownInstruction { .. })
+    matches!(
+        action,
+        Action::Meter(_)
+            | Action::ClearActions
+            | Action::WriteActions(_)
+            | Action::WriteMetadata { .. }
+            | Action::GotoTable(_)
+            | Action::UnknownInstruction { .. }
+    )
 }
 
 fn misplaced_error(action: &Action) -> InvalidFlow {
@@ -115,11 +134,40 @@ pub(crate) fn put_actions(out: &mut Vec<u8>, actions: &[Action], depth: usize) -
 fn problem(action: &Action) -> Option<&'static str> {
     const WIDTHS: &str = "joins runs of bits that differ in width";
     const TOO_WIDE: &str = "has a value that is too wide for its bits";
+    const UNSPANNABLE: &str = "cannot write to those bits";
+    const HIGH_PORT: &str = "names a port above 65279";
+    const LONG_HEADER: &str = "has no room for the name of that field";
 
+    let is_high = |port: &OfPort| port.short().is_none();
+    // Whether bits do not fit an action that names them in a header of four bytes and a span.
+    let is_unspannable = |bits: &Subfield| bits.field().has_long_header() || bits.width() > 64;
     match action {
-        Action::Output(port) | Action::Resubmit { port, .. } if port.short().is_none() => {
-            Some("names a port above 65279")
+        Action::Output(port)
+        | Action::OutputTruncated { port, .. }
+        | Action::Resubmit { port, .. }
+        | Action::ResubmitOriginal { port, .. }
+            if is_high(port) =>
+        {
+            Some(HIGH_PORT)
         }
+        Action::Bundle(bundle) if bundle.members.iter().any(is_high) => Some(HIGH_PORT),
+        Action::Sample(sample) if sample.port.iter().any(is_high) => Some(HIGH_PORT),
+        Action::Sample(sample) if sample.port == Some(OfPort::ANY) => Some("names no real port"),
+        Action::Bundle(bundle) if bundle.dst.iter().any(is_unspannable) => Some(UNSPANNABLE),
+        Action::Multipath(multipath) if is_unspannable(&multipath.dst) => Some(UNSPANNABLE),
+        Action::CheckLarger { result, .. } if result.width() != 1 => {
+            Some("needs a result of one bit")
+        }
+        Action::DecTtlTelling(ids) if ids.is_empty() => Some("names no controller"),
+        Action::Encap(encap) => {
+            let Encap::Nsh(properties) = &**encap else { return None };
+            let is_bad = |property: &NshProperty| matches!(property, NshProperty::Context { value, .. } if !(1..128).contains(&value.len()));
+            properties.iter().any(is_bad).then_some("needs values of 1 to 127 bytes")
+        }
+        Action::Ct(ct) if matches!(ct.zone, CtZone::From(bits) if bits.field().has_long_header()) => {
+            Some(LONG_HEADER)
+        }
+        Action::Learn(learn) if learn.fields().any(Field::has_long_header) => Some(LONG_HEADER),
         Action::OutputFrom(bits) if bits.width() > 64 => Some("reads more than 64 bits"),
         Action::SetField(set) if set.value() & !set.mask() != 0 => Some(TOO_WIDE),
         Action::SetField(set) if set.mask() == 0 => Some("writes no bits"),
@@ -176,6 +224,13 @@ fn put_action(out: &mut Vec<u8>, action: &Action, depth: usize) -> Result {
         Action::ToController(arguments) => {
             try_nicira(out, nx::CONTROLLER_PROPERTIES, |out| put_controller(out, arguments))
         }
+        Action::OutputFrom(bits) if bits.field().has_long_header() => {
+            nicira(out, nx::OUTPUT_FROM_LONG, |out| {
+                out.put_u16(span(*bits));
+                out.put_u16(u16::MAX);
+                put_header(out, bits.field());
+            })
+        }
         Action::OutputFrom(bits) => nicira(out, nx::OUTPUT_FROM, |out| {
             out.put_u16(span(*bits));
             put_header(out, bits.field());
@@ -193,9 +248,10 @@ fn put_action(out: &mut Vec<u8>, action: &Action, depth: usize) -> Result {
         }),
         Action::Push(bits) => nicira(out, nx::PUSH, |out| put_stacked(out, *bits)),
         Action::Pop(bits) => nicira(out, nx::POP, |out| put_stacked(out, *bits)),
-        Action::Resubmit { port, table } => {
+        Action::Resubmit { port, table } | Action::ResubmitOriginal { port, table } => {
             let table = table_number(*table)?;
-            nicira(out, nx::RESUBMIT_TABLE, |out| {
+            let is_plain = matches!(action, Action::Resubmit { .. });
+            nicira(out, if is_plain { nx::RESUBMIT_TABLE } else { nx::RESUBMIT_ORIGINAL }, |out| {
                 out.put_u16(port.get() as u16);
                 out.put_u8(table);
             })
@@ -220,11 +276,55 @@ fn put_action(out: &mut Vec<u8>, action: &Action, depth: usize) -> Result {
             out.put_bytes(0, 6);
             put_actions(out, actions, depth + 1)
         }),
+        Action::Group(group) => record(out, action::GROUP, |out| out.put_u32(group.0)),
+        Action::OutputTruncated { port, max_len } => nicira(out, nx::OUTPUT_TRUNCATED, |out| {
+            out.put_u16(port.get() as u16);
+            out.put_u32(*max_len);
+        }),
+        Action::Exit => nicira(out, nx::EXIT, |_| ()),
+        Action::DecTtlTelling(ids) => nicira(out, nx::DEC_TTL_TELLING, |out| {
+            out.put_u16(ids.len() as u16);
+            out.put_u32(0);
+            ids.iter().for_each(|&id| out.put_u16(id));
+        }),
+        Action::PushMpls(eth_type) => record(out, action::PUSH_MPLS, |out| out.put_u16(*eth_type)),
+        Action::PopMpls(eth_type) => record(out, action::POP_MPLS, |out| out.put_u16(*eth_type)),
+        Action::DecMplsTtl => record(out, action::DEC_MPLS_TTL, |_| ()),
+        Action::DecNshTtl => nicira(out, nx::DEC_NSH_TTL, |_| ()),
+        Action::Encap(encap) => nicira(out, nx::ENCAP, |out| put_encap(out, encap)),
+        Action::Decap(packet_type) => nicira(out, nx::DECAP, |out| {
+            out.put_u16(0);
+            out.put_u32(*packet_type);
+        }),
+        Action::DeleteField(field) => nicira(out, nx::DELETE_FIELD, |out| {
+            put_header(out, *field);
+            // The action takes 24 bytes with either size of header.
+            out.put_bytes(0, 6);
+        }),
+        Action::FinTimeout { idle, hard } => nicira(out, nx::FIN_TIMEOUT, |out| {
+            out.put_u16(*idle);
+            out.put_u16(*hard);
+        }),
+        Action::CheckLarger { length, result } => nicira(out, nx::CHECK_LARGER, |out| {
+            out.put_u16(*length);
+            out.put_u16(result.offset().into());
+            put_header(out, result.field());
+        }),
+        Action::Multipath(choice) => nicira(out, nx::MULTIPATH, |out| put_multipath(out, choice)),
+        Action::Bundle(bundle) => {
+            let kind = if bundle.dst.is_some() { nx::BUNDLE_LOAD } else { nx::BUNDLE };
+            nicira(out, kind, |out| put_bundle(out, bundle))
+        }
+        Action::Sample(sample) => {
+            nicira(out, nx::SAMPLE_WITH_DIRECTION, |out| put_sample(out, sample))
+        }
         Action::Unknown { bytes } => {
             out.put_slice(bytes);
             Ok(())
         }
         Action::Meter(_)
+        | Action::ClearActions
+        | Action::WriteActions(_)
         | Action::WriteMetadata { .. }
         | Action::GotoTable(_)
         | Action::UnknownInstruction { .. } => Err(misplaced_error(action)),
@@ -233,23 +333,27 @@ fn put_action(out: &mut Vec<u8>, action: &Action, depth: usize) -> Result {
 
 /// Each of the three encodings is one that the switch reports back as a single action.
 fn put_set_field(out: &mut Vec<u8>, set: &SetField) -> Result {
-    let (field, size) = (set.field(), set.field().size());
+    let field = set.field();
     match set.subfield() {
         // OpenFlow forbids the standard action on its own input port field.
         Some(bits) if bits == field.whole() && field != Field::IN_PORT_OXM => {
             let present = if field == Field::VLAN_VID { VLAN_PRESENT } else { 0 };
             record(out, action::SET_FIELD, |out| {
-                put_header(out, field);
+                let size = field.size_of(set.value());
+                out.put_slice(&field.header(false, size));
                 put_number(out, set.value() | present, size);
             })
         }
-        Some(bits) if bits.width() <= 64 => nicira(out, nx::LOAD, |out| {
-            out.put_u16(span(bits));
-            put_header(out, field);
-            put_number(out, set.value() >> bits.offset(), 8);
-        }),
+        Some(bits) if bits.width() <= 64 && !field.has_long_header() => {
+            nicira(out, nx::LOAD, |out| {
+                out.put_u16(span(bits));
+                put_header(out, field);
+                put_number(out, set.value() >> bits.offset(), 8);
+            })
+        }
         _ => nicira(out, nx::LOAD_MASKED, |out| {
-            out.put_u32(field.header(true, 2 * size));
+            let size = field.size_of(set.mask());
+            out.put_slice(&field.header(true, 2 * size));
             put_number(out, set.value(), size);
             put_number(out, set.mask(), size);
         }),
@@ -365,8 +469,8 @@ fn put_learn(out: &mut Vec<u8>, learn: &Learn, limited: bool) {
     }
 }
 
-fn put_header(out: &mut Vec<u8>, field: Field) {
-    out.put_u32(field.header(false, field.size()));
+pub(super) fn put_header(out: &mut Vec<u8>, field: Field) {
+    out.put_slice(&field.header(false, field.size()));
 }
 
 fn put_subfield(out: &mut Vec<u8>, bits: Subfield) {
@@ -385,7 +489,7 @@ fn put_number(out: &mut Vec<u8>, number: u128, size: usize) {
 }
 
 /// The offset and width, up to 64, of a subfield in one word.
-fn span(bits: Subfield) -> u16 {
+pub(super) fn span(bits: Subfield) -> u16 {
     u16::from(bits.offset()) << 6 | u16::from(bits.width() - 1)
 }
 
@@ -396,7 +500,7 @@ pub(crate) fn table_number(table: Option<TableId>) -> Result<u8> {
     }
 }
 
-fn checked_length(length: usize) -> Result<u16> {
+pub(super) fn checked_length(length: usize) -> Result<u16> {
     if length > Flow::MAX_SIZE { Err(InvalidFlow::TooLong) } else { Ok(length as u16) }
 }
 

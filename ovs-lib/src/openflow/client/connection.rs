@@ -20,7 +20,7 @@ use super::{Error, FlowMonitor, Options, Packets};
 use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort, TableId};
 use crate::openflow::codec::{Reply, Request};
 use crate::openflow::diff::Comparison;
-use crate::openflow::{FlowDiff, FlowStats, Meter, PortDescription, Scope, SwitchError};
+use crate::openflow::{FlowDiff, FlowStats, Meter, Scope, SwitchError};
 
 /// An OpenFlow 1.4 connection to one bridge.
 ///
@@ -133,12 +133,7 @@ impl Connection {
 
     /// How many flows each table holds. It takes the same time however many there are.
     pub async fn count_flows(&self) -> Result<BTreeMap<TableId, u32>, Error> {
-        self.call("a count of flows", Request::CountFlows, BTreeMap::new(), |all, reply| {
-            if let Reply::FlowCounts(counts) = reply {
-                all.extend(counts);
-            }
-        })
-        .await
+        Ok(self.table_stats().await?.iter().map(|stats| (stats.table, stats.flows)).collect())
     }
 
     /// Deletes the flows of a table that output to a port.
@@ -189,7 +184,7 @@ impl Connection {
                 FlowMod::Add(flow) if diff.added.len() < added => diff.added.push(flow),
                 FlowMod::Add(flow) => diff.changed.push(flow),
                 FlowMod::DeleteStrict(key) => diff.deleted.push(key),
-                FlowMod::Delete(_) => unreachable!("a diff deletes by key"),
+                _ => unreachable!("a diff deletes by key"),
             }
         }
         Ok(diff)
@@ -259,26 +254,6 @@ impl Connection {
     /// Deletes a meter, if it exists, **and every flow that uses it**.
     pub async fn delete_meter(&self, meter: MeterId) -> Result<(), Error> {
         self.command(format!("deleting meter {meter}"), Request::DeleteMeter(meter)).await
-    }
-
-    /// Every meter, in no particular order.
-    pub async fn dump_meters(&self) -> Result<Vec<Meter>, Error> {
-        self.call("a dump of meters", Request::DumpMeters, Vec::new(), |all, reply| {
-            if let Reply::Meters(meters) = reply {
-                all.extend(meters);
-            }
-        })
-        .await
-    }
-
-    /// Every port, in no particular order.
-    pub async fn dump_ports(&self) -> Result<Vec<PortDescription>, Error> {
-        self.call("a dump of ports", Request::DumpPorts, Vec::new(), |all, reply| {
-            if let Reply::Ports(ports) = reply {
-                all.extend(ports);
-            }
-        })
-        .await
     }
 
     /// Stops or resumes all output, floods included, on those of these ports that exist. The
@@ -367,7 +342,7 @@ impl Connection {
     }
 
     /// Sends one request, and folds its replies into `state` as they arrive.
-    async fn call<T: Send + 'static>(
+    pub(super) async fn call<T: Send + 'static>(
         &self,
         what: impl Display,
         request: Request<'_>,

@@ -5,7 +5,7 @@ use std::any::Any;
 use std::ops::Range;
 
 use super::Error;
-use crate::flow::FlowMod;
+use crate::flow::{FlowMod, InvalidFlow};
 use crate::openflow::SwitchError;
 use crate::openflow::codec::{BundleStep, Reply, Request};
 
@@ -83,6 +83,17 @@ impl Bundle {
         format!("\"{text}\"")
     }
 
+    /// See [`FlowMod::DeleteGroup`].
+    fn check_order(&self, index: usize) -> Result<(), InvalidFlow> {
+        match self.changes[..=index] {
+            [.., FlowMod::DeleteGroup(_)] => Ok(()),
+            [.., FlowMod::DeleteGroup(_), _] => {
+                Err(InvalidFlow::Group("deletions of a bundle must come after its other changes"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn put(&mut self, request: Option<BundleStep>, out: &mut Vec<u8>) {
         let (id, index) = (self.id(), self.sent);
         let (result, index) = match request {
@@ -90,7 +101,8 @@ impl Bundle {
             None => {
                 self.sent += 1;
                 let xid = self.xids.start + index as u32;
-                (Request::BundleAdd(id, &self.changes[index]).encode(xid, out), Some(index))
+                let request = Request::BundleAdd(id, &self.changes[index]);
+                (self.check_order(index).and_then(|()| request.encode(xid, out)), Some(index))
             }
         };
         if let Err(reason) = result {

@@ -7,6 +7,7 @@ mod listener;
 mod monitor;
 mod options;
 mod packets;
+mod queries;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -12,6 +12,7 @@
 
 mod reply;
 mod request;
+mod stats;
 #[cfg(test)]
 mod tests;
 
@@ -40,6 +41,7 @@ mod kind {
     pub(super) const FEATURES_REPLY: u8 = 6;
     pub(super) const PACKET_OUT: u8 = 13;
     pub(super) const FLOW_MOD: u8 = 14;
+    pub(super) const GROUP_MOD: u8 = 15;
     pub(super) const PORT_MOD: u8 = 16;
     pub(super) const MULTIPART_REQUEST: u8 = 18;
     pub(super) const MULTIPART_REPLY: u8 = 19;
@@ -62,7 +64,12 @@ mod nx {
 mod multipart {
     pub(super) const FLOWS: u16 = 1;
     pub(super) const TABLES: u16 = 3;
+    pub(super) const PORT_STATS: u16 = 4;
+    pub(super) const GROUP_STATS: u16 = 6;
+    pub(super) const GROUPS: u16 = 7;
+    pub(super) const METER_STATS: u16 = 9;
     pub(super) const METERS: u16 = 10;
+    pub(super) const TABLE_FEATURES: u16 = 12;
     pub(super) const PORTS: u16 = 13;
     pub(super) const FLOW_MONITOR: u16 = 16;
 }

@@ -1,14 +1,13 @@
 //! What a switch sends.
 
-use std::time::Duration;
-
 use super::{
-    DecodeError, HEADER_SIZE, NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart, nx,
+    DecodeError, HEADER_SIZE, NO_FORWARD, VERSION, VERSION_BITMAP, band, kind, multipart, nx, stats,
 };
 use crate::flow::wire::{self, NICIRA, Reader};
-use crate::flow::{Cookie, Flow, FlowKey, MeterId, OfPort, PacketInReason, TableId};
+use crate::flow::{Cookie, Flow, FlowKey, Group, MeterId, OfPort, PacketInReason, TableId};
 use crate::openflow::{
-    FlowEvent, FlowStats, Meter, MeterBand, MeterUnit, PacketIn, PortDescription, SwitchError,
+    FlowEvent, FlowStats, GroupStats, Meter, MeterBand, MeterStats, MeterUnit, PacketIn,
+    PortDescription, PortStats, SwitchError, TableStats,
 };
 
 type Result<T> = std::result::Result<T, DecodeError>;
@@ -37,8 +36,18 @@ pub enum Reply {
     Barrier,
     /// Part of a dump of flows.
     Flows(Vec<FlowStats>),
-    /// How many flows some tables hold.
-    FlowCounts(Vec<(TableId, u32)>),
+    /// The counters of some tables.
+    TableStats(Vec<TableStats>),
+    /// The counters of some ports.
+    PortStats(Vec<PortStats>),
+    /// The counters of some meters.
+    MeterStats(Vec<MeterStats>),
+    /// The counters of some groups.
+    GroupStats(Vec<GroupStats>),
+    /// The names of those among some tables that have one.
+    TableNames(Vec<(TableId, String)>),
+    /// Part of a dump of groups.
+    Groups(Vec<Group>),
     /// Part of a dump of meters.
     Meters(Vec<Meter>),
     /// Part of a dump of ports.
@@ -82,7 +91,12 @@ impl Reply {
                 body.skip(6)?;
                 match kind {
                     multipart::FLOWS => Self::Flows(records(body, |r| flow(r).map(Some))?),
-                    multipart::TABLES => Self::FlowCounts(flow_counts(body)?),
+                    multipart::TABLES => Self::TableStats(stats::all(body, stats::table)?),
+                    multipart::PORT_STATS => Self::PortStats(stats::all(body, stats::port)?),
+                    multipart::METER_STATS => Self::MeterStats(stats::all(body, stats::meter)?),
+                    multipart::GROUP_STATS => Self::GroupStats(stats::all(body, stats::group)?),
+                    multipart::TABLE_FEATURES => Self::TableNames(records(body, table_name)?),
+                    multipart::GROUPS => Self::Groups(records(body, |r| wire::group(r).map(Some))?),
                     multipart::METERS => Self::Meters(records(body, |r| meter(r).map(Some))?),
                     multipart::PORTS => Self::Ports(ports(body)?),
                     multipart::FLOW_MONITOR => Self::FlowEvents(records(body, flow_event)?),
@@ -121,7 +135,7 @@ fn records<T>(mut body: Reader<'_>, read: fn(Reader<'_>) -> Result<Option<T>>) -
 fn flow(mut record: Reader<'_>) -> Result<FlowStats> {
     let table = TableId(record.u8()?);
     record.skip(1)?;
-    let age = Duration::new(record.u32()?.into(), record.u32()?);
+    let age = stats::age(&mut record)?;
     let (priority, idle_timeout, hard_timeout) = (record.u16()?, record.u16()?, record.u16()?);
     let (flags, importance) = (record.u16()?, record.u16()?);
     record.skip(2)?;
@@ -164,15 +178,15 @@ fn packet_in(mut body: Reader<'_>) -> Result<PacketIn> {
     Ok(packet)
 }
 
-fn flow_counts(mut body: Reader<'_>) -> Result<Vec<(TableId, u32)>> {
-    let mut counts = Vec::new();
-    while !body.is_empty() {
-        let table = TableId(body.u8()?);
-        body.skip(3)?;
-        counts.push((table, body.u32()?));
-        body.skip(16)?;
-    }
-    Ok(counts)
+fn table_name(mut record: Reader<'_>) -> Result<Option<(TableId, String)>> {
+    let table = TableId(record.u8()?);
+    record.skip(5)?;
+    Ok(Some((table, name(record.take(32)?))).filter(|(_, name)| !name.is_empty()))
+}
+
+/// Text that ends at a NUL.
+fn name(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
 }
 
 fn meter(mut record: Reader<'_>) -> Result<Meter> {
@@ -203,8 +217,13 @@ fn ports(mut body: Reader<'_>) -> Result<Vec<PortDescription>> {
         let port = OfPort::new(record.u32()?);
         record.skip(4)?;
         let [address @ .., _, _] = record.u64()?.to_be_bytes();
-        record.skip(NAME_SIZE)?;
-        ports.push(PortDescription { port, address, forwards: record.u32()? & NO_FORWARD == 0 });
+        let name = name(record.take(NAME_SIZE)?);
+        ports.push(PortDescription {
+            port,
+            name,
+            address,
+            forwards: record.u32()? & NO_FORWARD == 0,
+        });
     }
     Ok(ports)
 }

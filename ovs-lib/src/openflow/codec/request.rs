@@ -48,7 +48,7 @@ pub enum Request<'a> {
     MonitorFlows(u32),
     /// Starts a monitor, with this id, on the flows that a filter chooses, whatever their cookie.
     MonitorSomeFlows(u32, &'a FlowFilter),
-    /// Asks how many flows each table holds.
+    /// Asks for the counters of every table, which say how many flows it holds.
     CountFlows,
     /// Deletes the flows of a table that output to a port.
     DeleteFlowsTo(TableId, OfPort),
@@ -60,6 +60,16 @@ pub enum Request<'a> {
     DeleteMeter(MeterId),
     /// Asks for every meter.
     DumpMeters,
+    /// Asks for every group.
+    DumpGroups,
+    /// Asks for the counters of every port.
+    PortStats,
+    /// Asks for the counters of every meter.
+    MeterStats,
+    /// Asks for the counters of every group.
+    GroupStats,
+    /// Asks for the features of every table, for the sake of their names.
+    NameTables,
     /// Asks for every port.
     DumpPorts,
     /// Says whether to send anything out of these ports, in one message for each.
@@ -170,11 +180,17 @@ impl Request<'_> {
             Self::AddMeter(meter) => put_meter(out, xid, 0, meter),
             Self::ModifyMeter(meter) => put_meter(out, xid, 1, meter),
             Self::DeleteMeter(id) => plain(kind::METER_MOD, &[&[0, 2, 0, 0], &id.0.to_be_bytes()]),
-            Self::DumpMeters => multipart_request(out, xid, multipart::METERS, |out| {
-                out.put_u32(ANY);
+            Self::DumpMeters => request_all(out, xid, multipart::METERS),
+            Self::PortStats => request_all(out, xid, multipart::PORT_STATS),
+            Self::MeterStats => request_all(out, xid, multipart::METER_STATS),
+            Self::GroupStats => multipart_request(out, xid, multipart::GROUP_STATS, |out| {
+                const ALL_GROUPS: u32 = 0xffff_fffc;
+                out.put_u32(ALL_GROUPS);
                 out.put_u32(0);
                 Ok(())
             }),
+            Self::DumpGroups => multipart_request(out, xid, multipart::GROUPS, |_| Ok(())),
+            Self::NameTables => multipart_request(out, xid, multipart::TABLE_FEATURES, |_| Ok(())),
             Self::PacketOut(port, actions, frame) => message(out, kind::PACKET_OUT, xid, |out| {
                 let mut encoded = Vec::new();
                 wire::put_actions(&mut encoded, actions, 0)?;
@@ -225,15 +241,23 @@ fn put_flow_mod(
 
 fn put_change(out: &mut Vec<u8>, xid: u32, bundle: u32, change: &FlowMod) -> Result {
     let mut put = |header: FlowModHeader, body: &dyn Fn(&mut Vec<u8>) -> Result| {
-        message(out, kind::BUNDLE_ADD, xid, |out| {
-            out.put_u32(bundle);
-            out.put_u16(0);
-            out.put_u16(BUNDLE_FLAGS);
-            put_flow_mod(out, xid, header, body)
-        })
+        put_in_bundle(out, xid, bundle, |out| put_flow_mod(out, xid, header, body))
     };
     let key = match change {
         FlowMod::Add(Flow { key, .. }) | FlowMod::DeleteStrict(key) => key,
+        FlowMod::SetGroup(group) => {
+            const ADD_OR_MODIFY: u16 = 0x8000;
+            return put_group_mod(out, xid, bundle, ADD_OR_MODIFY, |out| {
+                wire::put_group(out, group)
+            });
+        }
+        FlowMod::DeleteGroup(id) => {
+            const DELETE_GROUP: u16 = 2;
+            return put_group_mod(out, xid, bundle, DELETE_GROUP, |out| {
+                out.put_u16(0);
+                wire::group_number(*id).map(|number| out.put_u32(number))
+            });
+        }
         FlowMod::Delete(filter) => {
             let header = FlowModHeader {
                 command: DELETE,
@@ -262,6 +286,35 @@ fn put_change(out: &mut Vec<u8>, xid: u32, bundle: u32, change: &FlowMod) -> Res
     }
 }
 
+fn put_group_mod(
+    out: &mut Vec<u8>,
+    xid: u32,
+    bundle: u32,
+    command: u16,
+    body: impl FnOnce(&mut Vec<u8>) -> Result,
+) -> Result {
+    put_in_bundle(out, xid, bundle, |out| {
+        message(out, kind::GROUP_MOD, xid, |out| {
+            out.put_u16(command);
+            body(out)
+        })
+    })
+}
+
+fn put_in_bundle(
+    out: &mut Vec<u8>,
+    xid: u32,
+    bundle: u32,
+    inner: impl FnOnce(&mut Vec<u8>) -> Result,
+) -> Result {
+    message(out, kind::BUNDLE_ADD, xid, |out| {
+        out.put_u32(bundle);
+        out.put_u16(0);
+        out.put_u16(BUNDLE_FLAGS);
+        inner(out)
+    })
+}
+
 fn put_meter(out: &mut Vec<u8>, xid: u32, command: u16, meter: &Meter) -> Result {
     message(out, kind::METER_MOD, xid, |out| {
         let packets = meter.unit == MeterUnit::Packets;
@@ -275,6 +328,15 @@ fn put_meter(out: &mut Vec<u8>, xid: u32, command: u16, meter: &Meter) -> Result
             out.put_u32(limit.burst);
             out.put_slice(&[limit.remark.unwrap_or(0), 0, 0, 0]);
         }
+        Ok(())
+    })
+}
+
+/// Asks about every port, or every meter.
+fn request_all(out: &mut Vec<u8>, xid: u32, kind: u16) -> Result {
+    multipart_request(out, xid, kind, |out| {
+        out.put_u32(ANY);
+        out.put_u32(0);
         Ok(())
     })
 }

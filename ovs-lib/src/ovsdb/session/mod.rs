@@ -1,36 +1,35 @@
 //! The task that owns the socket: connecting, JSON-RPC, echoes and the monitor.
 
+mod cluster;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod shared;
+mod supervisor;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::BytesMut;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
-use tokio::sync::{Notify, mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, timeout};
-use tracing::{debug, info, trace, warn};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
+use tracing::{info, trace};
 
+pub(super) use self::cluster::Membership;
+use self::cluster::{Progress, SERVER, Standing, Unfit};
+use self::shared::Reply;
+pub(super) use self::shared::{Mirror, Request, Schema, Shared, Status, Target};
+pub(super) use self::supervisor::supervise;
 use super::framer::Framer;
-use super::transaction::DATABASE;
 use super::value::parse_part;
-use super::{Endpoint, Error, Options, Replica};
+use super::{Endpoint, Error, Options};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-/// A connection that lasted this long was a good one, and the back-off starts over.
-const STABLE: Duration = Duration::from_secs(1);
-/// How often the log repeats that the server is still away.
-const REMINDER: Duration = Duration::from_secs(60);
 /// Nothing more is queued for the socket while this many bytes wait for it.
 const BACKLOG: usize = 64 << 10;
 const READ_SIZE: usize = 8 << 10;
@@ -39,111 +38,23 @@ const READ_SIZE: usize = 8 << 10;
 const SCHEMA_ID: u64 = 0;
 const MONITOR_ID: u64 = 1;
 const ECHO_ID: u64 = 2;
-
-/// What a client and its task both see.
-#[derive(Debug)]
-pub(super) struct Shared {
-    pub(super) endpoint: Endpoint,
-    pub(super) options: Options,
-    pub(super) replica: watch::Sender<Replica>,
-    pub(super) retry: Notify,
-    /// Why there is no connection, if that is known.
-    failure: Mutex<Option<String>>,
-}
-
-impl Shared {
-    pub(super) fn new(endpoint: Endpoint, options: Options) -> Self {
-        let replica = watch::Sender::default();
-        Self { endpoint, options, replica, retry: Notify::new(), failure: Mutex::default() }
-    }
-
-    pub(super) fn unavailable(&self) -> Error {
-        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let cause = failure.unwrap_or_else(|| "it does not answer".into());
-        Error::Unavailable { endpoint: self.endpoint.to_string(), cause }
-    }
-
-    /// Returns the failure that this one replaces.
-    fn set_failure(&self, failure: Option<String>) -> Option<String> {
-        let mut last = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-        std::mem::replace(&mut last, failure)
-    }
-}
-
-/// The right to decide a request's fate. The session takes it to send the request, and the caller
-/// to give up on it, so a caller that wins knows that the request will never be sent.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Claim(Arc<AtomicBool>);
-
-impl Claim {
-    pub(super) fn take(&self) -> bool {
-        !self.0.swap(true, Ordering::Relaxed)
-    }
-}
-
-type Reply = Result<String, Error>;
-
-/// A transaction on its way to the socket.
-#[derive(Debug)]
-pub(super) struct Request {
-    params: String,
-    claim: Claim,
-    reply: oneshot::Sender<Reply>,
-}
-
-impl Request {
-    pub(super) fn new(params: String) -> (Self, Claim, oneshot::Receiver<Reply>) {
-        let (reply, receiver) = oneshot::channel();
-        let claim = Claim::default();
-        (Self { params, claim: claim.clone(), reply }, claim, receiver)
-    }
-}
-
-/// Keeps a session going until the task is aborted.
-pub(super) async fn supervise(shared: Arc<Shared>, mut requests: mpsc::Receiver<Request>) {
-    let endpoint = &shared.endpoint;
-    let mut backoff = FIRST_BACKOFF;
-    let mut warned = Instant::now();
-    loop {
-        let started = Instant::now();
-        let mut session = Session::new(&shared);
-        let Err(cause) = session.run(&mut requests).await;
-        let was_connected = session.monitoring;
-        drop(session);
-
-        let cause = cause.to_string();
-        let is_news = shared.set_failure(Some(cause.clone())).as_ref() != Some(&cause);
-        if was_connected {
-            warn!("lost OVSDB at {endpoint}: {cause}; reconnecting");
-        } else if is_news || warned.elapsed() >= REMINDER {
-            warn!("cannot reach OVSDB at {endpoint}: {cause}; retrying");
-            warned = Instant::now();
-        } else {
-            debug!("still cannot reach OVSDB at {endpoint}: {cause}");
-        }
-
-        if was_connected && started.elapsed() >= STABLE {
-            backoff = FIRST_BACKOFF;
-        }
-        let _ = timeout(backoff, shared.retry.notified()).await;
-        backoff = backoff.saturating_mul(2).min(shared.options.max_backoff).max(FIRST_BACKOFF);
-    }
-}
+const STANDING_ID: u64 = 3;
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-async fn connect(shared: &Shared) -> io::Result<Box<dyn Stream>> {
+#[cfg_attr(not(feature = "tls"), expect(unused_variables))]
+async fn connect(endpoint: &Endpoint, options: &Options) -> io::Result<Box<dyn Stream>> {
     async fn tcp(host: &str, port: u16) -> io::Result<TcpStream> {
         let stream = TcpStream::connect((host, port)).await?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
-    match &shared.endpoint {
+    match endpoint {
         Endpoint::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
         Endpoint::Tcp(host, port) => Ok(Box::new(tcp(host, *port).await?)),
         #[cfg(feature = "tls")]
-        Endpoint::Ssl(host, port) => match &shared.options.tls {
+        Endpoint::Ssl(host, port) => match &options.tls {
             Some(tls) => Ok(Box::new(tls.connect(tcp(host, *port).await?).await?)),
             None => Err(io::Error::other("ssl: needs a key, a certificate and a CA certificate")),
         },
@@ -159,6 +70,8 @@ enum Broken {
     Io(#[from] io::Error),
     #[error(transparent)]
     Database(#[from] Error),
+    #[error(transparent)]
+    Unfit(#[from] Unfit),
     #[error("the server closed the connection")]
     Closed,
     #[error("no answer within {0:?}")]
@@ -179,8 +92,11 @@ struct Message<'a> {
 }
 
 /// One connection. Dropping it fails the transactions in flight.
-struct Session<'a> {
-    shared: &'a Shared,
+struct Session<'a, M: Mirror> {
+    shared: &'a Shared<M>,
+    endpoint: &'a Endpoint,
+    progress: &'a mut Progress,
+    standing: Standing,
     /// Whether the snapshot has arrived. Transactions wait for it, so that each one's changes
     /// reach the replica, which the server sends before the transaction's own reply.
     monitoring: bool,
@@ -189,16 +105,19 @@ struct Session<'a> {
     in_flight: HashMap<u64, oneshot::Sender<Reply>>,
 }
 
-impl Drop for Session<'_> {
+impl<M: Mirror> Drop for Session<'_, M> {
     fn drop(&mut self) {
-        self.shared.replica.send_if_modified(|replica| std::mem::take(&mut replica.connected));
+        self.shared.note_server(None);
+        let disconnect = |replica: &mut M| std::mem::take(&mut replica.status().is_connected);
+        self.shared.replica.send_if_modified(disconnect);
     }
 }
 
-impl<'a> Session<'a> {
-    fn new(shared: &'a Shared) -> Self {
-        let (output, in_flight) = Default::default();
-        Self { shared, monitoring: false, output, last_id: ECHO_ID, in_flight }
+impl<'a, M: Mirror> Session<'a, M> {
+    fn new(shared: &'a Shared<M>, endpoint: &'a Endpoint, progress: &'a mut Progress) -> Self {
+        let (standing, output, in_flight) = Default::default();
+        let last_id = STANDING_ID;
+        Self { shared, endpoint, progress, standing, monitoring: false, output, last_id, in_flight }
     }
 
     async fn run(&mut self, requests: &mut mpsc::Receiver<Request>) -> Result<Infallible, Broken> {
@@ -206,13 +125,16 @@ impl<'a> Session<'a> {
         // Times the whole set-up at first, and from then on the server's silence.
         let mut alarm = std::pin::pin!(sleep(limit));
         let stream = tokio::select! {
-            stream = connect(self.shared) => stream?,
+            stream = connect(self.endpoint, &self.shared.options) => stream?,
             () = &mut alarm => return Err(Broken::Silent(limit)),
         };
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut framer = Framer::new(max_message);
         let (mut probing, mut unflushed) = (false, false);
-        self.call(SCHEMA_ID, "get_schema", &json!([DATABASE]).to_string());
+        match self.shared.target.membership {
+            Some(_) => self.call(STANDING_ID, "monitor", &Standing::request().to_string()),
+            None => self.ask_for_schema(),
+        }
         loop {
             framer.buffer.reserve(READ_SIZE);
             unflushed |= !self.output.is_empty();
@@ -267,7 +189,7 @@ impl<'a> Session<'a> {
         self.call(self.last_id, "transact", &request.params);
     }
 
-    fn receive(&mut self, bytes: &[u8]) -> Result<(), Error> {
+    fn receive(&mut self, bytes: &[u8]) -> Result<(), Broken> {
         trace!("received {}", String::from_utf8_lossy(bytes));
         let message: Message<'_> = serde_json::from_slice(bytes).map_err(Error::protocol)?;
         let params = message.params.map_or("[]", RawValue::get);
@@ -278,15 +200,23 @@ impl<'a> Session<'a> {
                 let reply = format!(r#"{{"id":{id},"result":{params},"error":null}}"#);
                 self.output.extend_from_slice(reply.as_bytes());
             }
-            (Some("update2"), _) if self.monitoring => {
-                let (_, updates): (IgnoredAny, &RawValue) =
+            (Some(method), _) if method == "update" || method == M::METHODS.1 => {
+                let (monitor, updates): (&RawValue, &RawValue) =
                     serde_json::from_str(params).map_err(Error::protocol)?;
-                let mut replica = self.shared.replica.borrow().clone();
-                replica.apply(updates.get())?;
-                self.shared.replica.send_replace(replica);
+                if monitor.get().trim_matches('"') == SERVER {
+                    self.check_standing(updates.get())?;
+                } else if self.monitoring && method == M::METHODS.1 {
+                    let mut replica = self.shared.replica.borrow().clone();
+                    replica.apply(updates.get())?;
+                    self.shared.replica.send_replace(replica);
+                }
+            }
+            (None, Some(STANDING_ID)) => {
+                self.check_standing(message.result("a monitor of the server")?)?;
+                self.ask_for_schema();
             }
             (None, Some(SCHEMA_ID)) => self.monitor(message.result("get_schema")?)?,
-            (None, Some(MONITOR_ID)) => self.load(message.result("monitor_cond")?)?,
+            (None, Some(MONITOR_ID)) => self.load(message.result(M::METHODS.0)?)?,
             (None, Some(id)) => {
                 if let Some(caller) = self.in_flight.remove(&id) {
                     let _ = caller.send(message.result("the transaction").map(String::from));
@@ -297,38 +227,35 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Asks for those of our columns that the server has: an older switch lacks some, and must
-    /// still be readable, if only to learn its version.
+    fn check_standing(&mut self, updates: &str) -> Result<(), Broken> {
+        let Target { database, membership: Some(wanted), .. } = &self.shared.target else {
+            return Ok(());
+        };
+        self.standing.apply(database, updates)?;
+        Ok(self.standing.check(*wanted, self.progress)?)
+    }
+
+    fn ask_for_schema(&mut self) {
+        self.call(SCHEMA_ID, "get_schema", &json!([self.shared.target.database]).to_string());
+    }
+
     fn monitor(&mut self, schema: &str) -> Result<(), Error> {
-        #[derive(Deserialize)]
-        struct Schema {
-            tables: BTreeMap<String, TableSchema>,
-        }
-        #[derive(Deserialize)]
-        struct TableSchema {
-            columns: BTreeMap<String, IgnoredAny>,
-        }
         let schema: Schema = serde_json::from_str(schema).map_err(Error::protocol)?;
-        let mut tables = BTreeMap::new();
-        for (name, mut columns) in Replica::schema() {
-            if let Some(table) = schema.tables.get(name) {
-                columns.retain(|&column| table.columns.contains_key(column));
-                tables.insert(name, json!([{ "columns": columns }]));
-            }
-        }
-        self.call(MONITOR_ID, "monitor_cond", &json!([DATABASE, null, tables]).to_string());
+        let tables = self.shared.replica.borrow().request(&schema)?;
+        let params = json!([self.shared.target.database, null, tables]);
+        self.call(MONITOR_ID, M::METHODS.0, &params.to_string());
         Ok(())
     }
 
     fn load(&mut self, snapshot: &str) -> Result<(), Error> {
-        let mut replica = Replica::default();
+        let mut replica = self.shared.replica.borrow().emptied();
         replica.apply(snapshot)?;
-        replica.connected = true;
-        replica.generation = self.shared.replica.borrow().generation + 1;
-        self.shared.set_failure(None);
+        let status = replica.status();
+        *status = Status { is_connected: true, generation: status.generation + 1 };
+        self.shared.note_server(Some(self.endpoint));
         self.shared.replica.send_replace(replica);
         self.monitoring = true;
-        info!("connected to OVSDB at {}", self.shared.endpoint);
+        info!("connected to OVSDB at {}", self.endpoint);
         Ok(())
     }
 }
