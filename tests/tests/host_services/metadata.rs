@@ -173,6 +173,16 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     begun.set_read_timeout(Some(PATIENCE)).unwrap();
     assert!(head(&begun).starts_with("http/1.1 200"));
 
+    // A guest that holds all the connections that it may shuts out only itself.
+    let mut hoard = Vec::new();
+    eventually("the limit", || {
+        hoard.extend(b.netns().enter(|| [(); 40].map(|()| TcpStream::connect(service).ok())));
+        get(&b, URL).is_none()
+    });
+    assert_is(&a, "a", URL);
+    drop(hoard);
+    assert_is(&b, "c", URL);
+
     cloud.update("port", b.id(), json!({"device_id": "c\n240.0.0.2 c"}));
     eventually("the fault to show", || {
         ask(host, &options, "status").contains("its device_id is not")

@@ -161,3 +161,37 @@ impl Settings {
         self.state_path.join(format!("{STEM}.{extension}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::config::tests::settings;
+
+    const ON: &str = "[agent]\nextensions = metadata_path\n";
+
+    #[test]
+    fn what_haproxy_would_misread_is_refused_by_name() {
+        for (group, option, value) in [
+            ("METADATA", "provider_cidr", "240.0.0.0/31"),
+            ("METADATA", "provider_cidr", "169.254.0.0/16"),
+            ("METADATA", "provider_vlan_id", "4095"),
+            ("METADATA", "nova_metadata_host", "nova backup"),
+            ("METADATA", "nova_metadata_protocol", "ftp"),
+            ("METADATA", "nova_client_priv_key", "/etc/neutron/key.pem"),
+            ("METADATA", "auth_ca_cert", "/etc/two words"),
+            ("DEFAULT", "state_path", "/var/lib/a,b"),
+        ] {
+            let text = format!("[{group}]\n{option} = {value}\n");
+            let error = settings(&format!("{ON}{text}")).unwrap_err().to_string();
+            assert!(error.contains(option), "{error}");
+            assert!(settings(&text).is_ok(), "{option} matters only while the extension is on");
+        }
+    }
+
+    #[test]
+    fn a_mapped_metadata_bridge_carries_no_network() {
+        let settings = settings(&format!("{ON}[ovs]\nbridge_mappings = meta:br-md")).unwrap();
+        let names: Vec<_> = settings.layout.bridges.iter().map(|(_, it)| &it.name).collect();
+        assert_eq!(names, ["br-int", "br-md"]);
+        assert_eq!(settings.layout.physical_bridge("meta"), None);
+    }
+}
