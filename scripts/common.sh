@@ -53,7 +53,7 @@ test_in_lab() {
 # send packets, and the one that needs systemd. It uses the controller of `lab up`, if there is one.
 test_on_kernel() {
     local runner controller=()
-    [[ " $* " == *" --test"[\ =]* ]] || set -- --test={kernel,firewall,l2,features,cloud,systemd} "$@"
+    [[ " $* " == *" --test"[\ =]* ]] || set -- --test={kernel,firewall,l2,features,log,cloud,systemd} "$@"
     build --bin={lab,ovs-agent,ovs-cleanup,dhcp-agent,write-manuals} --examples \
         --features neutron-lab/lab
     if [[ $* == *systemd* ]]; then package_for_tests --format deb; fi

@@ -10,6 +10,7 @@ mod config;
 mod control;
 mod dnsmasq;
 mod iptables;
+mod log;
 mod openflow;
 mod oslo;
 mod ovsdb;
@@ -26,6 +27,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("dhcp_networks", dnsmasq::networks),
     ("dhcp_text", dnsmasq::tenant_text),
     ("iptables", iptables::saved),
+    ("logged_frames", log::frame),
     ("openflow_bytes", openflow::bytes),
     ("openflow_dump", openflow::dump_text),
     ("openflow_group", openflow::group_text),

@@ -21,7 +21,7 @@ use crate::tools::metrics::Instruments;
 /// It fails only at the start, if the host or the switch cannot do what the settings ask. A broker,
 /// server or switch that is away is waited for.
 pub async fn run(settings: Settings, daemon: Daemon) -> Result<(), Error> {
-    Capability::require(settings.capabilities())?;
+    Capability::require(&settings.capabilities())?;
     let transport = Transport::connect(settings.broker.clone())?;
     // A pass that is cut short leaves nothing half done: each of its steps is atomic, and safe alone.
     let overdue = async {

@@ -2,6 +2,11 @@
 
 use tokio::net::UnixStream;
 
+/// Writes a frame's headers as the `log` extension does.
+pub fn logged_headers(frame: &[u8]) -> Option<String> {
+    crate::features::log::describe(frame)
+}
+
 /// Serves one client of the admin socket, echoing the agent's own kind of query.
 pub async fn socket(client: UnixStream) -> std::io::Result<()> {
     agent_runtime::admin::fuzzing::socket::<crate::tools::Query>(client).await

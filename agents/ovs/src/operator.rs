@@ -120,6 +120,7 @@ impl Operator {
         host.measure(&self.instruments, |bridge| switch.is_connected(bridge));
         self.instruments.dropped_packets.raise_to("", switch.dropped_packets());
         self.instruments.queue_depth.set("calls", session.server.calls_in_flight());
+        let unlogged = switch.iptables.unlogged(host.policy());
         let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
@@ -133,6 +134,7 @@ impl Operator {
             .check("first_sync", sync)
             .failing(pulls.map(|cause| ("fetching details".to_owned(), cause.to_owned())))
             .failing(host.failures())
+            .failing(unlogged)
             .failing(self.instruments.refusals.failures())
     }
 }

@@ -25,5 +25,6 @@ pub use display::Causes;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use logging::fuzzing;
+pub use logging::{SideLog, SideLogSettings};
 pub use ovsdb::{OvsdbOptions, OvsdbSettings};
 pub use periodic::Periodic;

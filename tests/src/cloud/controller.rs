@@ -288,7 +288,7 @@ impl Controller {
         let hints = if is_eventlet_server() { "" } else { ",port_hints,port_hint_ovs_tx_steering" };
         Ini::new()
             .set("DEFAULT", "core_plugin", "ml2")
-            .set("DEFAULT", "service_plugins", "router,qos,trunk,segments,local_ip")
+            .set("DEFAULT", "service_plugins", "router,qos,trunk,segments,local_ip,log")
             .set("DEFAULT", "auth_strategy", "noauth")
             .set("DEFAULT", "api_paste_config", venv().join("etc/neutron/api-paste.ini").display())
             .set("DEFAULT", "state_path", self.dir().display())

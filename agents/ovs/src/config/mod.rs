@@ -105,7 +105,8 @@ impl Settings {
             Ok((options, chosen?, layout?, firewall?))
         });
         ConfigError::all(shared.into_iter().chain([own.as_ref().err()]))?;
-        let (common, ovsdb, (options, extensions, layout, firewall)) = (common?, ovsdb?, own?);
+        let (common, ovsdb, (options, extensions, layout, mut firewall)) = (common?, ovsdb?, own?);
+        firewall.logging = extensions.iter().find_map(|extension| extension.log_limit());
 
         let mut configurations = placement::report(config, common.host.as_str(), &options)?;
         let fields = [
@@ -173,7 +174,17 @@ impl Settings {
         if has_meters { scope.with_meters() } else { scope }
     }
 
-    pub(crate) fn capabilities(&self) -> &'static [Capability] {
+    pub(crate) fn capabilities(&self) -> Vec<Capability> {
+        let mut needed = self.own_capabilities().to_vec();
+        for capability in self.extensions.iter().flat_map(|extension| extension.capabilities()) {
+            if !needed.contains(capability) {
+                needed.push(*capability);
+            }
+        }
+        needed
+    }
+
+    fn own_capabilities(&self) -> &'static [Capability] {
         if self.uses_iptables() {
             &[Capability::NET_ADMIN, Capability::NET_RAW]
         } else if self.layout.links().any(|(_, link)| link.kind != LinkKind::Patch) {

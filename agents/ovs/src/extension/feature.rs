@@ -4,7 +4,8 @@ use std::fmt::Debug;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use agent_pipeline::firewall::Datagram;
+use agent_pipeline::firewall::log::Events;
+use agent_pipeline::firewall::{Datagram, Policy};
 use agent_rpc::notify::{Interest, Notification};
 use agent_rpc::resources::ResourceType;
 use agent_runtime::admin::{Findings, Metrics, Status};
@@ -40,6 +41,18 @@ pub trait Feature: Debug {
     fn plan_port(&self, view: &View, port: PortId) -> Result<Plan, Failure> {
         Ok(Plan::default())
     }
+
+    /// The firewall's verdicts that it wants to hear of for a port. It reads what a plan may read,
+    /// but for the ports' wiring, which follows from it.
+    fn logged(&self, view: &View, port: PortId) -> Events {
+        Events::default()
+    }
+
+    /// Takes in the ports, once a round has given each its state. The first call is in the first sync.
+    fn conclude(&mut self, view: &View) {}
+
+    /// Holds what it has received or polled against the firewall's policy, before that next changes.
+    fn audit(&mut self, view: &View, policy: &Policy) {}
 
     /// Takes in the switch's database, at the start of each round.
     fn observe(&mut self, view: &View, replica: &Replica) {}

@@ -13,9 +13,11 @@ mod feature;
 
 use std::fmt::Debug;
 
+use agent_pipeline::firewall::log::RateLimit;
 pub use agent_pipeline::firewall::{Datagram, Transport};
 pub use agent_rpc::resources;
 use agent_rpc::resources::{Network, Port, QosPolicy};
+use agent_runtime::Capability;
 use neutron_types::{LocalVlan, MacAddr};
 pub use ovs_lib::flow;
 use ovs_lib::flow::{Flow, MeterId, OfPort, TableId};
@@ -70,6 +72,17 @@ pub trait Extension: Debug + Send + Sync {
     /// Whether it enforces QoS policies. The agent then fetches those, and applies [`Plan::shaping`].
     fn enforces_qos(&self) -> bool {
         false
+    }
+
+    /// The capabilities that it needs. The agent refuses to start without them.
+    fn capabilities(&self) -> &[Capability] {
+        &[]
+    }
+
+    /// If it logs the firewall's verdicts, how fast the datapath may report them. The firewall
+    /// then has hooks for that, and asks what is [logged](Feature::logged) for each port.
+    fn log_limit(&self) -> Option<RateLimit> {
+        None
     }
 }
 

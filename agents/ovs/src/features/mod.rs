@@ -5,6 +5,7 @@ mod direct;
 pub(crate) mod dvr;
 mod gate;
 mod local_ip;
+pub(crate) mod log;
 mod metadata_path;
 mod qos;
 mod smartnic;
@@ -35,6 +36,7 @@ pub(crate) const EXTENSIONS: &[Offer] = &[
     qos::OFFER,
     local_ip::OFFER,
     metadata_path::OFFER,
+    log::OFFER,
 ];
 
 /// An extension that the agent has, before its options are read.

@@ -117,6 +117,7 @@ impl Host {
     /// Digests what the server has said, and what time has done. Returns whether a round is due.
     pub(crate) fn absorb(&mut self, now: Instant) -> bool {
         self.view.tracker.set_time(now);
+        self.features.each(|feature| feature.audit(&self.view, self.firewall.policy()));
         let changes = self.view.world.take_changes();
         self.firewall.absorb(&self.view.world.cache, &changes);
         self.view.world.peers.expire(now);
@@ -189,7 +190,8 @@ impl Host {
     pub(crate) fn plan(&mut self, datapath: DatapathState) -> Changes {
         self.absorb(self.view.now());
         self.datapath = datapath;
-        self.placer.place_ports(&mut self.view, &mut self.firewall);
+        let logged = |view: &View, port| self.features.logged(view, port);
+        self.placer.place_ports(&mut self.view, &mut self.firewall, &logged);
         self.switching.write(&mut self.view, &mut self.ledgers);
         self.end_adoption();
         self.firewall.compile(&self.view, &self.datapath, &mut self.ledgers[BridgeId::INTEGRATION])

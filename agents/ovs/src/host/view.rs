@@ -12,7 +12,7 @@ use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
 
 use super::input::{Input, Inputs};
-use super::port::{Path, PortState};
+use super::port::{Path, PortState, Wiring};
 use super::tracker::Tracker;
 use super::vifs::Vifs;
 use super::vlans::Vlans;
@@ -149,6 +149,11 @@ impl View {
 
     pub(crate) fn state(&self, port: PortId) -> Option<&PortState> {
         self.ports.get(port)
+    }
+
+    /// Every wired port, in the order of their ids.
+    pub(crate) fn wirings(&self) -> impl Iterator<Item = (PortId, &Wiring)> {
+        self.ports.all().iter().filter_map(|(&id, state)| Some((id, &**state.wiring()?)))
     }
 
     /// The OpenFlow ports of the VIFs that can never be wired.

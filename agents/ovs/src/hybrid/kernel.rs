@@ -51,6 +51,16 @@ impl Kernel {
         Ok(Netfilter::read(&rules, &sets, &protocols))
     }
 
+    /// Each family's filter table, with its counters.
+    pub(super) async fn counters(&self) -> Result<Vec<String>, Error> {
+        let mut listings = Vec::new();
+        for family in families() {
+            let program = family.pick("iptables-save", "ip6tables-save");
+            listings.push(self.run(program, &["--counters", "--table", "filter"], "").await?);
+        }
+        Ok(listings)
+    }
+
     pub(super) async fn run_steps(&self, steps: &[Step]) -> Result<(), Error> {
         for step in steps {
             let (program, arguments, input): (_, &[&str], _) = match step {

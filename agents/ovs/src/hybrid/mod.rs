@@ -10,6 +10,7 @@
 mod chains;
 mod conntrack;
 mod kernel;
+pub(crate) mod log;
 mod netlink;
 mod nftables;
 mod ruleset;
@@ -150,6 +151,8 @@ pub struct Hybrid {
     ports: BTreeMap<PortId, Status>,
     /// The ports that may carry traffic whatever becomes of iptables.
     exempt: BTreeSet<PortId>,
+    /// The ports whose rules the kernel has refused with their logging, which must cut no traffic.
+    unlogged: BTreeSet<PortId>,
     /// The ports whose tracked connections must be checked against their rules.
     unreviewed: BTreeSet<PortId>,
     /// The ports that had cut connections when they were last reviewed.
@@ -249,6 +252,9 @@ impl Hybrid {
             } else {
                 self.exempt.insert(id);
             }
+            if port.is_none() {
+                self.unlogged.remove(&id);
+            }
             let bridged = port.filter(|port| port.has_linux_bridge);
             let filtered = bridged.map(|port| filters(policy, port));
             // The rules of an unfiltered port are no protection once the port is filtered.
@@ -332,7 +338,7 @@ impl Hybrid {
             return Ok(false);
         }
         let ipset = policy.settings().enable_ipset && is_required(policy);
-        let (mut netfilter, (ports, _)) = (self.kernel.read(ipset).await?, self.by_refusal(policy));
+        let (mut netfilter, (ports, _)) = (self.read(ipset).await?, self.by_refusal(policy));
         Ok(!netfilter.plan(policy, &ports, &Changes::default()).steps.is_empty())
     }
 
@@ -422,7 +428,7 @@ impl Hybrid {
     async fn rebuild(&mut self, policy: &Policy) -> Result<bool, Error> {
         let ipset = policy.settings().enable_ipset && is_required(policy);
         let none = Changes::default();
-        let mut netfilter = self.kernel.read(ipset).await?;
+        let mut netfilter = self.read(ipset).await?;
         self.needs_sweep = true;
         let mut changed = self.install(&mut netfilter, policy, &[], &none).await?;
         let (accepted, refused) = self.by_refusal(policy);
@@ -434,13 +440,17 @@ impl Hybrid {
                     changed |= some;
                     continue;
                 }
+                (Err(error @ Error::Refused { .. }), &[id]) if self.stop_logging(policy, id) => {
+                    warn!("the packets of port {id} are not logged: {error}");
+                    batches.push(batch);
+                }
                 (Err(error @ Error::Refused { .. }), &[id]) => self.refuse(id, error.to_string()),
                 (Err(Error::Refused { .. }), [_, _, ..]) => {
                     batches.extend(batch.chunks(batch.len().div_ceil(2)))
                 }
                 (Err(error), _) => return Err(error),
             }
-            (netfilter, read_again) = (self.kernel.read(ipset).await?, true);
+            (netfilter, read_again) = (self.read(ipset).await?, true);
         }
         if read_again {
             // This changes nothing in the kernel. It records in the new `netfilter` which ports
@@ -449,6 +459,21 @@ impl Hybrid {
         }
         self.netfilter = Some(netfilter);
         Ok(changed)
+    }
+
+    async fn read(&self, needs_ipset: bool) -> Result<Netfilter, Error> {
+        Ok(self.kernel.read(needs_ipset).await?.without_logging(self.unlogged.clone()))
+    }
+
+    /// Returns whether the port had any logging to go without.
+    fn stop_logging(&mut self, policy: &Policy, id: PortId) -> bool {
+        policy.port(id).is_some_and(|port| !port.logged.is_empty()) && self.unlogged.insert(id)
+    }
+
+    /// The ports whose verdicts should be logged, and are not.
+    pub fn unlogged<'a>(&'a self, policy: &'a Policy) -> impl Iterator<Item = PortId> + 'a {
+        let is_wanted = |id: &PortId| policy.port(*id).is_some_and(|port| !port.logged.is_empty());
+        self.unlogged.iter().copied().filter(is_wanted)
     }
 
     /// Returns whether the kernel had to change.

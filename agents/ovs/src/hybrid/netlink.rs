@@ -8,7 +8,7 @@ use std::{fmt, io};
 use net_support::netlink::{DUMP_ATTEMPTS, Reply};
 use nix::libc;
 use nix::sys::socket::setsockopt;
-use nix::sys::socket::sockopt::SndBufForce;
+use nix::sys::socket::sockopt::{RcvBufForce, SndBufForce};
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_HEADER_SIZE, NetlinkHeader, NlasIterator};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
@@ -58,6 +58,18 @@ impl Netlink {
         }
     }
 
+    /// Waits for a datagram that the kernel sends unasked.
+    pub(super) async fn receive(&mut self) -> io::Result<&[u8]> {
+        self.buffer.clear();
+        self.socket.recv(&mut self.buffer).await?;
+        Ok(&self.buffer)
+    }
+
+    /// Lets so many bytes of those wait. Without the privilege for this, the usual size may do.
+    pub(super) fn set_backlog(&self, bytes: usize) {
+        let _ = setsockopt(self.socket.socket_ref(), RcvBufForce, &bytes);
+    }
+
     /// Folds a dump's entries into a `T`. A dump that the kernel marks as interrupted may lack
     /// entries, so it is repeated with a fresh `T`.
     pub(super) async fn dump<T: Default>(
@@ -87,6 +99,13 @@ pub(super) fn message(kind: u16, flags: libc::c_int, family: u8, attributes: &[u
     header.length = (header.buffer_len() + PREAMBLE + attributes.len()) as u32;
     (header.message_type, header.flags) = (kind, (libc::NLM_F_REQUEST | flags) as u16);
     [&emit(&header)[..], &[family, 0, 0, 0], attributes].concat()
+}
+
+/// Addresses a message to one of its subsystem's resources.
+pub(super) fn for_resource(mut message: Vec<u8>, id: u16) -> Vec<u8> {
+    let end = NetlinkHeader::default().buffer_len() + PREAMBLE;
+    message[end - 2..end].copy_from_slice(&id.to_be_bytes());
+    message
 }
 
 pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::libc::{self, c_int};
 
-use super::netlink::{Netlink, PREAMBLE, attribute, find, fixed, message};
+use super::netlink::{Netlink, PREAMBLE, attribute, find, fixed, for_resource, message};
 
 const TABLE: &str = "neutron-ovs-agent";
 const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
@@ -236,12 +236,7 @@ impl Batch {
 
     /// After an error, more answers may follow on the socket.
     pub(super) async fn commit(self, netlink: &mut Netlink) -> io::Result<()> {
-        let edge = |kind: c_int| {
-            let mut edge = message(kind as u16, 0, 0, &[]);
-            let resource = edge.len() - 2;
-            edge[resource..].copy_from_slice(&SUBSYSTEM.to_be_bytes());
-            edge
-        };
+        let edge = |kind: c_int| for_resource(message(kind as u16, 0, 0, &[]), SUBSYSTEM);
         let mut bytes = edge(libc::NFNL_MSG_BATCH_BEGIN);
         for (index, (kind, family, attributes)) in self.messages.iter().enumerate() {
             // Every error is reported, so only the last message needs an acknowledgement.

@@ -12,6 +12,7 @@ use serde_json::{from_value, json};
 use super::server::Transit;
 use crate::extension::{Call, Reply};
 use crate::features::dvr::FetchMacs;
+use crate::features::log::FetchLogs;
 use crate::features::trunks::{Step, TrunkCall, TrunkReply};
 use crate::host::{Answer, Request, Status};
 
@@ -69,6 +70,8 @@ pub(super) struct Cloud {
     pub(super) pushes: Vec<Push>,
     pub(super) transit: Transit,
     pub(super) trunk: Trunk,
+    /// It is `None` on a server that cannot list them.
+    pub(super) logs: Option<Vec<Log>>,
     /// The hosts that have a tunnel endpoint and a DVR MAC.
     hosts: BTreeSet<u8>,
     /// Pulls that always fail.
@@ -103,6 +106,7 @@ impl Cloud {
             transit: Transit::default(),
             trunk: from_value(json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN"}))
                 .unwrap(),
+            logs: Some(Vec::new()),
             hosts: (0..3).collect(),
             fails: |_| false,
             reports: Vec::new(),
@@ -280,6 +284,7 @@ impl Cloud {
             .or_else(|call| {
                 call.serve(|call: &TrunkCall| (!fails).then(|| self.serve_trunk(&call.step)))
             })
+            .or_else(|call| call.serve(|FetchLogs| self.logs.clone().filter(|_| !fails)))
             .or_else(|call| call.serve(|super::extensions::Greeting| (!fails).then_some(42)))
             .unwrap()
     }

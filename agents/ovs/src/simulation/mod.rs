@@ -7,6 +7,7 @@ mod convergence;
 mod database;
 mod extensions;
 mod limits;
+mod log;
 mod server;
 mod switch;
 

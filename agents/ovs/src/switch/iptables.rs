@@ -100,6 +100,12 @@ impl Iptables {
         true
     }
 
+    /// The ports that go without their logging, as `status` names them.
+    pub(crate) fn unlogged(&self, policy: &Policy) -> Vec<(String, String)> {
+        let cause = "iptables refuses its NFLOG rules, so its packets are not logged";
+        self.driver.unlogged(policy).map(|id| (format!("port {id}"), cause.into())).collect()
+    }
+
     /// How the rules differ from what the agent wants, if they do. Nothing is changed.
     pub(crate) async fn inspect(&self, policy: &Policy) -> Option<String> {
         match self.is_adopted.then_some(&self.driver)?.differs(policy).await {

@@ -23,7 +23,7 @@ type Failure = Box<dyn std::error::Error>;
 
 pub(super) async fn check(settings: Settings) -> Findings {
     let mut findings = Findings::default();
-    if let Err(error) = Capability::require(settings.capabilities()) {
+    if let Err(error) = Capability::require(&settings.capabilities()) {
         findings.problems.push(error.to_string());
     }
     let transport = match Transport::connect(settings.broker.clone().with_own_queues()) {

@@ -36,6 +36,7 @@ mod differences;
 mod essential;
 pub mod iptables;
 mod judge;
+pub mod log;
 mod openflow;
 mod policy;
 mod port;

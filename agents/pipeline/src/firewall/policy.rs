@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use neutron_types::{AddressGroupId, LocalVlan, PortId, RuleId, SecurityGroupId};
 use ovs_lib::flow::{OfPort, eth_type};
 
+use super::log::RateLimit;
 use super::port::Address;
 use super::rule::{Peer, Rule};
 use super::{Bystander, Direction, FilteredPort, Group, Member, RejectedRule, Remote, Snooping};
@@ -41,6 +42,8 @@ pub struct Settings {
     /// `filter_flooded_traffic`, for the OpenFlow driver. Without it, broadcast, multicast and
     /// unknown unicast reach a guest whatever its ingress rules say.
     pub filter_flooded_traffic: bool,
+    /// Whether verdicts can be [reported](super::log) at all, and how fast.
+    pub logging: Option<RateLimit>,
 }
 
 impl Settings {
@@ -53,6 +56,7 @@ impl Settings {
             permitted_ethertypes: BTreeSet::new(),
             explicitly_egress_direct: false,
             filter_flooded_traffic: true,
+            logging: None,
         }
     }
 }
@@ -354,6 +358,12 @@ impl Policy {
     pub fn is_stateless(&self, port: &FilteredPort) -> bool {
         let mut groups = self.groups_of(port).peekable();
         groups.peek().is_some() && groups.all(|group| !group.stateful)
+    }
+
+    /// The groups of a port that have any of these rules.
+    pub fn groups_with(&self, port: PortId, rules: &BTreeSet<RuleId>) -> BTreeSet<SecurityGroupId> {
+        let groups = self.port(port).into_iter().flat_map(|port| &port.groups).copied();
+        groups.filter(|&id| self.rules(id).iter().any(|rule| rules.contains(&rule.id))).collect()
     }
 
     pub(super) fn rules(&self, group: SecurityGroupId) -> &[Rule] {

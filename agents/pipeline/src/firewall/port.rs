@@ -8,6 +8,7 @@ use neutron_types::{LocalVlan, MacAddr, SecurityGroupId};
 use ovs_lib::flow::OfPort;
 
 use super::Driver;
+use super::log::Events;
 
 /// Addresses that a port may send from, and the MAC address that goes with them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,6 +65,9 @@ pub struct FilteredPort {
     /// Whether it is plugged through a Linux bridge. If not, iptables never sees its packets and
     /// gets no rule for it, so its `driver` must not be [`Driver::Hybrid`] if it is to be filtered.
     pub has_linux_bridge: bool,
+    /// The verdicts that iptables reports, on a host that logs. The switch reports those that it has
+    /// [`port_flows`](super::log::port_flows) for.
+    pub logged: Events,
 }
 
 impl FilteredPort {
@@ -82,6 +86,7 @@ impl FilteredPort {
             replicated: false,
             driver: None,
             has_linux_bridge: true,
+            logged: Events::default(),
         }
     }
 

@@ -54,6 +54,14 @@ impl Direction {
     /// Both directions.
     pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
 
+    /// Its name in Neutron's API.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+        }
+    }
+
     /// The other direction.
     #[must_use]
     pub fn opposite(self) -> Self {

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use agent_pipeline::firewall::log::{Event, RateLimit};
 use agent_pipeline::firewall::{
     AddressPair, Datagram, Direction, Driver, FilteredPort, Frame, Group, Member, Payload, Policy,
     RawRule, Settings, Transport, Verdict,
@@ -124,6 +125,8 @@ impl World {
         settings.enable_ipset = seed % 4 != 1;
         settings.explicitly_egress_direct = seed % 3 == 1;
         settings.enable_security_group = seed % 32 != 31;
+        // Logging must change no verdict.
+        settings.logging = (seed % 5 < 2).then_some(RateLimit { rate: 100, burst: 25 });
         // `scripts/properties` gives every property test a fresh seed through this variable.
         let fresh = std::env::var("PROPTEST_RNG_SEED").map_or(0, |text| text.parse().unwrap());
         let rng = Rng::with_seed(seed ^ fresh);
@@ -164,6 +167,7 @@ impl World {
         port.groups =
             (0..pick(rng, &[0, 1, 1, 1, 2, 2, 3])).map(|_| group_id(rng.u8(1..4))).collect();
         (port.port_security, port.trusted) = (rng.u8(..8) > 0, rng.u8(..10) == 0);
+        port.logged = Event::BOTH.into_iter().skip(port.groups.len() % 3).collect();
         self.ports.insert(end, (rng.u8(..10) > 0).then_some(port));
     }
 

@@ -125,7 +125,7 @@ impl Kernel {
     fn check_references(&self) {
         for ((family, table, _), rules) in &self.chains {
             for rule in rules {
-                if let Some((_, chain)) = rule.split_once("-j neutron") {
+                if let Some((_, chain)) = rule.replace("-g ", "-j ").split_once("-j neutron") {
                     assert!(
                         self.chains.contains_key(&(
                             *family,
@@ -168,8 +168,8 @@ impl Kernel {
 
     fn walk(&self, table: &str, chain: &str, crossing: &mut Crossing) -> Option<bool> {
         for rule in &self.chains[&(Family::of(crossing.packet.src), table.into(), chain.into())] {
-            let (conditions, target) = rule.split_once("-j ").unwrap();
-            if !self.holds(conditions, crossing) {
+            let (conditions, target) = rule.split_once("-j ").or(rule.split_once("-g ")).unwrap();
+            if target.starts_with("NFLOG") || !self.holds(conditions, crossing) {
                 continue;
             }
             match target.split(' ').collect::<Vec<_>>()[..] {
@@ -181,6 +181,7 @@ impl Kernel {
                 ["CONNMARK", "--set-xmark", mark] => {
                     crossing.tracked.as_mut().unwrap().1.mark |= bit(mark)
                 }
+                [chain] if rule.contains("-g ") => return self.walk(table, chain, crossing),
                 [chain] => match self.walk(table, chain, crossing) {
                     None => {}
                     verdict => return verdict,

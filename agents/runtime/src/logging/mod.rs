@@ -3,6 +3,7 @@
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod record;
+mod side;
 mod sink;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
 use self::record::{DateFormat, Fields, LineFormat, Record};
+pub use self::side::{SideLog, SideLogSettings};
 use self::sink::{Facility, Sink, SystemLog, WatchedFile};
 use self::writer::{Line, Writer};
 use crate::config::system_hostname;
@@ -60,6 +62,20 @@ crate::options! {
     }
 }
 
+impl LogOptions {
+    /// The log's file, and the option that names it.
+    fn file(&self, program: &str) -> Option<(&'static str, PathBuf)> {
+        match (&self.log_dir, &self.log_file) {
+            (Some(dir), Some(file)) => Some(("log_file", dir.join(file))),
+            (Some(dir), None) => Some(("log_dir", dir.join(format!("{program}.log")))),
+            (None, file) => file.clone().map(|file| ("log_file", file)),
+        }
+    }
+}
+
+const SYSLOG: &str = "/dev/log";
+const JOURNAL: &str = "/run/systemd/journal/socket";
+
 /// The sockets of the system's log daemons.
 struct SystemSockets<'a> {
     syslog: &'a Path,
@@ -67,7 +83,7 @@ struct SystemSockets<'a> {
 }
 
 /// How a record becomes a line.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 struct Format {
     options: LogOptions,
     hostname: String,
@@ -91,7 +107,7 @@ impl Format {
         let format = self.clone();
         Writer::start(sink, move |count| {
             let message = format!("{count} lines were dropped, as this log did not take them");
-            format.line(Level::WARN, module_path!(), Fields { message, named: Vec::new() })
+            format.line(Level::WARN, module_path!(), Fields { message, ..Fields::default() })
         })
     }
 }
@@ -105,7 +121,7 @@ struct Output {
 
 impl Output {
     fn open(config: &Config) -> Result<Self, ConfigError> {
-        let (syslog, journal) = (Path::new("/dev/log"), Path::new("/run/systemd/journal/socket"));
+        let (syslog, journal) = (Path::new(SYSLOG), Path::new(JOURNAL));
         Self::open_with(config, &SystemSockets { syslog, journal })
     }
 
@@ -117,13 +133,8 @@ impl Output {
                 .map_err(|error| config.error("DEFAULT", option, error))
         };
 
-        let file = match (&options.log_dir, &options.log_file) {
-            (Some(dir), Some(file)) => Some(("log_file", dir.join(file))),
-            (Some(dir), None) => Some(("log_dir", dir.join(format!("{program}.log")))),
-            (None, file) => file.clone().map(|file| ("log_file", file)),
-        };
         let mut sinks = Vec::new();
-        if let Some((option, path)) = file {
+        if let Some((option, path)) = options.file(program) {
             sinks.push(Sink::File(WatchedFile::open(&path).map_err(|error| {
                 config.error("DEFAULT", option, format!("cannot open {}: {error}", path.display()))
             })?));

@@ -16,6 +16,8 @@ use crate::display::{Causes, OneLine};
 pub(super) struct Fields {
     pub(super) message: String,
     pub(super) named: Vec<(&'static str, String)>,
+    /// What the message says, as data for the JSON form.
+    pub(super) data: Map<String, Value>,
 }
 
 impl Visit for Fields {
@@ -67,7 +69,8 @@ impl Record<'_> {
     pub(super) fn json(&self, date: &DateFormat, hostname: &str) -> String {
         let (levelname, levelno, _) = self.severity();
         let named = self.fields.named.iter();
-        let extra: Map<_, _> = named.map(|(k, v)| ((*k).to_owned(), Value::from(&**v))).collect();
+        let mut extra = self.fields.data.clone();
+        extra.extend(named.map(|(k, v)| ((*k).to_owned(), Value::from(&**v))));
         let object = json!({
             "message": self.fields.message,
             "asctime": self.attribute("asctime", date),

@@ -54,9 +54,13 @@ impl Writer {
         Ok(Self { orders, tally })
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.tally.waiting_bytes.load(Relaxed) >= BACKLOG
+    }
+
     pub(super) fn write(&self, line: Line) {
         let Tally { waiting_bytes, lost } = &*self.tally;
-        if waiting_bytes.load(Relaxed) >= BACKLOG {
+        if self.is_full() {
             lost.fetch_add(1, Relaxed);
         } else {
             waiting_bytes.fetch_add(line.1.len(), Relaxed);

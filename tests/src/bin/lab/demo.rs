@@ -1,5 +1,5 @@
-//! A tour of the main path: wiring, DHCP, a ping across hosts, a security group, and the
-//! operator's view of it all.
+//! A tour of the main path: wiring, DHCP, a ping across hosts, a security group and its
+//! log, and the operator's view of it all.
 
 use std::fmt::Write;
 use std::process::Command;
@@ -20,17 +20,26 @@ pub(crate) fn run(shell: bool) {
     let cloud = Cloud::private(&Ini::new(), &Ini::new());
 
     step("Starting two hosts with ovs-agent, and dhcp-agent on the first");
-    let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch");
+    let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch").set(
+        "agent",
+        "extensions",
+        "log",
+    );
     let [one, two] = cloud.ovs_hosts(&options);
     one.start_agent(Agent::Dhcp, &Ini::new());
 
-    step("Creating a VXLAN network, and a security group that lets in only ICMP");
+    step("Creating a VXLAN network, and a security group that lets in only ICMP and logs drops");
     let network =
         cloud.network_with("vxlan", "10.0.0.0/24", json!({}), json!({"enable_dhcp": true}));
     one.serve_dhcp(&network);
     let group = cloud.create("security_group", json!({"name": "demo"}));
     let rule = json!({"security_group_id": id(&group), "direction": "ingress", "protocol": "icmp"});
     cloud.create("security_group_rule", rule);
+    let log = json!({"log": {
+        "project_id": cloud.project_id(), "resource_type": "security_group",
+        "resource_id": id(&group), "event": "DROP",
+    }});
+    cloud.request("POST", "log/logs", Some(log));
 
     step("Booting a guest on each host");
     let [a, b] = [&one, &two].map(|host| boot(host, &network, id(&group)));
@@ -44,7 +53,9 @@ pub(crate) fn run(shell: bool) {
     step(&format!("Sending a datagram to port {PORT}, which no rule allows"));
     let probe = a.probe(&b).port(PORT);
     assert!(!probe.udp(), "the firewall let it through");
-    println!("    dropped");
+    let line = two.wait_log(Agent::Ovs.name(), &format!("dst_port={PORT}"));
+    println!("    dropped, and {} logged:", two.name());
+    println!("    {}", line.split_once("[-] ").map_or(&*line, |(_, message)| message));
 
     step(&format!("Adding a rule for UDP port {PORT}, and sending again"));
     let rule = json!({

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use agent_pipeline::firewall::Policy;
+use agent_pipeline::firewall::log::Events;
 use agent_pipeline::integration::GATE_PRIORITY;
 use agent_pipeline::tables::int;
 use agent_rpc::notify::{Interest, Notification};
@@ -84,6 +86,18 @@ impl Feature for Contained {
 
     fn plan_port(&self, view: &View, port: PortId) -> Result<Plan, Failure> {
         self.checked(|| self.feature.plan_port(view, port))
+    }
+
+    fn logged(&self, view: &View, port: PortId) -> Events {
+        contain(&*self.extension, || self.feature.logged(view, port))
+    }
+
+    fn conclude(&mut self, view: &View) {
+        contain(&*self.extension, || self.feature.conclude(view))
+    }
+
+    fn audit(&mut self, view: &View, policy: &Policy) {
+        contain(&*self.extension, || self.feature.audit(view, policy))
     }
 
     fn observe(&mut self, view: &View, replica: &Replica) {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use agent_pipeline::firewall::log::Events;
 use agent_pipeline::{Ledger, Owner, Subject};
 use neutron_types::PortId;
 use ovs_lib::Culprit;
@@ -76,6 +77,10 @@ impl Features {
         self.iter().flat_map(Feature::attachments).collect()
     }
 
+    pub(super) fn logged(&self, view: &View, port: PortId) -> Events {
+        self.iter().flat_map(|feature| feature.logged(view, port).iter()).collect()
+    }
+
     /// Makes the plans that are stale.
     pub(super) fn plan(&mut self, view: &View, ledgers: &mut PerBridge<Ledger>) {
         for (index, (name, feature)) in self.running.iter().enumerate() {
@@ -93,6 +98,7 @@ impl Features {
             }
         }
         self.verdicts.arbitrate(ledgers);
+        self.each(|feature| feature.conclude(view));
     }
 
     pub(super) fn withdraw(

@@ -146,6 +146,7 @@ impl PortPlan {
             uplink: path.bridge().and_then(|bridge| view.links()[bridge].inner),
             is_on_several_hosts: moves_with_its_router(record)
                 || matches!(presence, Presence::Arriving | Presence::Leaving | Presence::Visiting),
+            filter: None,
             qos_policy,
         };
         let mut filtered = FilteredPort::new(wiring.ofport, vlan, wiring.mac);

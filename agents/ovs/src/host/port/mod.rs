@@ -21,6 +21,7 @@ mod tag;
 
 use std::rc::Rc;
 
+use agent_pipeline::firewall::Driver;
 use agent_rpc::resources::QosPolicy;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::OfPort;
@@ -62,6 +63,8 @@ pub(crate) struct Wiring {
     pub(crate) mac: MacAddr,
     pub(crate) uplink: Option<OfPort>,
     pub(crate) is_on_several_hosts: bool,
+    /// The driver that enforces its security groups, if it has any to enforce.
+    pub(crate) filter: Option<Driver>,
     /// While a new policy is fetched, this is the old one.
     pub(crate) qos_policy: Option<QosPolicy>,
 }

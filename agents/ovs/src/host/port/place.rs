@@ -12,6 +12,7 @@ use std::rc::Rc;
 
 use agent_pipeline::Subject;
 use agent_pipeline::firewall::Driver;
+use agent_pipeline::firewall::log::Events;
 use neutron_types::PortId;
 use ovs_lib::ovsdb::{InterfaceRow, RowId, Vif};
 use tracing::{debug, info, warn};
@@ -23,6 +24,9 @@ use crate::host::firewall::Firewall;
 use crate::host::input::{Input, Inputs};
 use crate::host::tracker::{Step, Tracker};
 use crate::host::vifs::{Plug, access_vlan};
+
+/// The verdicts that the features want to hear of for a port.
+type Logged<'a> = &'a dyn Fn(&View, PortId) -> Events;
 
 #[derive(Debug)]
 pub(crate) struct Placer {
@@ -62,7 +66,12 @@ impl Placer {
     }
 
     /// Places every port whose last decision is stale.
-    pub(crate) fn place_ports(&mut self, view: &mut View, firewall: &mut Firewall) {
+    pub(crate) fn place_ports(
+        &mut self,
+        view: &mut View,
+        firewall: &mut Firewall,
+        logged: Logged<'_>,
+    ) {
         let tracker = view.tracker.clone();
         // A port that has gone may leave a VLAN, or a segment's key, to one that is placed below.
         let (present, gone): (Vec<_>, Vec<_>) =
@@ -77,8 +86,10 @@ impl Placer {
         }
         for id in present {
             let before = self.placed.get(id).cloned();
-            let state = tracker
-                .run((Step::Place, Subject::Port(id)), || self.place(view, firewall, id, before));
+            let state = tracker.run((Step::Place, Subject::Port(id)), || {
+                let logged = logged(view, id);
+                self.place(view, firewall, id, before, logged)
+            });
             self.set_state(&tracker, id, state);
         }
         let is_shut = |id| view.vif(id).is_some_and(|vif| access_vlan(&vif.vlan).is_none());
@@ -103,6 +114,7 @@ impl Placer {
         firewall: &mut Firewall,
         id: PortId,
         before: Option<PortState>,
+        logged: Events,
     ) -> Option<PortState> {
         let plug = view.vifs.plug(id)?.clone();
         let vif = &plug.vif;
@@ -116,7 +128,9 @@ impl Placer {
         let state = decision.and_then(|decision| match decision {
             Decision::Wait => Ok(PortState::Waiting),
             Decision::Ancillary(presence) => Ok(PortState::Ancillary(presence)),
-            Decision::Wire(plan) => self.wire(view, firewall, (id, vif), plan, &mut history),
+            Decision::Wire(plan) => {
+                self.wire(view, firewall, (id, vif), plan, logged, &mut history)
+            }
         });
         let state = state.unwrap_or_else(PortState::Dead);
 
@@ -141,16 +155,19 @@ impl Placer {
         firewall: &mut Firewall,
         (id, vif): (PortId, &Vif),
         plan: PortPlan,
+        logged: Events,
         history: &mut History,
     ) -> Result<PortState, Dead> {
         let vlan = view.vlans.attach(id, &plan.segment, plan.keeps_vlan)?;
         let grace_until = plan.grace_until;
-        let (wiring, mut filtered) = plan.on(vlan, view, id).ok_or(Dead::Unknown)?;
+        let (mut wiring, mut filtered) = plan.on(vlan, view, id).ok_or(Dead::Unknown)?;
         let instance_vif = self.attachments.get(id).and_then(Option::as_ref).unwrap_or(vif);
         filtered.has_linux_bridge =
             has_linux_bridge(instance_vif) && !self.leaving_iptables.get().contains(&id);
         filtered.driver = firewall.driver_of(vif, history.kept_driver);
         history.was_unfiltered = !firewall.policy().filters(&filtered);
+        filtered.logged = logged;
+        wiring.filter = (!history.was_unfiltered).then(|| firewall.policy().driver_of(&filtered));
 
         let is_loading =
             access_vlan(&vif.vlan).is_none() && firewall.ration_pairs(id, &mut filtered);

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
-use neutron_types::{MacAddr, PortId};
+use neutron_types::MacAddr;
 use ovs_lib::flow::ip_proto;
 
+use super::log::Verdicts;
 use super::names::{DISPATCH, Device, FALLBACK, FORWARD, INPUT, PREROUTING, Table};
 use super::{MARK_BY_MAC, MARK_REVOKED, bpf, filters, opened_mark};
 use crate::firewall::essential::{self, Control};
@@ -63,12 +64,12 @@ pub(super) type SetNames = BTreeMap<(Remote, Family), String>;
 pub(super) fn port(
     policy: &Policy,
     sets: &SetNames,
-    id: PortId,
+    verdicts: &Verdicts,
     port: &FilteredPort,
     family: Family,
     zone: Option<u16>,
 ) -> Wanted {
-    let (device, short) = (Device::of_port(id), id.prefix(11));
+    let (device, short) = (Device::of_port(verdicts.id), verdicts.id.prefix(11));
     let mut wanted = Wanted::default();
     let mut hook = |table, chain, rule| wanted.hooks.push(Hook { table, chain, rule });
     for (direction, side) in [(Direction::Ingress, "out"), (Direction::Egress, "in")] {
@@ -86,7 +87,7 @@ pub(super) fn port(
         if direction == Direction::Egress {
             hook(Table::Filter, INPUT, format!("{tap} -j {chain}"));
         }
-        let rules = filter(policy, sets, port, device, direction, family, zone.is_some());
+        let rules = filter(policy, sets, port, verdicts, direction, family, zone.is_some());
         wanted.chains.push((chain, rules));
     }
     if filters(policy, port) {
@@ -94,17 +95,18 @@ pub(super) fn port(
         for link in ["-m physdev --physdev-in qvb", "-i qvb", "-m physdev --physdev-in tap"] {
             hook(Table::Raw, PREROUTING, format!("{link}{short} -j CT {track}"));
         }
-        wanted.chains.push((device.sources_chain(), sources(port, family)));
+        wanted.chains.push((device.sources_chain(), sources(port, family, verdicts)));
+        wanted.chains.extend(verdicts.chains(policy, zone.is_some()));
     }
     wanted
 }
 
-fn sources(port: &FilteredPort, family: Family) -> Vec<String> {
+fn sources(port: &FilteredPort, family: Family, verdicts: &Verdicts) -> Vec<String> {
     let pairs = port.sources().into_iter().filter(|pair| Family::of(pair.network) == family);
     let own = pairs.map(|pair| {
         format!("{}-m mac --mac-source {} -j RETURN", prefix("-s", pair.network), pair.mac)
     });
-    own.chain(["-j DROP".into()]).collect()
+    own.chain([format!("-j {}", verdicts.drop())]).collect()
 }
 
 /// Returning from the chain passes the packet.
@@ -112,7 +114,7 @@ fn filter(
     policy: &Policy,
     sets: &SetNames,
     port: &FilteredPort,
-    device: Device,
+    verdicts: &Verdicts,
     direction: Direction,
     family: Family,
     stateful: bool,
@@ -127,15 +129,17 @@ fn filter(
             &prefix("-s", family.unspecified()),
             "RETURN",
         ));
-        rules.push(format!("-j {}", device.sources_chain()));
-        rules.extend(each(essential::forbidden(family), "", "DROP"));
+        rules.push(format!("-j {}", Device::of_port(verdicts.id).sources_chain()));
+        rules.extend(each(essential::forbidden(family), "", &verdicts.drop()));
     }
     rules.extend(each(essential::allowed(direction, family), "", "RETURN"));
 
     let granting = |way| policy.rules_of(port, way).filter(move |rule| rule.family == family);
     let grants = |way, leg: Leg| {
         let all = granting(way).flat_map(|rule| grants(policy, sets, rule, leg));
-        all.collect::<BTreeSet<_>>().into_iter().map(|(_, grant)| grant)
+        let target = if leg == Leg::Request { verdicts.grant() } else { "-j RETURN".into() };
+        let all: BTreeSet<_> = all.map(|(is_by_mac, grant)| (is_by_mac, grant + &target)).collect();
+        all.into_iter().map(|(_, grant)| grant)
     };
     if stateful {
         let macs = |way| -> BTreeSet<_> {
@@ -158,7 +162,7 @@ fn filter(
                 rules.push(format!("{REPLY}-j RETURN"));
             } else {
                 rules.extend(grants(direction.opposite(), Leg::Reply));
-                rules.push(format!("{REPLY}-j {FALLBACK}"));
+                rules.push(format!("{REPLY}-j {}", verdicts.fallback()));
             }
         }
         let mark = opened_mark(direction);
@@ -167,7 +171,7 @@ fn filter(
         ));
     }
     rules.extend(grants(direction, Leg::Request));
-    rules.push(format!("-j {FALLBACK}"));
+    rules.push(format!("-j {}", verdicts.fallback()));
     rules
 }
 
@@ -188,7 +192,8 @@ enum Leg {
     Reply,
 }
 
-/// Each comes with whether it is for one MAC address. Those match least often, so they go last.
+/// The matches for a rule. Each comes with whether it is for one MAC address. Those match least
+/// often, so they go last.
 fn grants(policy: &Policy, sets: &SetNames, rule: &Rule, leg: Leg) -> Vec<(bool, String)> {
     let (direction, service, state) = match (leg, answer(rule)) {
         (Leg::Request, _) => (rule.direction, rule.service, ""),
@@ -197,7 +202,7 @@ fn grants(policy: &Policy, sets: &SetNames, rule: &Rule, leg: Leg) -> Vec<(bool,
     };
     let (flag, end) = if direction == Direction::Ingress { ("-s", "src") } else { ("-d", "dst") };
     let service = self::service(service, rule.family, leg);
-    let grant = |before: &str, after: &str| format!("{before}{service}{state}{after}-j RETURN");
+    let grant = |before: &str, after: &str| format!("{before}{service}{state}{after}");
     let within = |network| (false, grant(&prefix(flag, network), ""));
     let Peer::Remote(remote) = rule.peer else {
         let Peer::Prefix(network) = rule.peer else { return vec![(false, grant("", ""))] };

@@ -7,6 +7,7 @@
 mod bpf;
 mod compile;
 mod credit;
+pub mod log;
 mod names;
 mod saved;
 mod sets;
@@ -19,6 +20,7 @@ use neutron_types::{LocalVlan, MacAddr, PortId};
 
 use self::compile::{SetNames, Wanted};
 pub use self::credit::{Credits, Grant, Usage};
+use self::log::Verdicts;
 use self::names::{Device, STAND_IN};
 use self::saved::Protocols;
 pub use self::saved::unlisted_table;
@@ -177,6 +179,8 @@ pub struct Netfilter {
     zones: BTreeMap<Device, u16>,
     /// The port that each device's rules were last compiled for, and the remotes that they name.
     holders: BTreeMap<Device, (PortId, BTreeSet<(Remote, Family)>)>,
+    /// The ports that are compiled as if none of their verdicts were logged.
+    unlogged: BTreeSet<PortId>,
 }
 
 impl Netfilter {
@@ -197,7 +201,19 @@ impl Netfilter {
             }
         }
         let zones = owners.into_iter().map(|(zone, device)| (device, zone)).collect();
-        Self { tables, sets: Sets::read(sets), zones, holders: BTreeMap::new() }
+        Self {
+            tables,
+            sets: Sets::read(sets),
+            zones,
+            holders: BTreeMap::new(),
+            unlogged: BTreeSet::new(),
+        }
+    }
+
+    /// Leaves out the logging of these ports, for a kernel that refuses their rules with it.
+    #[must_use]
+    pub fn without_logging(self, unlogged: BTreeSet<PortId>) -> Self {
+        Self { unlogged, ..self }
     }
 
     /// A stateful port's conntrack zone.
@@ -254,13 +270,16 @@ impl Netfilter {
                 let name = || self.sets.name_for(policy, named, &changes.addresses);
                 set_names.entry(named).or_insert_with(name);
             }
+            let is_logged = policy.settings().logging.is_some() && !self.unlogged.contains(&id);
+            let verdicts =
+                Verdicts { id, events: port.logged.iter().filter(|_| is_logged).collect() };
             for (&family, tables) in &mut self.tables {
                 let judged =
                     tables.units.get(&Some(device)).is_some_and(|unit| unit.judges_established);
                 let wanted = compile::port(
                     policy,
                     &set_names,
-                    id,
+                    &verdicts,
                     port,
                     family,
                     self.zones.get(&device).copied(),

@@ -4,6 +4,7 @@ use std::fmt;
 
 use neutron_types::PortId;
 
+use crate::firewall::log::Event;
 use crate::firewall::{Direction, Family, Remote};
 
 const PREFIX: &str = "neutron-openvswi-";
@@ -64,7 +65,7 @@ impl Device {
 
     /// The device that a port's own chain is for.
     pub(super) fn of_chain(chain: &str) -> Option<Self> {
-        Self::parse(chain.strip_prefix(PREFIX)?.strip_prefix(['i', 'o', 's'])?)
+        Self::parse(chain.strip_prefix(PREFIX)?.strip_prefix(['i', 'o', 's', 'a', 'd'])?)
     }
 
     /// The device that a rule in a shared chain is for.
@@ -85,6 +86,12 @@ impl Device {
 
     pub(super) fn sources_chain(self) -> String {
         format!("{PREFIX}s{self}")
+    }
+
+    /// Neutron's agent has no such chain, but removes it with all others that have its prefix.
+    pub(super) fn log_chain(self, event: Event) -> String {
+        let letter = if event == Event::Accept { 'a' } else { 'd' };
+        format!("{PREFIX}{letter}{self}")
     }
 }
 

@@ -62,9 +62,12 @@ impl Audience {
         };
         let mut by_groups = BTreeMap::<_, Vec<_>>::new();
         ports.iter().for_each(|&port| by_groups.entry(&port.groups).or_default().push(port));
+        // What is addressed to a port is logged in that port's own name.
+        let is_logged = matches!(self, Self::Holders(_)) && policy.settings().logging.is_some();
+        let largest = if is_logged { 1 } else { MAX_CLASS };
 
         let mut batches: Vec<(usize, Vec<Action>)> = Vec::new();
-        for class in by_groups.values().flat_map(|alike| alike.chunks(MAX_CLASS)) {
+        for class in by_groups.values().flat_map(|alike| alike.chunks(largest)) {
             let (first, cost) = (class[0], search::cost(policy, class[0]));
             match batches.last_mut().filter(|(spent, _)| spent + cost <= OWN_LOOK_UPS) {
                 Some((spent, actions)) => {
@@ -107,6 +110,17 @@ impl Audience {
             }));
         }
         [Action::load(AUDIENCE, self.number())].into_iter().chain(Stage::Track.run(table)).collect()
+    }
+
+    /// The copies that are for the holders of an address.
+    pub(super) fn holders(copies: Match) -> Match {
+        copies.bits(AUDIENCE, Self::Holders(MacAddr::ZERO).number())
+    }
+
+    /// All other copies.
+    pub(super) fn crowds(copies: Match) -> [Match; 3] {
+        let crowds = [Self::Everyone, Self::Listeners([0u8; 4].into()), Self::Routers];
+        crowds.map(|crowd| copies.clone().bits(AUDIENCE, crowd.number()))
     }
 
     fn number(self) -> u8 {

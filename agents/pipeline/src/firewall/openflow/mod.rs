@@ -11,6 +11,7 @@
 mod copies;
 mod egress;
 mod index;
+pub(super) mod log;
 mod multicast;
 mod rules;
 mod search;
@@ -283,6 +284,7 @@ fn base(settings: &Settings) -> Vec<Flow> {
         switching::base(settings),
         multicast::base(settings),
         copies::base(),
+        log::base(settings),
     ];
     table_defaults(settings).into_iter().chain(stages.into_iter().flatten()).collect()
 }

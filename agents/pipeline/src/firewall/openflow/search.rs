@@ -8,6 +8,7 @@
 
 use ovs_lib::flow::{Action, Field, Flow, Match};
 
+use super::log;
 use super::state::{
     Conditions, EXCEPTION, GRANTED, GROUP, NOT_BY_RECORD, OTHERWISE, REMOTE, SEARCHING, SPECIFIC,
     SUBSTITUTED, Stage, View, rules_table,
@@ -35,7 +36,8 @@ const PAGES: [Stage; 4] = [Stage::Groups, Stage::Groups2, Stage::Groups3, Stage:
 /// The most look-ups that a port's filter can take.
 pub(super) fn cost(policy: &Policy, port: &FilteredPort) -> usize {
     let of_group = |outline: Outline| passes(outline).count() + 3 * outline.most_remotes();
-    FILTER_LOOK_UPS + port.groups.iter().map(|&id| of_group(policy.outline(id))).sum::<usize>()
+    let own = FILTER_LOOK_UPS + policy.settings().logging.map_or(0, |_| log::LOOK_UPS);
+    own + port.groups.iter().map(|&id| of_group(policy.outline(id))).sum::<usize>()
 }
 
 /// The stages at which a group has rules.

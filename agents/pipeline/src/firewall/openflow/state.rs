@@ -7,6 +7,7 @@
 //! [`Stage::Rules`], [`STATELESS`] and [`TRACKED`] must therefore keep their values between releases.
 
 use ovs_lib::flow::{Action, Ct, Field, Flow, Match, Subfield, TableId};
+use ovs_lib::openflow::PacketIn;
 
 use crate::firewall::{Direction, Family};
 use crate::tables::{REG_VLAN, int};
@@ -56,6 +57,8 @@ pub(super) const COPIED: Flag = Flag(17);
 pub(super) const RECORDED: Flag = Flag(18);
 /// Its addresses are, for the moment, those of its connection.
 pub(super) const SUBSTITUTED: Flag = Flag(19);
+/// It is being dropped on its way to a port. Only a host that logs sets this.
+pub(super) const ARRIVED: Flag = Flag(24);
 
 impl Flag {
     pub(super) fn set(self) -> Action {
@@ -68,6 +71,10 @@ impl Flag {
 
     pub(super) fn when(self, condition: bool) -> Option<Self> {
         condition.then_some(self)
+    }
+
+    pub(super) fn is_in(self, packet: &PacketIn) -> bool {
+        packet.read(self.bit()) == 1
     }
 
     fn bit(self) -> Subfield {
@@ -147,6 +154,8 @@ pub(super) enum Stage {
     Reassembled = 0x0b,
     /// Telling the tracker of a packet that has been passed.
     Record = 0x0c,
+    /// Back from the rules, and perhaps to be logged.
+    Searched = 0x0d,
     /// Unicast, with the place that its destination was last heard from, or 0, in the port register.
     Located = 0x10,
     /// Going to every place that could have an unknown address.
@@ -189,6 +198,10 @@ impl Stage {
 
     pub(super) fn among(self, packets: Match) -> Match {
         packets.bits(STAGE, self as u8)
+    }
+
+    pub(super) fn is_in(self, packet: &PacketIn) -> bool {
+        packet.read(STAGE) == self as u128
     }
 
     /// Runs this stage in `table`.

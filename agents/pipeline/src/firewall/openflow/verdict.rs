@@ -2,13 +2,12 @@
 
 use ovs_lib::flow::{Action, CtState, Field, Flow, Match, Subfield, TableId, eth_type, ip_proto};
 
-use super::search;
 use super::state::{
     BY_MARK, COPIED, COSTLY, Conditions, EXCEPTION, GENERAL, GRANTED, INSPECTED, OTHERWISE,
-    RECORDED, RECORDS, SPECIFIC, STATELESS, Stage, TRACKED, View, conntrack, refuse, rules_table,
-    track,
+    RECORDED, RECORDS, SPECIFIC, STATELESS, Stage, TRACKED, View, conntrack, rules_table, track,
 };
 use super::switching::accept;
+use super::{log, search};
 use crate::common::{drop, icmpv6};
 use crate::firewall::essential::{self, Control, UNTRACKABLE};
 use crate::firewall::{Direction, Family, FilteredPort, Policy, Settings};
@@ -56,8 +55,8 @@ pub fn before_delivery(
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let mut flows = arriving(settings);
     for direction in Direction::BOTH {
-        flows.extend(views(direction));
-        flows.extend(refusal(direction));
+        flows.extend(views(settings, direction));
+        flows.extend(refusal(settings, direction));
     }
     flows.extend(passage());
     flows.extend(records());
@@ -112,7 +111,7 @@ pub(super) fn to_rules(table: TableId, ip: Match, direction: Direction) -> [Flow
 }
 
 /// Chooses the view in which the rules judge a packet, searches them, and asks for the verdict.
-fn views(direction: Direction) -> Vec<Flow> {
+fn views(settings: &Settings, direction: Direction) -> Vec<Flow> {
     let table = rules_table(direction);
     let at = || Stage::Rules.matches();
     let fragments = |base: Match| Family::BOTH.map(|family| base.clone().family(family).fragment());
@@ -131,14 +130,15 @@ fn views(direction: Direction) -> Vec<Flow> {
         (vec![request(at())], View::Request, own, true),
         (vec![reply(at())], View::Reply, other, true),
     ];
-    let mut flows = vec![refuse(table, OTHERWISE, at())];
+    let mut flows = vec![Flow::new(table, OTHERWISE, at(), log::refusal(settings, direction))];
     for ((packets, view, rules, is_stateful), priority) in
         cases.into_iter().zip((0..=EXCEPTION).rev())
     {
         let actions = || {
             let search = Stage::Groups.run(rules_table(view.side(rules)));
             let prepare = is_stateful.then(|| RECORDS.set()).into_iter().chain([view.load()]);
-            prepare.chain(search).chain(Stage::Verdict.run(table))
+            let report = log::after_search(settings, direction);
+            prepare.chain(search).chain(report).chain(Stage::Verdict.run(table))
         };
         flows.extend(
             packets.into_iter().map(|packet| Flow::new(table, priority, packet, actions())),
@@ -148,17 +148,18 @@ fn views(direction: Direction) -> Vec<Flow> {
 }
 
 /// The verdict on what no rule allows.
-fn refusal(direction: Direction) -> Vec<Flow> {
+fn refusal(settings: &Settings, direction: Direction) -> Vec<Flow> {
     let table = rules_table(direction);
     let at = || Stage::Verdict.matches();
-    let mut flows = vec![refuse(table, BY_MARK - 1, at())];
+    let refuse = || log::refusal(settings, direction);
+    let mut flows = vec![Flow::new(table, BY_MARK - 1, at(), refuse())];
     if direction == Direction::Ingress {
         // A copy may not even be meant for this port, so it says nothing about its connection.
         flows.push(drop(table, GENERAL, at().is(COPIED)));
     }
     for family in Family::BOTH {
         let live = established(at().is(RECORDS).unless(STATELESS).family(family), 0);
-        let actions = [mark(MARK_REVOKED), Action::resubmit(int::DROP_HOOK)];
+        let actions = [mark(MARK_REVOKED)].into_iter().chain(refuse());
         flows.push(Flow::new(table, BY_MARK, live, actions));
     }
     flows
