@@ -12,7 +12,7 @@ use rtnetlink::packet_core::{
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use rtnetlink::packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
@@ -85,6 +85,15 @@ pub struct Route {
     pub destination: IpNet,
     /// The next hop, unless the destination is on the link.
     pub gateway: Option<IpAddr>,
+}
+
+/// A permanent entry of a device's own forwarding database, for every VLAN.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FdbEntry {
+    /// The device's index.
+    pub link: u32,
+    /// The address.
+    pub mac: MacAddr,
 }
 
 /// A routing socket, in the network namespace of the thread that opened it.
@@ -267,6 +276,26 @@ impl Netlink {
         let flags = NLM_F_CREATE | NLM_F_REPLACE;
         self.change("add the neighbour", ip, Message::NewNeighbour(message), flags)
     }
+
+    /// The permanent entries that devices have in their own forwarding databases, as
+    /// `bridge fdb show self` lists them. A bridge's entries for its ports are not among them.
+    pub fn fdb_entries(&self) -> Result<Vec<FdbEntry>, Error> {
+        let mut message = NeighbourMessage::default();
+        message.header.family = AddressFamily::Bridge;
+        self.dump("forwarding entries", Message::GetNeighbour(message), read_fdb_entry)
+    }
+
+    /// Has a device take in the frames for one more address.
+    pub fn add_fdb_entry(&self, entry: FdbEntry) -> Result<(), Error> {
+        let message = Message::NewNeighbour(fdb_message(entry));
+        self.change("add the forwarding entry", entry.mac, message, NLM_F_CREATE)
+    }
+
+    /// Deletes such an entry.
+    pub fn delete_fdb_entry(&self, entry: FdbEntry) -> Result<(), Error> {
+        let message = Message::DelNeighbour(fdb_message(entry));
+        self.change("delete the forwarding entry", entry.mac, message, 0)
+    }
 }
 
 /// Sets a value under `/proc/sys/net`, such as `ipv6/conf/eth0/disable_ipv6`, if it differs.
@@ -331,6 +360,29 @@ fn read_address(message: Message) -> Option<Address> {
         is_usable: header.flags.contains(AddressHeaderFlags::Permanent)
             && !header.flags.contains(AddressHeaderFlags::Dadfailed),
     })
+}
+
+fn fdb_message(entry: FdbEntry) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    message.header.family = AddressFamily::Bridge;
+    message.header.ifindex = entry.link;
+    message.header.state = NeighbourState::Permanent;
+    message.header.flags = NeighbourFlags::Own;
+    message.attributes = vec![NeighbourAttribute::LinkLayerAddress(entry.mac.octets().into())];
+    message
+}
+
+fn read_fdb_entry(message: Message) -> Option<FdbEntry> {
+    let Message::NewNeighbour(NeighbourMessage { header, attributes, .. }) = message else {
+        return None;
+    };
+    let mac = attributes.into_iter().find_map(|attribute| match attribute {
+        NeighbourAttribute::LinkLayerAddress(bytes) => bytes.try_into().ok().map(MacAddr::new),
+        _ => None,
+    })?;
+    let is_own = header.flags.contains(NeighbourFlags::Own);
+    (is_own && header.state == NeighbourState::Permanent)
+        .then_some(FdbEntry { link: header.ifindex, mac })
 }
 
 fn route_message(route: Route) -> RouteMessage {

@@ -1,6 +1,7 @@
 //! Distributed routing, extensions, QoS and trunks.
 
 mod extensions;
+mod fdb;
 mod policy;
 mod qos;
 mod routing;

@@ -3,6 +3,7 @@
 mod arp;
 mod direct;
 pub(crate) mod dvr;
+mod fdb;
 mod gate;
 mod local_ip;
 pub(crate) mod log;
@@ -37,6 +38,7 @@ pub(crate) const EXTENSIONS: &[Offer] = &[
     local_ip::OFFER,
     metadata_path::OFFER,
     log::OFFER,
+    fdb::OFFER,
 ];
 
 /// An extension that the agent has, before its options are read.
