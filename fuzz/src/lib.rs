@@ -9,6 +9,7 @@ mod admin;
 mod config;
 mod control;
 mod dnsmasq;
+mod guests;
 mod iptables;
 mod log;
 mod openflow;
@@ -26,6 +27,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("config", config::files),
     ("dhcp_networks", dnsmasq::networks),
     ("dhcp_text", dnsmasq::tenant_text),
+    ("guest_dhcp", guests::dhcp),
+    ("guest_dns", guests::dns),
     ("iptables", iptables::saved),
     ("logged_frames", log::frame),
     ("openflow_bytes", openflow::bytes),

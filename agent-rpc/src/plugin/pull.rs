@@ -15,6 +15,8 @@ use crate::{Error, Listing};
 pub enum Filter {
     /// These ports.
     Ports(Vec<PortId>),
+    /// The ports of these networks.
+    NetworkPorts(Vec<NetworkId>),
     /// The ports that are in any of these security groups.
     Members(Vec<SecurityGroupId>),
     /// These networks.
@@ -43,6 +45,7 @@ impl Filter {
         use ResourceType as Type;
         let (kind, field, values) = match self {
             Self::Ports(ids) => (Type::Port, "id", json!(ids)),
+            Self::NetworkPorts(ids) => (Type::Port, "network_id", json!(ids)),
             Self::Members(ids) => (Type::Port, "security_group_ids", json!(ids)),
             Self::Networks(ids) => (Type::Network, "id", json!(ids)),
             Self::SecurityGroups(ids) => (Type::SecurityGroup, "id", json!(ids)),

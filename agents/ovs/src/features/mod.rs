@@ -1,7 +1,9 @@
 //! The features. Each is one folder, and one line in a list below.
 
 mod arp;
+pub(crate) mod dhcp;
 mod direct;
+pub(crate) mod dns_forwarder;
 pub(crate) mod dvr;
 mod fdb;
 mod gate;
@@ -9,6 +11,7 @@ mod local_ip;
 pub(crate) mod log;
 mod metadata_path;
 mod qos;
+mod responder;
 mod smartnic;
 pub(crate) mod trunks;
 
@@ -39,6 +42,8 @@ pub(crate) const EXTENSIONS: &[Offer] = &[
     metadata_path::OFFER,
     log::OFFER,
     fdb::OFFER,
+    dhcp::OFFER,
+    dns_forwarder::OFFER,
 ];
 
 /// An extension that the agent has, before its options are read.
