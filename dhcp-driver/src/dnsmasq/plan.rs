@@ -207,7 +207,7 @@ impl DnsmasqPlan {
             && self.instance.provenance().has_changed_since(&process)
         {
             Some(RECONFIGURED)
-        } else if first.is_some_and(|it| it.started_after_boot() > process.started_after_boot()) {
+        } else if first.is_some_and(|first| first.is_newer_than(&process)) {
             // Linux tries the newest socket on a shared port first, and the first server's is
             // bound to no device.
             Some("the first server would get its unicast renewals")

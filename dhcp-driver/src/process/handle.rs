@@ -140,6 +140,11 @@ impl Process {
         Some(Duration::from_millis(10 * (ticks + 1)))
     }
 
+    /// Two processes can start within one tick of that clock, and then their pids give the order.
+    pub(crate) fn is_newer_than(&self, other: &Self) -> bool {
+        (self.started_after_boot(), self.pid) > (other.started_after_boot(), other.pid)
+    }
+
     pub(crate) fn started_at(&self) -> Option<SystemTime> {
         let uptime: f64 =
             fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
