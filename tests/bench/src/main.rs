@@ -1,6 +1,7 @@
 //! Measures our agents beside upstream's, in the lab.
 
 mod chart;
+mod client;
 mod comparisons;
 mod datapath;
 mod dhcp;
@@ -26,8 +27,8 @@ use subject::Comparison;
 /// `scripts/setup`.
 ///
 /// It fails if a measurement does not finish, or if one of our agents loses a datagram in a
-/// restart, lets one past policy, or replaces a dnsmasq. `growth`, `datapath` and `comparisons`
-/// also fail if they miss any other target.
+/// restart, lets one past policy, leaves a guest unanswered, or replaces a dnsmasq. `growth`,
+/// `datapath` and `comparisons` also fail if they miss any other target.
 #[derive(Parser)]
 #[command(name = "bench")]
 struct Cli {
@@ -43,10 +44,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run `ovs`, `datapath`, `dhcp`, `growth` and `comparisons`. This is the default.
+    /// Run `ovs`, `extensions`, `datapath`, `dhcp`, `growth` and `comparisons`. This is the default.
     All(Comparison),
     /// Compare the OVS agents.
     Ovs(ovs::Args),
+    /// Compare their `dhcp`, `dns_forwarder` and `log` extensions.
+    Extensions(ovs::Args),
     /// Compare what their firewalls cost the kernel datapath.
     Datapath(datapath::Args),
     /// Compare the DHCP agents.
@@ -88,13 +91,16 @@ fn run(cli: Cli) -> Result<Vec<String>, String> {
     }
     match command {
         Command::All(comparison) => {
-            ovs::run(&ovs::Args { size: ovs::PORTS, comparison }, &mut report);
+            let host = ovs::Args { size: ovs::PORTS, comparison };
+            ovs::run(&host, &mut report);
+            ovs::extensions::run(&host, &mut report);
             datapath::run(&datapath::Args { no_upstream: comparison.no_upstream }, &mut report)?;
             dhcp::run(&dhcp::Args { size: dhcp::NETWORKS, comparison }, &mut report);
             growth::run(&defaults(), &mut report);
             comparisons::run(&mut report);
         }
         Command::Ovs(args) => ovs::run(&args, &mut report),
+        Command::Extensions(args) => ovs::extensions::run(&args, &mut report),
         Command::Datapath(args) => datapath::run(&args, &mut report)?,
         Command::Dhcp(args) => dhcp::run(&args, &mut report),
         Command::Growth(args) => growth::run(&args, &mut report),

@@ -50,6 +50,11 @@ pub(crate) struct Subject {
 impl Subject {
     /// Starts a controller, a host and the agent, and waits until it has registered.
     pub(crate) fn boot(agent: Agent, options: Ini) -> Self {
+        Self::boot_with(agent, &Ini::new(), |_| options)
+    }
+
+    /// The same, with more options for the server, and with options that depend on the host.
+    pub(crate) fn boot_with(agent: Agent, more: &Ini, options: impl FnOnce(&Host) -> Ini) -> Self {
         progress("  starting a controller and a host");
         // Neutron's defaults, which the lab changes so that tests can share a controller.
         let server = Ini::new().set("DEFAULT", "network_auto_schedule", true).set(
@@ -57,7 +62,8 @@ impl Subject {
             "rpc_state_report_workers",
             1,
         );
-        let this = Self { host: Cloud::private(&Ini::new(), &server).host(), agent, options };
+        let host = Cloud::private(&Ini::new(), &server.with(more)).host();
+        let this = Self { options: options(&host), host, agent };
         this.start();
         this.host.wait_registered(agent);
         this

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use neutron_lab::{Guest, Host, Signal, Switch};
 
-use super::client::{Question, unanswered};
 use super::model::{ELSEWHERE, Port};
 use super::network_node::{AGENT, NetworkNode};
 use super::server::{Message, numbers};
 use super::{Rig, tenfold};
+use crate::client::{Question, unanswered};
 use crate::figure::{Figure, Target, Unit};
 use crate::report::Sheet;
 use crate::usage::{cpu, main_thread_cpu, memory};
@@ -113,7 +113,10 @@ pub(super) fn resync(rig: &Rig, sheet: &mut Sheet<'_>) {
         let created = Instant::now();
         server.publish(Message::port_created(host.name(), &port));
         server.wait_reported(from_ref(&port));
-        unserved += unanswered(&wire, &[Question::discover(&port, node.vlan(port.network))]);
+        unserved += unanswered(
+            &wire,
+            &[Question::discover((&port.mac(), port.ip())).on_vlan(node.vlan(port.network))],
+        );
         times.push(created.elapsed());
         thread::sleep(Duration::from_millis(200));
         let world = server.world();

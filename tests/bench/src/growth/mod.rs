@@ -2,7 +2,6 @@
 //!
 //! A stand-in plays the server. The broker, the switch, dnsmasq and the daemons are real.
 
-mod client;
 mod compute;
 mod dhcp;
 mod flood;

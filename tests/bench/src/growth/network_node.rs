@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use neutron_lab::{Agent, Guest, Host, Ini, Signal};
 
-use super::client::Question;
 use super::model::{ELSEWHERE, Port, fresh};
 use super::server::Server;
+use crate::client::Question;
 use crate::timing::when;
 use crate::usage;
 
@@ -84,7 +84,12 @@ impl<'a> NetworkNode<'a> {
         let servers = self.server.world().dhcp_ports();
         let ask = |port: &Port| {
             let vlan = self.vlan(port.network);
-            [Question::discover(port, vlan), Question::resolve(port, &servers[&port.network], vlan)]
+            let (guest, server) = ((&*port.mac(), port.ip()), &servers[&port.network]);
+            let name = format!("{}.cloud.test.", port.hostname());
+            let query = Question::resolve(guest, (&server.mac(), server.ip()), &name, port.ip());
+            // No guest is there to answer the server's ARP.
+            [Question::discover(guest), query.after_arp(guest, server.ip())]
+                .map(|it| it.on_vlan(vlan))
         };
         self.ports.iter().step_by(step * PORTS_PER_NETWORK).flat_map(ask).collect()
     }

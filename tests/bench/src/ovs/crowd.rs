@@ -92,7 +92,7 @@ impl Crowd {
         picked.map(|(_, guest)| guest).collect()
     }
 
-    fn guests(&self) -> impl Iterator<Item = (&Tenant, &Vm)> {
+    pub(super) fn guests(&self) -> impl Iterator<Item = (&Tenant, &Vm)> {
         self.0.iter().flat_map(|tenant| tenant.guests.iter().map(move |guest| (tenant, guest)))
     }
 }

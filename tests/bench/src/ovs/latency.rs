@@ -49,15 +49,15 @@ pub(super) fn wait_active(host: &Host, vm: &Vm) {
     when("a port to be ACTIVE", Duration::from_millis(200), is_active);
 }
 
-struct Sample {
+pub(super) struct Sample {
     /// How long the request itself took.
-    floor: Duration,
-    time: Duration,
+    pub(super) floor: Duration,
+    pub(super) time: Duration,
 }
 
 /// Gives `take` pauses that spread its samples evenly over upstream's polling interval. The
 /// longest is first, so that a lone sample comes after the agent has heard of its port.
-fn sample(name: &str, count: u16, mut take: impl FnMut(Duration) -> Sample) -> Figure {
+pub(super) fn sample(name: &str, count: u16, mut take: impl FnMut(Duration) -> Sample) -> Figure {
     let (mut floors, mut times) = (Vec::new(), Vec::new());
     let count = u32::from(count);
     for index in (1..=count).rev() {

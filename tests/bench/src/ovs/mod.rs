@@ -1,6 +1,7 @@
 //! The OVS agent with its OpenFlow firewall: on an empty host, then filling it, then restarts.
 
 mod crowd;
+pub(crate) mod extensions;
 mod latency;
 mod watch;
 
