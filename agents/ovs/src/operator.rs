@@ -65,14 +65,14 @@ impl Operator {
         let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
         match request {
             AdminRequest::Call(Call::Status(responder)) => responder.send(self.status(agent)),
-            AdminRequest::Call(Call::Query(Query::Ports, responder)) => {
-                responder.send(Ok(host.list_ports()))
+            AdminRequest::Call(Call::Query(Query::Ports(filter), responder)) => {
+                responder.send(host.list_ports(&filter))
             }
             AdminRequest::Call(Call::Query(Query::Networks, responder)) => {
                 responder.send(Ok(host.list_networks()))
             }
             AdminRequest::Call(Call::Query(Query::Flows { port, network }, responder)) => {
-                responder.send(host.list_flows(port.as_deref(), network.as_deref()));
+                responder.send(host.list_flows(port.as_ref(), network.as_deref()));
             }
             AdminRequest::Call(Call::Query(Query::Explain(question), responder)) => {
                 match host.unknowns(&question) {

@@ -34,7 +34,9 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
         "id": vm.id(), "interface": vm.ovs_port(), "network": network.id, "local_vlan": vlan,
         "state": "up", "reason": null,
     });
-    assert_eq!(row(&ports, vm.id()), expected);
+    for (field, value) in expected.as_object().unwrap() {
+        assert_eq!(&row(&ports, vm.id())[field], value, "{field}");
+    }
     eventually("the stranger to be dead", || {
         row(&tool.json("ports")["ports"], stranger.id())["state"] == "dead"
     });

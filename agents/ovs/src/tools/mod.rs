@@ -3,12 +3,14 @@
 mod check;
 mod dry_run;
 pub(crate) mod metrics;
+mod ports;
 
 use std::process::ExitCode;
 
 use agent_runtime::{Args, Config, ConfigError, Program, admin};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::ports::{PORT_STATES, PortFilter};
 use crate::Settings;
 
 /// The subcommands and their flags. Flatten this into a program's `clap` parser.
@@ -23,16 +25,16 @@ pub struct Tools {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Query {
     /// List the ports on this host, and why any is dead
-    Ports,
+    Ports(PortFilter),
     /// List the network segments on this host
     Networks,
     /// Say whether a packet would pass, and which rules decide
     Explain(Explain),
     /// List the agent's flows, and what each is there for
     Flows {
-        /// Only those for this port: its id, or a prefix of it
+        /// Only those for this port: its id, interface, MAC address or IP address
         #[arg(long, conflicts_with = "network")]
-        port: Option<String>,
+        port: Option<admin::PortSelector>,
         /// Only those for this network and its ports
         #[arg(long)]
         network: Option<String>,

@@ -14,6 +14,7 @@ mod listener;
 mod metrics;
 mod reach;
 mod report;
+mod selector;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ pub use self::client::Subcommands;
 use self::listener::MAX_CLIENTS;
 pub use self::metrics::{Counter, Gauge, Histogram, Metrics};
 pub use self::report::{Findings, Reply, Status, Table, by_prefix};
+pub use self::selector::{PortNames, PortSelector, SelectorError};
 use crate::{CommonOptions, Config, ConfigError};
 
 crate::options! {

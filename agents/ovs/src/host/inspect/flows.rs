@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use agent_pipeline::firewall::Remote;
 use agent_pipeline::{Owner, Subject};
-use agent_runtime::admin::{Reply, by_prefix};
+use agent_runtime::admin::{PortSelector, Reply, by_prefix};
 use neutron_types::PortId;
 use ovs_lib::flow::{Field, Flow};
 use serde_json::json;
@@ -17,13 +17,13 @@ impl Host {
     /// The desired flows, all of them or those for one port or one network.
     pub(crate) fn list_flows(
         &self,
-        port: Option<&str>,
+        port: Option<&PortSelector>,
         network: Option<&str>,
     ) -> Result<Reply, String> {
         let mut ports = BTreeSet::new();
         let mut subjects = BTreeSet::new();
-        if let Some(prefix) = port {
-            ports.insert(by_prefix("port", prefix, self.view.vifs.plugs().keys().copied())?);
+        if let Some(port) = port {
+            ports.insert(port.one(self.port_names())?);
         }
         if let Some(prefix) = network {
             let id = by_prefix(

@@ -3,6 +3,7 @@
 mod differences;
 mod explain;
 mod flows;
+mod ports;
 
 use std::fmt::Display;
 
@@ -14,47 +15,12 @@ use vlan_manager::LocalVlanMapping;
 pub(crate) use self::explain::{Fetched, Unknowns};
 use super::Host;
 use super::port::{Path, PortState};
-use super::vifs::{Plug, access_vlan};
+use super::vifs::access_vlan;
 use crate::config::BridgeId;
+use crate::tools::PORT_STATES;
 use crate::tools::metrics::Instruments;
 
-const PORT_STATES: [&str; 5] = ["up", "waiting", "dead", "failed", "ancillary"];
-
 impl Host {
-    pub(crate) fn list_ports(&self) -> Reply {
-        let mut table = Table::new(["PORT", "INTERFACE", "NETWORK", "VLAN", "STATE", "WHY"]);
-        let mut rows = Vec::new();
-        let mut add = |id: &str,
-                       name: &str,
-                       network: Option<_>,
-                       vlan: Option<u16>,
-                       (state, why): (&str, Option<String>)| {
-            table.row([
-                &id,
-                &name,
-                &or_dash(network),
-                &or_dash(vlan),
-                &state,
-                &why.as_deref().unwrap_or_default(),
-            ]);
-            rows.push(json!({"id": id, "interface": name, "network": network, "local_vlan": vlan, "state": state, "reason": why}));
-        };
-        for (&id, Plug { vif, .. }) in self.view.vifs.plugs() {
-            let network = self.view.record(id).found().map(|record| record.network_id);
-            add(
-                &vif.id,
-                &vif.name,
-                network,
-                self.view.state(id).and_then(PortState::vlan).map(|vlan| vlan.get()),
-                self.state_of(id),
-            );
-        }
-        for (vif, state, why) in self.view.vifs.unwired() {
-            add(&vif.id, &vif.name, None, None, (state, Some(why.into())));
-        }
-        Reply::new(table, json!({"ports": rows}))
-    }
-
     pub(crate) fn list_networks(&self) -> Reply {
         let mut table =
             Table::new(["NETWORK", "TYPE", "PHYSNET", "SEGMENT", "VLAN", "PORTS", "PEERS"]);
