@@ -85,7 +85,7 @@ pub struct Subnet {
 }
 
 /// A route that a subnet gives its guests.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HostRoute {
     /// Where it leads.
@@ -96,7 +96,7 @@ pub struct HostRoute {
 }
 
 /// A way to configure IPv6 guests.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ipv6Mode {
     /// Router advertisements alone.
     #[serde(rename = "slaac")]
@@ -173,7 +173,7 @@ pub struct FixedIp {
 }
 
 /// A DHCP option for one port.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DhcpOption {
     /// Its name or number.

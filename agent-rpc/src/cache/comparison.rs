@@ -36,6 +36,8 @@ pub struct Comparison {
     pub(crate) sample_ports: Vec<PortId>,
     /// Each remote's addresses, when the question was made.
     remotes: HashMap<Subject, BTreeSet<IpNet>>,
+    /// Whether it is about a time when nothing was listening, so that no push was missed or is on its way.
+    pub(crate) is_revalidation: bool,
 }
 
 impl Comparison {
@@ -83,6 +85,7 @@ impl fmt::Display for Subject {
 pub(super) struct ComparisonState {
     mismatches: HashSet<Subject>,
     missed: Vec<Subject>,
+    pub(super) is_revalidating: bool,
 }
 
 impl ResourceCache {
@@ -108,7 +111,24 @@ impl ResourceCache {
                 sample_ports.extend((remotes.len() > before).then_some(port.id));
             }
         }
-        Comparison { depth, filters, sample_ports, remotes }
+        Comparison { depth, filters, sample_ports, remotes, is_revalidation: false }
+    }
+
+    /// A cheaper [`invalidate`](Self::invalidate) for a cache that was [restored](Self::restore).
+    /// Of the ports, which cost the server most, it pulls only those that the comparison shows to
+    /// have changed. If the comparison fails, call `invalidate`.
+    ///
+    /// The members of a remote group are pulled whole, since their revisions cost the server as much.
+    pub fn revalidate(&mut self) -> Comparison {
+        self.invalidate_all_but_ports();
+        self.compared.is_revalidating = true;
+        Comparison {
+            depth: Depth::Whole,
+            filters: vec![Filter::Ports(self.ports.known())],
+            sample_ports: Vec::new(),
+            remotes: HashMap::new(),
+            is_revalidation: true,
+        }
     }
 
     /// Has whatever differs pulled again.
@@ -127,7 +147,7 @@ impl ResourceCache {
             differs(before, &self.addresses_of(remote), theirs)
         });
         self.compared.mismatches = outdated.chain(remotes.map(|(&remote, _)| remote)).collect();
-        if comparison.depth == Depth::Whole {
+        if comparison.depth == Depth::Whole && !comparison.is_revalidation {
             // New name servers or routes do not raise a subnet's revision, so only a pull shows them.
             let subnets = self.subnets.known().into_iter().map(ResourceId::Subnet);
             self.compared.mismatches.extend(subnets.map(Subject::Object));
@@ -139,6 +159,9 @@ impl ResourceCache {
                 Subject::Object(id) => self.mark_stale(id),
                 Subject::Members(id) => self.members.tracker.mark_stale(id, now),
             }
+        }
+        if comparison.is_revalidation {
+            self.compared = ComparisonState::default();
         }
     }
 

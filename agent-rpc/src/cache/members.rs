@@ -47,6 +47,15 @@ impl Members {
         ports.filter_map(|&port| Some((port, &self.ports.get(&port)?.member)))
     }
 
+    pub(super) fn all(&self) -> impl Iterator<Item = Membership> {
+        self.ports.iter().map(|(&id, Entry { member, groups, revision, .. })| Membership {
+            id,
+            revision: *revision,
+            groups: groups.clone(),
+            member: member.clone(),
+        })
+    }
+
     pub(super) fn hold(&mut self, group: SecurityGroupId, now: Tick) {
         if self.tracker.hold(group, now) {
             let held = self.ports.iter().filter(|(_, entry)| entry.groups.contains(&group));

@@ -13,6 +13,7 @@ mod groups;
 mod interest;
 mod members;
 mod pulls;
+mod snapshot;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use self::comparison::ComparisonState;
 pub use self::comparison::{Comparison, Depth, Subject, Summary};
 use self::members::Members;
 pub use self::pulls::{PullRequest, Pulled};
+pub use self::snapshot::Snapshot;
 use self::table::{Replaced, Revised, Table};
 use crate::resources::{
     AddressGroup, Member, Network, Port, Push, QosPolicy, Resource, ResourceId, ResourceType, Rule,
@@ -196,10 +198,14 @@ impl ResourceCache {
     /// Has everything pulled again, as it must be when pushes may have been missed. Lookups
     /// give the old data until the answers come. Requests under way no longer count.
     pub fn invalidate(&mut self) {
+        self.invalidate_all_but_ports();
+        self.ports.tracker.invalidate(self.clock.now());
+    }
+
+    fn invalidate_all_but_ports(&mut self) {
         let now = self.clock.tick();
         self.rules_during_pull.clear();
         self.compared = ComparisonState::default();
-        self.ports.tracker.invalidate(now);
         self.networks.tracker.invalidate(now);
         self.groups.tracker.invalidate(now);
         self.members.tracker.invalidate(now);
@@ -356,9 +362,10 @@ impl ResourceCache {
         self.is_complete_given(port, |group| self.is_group_complete(group))
     }
 
-    /// Whether no pull is due or under way.
+    /// Whether no pull, and no [revalidation](Self::revalidate), is due or under way.
     pub fn is_settled(&self) -> bool {
-        self.ports.tracker.is_settled()
+        !self.compared.is_revalidating
+            && self.ports.tracker.is_settled()
             && self.networks.tracker.is_settled()
             && self.groups.tracker.is_settled()
             && self.members.tracker.is_settled()

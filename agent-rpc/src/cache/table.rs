@@ -1,6 +1,6 @@
 //! The wanted objects of one type, and the choice between a push and a pull of the same one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
@@ -90,6 +90,20 @@ impl<V: Revised> Table<V> {
     /// The ids that the server has answered for, including the ids of absent objects.
     pub(super) fn known(&self) -> Vec<V::Id> {
         self.slots.keys().copied().collect()
+    }
+
+    /// Every object that the server has answered for, or its absence.
+    pub(super) fn snapshot(&self) -> BTreeMap<V::Id, Option<V>>
+    where
+        V: Clone,
+    {
+        self.slots.iter().map(|(&id, slot)| (id, slot.value.clone())).collect()
+    }
+
+    /// Takes an object from a snapshot in the place of its first pull.
+    pub(super) fn restore(&mut self, id: V::Id, value: Option<V>) -> Option<Replaced<V>> {
+        self.tracker.restored(id);
+        self.store(id, value.filter(|value| value.id() == id))
     }
 
     /// Removes a reason to want an object. If no reason is left, drops the object and returns it.

@@ -133,6 +133,12 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         self.entries.entry(key).and_modify(|entry| entry.known = true);
     }
 
+    /// Notes that a key's value has come from a snapshot, so that it needs no first pull.
+    pub(super) fn restored(&mut self, key: K) {
+        self.pushed(key);
+        self.cancel_pull(key);
+    }
+
     /// Calls off the pull of a key.
     pub(super) fn cancel_pull(&mut self, key: K) {
         self.set_stage(key, Stage::Current);

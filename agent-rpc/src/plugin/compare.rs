@@ -47,7 +47,7 @@ struct Addresses(#[serde(deserialize_with = "readable")] Vec<(String, IgnoredAny
 impl PluginClient {
     /// Fetches the revisions and addresses for a comparison, one call at a time. It changes nothing on the server.
     ///
-    /// It returns 5 s after the last answer, so that the pushes on their way have arrived.
+    /// Except for a revalidation, it returns 5 s after the last answer, so that the pushes on their way have arrived.
     pub async fn compare(&self, comparison: &Comparison) -> Result<Summary, Error> {
         let mut summary = Summary::default();
         for filter in &comparison.filters {
@@ -65,7 +65,9 @@ impl PluginClient {
                 known.extend(versions.into_iter().map(read));
             }
         }
-        tokio::time::sleep(PUSH_DELAY).await;
+        if !comparison.is_revalidation {
+            tokio::time::sleep(PUSH_DELAY).await;
+        }
         Ok(summary)
     }
 

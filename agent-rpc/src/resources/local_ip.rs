@@ -3,17 +3,16 @@
 use std::net::IpAddr;
 
 use neutron_types::{LocalIpId, NetworkId, PortId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Child;
 
 /// A port that answers for a local IP, to the guests of the same host and network. An association
 /// is created and deleted, but never changed.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LocalIpAssociation {
     /// The local IP.
-    #[serde(deserialize_with = "child")]
     pub local_ip: LocalIp,
     /// The port that answers.
     pub fixed_port_id: PortId,
@@ -22,7 +21,7 @@ pub struct LocalIpAssociation {
 }
 
 /// An address that a different port may answer for on each host.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LocalIp {
     /// Its id.
@@ -64,6 +63,15 @@ pub(super) struct AssociationKey {
     pub(super) fixed_port_id: PortId,
 }
 
-fn child<'de, D: serde::Deserializer<'de>>(child: D) -> Result<LocalIp, D::Error> {
-    Child::deserialize(child).map(|child| child.data)
+#[derive(Deserialize)]
+pub(super) struct AssociationFields {
+    local_ip: Child<LocalIp>,
+    fixed_port_id: PortId,
+    fixed_ip: IpAddr,
+}
+
+impl From<AssociationFields> for LocalIpAssociation {
+    fn from(fields: AssociationFields) -> Self {
+        Self::new(fields.local_ip.data, fields.fixed_port_id, fields.fixed_ip)
+    }
 }

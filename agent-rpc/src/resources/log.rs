@@ -1,7 +1,7 @@
 //! Requests to log packets, from the server's `log` plugin.
 
 use neutron_types::{LogId, PortId, SecurityGroupId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::lenient::or_default;
 
@@ -9,7 +9,7 @@ use crate::lenient::or_default;
 ///
 /// The server does not push a log that is created disabled. Nor does it give logs a revision that
 /// could order two pushes, so pull the logs again after a push if the order matters.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Log {
     /// Its id.
@@ -31,7 +31,7 @@ pub struct Log {
 }
 
 /// The verdicts that a [`Log`] covers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum LogEvent {
     /// Accepted connections.

@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 
 use neutron_types::{MacAddr, PortId, SecurityGroupId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::port::PairFields;
 use super::{AddressPair, Port};
 use crate::lenient::{or_default, readable};
 
 /// What a firewall needs to know of a remote group's member.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Member {
     /// Its MAC address.

@@ -2,6 +2,9 @@
 //!
 //! Only the fields that agents use are kept, and unknown ones are ignored, so objects of any
 //! minor version can be read.
+//!
+//! The types' own serde form is not the server's. It is a plain one for saving them, which later
+//! releases go on reading: a new field must have a default there.
 
 mod local_ip;
 mod log;
@@ -191,9 +194,7 @@ impl Primitive<'_> {
                 Resource::Port(Box::new(from_str::<port::PortFields<'_>>(data)?.into()))
             }
             ResourceType::Network => {
-                let mut network: Network = from_str(data)?;
-                network.segments.sort_by_key(|segment| segment.id);
-                Resource::Network(network)
+                Resource::Network(from_str::<network::NetworkFields>(data)?.into())
             }
             ResourceType::SecurityGroup => {
                 Resource::SecurityGroup(from_str::<security::GroupFields<'_>>(data)?.into())
@@ -204,14 +205,18 @@ impl Primitive<'_> {
             ResourceType::AddressGroup => {
                 Resource::AddressGroup(from_str::<security::AddressGroupFields>(data)?.into())
             }
-            ResourceType::QosPolicy => Resource::QosPolicy(from_str(data)?),
-            ResourceType::Trunk => Resource::Trunk(from_str(data)?),
+            ResourceType::QosPolicy => {
+                Resource::QosPolicy(from_str::<qos::PolicyFields>(data)?.into())
+            }
+            ResourceType::Trunk => Resource::Trunk(from_str::<trunk::TrunkFields>(data)?.into()),
             ResourceType::SubPort => Resource::SubPort(from_str(data)?),
             ResourceType::Subnet => {
                 Resource::Subnet(Box::new(from_str::<subnet::SubnetFields>(data)?.into()))
             }
             ResourceType::Log => Resource::Log(from_str(data)?),
-            ResourceType::LocalIpAssociation => Resource::LocalIpAssociation(from_str(data)?),
+            ResourceType::LocalIpAssociation => Resource::LocalIpAssociation(Box::new(
+                from_str::<local_ip::AssociationFields>(data)?.into(),
+            )),
         })
     }
 
@@ -301,12 +306,6 @@ fn lenient_children<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 fn parse_children<T: DeserializeOwned>(children: Option<Vec<&RawValue>>) -> Vec<T> {
     let parse = |child: &RawValue| serde_json::from_str::<Child<T>>(child.get()).ok();
     children.into_iter().flatten().filter_map(parse).map(|child| child.data).collect()
-}
-
-fn optional_child<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    child: D,
-) -> Result<Option<T>, D::Error> {
-    Ok(Option::<Child<T>>::deserialize(child)?.map(|child| child.data))
 }
 
 /// The children that can be read. The others share one line of the log.

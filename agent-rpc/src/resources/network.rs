@@ -1,27 +1,23 @@
 //! Networks and their segments.
 
 use neutron_types::{NetworkId, NetworkType, QosPolicyId, SegmentId, SegmentationId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::children;
-use crate::lenient::or_default;
 
 /// A network.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Network {
     /// Its id.
     pub id: NetworkId,
     /// A number that grows as it changes.
-    #[serde(rename = "revision_number", default, deserialize_with = "or_default")]
     pub revision: u64,
     /// Its MTU.
     pub mtu: Option<u32>,
     /// The DNS domain of its ports, or nothing.
-    #[serde(default, deserialize_with = "or_default")]
     pub dns_domain: String,
     /// Its segments, sorted by id.
-    #[serde(default, deserialize_with = "children")]
     pub segments: Vec<Segment>,
     /// The QoS policy of those of its ports that have none of their own.
     pub qos_policy_id: Option<QosPolicyId>,
@@ -42,7 +38,7 @@ impl Network {
 }
 
 /// One way in which a network is carried between hosts.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Segment {
     /// Its id.
@@ -59,5 +55,30 @@ impl Segment {
     /// A segment with neither a physical network nor a segmentation id.
     pub fn new(id: SegmentId, network_type: NetworkType) -> Self {
         Self { id, network_type, physical_network: None, segmentation_id: None }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct NetworkFields {
+    id: NetworkId,
+    revision_number: Option<u64>,
+    mtu: Option<u32>,
+    dns_domain: Option<String>,
+    #[serde(default, deserialize_with = "children")]
+    segments: Vec<Segment>,
+    qos_policy_id: Option<QosPolicyId>,
+}
+
+impl From<NetworkFields> for Network {
+    fn from(mut fields: NetworkFields) -> Self {
+        fields.segments.sort_by_key(|segment| segment.id);
+        Self {
+            id: fields.id,
+            revision: fields.revision_number.unwrap_or_default(),
+            mtu: fields.mtu,
+            dns_domain: fields.dns_domain.unwrap_or_default(),
+            segments: fields.segments,
+            qos_policy_id: fields.qos_policy_id,
+        }
     }
 }

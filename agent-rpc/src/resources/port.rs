@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -14,7 +14,7 @@ use crate::error::excerpt;
 use crate::lenient::parse_prefix;
 
 /// A port.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Port {
     /// Its id.
@@ -61,7 +61,7 @@ pub struct Port {
 }
 
 /// What the server believes of a port.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[non_exhaustive]
 pub enum PortStatus {
@@ -80,7 +80,7 @@ pub enum PortStatus {
 }
 
 /// An address of a port.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FixedIp {
     /// The subnet that it is from.
     pub subnet_id: SubnetId,
@@ -89,7 +89,7 @@ pub struct FixedIp {
 }
 
 /// An allowed address pair.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AddressPair {
     /// The MAC address, which may be the port's own.
     pub mac: MacAddr,
@@ -98,7 +98,7 @@ pub struct AddressPair {
 }
 
 /// A port's tie to one host.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Binding {
     /// The host, or nothing for an unbound port.
@@ -114,7 +114,7 @@ pub struct Binding {
 }
 
 /// One step of a port's binding on one host.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BindingLevel {
     /// The host.
@@ -122,7 +122,6 @@ pub struct BindingLevel {
     /// 0 is the network's own segment. The highest level is the one that reaches the host.
     pub level: u32,
     /// The segment, unless it has been deleted.
-    #[serde(default, deserialize_with = "super::optional_child")]
     pub segment: Option<Segment>,
 }
 
@@ -222,7 +221,7 @@ pub(super) struct PortFields<'a> {
     #[serde(default, deserialize_with = "children")]
     distributed_bindings: Vec<BindingFields>,
     #[serde(default, deserialize_with = "children")]
-    binding_levels: Vec<BindingLevel>,
+    binding_levels: Vec<LevelFields>,
     hints: Option<Child<HintsFields>>,
     qos_policy_id: Option<QosPolicyId>,
     qos_network_policy_id: Option<QosPolicyId>,
@@ -275,6 +274,19 @@ impl BindingFields {
 }
 
 #[derive(Deserialize)]
+struct LevelFields {
+    host: String,
+    level: u32,
+    segment: Option<Child<Segment>>,
+}
+
+impl From<LevelFields> for BindingLevel {
+    fn from(LevelFields { host, level, segment }: LevelFields) -> Self {
+        Self { host, level, segment: segment.map(|child| child.data) }
+    }
+}
+
+#[derive(Deserialize)]
 struct HintsFields {
     #[serde(default, deserialize_with = "embedded")]
     hints: Value,
@@ -321,7 +333,7 @@ impl From<PortFields<'_>> for Port {
             security_groups: fields.security_group_ids.unwrap_or_default(),
             bindings: bindings(fields.bindings),
             distributed_bindings: bindings(fields.distributed_bindings),
-            levels: fields.binding_levels,
+            levels: fields.binding_levels.into_iter().map(Into::into).collect(),
             qos_policy_id: fields.qos_policy_id,
             qos_network_policy_id: fields.qos_network_policy_id,
             details: Some(Box::new(details)),

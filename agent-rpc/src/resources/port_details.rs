@@ -1,6 +1,6 @@
 //! The parts of a port that only some extensions need.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -9,7 +9,7 @@ use crate::api::DhcpOption;
 
 /// The parts of a port that wiring and filtering do not need. A value that cannot be read is left
 /// out, and never makes the port unreadable.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PortDetails {
     /// The project that owns the port.
@@ -25,7 +25,7 @@ pub struct PortDetails {
 }
 
 /// Where a bare-metal port is cabled. The server does not check these texts.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LocalLink {
     /// The switch's port. On a smart NIC, this is the name of the representor device.

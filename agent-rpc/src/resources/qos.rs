@@ -1,22 +1,19 @@
 //! QoS policies.
 
 use neutron_types::QosPolicyId;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Direction;
-use crate::lenient::or_default;
 
 /// A QoS policy.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct QosPolicy {
     /// Its id.
     pub id: QosPolicyId,
     /// A number that grows as it changes.
-    #[serde(rename = "revision_number", default, deserialize_with = "or_default")]
     pub revision: u64,
     /// Its rules, sorted.
-    #[serde(default, deserialize_with = "rules")]
     pub rules: Vec<QosRule>,
 }
 
@@ -28,7 +25,7 @@ impl QosPolicy {
 }
 
 /// One rule of a QoS policy.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum QosRule {
     /// A ceiling on the bit rate.
@@ -109,10 +106,18 @@ impl RuleObject {
     }
 }
 
-fn rules<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<QosRule>, D::Error> {
-    let objects: Vec<RuleObject> = or_default(deserializer)?;
-    let read = |object: RuleObject| object.read().unwrap_or(QosRule::Other(object.name));
-    let mut rules: Vec<_> = objects.into_iter().map(read).collect();
-    rules.sort();
-    Ok(rules)
+#[derive(Deserialize)]
+pub(super) struct PolicyFields {
+    id: QosPolicyId,
+    revision_number: Option<u64>,
+    rules: Option<Vec<RuleObject>>,
+}
+
+impl From<PolicyFields> for QosPolicy {
+    fn from(PolicyFields { id, revision_number, rules }: PolicyFields) -> Self {
+        let read = |object: RuleObject| object.read().unwrap_or(QosRule::Other(object.name));
+        let mut rules: Vec<_> = rules.into_iter().flatten().map(read).collect();
+        rules.sort();
+        Self { id, revision: revision_number.unwrap_or_default(), rules }
+    }
 }

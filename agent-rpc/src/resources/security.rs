@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use neutron_types::{AddressGroupId, RuleId, SecurityGroupId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
 
@@ -11,7 +11,7 @@ use crate::error::excerpt;
 use crate::lenient::parse_prefix;
 
 /// A security group.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SecurityGroup {
     /// Its id.
@@ -33,7 +33,7 @@ impl SecurityGroup {
 }
 
 /// A direction of traffic, as the port's guest sees it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
     /// To the guest.
@@ -43,7 +43,7 @@ pub enum Direction {
 }
 
 /// The IP version that a rule applies to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum EtherType {
     /// IPv4.
     #[serde(rename = "IPv4")]
@@ -57,7 +57,7 @@ pub enum EtherType {
 ///
 /// The protocol and the prefix are a tenant's text. A firewall that cannot read one must refuse
 /// the rule, not take it to mean "any".
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rule {
     /// Its id.
@@ -106,7 +106,7 @@ impl Rule {
 }
 
 /// A named set of addresses for rules to refer to.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct AddressGroup {
     /// Its id.

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use neutron_types::{NetworkId, SegmentId, SubnetId};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::lenient_children;
 use crate::api::{HostRoute, Ipv6Mode};
 
 /// A subnet.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Subnet {
     /// Its id.

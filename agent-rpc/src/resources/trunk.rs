@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::children;
 
 /// A trunk.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Trunk {
     /// Its id.
@@ -16,7 +16,6 @@ pub struct Trunk {
     /// Its status.
     pub status: TrunkStatus,
     /// Its tagged ports.
-    #[serde(default, deserialize_with = "children")]
     pub sub_ports: Vec<SubPort>,
 }
 
@@ -49,4 +48,19 @@ pub struct SubPort {
     pub segmentation_type: String,
     /// The tag that the guest uses.
     pub segmentation_id: SegmentationId,
+}
+
+#[derive(Deserialize)]
+pub(super) struct TrunkFields {
+    id: TrunkId,
+    port_id: PortId,
+    status: TrunkStatus,
+    #[serde(default, deserialize_with = "children")]
+    sub_ports: Vec<SubPort>,
+}
+
+impl From<TrunkFields> for Trunk {
+    fn from(TrunkFields { id, port_id, status, sub_ports }: TrunkFields) -> Self {
+        Self { id, port_id, status, sub_ports }
+    }
 }

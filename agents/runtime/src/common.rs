@@ -21,6 +21,8 @@ crate::options! {
             log_agent_heartbeats: bool = false,
             /// The most seconds between two comparisons of the agent's state with the server's, which find lost notifications.
             comparison_interval: ComparisonInterval = "540",
+            /// After a reboot, work from saved state that is younger than this until the server answers. 0 means never.
+            offline_start_max_age: Duration = 0,
         }
     }
 }

@@ -12,6 +12,7 @@ mod logging;
 mod ovsdb;
 mod periodic;
 mod program;
+pub mod saved;
 
 pub use args::Args;
 pub use broker::broker_settings;

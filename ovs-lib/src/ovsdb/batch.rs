@@ -106,8 +106,10 @@ impl Batch {
         } else {
             inactivity_probe
         };
-        let wanted = (target, i64::try_from(probe.as_millis()).ok());
-        if found.iter().map(|found| (found.target.as_str(), found.inactivity_probe)).ne([wanted]) {
+        // The switch counts whole seconds.
+        let seconds = |row: &ControllerRow| row.inactivity_probe.map(|ms| ms / 1000);
+        let wanted = (target, i64::try_from(probe.as_secs()).ok());
+        if found.iter().map(|found| (found.target.as_str(), seconds(found))).ne([wanted]) {
             self.edit(bridge).controller(target, probe);
         }
     }

@@ -101,6 +101,9 @@ enum Operation {
     Comment {
         comment: Atom,
     },
+    Commit {
+        durable: bool,
+    },
 }
 
 impl Operation {
@@ -113,6 +116,7 @@ impl Operation {
             Self::Delete { table, .. } => format!("delete on {table}"),
             Self::Wait { table, .. } => format!("wait on {table}"),
             Self::Comment { .. } => "a comment".into(),
+            Self::Commit { .. } => "a durable commit".into(),
         }
     }
 }
@@ -224,6 +228,11 @@ impl Transaction {
     /// Leaves a note in the database's log, for `ovsdb-tool show-log`.
     pub fn comment(&mut self, text: &str) {
         self.push(Operation::Comment { comment: text.into() });
+    }
+
+    /// Has the server put the transaction on its disk before it answers.
+    pub fn durable(&mut self) {
+        self.push(Operation::Commit { durable: true });
     }
 
     fn wait(&mut self, table: &'static str, r#where: Vec<Condition>, timeout: Option<u32>) {

@@ -74,3 +74,35 @@ fn members_that_come_and_go_during_a_comparison_cause_no_pull() {
     cache.apply_comparison(&comparison, &answer);
     assert!(cache.is_settled());
 }
+
+#[test]
+fn a_restored_cache_pulls_only_the_ports_that_changed_and_ends_as_a_new_one() {
+    let mut server = cloud();
+    join(&mut server, 1);
+    (2..=3).for_each(|n| server.change_port(n, |port| port.bindings = vec![Binding::new(HOST)]));
+    let mut old = settled(&server);
+    server.deliver(&mut old);
+    let saved = serde_json::to_string(&old.snapshot()).unwrap();
+
+    let mut cache = ResourceCache::new(HOST);
+    cache.restore(serde_json::from_str(&saved).unwrap());
+    assert!(cache.is_complete(port(0)) && cache.is_settled());
+    assert_eq!(cache.snapshot(), old.snapshot());
+
+    server.change_port(2, |port| port.admin_state_up = false);
+    server.delete_port(3);
+    server.delete_port(1);
+    join(&mut server, 4);
+    let comparison = cache.revalidate();
+    cache.next_pulls().into_iter().for_each(|request| server.serve(&mut cache, request));
+    assert!(!cache.is_settled());
+    cache.apply_comparison(&comparison, &summary(&server));
+    let [request] = cache.next_pulls().try_into().unwrap();
+    assert_eq!(request.filter(), &Filter::Ports(vec![port(2), port(3)]));
+    server.serve(&mut cache, request);
+
+    let mut new = settled(&server);
+    (2..=3).for_each(|n| new.watch_port(port(n)));
+    server.settle(&mut new);
+    assert_eq!((cache.snapshot(), cache.take_missed()), (new.snapshot(), vec![]));
+}

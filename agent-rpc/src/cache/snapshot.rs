@@ -1,0 +1,102 @@
+//! A copy of a cache, to be saved and to start another process from.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
+use serde::{Deserialize, Serialize};
+
+use super::ResourceCache;
+use crate::resources::{
+    AddressGroup, Member, Membership, Network, Port, QosPolicy, SecurityGroup, Subnet,
+};
+
+/// All that the server has told a cache. An object that is `None` is one that it does not have.
+///
+/// Equal caches give the same bytes, and later releases go on reading them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    ports: BTreeMap<PortId, Option<Port>>,
+    /// Whether no port was in doubt, so that a port with the server's revision is right.
+    ports_are_settled: bool,
+    networks: BTreeMap<NetworkId, Option<Network>>,
+    security_groups: BTreeMap<SecurityGroupId, Option<SecurityGroup>>,
+    address_groups: BTreeMap<AddressGroupId, Option<AddressGroup>>,
+    qos_policies: BTreeMap<QosPolicyId, Option<QosPolicy>>,
+    subnets: BTreeMap<SubnetId, Option<Subnet>>,
+    /// The groups whose members are all listed.
+    remote_groups: BTreeSet<SecurityGroupId>,
+    members: BTreeMap<PortId, SavedMember>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct SavedMember {
+    revision: u64,
+    groups: Box<[SecurityGroupId]>,
+    member: Member,
+}
+
+impl Snapshot {
+    /// The ports that it knows of.
+    pub fn ports(&self) -> impl Iterator<Item = PortId> {
+        self.ports.keys().copied()
+    }
+}
+
+impl ResourceCache {
+    /// A copy of what it holds.
+    pub fn snapshot(&self) -> Snapshot {
+        let remotes = &self.members.tracker;
+        let member = |Membership { id, revision, groups, member }| {
+            (id, SavedMember { revision, groups, member })
+        };
+        Snapshot {
+            ports: self.ports.snapshot(),
+            ports_are_settled: self.ports.tracker.is_settled(),
+            networks: self.networks.snapshot(),
+            security_groups: self.groups.snapshot(),
+            address_groups: self.address_groups.snapshot(),
+            qos_policies: self.qos_policies.snapshot(),
+            subnets: self.subnets.snapshot(),
+            remote_groups: remotes.keys().filter(|&group| remotes.knows(group)).collect(),
+            members: self.members.all().map(member).collect(),
+        }
+    }
+
+    /// Fills a new cache, and watches each of the snapshot's ports. What the snapshot lacks stays
+    /// unknown. Once pushes are heard again, call [`revalidate`](Self::revalidate).
+    pub fn restore(&mut self, snapshot: Snapshot) {
+        // Each kind of object makes the cache want those after it.
+        for (id, port) in snapshot.ports {
+            self.watch_port(id);
+            let replaced = self.ports.restore(id, port.map(|port| self.wants.trim(port)));
+            self.port_replaced(replaced);
+        }
+        for (id, network) in snapshot.networks {
+            let replaced = self.networks.restore(id, network);
+            self.network_replaced(replaced);
+        }
+        for (id, group) in snapshot.security_groups {
+            let replaced = self.groups.restore(id, group);
+            self.group_replaced(replaced);
+        }
+        for (id, group) in snapshot.address_groups {
+            self.address_groups.restore(id, group);
+        }
+        for (id, policy) in snapshot.qos_policies {
+            self.qos_policies.restore(id, policy);
+        }
+        for (id, subnet) in snapshot.subnets {
+            self.subnets.restore(id, subnet);
+        }
+        for group in snapshot.remote_groups {
+            self.members.tracker.restored(group);
+        }
+        for (id, SavedMember { revision, groups, member }) in snapshot.members {
+            self.members.observe(&Membership { id, revision, groups, member }, self.clock.now());
+        }
+        if !snapshot.ports_are_settled {
+            self.ports.tracker.invalidate(self.clock.now());
+        }
+        self.review_due = true;
+    }
+}
