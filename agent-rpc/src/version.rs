@@ -1,12 +1,12 @@
 //! Versions of RPC interfaces and of objects.
 
-use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
 
 /// A `major.minor` version. A higher minor version only adds to a lower one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+#[display("{major}.{minor}")]
 pub struct Version {
     pub(crate) major: u16,
     pub(crate) minor: u16,
@@ -40,12 +40,6 @@ impl FromStr for Version {
             (Ok(major), Ok(minor)) => Ok(Self { major, minor }),
             _ => Err(Error::invalid("version", text)),
         }
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
     }
 }
 

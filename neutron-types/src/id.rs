@@ -1,6 +1,5 @@
 //! One type for each kind of Neutron id, so that they cannot be mixed up.
 
-use std::fmt;
 use std::str::FromStr;
 
 use uuid::Uuid;
@@ -11,7 +10,8 @@ macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident,)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(serde::Serialize, serde::Deserialize)]
+        #[derive(derive_more::Debug, derive_more::Display, serde::Serialize, serde::Deserialize)]
+        #[debug("{_0}")]
         #[serde(transparent)]
         pub struct $name(Uuid);
 
@@ -39,18 +39,6 @@ macro_rules! ids {
 
             fn from_str(text: &str) -> Result<Self, ParseError> {
                 parse_hyphenated(text).map(Self)
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(&self.0, f)
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                fmt::Display::fmt(self, f)
             }
         }
     )*};

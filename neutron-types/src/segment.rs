@@ -1,12 +1,14 @@
 //! How a network is carried between hosts, and inside one.
 
-use std::fmt;
 use std::str::FromStr;
+
+use derive_more::Display;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::TunnelType;
 
 /// The VLAN that stands for one network segment inside one host: 1 to 4094.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub struct LocalVlan(u16);
 
 impl LocalVlan {
@@ -28,27 +30,16 @@ impl LocalVlan {
     }
 }
 
-impl fmt::Display for LocalVlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// What tells a segment apart on the wire: its provider VLAN, VNI or GRE key.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
 )]
 #[serde(transparent)]
 pub struct SegmentationId(pub u32);
 
-impl fmt::Display for SegmentationId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// The type of a network segment.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
+#[display("{}", self.as_str())]
 #[non_exhaustive]
 pub enum NetworkType {
     /// Never leaves the host.
@@ -95,20 +86,14 @@ impl FromStr for NetworkType {
     }
 }
 
-impl fmt::Display for NetworkType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-impl serde::Serialize for NetworkType {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+impl Serialize for NetworkType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_str())
     }
 }
 
-impl<'de> serde::Deserialize<'de> for NetworkType {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+impl<'de> Deserialize<'de> for NetworkType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer).map(|text| text.as_str().into())
     }
 }

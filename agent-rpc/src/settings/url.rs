@@ -13,7 +13,8 @@ const DEFAULT_PORT: u16 = 5672;
 /// A parsed `rabbit://user:password@host:port,user:password@host:port/vhost?option=value`.
 ///
 /// Neither `Display` nor `Debug` shows credentials or options.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("{self}")]
 pub struct TransportUrl {
     pub(crate) brokers: Vec<Broker>,
     pub(crate) vhost: String,
@@ -122,12 +123,6 @@ impl fmt::Display for TransportUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let brokers: Vec<String> = self.brokers.iter().map(Broker::to_string).collect();
         write!(f, "rabbit://{}/{}", brokers.join(","), self.vhost)
-    }
-}
-
-impl fmt::Debug for TransportUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

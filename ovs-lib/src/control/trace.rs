@@ -9,7 +9,8 @@ const COMMAND: &str = "ofproto/trace";
 const HIDDEN_MISSES: [&str; 2] = ["reg0=0x1, priority 0", "reg0=0x2, priority 0"];
 
 /// What a bridge would do with a packet. It prints as the switch's own account.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, derive_more::Display)]
+#[display("{text}")]
 #[non_exhaustive]
 pub struct Trace {
     /// The first pass through the tables, and one for each recirculation, as by `ct(table=N)`.
@@ -53,12 +54,6 @@ impl Trace {
     /// The steps of every pass.
     pub fn steps(&self) -> impl Iterator<Item = &TraceStep> {
         self.passes.iter().flat_map(|pass| &pass.steps)
-    }
-}
-
-impl std::fmt::Display for Trace {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.text)
     }
 }
 

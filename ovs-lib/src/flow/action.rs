@@ -1,5 +1,7 @@
 //! What a flow does to a packet.
 
+use derive_more::From;
+
 use super::matches::VLAN_PRESENT;
 use super::value::ones;
 use super::{
@@ -14,7 +16,7 @@ use super::{
 ///
 /// Each effect has one form: `load`, `set_field`, `set_tunnel` and `mod_dl_src` are all
 /// [`SetField`](Self::SetField).
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, From)]
 #[non_exhaustive]
 pub enum Action {
     /// Sends the packet out of a port.
@@ -55,6 +57,7 @@ pub enum Action {
         table: Option<TableId>,
     },
     /// Passes the packet through the connection tracker; see [`Ct`].
+    #[from(Ct)]
     Ct(Box<Ct>),
     /// Forgets what the connection tracker said about the packet.
     CtClear,
@@ -70,6 +73,7 @@ pub enum Action {
         clauses: u8,
     },
     /// Adds a flow built from the packet; see [`Learn`].
+    #[from(Learn)]
     Learn(Box<Learn>),
     /// Chooses the queue for later outputs.
     SetQueue(u32),
@@ -115,6 +119,7 @@ pub enum Action {
     /// Lowers the TTL of the network service header.
     DecNshTtl,
     /// Adds a header; see [`Encap`].
+    #[from(Encap)]
     Encap(Box<Encap>),
     /// Removes the outer header, and leaves this [packet type](Field::PACKET_TYPE).
     /// [`Action::DECAP`] leaves the type that the header names.
@@ -136,8 +141,10 @@ pub enum Action {
         result: Subfield,
     },
     /// Chooses a link by a hash; see [`Multipath`].
+    #[from(Multipath)]
     Multipath(Box<Multipath>),
     /// Chooses a live port; see [`Bundle`].
+    #[from(Bundle)]
     Bundle(Box<Bundle>),
     /// Reports some packets to a collector; see [`Sample`].
     Sample(Box<Sample>),

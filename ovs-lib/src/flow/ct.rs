@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use derive_more::From;
+
 use super::{Action, Field, Subfield, TableId};
 
 /// The arguments of `ct(...)`. The flow must match IPv4 or IPv6.
@@ -81,42 +83,20 @@ impl Ct {
     }
 }
 
-impl From<Ct> for Action {
-    fn from(ct: Ct) -> Self {
-        Self::Ct(Box::new(ct))
-    }
-}
-
 /// Which of the tracker's separate tables of connections is used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, From)]
 pub enum CtZone {
     /// The zone with this number.
+    #[from]
     Fixed(u16),
     /// The zone whose number is in these 16 bits.
+    #[from(Subfield, Field)]
     From(Subfield),
 }
 
 impl Default for CtZone {
     fn default() -> Self {
         Self::Fixed(0)
-    }
-}
-
-impl From<u16> for CtZone {
-    fn from(zone: u16) -> Self {
-        Self::Fixed(zone)
-    }
-}
-
-impl From<Subfield> for CtZone {
-    fn from(bits: Subfield) -> Self {
-        Self::From(bits)
-    }
-}
-
-impl From<Field> for CtZone {
-    fn from(field: Field) -> Self {
-        Self::From(field.whole())
     }
 }
 

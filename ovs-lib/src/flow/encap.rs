@@ -1,7 +1,5 @@
 //! The action that puts a new header in front of a packet.
 
-use super::Action;
-
 /// The argument of `encap(...)`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -31,10 +29,4 @@ pub enum NshProperty {
         /// Its value, of 1 to 127 bytes.
         value: Vec<u8>,
     },
-}
-
-impl From<Encap> for Action {
-    fn from(encap: Encap) -> Self {
-        Self::Encap(Box::new(encap))
-    }
 }

@@ -1,5 +1,7 @@
 //! Flows, and changes to a table of them.
 
+use derive_more::From;
+
 use super::{Action, Cookie, Group, GroupId, InvalidFlow, Match, TableId, wire};
 
 /// What identifies a flow: a switch holds at most one flow for each key.
@@ -111,10 +113,11 @@ impl FlowFilter {
 }
 
 /// A change to a bridge's flows or groups.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, From)]
 #[non_exhaustive]
 pub enum FlowMod {
     /// Adds a flow, or replaces the one with its key and keeps that one's counters.
+    #[from]
     Add(Flow),
     /// Deletes the flow with this key, if there is one.
     DeleteStrict(FlowKey),
@@ -136,11 +139,5 @@ impl FlowMod {
             Self::Add(Flow { key, .. }) | Self::DeleteStrict(key) => Some(key),
             Self::Delete(_) | Self::SetGroup(_) | Self::DeleteGroup(_) => None,
         }
-    }
-}
-
-impl From<Flow> for FlowMod {
-    fn from(flow: Flow) -> Self {
-        Self::Add(flow)
     }
 }

@@ -5,7 +5,8 @@ use std::fmt;
 use super::value::ones;
 
 /// Something that a flow can match on, read or write.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+#[display("{}", self.name())]
 pub struct Field(u8);
 
 /// How a field's values are written as text.
@@ -467,12 +468,6 @@ impl std::ops::Deref for WireHeader {
 
     fn deref(&self) -> &[u8] {
         &self.bytes[..self.size]
-    }
-}
-
-impl fmt::Display for Field {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(self.name())
     }
 }
 

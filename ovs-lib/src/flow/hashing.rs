@@ -1,6 +1,6 @@
 //! The actions that choose a link or a port by a hash of the packet.
 
-use super::{Action, OfPort, Subfield};
+use super::{OfPort, Subfield};
 
 /// The fields that a hash reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -104,16 +104,4 @@ pub struct Bundle {
     pub dst: Option<Subfield>,
     /// The ports.
     pub members: Vec<OfPort>,
-}
-
-impl From<Multipath> for Action {
-    fn from(multipath: Multipath) -> Self {
-        Self::Multipath(Box::new(multipath))
-    }
-}
-
-impl From<Bundle> for Action {
-    fn from(bundle: Bundle) -> Self {
-        Self::Bundle(Box::new(bundle))
-    }
 }

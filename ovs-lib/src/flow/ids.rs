@@ -2,48 +2,28 @@
 
 use std::fmt;
 
+use derive_more::Display;
+
 /// A flow table. Open vSwitch offers tables 0 to 253.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub struct TableId(pub u8);
 
-impl fmt::Display for TableId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
 /// A label on a flow, which has no effect on packets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
+#[display("{_0:#x}")]
 pub struct Cookie(pub u64);
 
-impl fmt::Display for Cookie {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:#x}", self.0)
-    }
-}
-
 /// A meter. Numbers start at 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub struct MeterId(pub u32);
 
-impl fmt::Display for MeterId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
 /// A group. Numbers go up to `0xffff_ff00`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display)]
 pub struct GroupId(pub u32);
 
-impl fmt::Display for GroupId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
-    }
-}
-
 /// An OpenFlow port: an interface's `ofport`, or one of the reserved ports.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("OfPort({self})")]
 pub struct OfPort(u32);
 
 impl OfPort {
@@ -102,13 +82,7 @@ impl fmt::Display for OfPort {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match Self::NAMES.iter().find(|(port, _)| port == self) {
             Some((_, name)) => out.pad(name),
-            None => self.0.fmt(out),
+            None => fmt::Display::fmt(&self.0, out),
         }
-    }
-}
-
-impl fmt::Debug for OfPort {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "OfPort({self})")
     }
 }

@@ -1,6 +1,6 @@
 //! The action by which the switch adds flows itself.
 
-use super::{Action, Cookie, Field, Subfield, TableId, Value};
+use super::{Cookie, Field, Subfield, TableId, Value};
 
 /// The arguments of `learn(...)`: a template for a flow, filled in from the packet.
 ///
@@ -138,11 +138,5 @@ impl Learn {
     fn spec(mut self, spec: LearnSpec) -> Self {
         self.specs.push(spec);
         self
-    }
-}
-
-impl From<Learn> for Action {
-    fn from(learn: Learn) -> Self {
-        Self::Learn(Box::new(learn))
     }
 }

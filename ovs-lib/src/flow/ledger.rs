@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use derive_where::derive_where;
 use net_support::MacAddr;
 
 use super::{Action, Cookie, Flow, FlowKey, FlowMod, Group, GroupId, MeterId, OfPort, TableId};
@@ -35,6 +36,7 @@ impl<O: FlowOwner> FlowOwner for Option<O> {
 /// a ledger that was edited equals one built afresh.
 ///
 /// The ledger gives every flow the owners' [cookie](FlowOwner::COOKIE), and no timeouts.
+#[derive_where(Default)]
 #[derive(Debug)]
 pub struct Ledger<O> {
     keys: HashMap<O, Box<[Arc<FlowKey>]>>,
@@ -47,13 +49,6 @@ pub struct Ledger<O> {
     learn_targets: BTreeMap<(TableId, u16), usize>,
     meters: BTreeMap<O, Box<[Meter]>>,
     groups: BTreeMap<O, Box<[Group]>>,
-}
-
-impl<O> Default for Ledger<O> {
-    fn default() -> Self {
-        let (keys, claims, journal, learn_targets, meters, groups) = Default::default();
-        Self { keys, claims, journal, contested: HashSet::new(), learn_targets, meters, groups }
-    }
 }
 
 #[derive(Debug)]

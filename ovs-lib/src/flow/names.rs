@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use derive_where::derive_where;
+
 use super::text::{self, Named, Resolver};
 use super::{Flow, Group, OfPort, ParseFlowError, TableId};
 
@@ -83,17 +85,12 @@ impl Names {
     }
 }
 
+#[derive_where(Default)]
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Directory<N> {
     /// `None` marks a name that is shared.
     numbers: BTreeMap<String, Option<N>>,
     names: BTreeMap<N, String>,
-}
-
-impl<N> Default for Directory<N> {
-    fn default() -> Self {
-        Self::new()
-    }
 }
 
 impl<N> Directory<N> {

@@ -1,7 +1,6 @@
 //! The changes that turn one set of flows into another.
 
 use std::borrow::Borrow;
-use std::fmt;
 
 use crate::flow::{Flow, FlowKey, FlowMod};
 
@@ -26,7 +25,8 @@ pub fn diff(
 }
 
 /// How one set of flows differs from the desired one. It prints as three counts.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{} added, {} changed, {} deleted", added.len(), changed.len(), deleted.len())]
 #[non_exhaustive]
 pub struct FlowDiff {
     /// Desired flows whose key was missing.
@@ -63,13 +63,6 @@ impl FlowDiff {
     pub fn into_mods(self) -> Vec<FlowMod> {
         let adds = self.added.into_iter().chain(self.changed).map(FlowMod::Add);
         adds.chain(self.deleted.into_iter().map(FlowMod::DeleteStrict)).collect()
-    }
-}
-
-impl fmt::Display for FlowDiff {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (added, changed, deleted) = (self.added.len(), self.changed.len(), self.deleted.len());
-        write!(out, "{added} added, {changed} changed, {deleted} deleted")
     }
 }
 

@@ -5,6 +5,8 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use derive_more::Deref;
+
 use super::Error;
 
 const DEFAULT_PORT: u16 = 6640;
@@ -88,7 +90,8 @@ impl fmt::Display for Endpoint {
 
 /// One or more servers of a database, which are tried in turn. As text it is their endpoints with
 /// commas between them, as OVN's tools take it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Deref)]
+#[deref(forward)]
 pub struct Servers(Vec<Endpoint>);
 
 impl Servers {
@@ -101,14 +104,6 @@ impl Servers {
 impl From<Endpoint> for Servers {
     fn from(endpoint: Endpoint) -> Self {
         Self(vec![endpoint])
-    }
-}
-
-impl std::ops::Deref for Servers {
-    type Target = [Endpoint];
-
-    fn deref(&self) -> &[Endpoint] {
-        &self.0
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Bound;
 
+use derive_where::derive_where;
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -302,16 +303,10 @@ enum RowUpdate {
 }
 
 /// The rows of one table.
-#[derive(Clone)]
+#[derive_where(Clone, Default)]
 struct Rows<T> {
     by_id: RedBlackTreeMapSync<Uuid, T>,
     by_name: RedBlackTreeMapSync<String, Uuid>,
-}
-
-impl<T> Default for Rows<T> {
-    fn default() -> Self {
-        Self { by_id: Default::default(), by_name: Default::default() }
-    }
 }
 
 impl<T: Replicated> Rows<T> {

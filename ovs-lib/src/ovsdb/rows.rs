@@ -3,12 +3,10 @@
 //! Statistics are left out: they change all the time, and would keep an idle
 //! program awake.
 
-use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
+use derive_where::derive_where;
 use uuid::Uuid;
 
 use super::column::{Column, FromAtom};
@@ -16,6 +14,11 @@ use super::{Atom, Datum, Row, StringMap};
 use crate::flow::OfPort;
 
 /// The id of a row of type `T`. A row that is deleted and made again has a new one.
+// The standard derives would ask the same of `T`.
+#[derive_where(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(derive_more::Debug, derive_more::Display)]
+#[debug("{_0}")]
+#[display("{_0}")]
 pub struct RowId<T>(Uuid, PhantomData<fn() -> T>);
 
 impl<T> RowId<T> {
@@ -40,53 +43,6 @@ impl<T> From<RowId<T>> for Uuid {
 impl<T> From<RowId<T>> for Atom {
     fn from(id: RowId<T>) -> Self {
         Self::Uuid(id.0)
-    }
-}
-
-impl<T> fmt::Display for RowId<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-// Deriving these would ask the same of `T`.
-impl<T> Clone for RowId<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for RowId<T> {}
-
-impl<T> PartialEq for RowId<T> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl<T> Eq for RowId<T> {}
-
-impl<T> PartialOrd for RowId<T> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl<T> Ord for RowId<T> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.cmp(&other.0)
-    }
-}
-
-impl<T> Hash for RowId<T> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.hash(state);
-    }
-}
-
-impl<T> fmt::Debug for RowId<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.0, f)
     }
 }
 

@@ -18,7 +18,8 @@ use super::Error;
 /// As in Open vSwitch's own tools, the server's certificate must come from that authority, but
 /// the name in it is not checked: `ovs-pki` issues certificates that name no host. The system's
 /// authorities are not trusted. Certificates must be X.509 version 3.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Tls {{ .. }}")]
 pub struct Tls(TlsConnector);
 
 impl Tls {
@@ -48,12 +49,6 @@ impl Tls {
 
     pub(super) async fn connect(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         self.0.connect(stream.peer_addr()?.ip().into(), stream).await
-    }
-}
-
-impl std::fmt::Debug for Tls {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Tls").finish_non_exhaustive()
     }
 }
 

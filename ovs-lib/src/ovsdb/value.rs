@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use derive_more::From;
 use serde::de::DeserializeOwned;
 use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -22,42 +23,24 @@ pub(super) fn parse_part<T: DeserializeOwned>(json: &RawValue) -> Result<T, Stri
 }
 
 /// A single value.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, From)]
 #[non_exhaustive]
 pub enum Atom {
     /// A 64-bit integer.
+    #[from(i64, i32, u32, u16)]
     Integer(i64),
     /// A floating-point number.
+    #[from]
     Real(f64),
     /// True or false.
+    #[from]
     Boolean(bool),
     /// Text, which must not hold a NUL.
+    #[from(String, &String, &str)]
     String(String),
     /// A reference to a row.
+    #[from]
     Uuid(Uuid),
-}
-
-macro_rules! atoms {
-    ($($type:ty => $variant:ident,)*) => {$(
-        impl From<$type> for Atom {
-            fn from(value: $type) -> Self {
-                Self::$variant(value.into())
-            }
-        }
-    )*};
-}
-
-atoms! {
-    i64 => Integer,
-    i32 => Integer,
-    u32 => Integer,
-    u16 => Integer,
-    f64 => Real,
-    bool => Boolean,
-    String => String,
-    &String => String,
-    &str => String,
-    Uuid => Uuid,
 }
 
 impl Atom {

@@ -3,7 +3,7 @@
 //! Attributes are read in place. A dump can have a million entries, of which few matter, and
 //! `netlink-packet-netfilter` would allocate for every attribute of each.
 
-use std::{fmt, io};
+use std::io;
 
 use net_support::netlink::{DUMP_ATTEMPTS, Reply};
 use nix::libc;
@@ -18,15 +18,11 @@ pub(super) const PREAMBLE: usize = 4;
 /// The kernel sends a dump in pieces of at most 32 KiB.
 const BUFFER: usize = 32 << 10;
 
+#[derive(derive_more::Debug)]
+#[debug("Netlink {{ .. }}")]
 pub(super) struct Netlink {
     socket: TokioSocket,
     buffer: Vec<u8>,
-}
-
-impl fmt::Debug for Netlink {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Netlink").finish_non_exhaustive()
-    }
 }
 
 impl Netlink {

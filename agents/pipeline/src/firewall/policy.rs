@@ -2,7 +2,6 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use ipnet::IpNet;
 use neutron_types::{AddressGroupId, LocalVlan, PortId, RuleId, SecurityGroupId};
@@ -62,16 +61,20 @@ impl Settings {
 }
 
 /// A bound on one port's policy.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Limit {
     /// Its allowed address pairs.
+    #[display("allowed address pairs")]
     AddressPairs,
     /// Its fixed IP addresses.
+    #[display("fixed IP addresses")]
     FixedIps,
     /// The rules of all its groups.
+    #[display("security group rules")]
     Rules,
     /// Its groups, plus the distinct remotes that each of them names in one direction.
+    #[display("security groups and remote groups")]
     Groups,
 }
 
@@ -84,17 +87,6 @@ impl Limit {
             // The flow that lists a group's remotes must also fit one message.
             Self::Groups => 800,
         }
-    }
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::AddressPairs => "allowed address pairs",
-            Self::FixedIps => "fixed IP addresses",
-            Self::Rules => "security group rules",
-            Self::Groups => "security groups and remote groups",
-        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::Path;
@@ -28,7 +28,8 @@ use crate::openflow::{FlowDiff, FlowStats, Meter, Scope, SwitchError};
 /// method returns only after the switch has done the work, or with the reason why not. A closed
 /// connection stays closed: the switch may have lost its flows meanwhile, so connecting again is
 /// the caller's business.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Connection({datapath_id:016x})")]
 pub struct Connection {
     jobs: mpsc::Sender<Job>,
     shared: Arc<Shared>,
@@ -391,11 +392,5 @@ impl Connection {
 
     fn failure(&self) -> Error {
         self.shared.failure.get().cloned().unwrap_or(Error::Closed)
-    }
-}
-
-impl fmt::Debug for Connection {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Connection({:016x})", self.datapath_id)
     }
 }

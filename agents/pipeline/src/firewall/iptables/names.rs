@@ -1,7 +1,5 @@
 //! The names of chains, devices and sets. They are those of Neutron's own agent.
 
-use std::fmt;
-
 use neutron_types::PortId;
 
 use crate::firewall::log::Event;
@@ -55,7 +53,8 @@ impl Table {
 }
 
 /// The start of a port's id: all that the names of its chains tell.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{:08x}-{:x}", _0 >> 4, _0 & 0xf)]
 pub(super) struct Device(u64);
 
 impl Device {
@@ -92,12 +91,6 @@ impl Device {
     pub(super) fn log_chain(self, event: Event) -> String {
         let letter = if event == Event::Accept { 'a' } else { 'd' };
         format!("{PREFIX}{letter}{self}")
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:08x}-{:x}", self.0 >> 4, self.0 & 0xf)
     }
 }
 
