@@ -1,5 +1,7 @@
 //! The action that sends a packet to a controller, with all of its arguments.
 
+use strum::{Display, EnumString, FromRepr};
+
 use super::{Action, MeterId};
 
 /// The arguments of `controller(...)`.
@@ -79,7 +81,12 @@ impl From<Controller> for Action {
 }
 
 /// Why a packet was sent to the controller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It prints and parses as its name in `ovs-ofctl`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum PacketInReason {
     /// It matched a flow of priority 0 with an empty match, or no flow.
@@ -94,26 +101,4 @@ pub enum PacketInReason {
     Group = 4,
     /// An action of a packet-out sent it.
     PacketOut = 5,
-}
-
-impl PacketInReason {
-    /// Every reason with its name in `ovs-ofctl`, in the order of their numbers.
-    pub(crate) const NAMES: [(Self, &str); 6] = [
-        (Self::NoMatch, "no_match"),
-        (Self::Action, "action"),
-        (Self::InvalidTtl, "invalid_ttl"),
-        (Self::ActionSet, "action_set"),
-        (Self::Group, "group"),
-        (Self::PacketOut, "packet_out"),
-    ];
-
-    pub(crate) fn from_number(number: u8) -> Option<Self> {
-        Self::NAMES.get(usize::from(number)).map(|(reason, _)| *reason)
-    }
-}
-
-impl std::fmt::Display for PacketInReason {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.pad(Self::NAMES[*self as usize].1)
-    }
 }

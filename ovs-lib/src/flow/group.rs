@@ -1,5 +1,7 @@
 //! Lists of actions that flows can share, choose among, or fail over between.
 
+use strum::{Display, EnumString, FromRepr};
+
 use super::{Action, Field, GroupId, InvalidFlow, OfPort, wire};
 
 /// An entry of the group table, which [`Action::Group`] runs. It prints and parses as the text of
@@ -28,7 +30,10 @@ pub struct Group {
 }
 
 /// Which of a group's buckets a packet goes through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+///
+/// It prints and parses as its name in `ovs-ofctl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum GroupKind {
     /// Each bucket gets a copy.
     All = 0,
@@ -37,6 +42,7 @@ pub enum GroupKind {
     /// The only bucket.
     Indirect = 2,
     /// The first live bucket. Each must watch a port or a group.
+    #[strum(serialize = "ff")]
     FastFailover = 3,
 }
 
@@ -76,16 +82,6 @@ impl Group {
     pub fn check(&self) -> Result<(), InvalidFlow> {
         wire::put_group(&mut Vec::new(), self)
     }
-}
-
-impl GroupKind {
-    /// Every kind with its name in `ovs-ofctl`, in the order of their numbers.
-    pub(crate) const NAMES: [(Self, &str); 4] = [
-        (Self::All, "all"),
-        (Self::Select, "select"),
-        (Self::Indirect, "indirect"),
-        (Self::FastFailover, "ff"),
-    ];
 }
 
 impl Bucket {

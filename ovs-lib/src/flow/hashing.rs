@@ -1,9 +1,16 @@
 //! The actions that choose a link or a port by a hash of the packet.
 
+use strum::{Display, EnumString, FromRepr};
+
 use super::{OfPort, Subfield};
 
 /// The fields that a hash reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It prints and parses as its name in `ovs-ofctl`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum HashFields {
     /// The Ethernet source.
@@ -11,67 +18,57 @@ pub enum HashFields {
     /// The Ethernet and IP addresses and the TCP or SCTP ports, alike in both directions.
     SymmetricL4 = 1,
     /// The IP addresses and the TCP or SCTP ports, alike in both directions.
+    #[strum(serialize = "symmetric_l3l4")]
     SymmetricL3L4 = 2,
     /// The same, with UDP ports too.
+    #[strum(serialize = "symmetric_l3l4+udp")]
     SymmetricL3L4Udp = 3,
     /// The IP source.
+    #[strum(serialize = "nw_src")]
     IpSrc = 4,
     /// The IP destination.
+    #[strum(serialize = "nw_dst")]
     IpDst = 5,
     /// The IP addresses, alike in both directions.
     SymmetricL3 = 6,
 }
 
 /// How a [`Multipath`] turns a hash into a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It prints and parses as its name in `ovs-ofctl`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum MultipathAlgorithm {
     /// The remainder of a division.
+    #[strum(serialize = "modulo_n")]
     Modulo = 0,
     /// Equal ranges of hashes.
     HashThreshold = 1,
     /// The highest random weight.
+    #[strum(serialize = "hrw")]
     HighestRandomWeight = 2,
     /// Hashing again until the result is a link.
+    #[strum(serialize = "iter_hash")]
     IterativeHash = 3,
 }
 
 /// How a [`Bundle`] chooses among its live ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It prints and parses as its name in `ovs-ofctl`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr,
+)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum BundleAlgorithm {
     /// The first.
     ActiveBackup = 0,
     /// The highest random weight.
+    #[strum(serialize = "hrw")]
     HighestRandomWeight = 1,
-}
-
-// Each table has every value with its name in `ovs-ofctl`, in the order of their numbers.
-
-impl HashFields {
-    pub(crate) const NAMES: [(Self, &str); 7] = [
-        (Self::EthSrc, "eth_src"),
-        (Self::SymmetricL4, "symmetric_l4"),
-        (Self::SymmetricL3L4, "symmetric_l3l4"),
-        (Self::SymmetricL3L4Udp, "symmetric_l3l4+udp"),
-        (Self::IpSrc, "nw_src"),
-        (Self::IpDst, "nw_dst"),
-        (Self::SymmetricL3, "symmetric_l3"),
-    ];
-}
-
-impl MultipathAlgorithm {
-    pub(crate) const NAMES: [(Self, &str); 4] = [
-        (Self::Modulo, "modulo_n"),
-        (Self::HashThreshold, "hash_threshold"),
-        (Self::HighestRandomWeight, "hrw"),
-        (Self::IterativeHash, "iter_hash"),
-    ];
-}
-
-impl BundleAlgorithm {
-    pub(crate) const NAMES: [(Self, &str); 2] =
-        [(Self::ActiveBackup, "active_backup"), (Self::HighestRandomWeight, "hrw")];
 }
 
 /// The arguments of `multipath(...)`, which writes the number of a link to some bits.

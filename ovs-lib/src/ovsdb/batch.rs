@@ -332,7 +332,7 @@ impl Edit<'_, BridgeRow> {
     /// On a bridge with no controller, a change of mode **deletes every flow**, some time after
     /// the commit. Add flows only once the batch is [applied](super::Client::wait_applied).
     pub fn fail_mode(self, mode: FailMode) -> Self {
-        self.set("fail_mode", mode.as_str())
+        self.set("fail_mode", mode.to_string())
     }
 
     /// Sets the datapath type. A change makes the switch build the bridge again, with no flows.

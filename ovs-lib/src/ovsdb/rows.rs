@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::marker::PhantomData;
 
 use derive_where::derive_where;
+use strum::{Display, EnumString};
 use uuid::Uuid;
 
 use super::column::{Column, FromAtom};
@@ -273,7 +274,8 @@ impl Replicated for FlowTableRow {
 }
 
 /// What a bridge does while it has no controller.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum FailMode {
     /// Becomes a learning switch.
@@ -282,24 +284,15 @@ pub enum FailMode {
     Secure,
 }
 
-impl FailMode {
-    pub(super) const fn as_str(self) -> &'static str {
-        match self {
-            Self::Standalone => "standalone",
-            Self::Secure => "secure",
-        }
-    }
-}
-
 impl FromAtom for FailMode {
     fn from_atom(atom: Atom) -> Option<Self> {
-        let name = String::from_atom(atom)?;
-        [Self::Standalone, Self::Secure].into_iter().find(|mode| mode.as_str() == name)
+        String::from_atom(atom)?.parse().ok()
     }
 }
 
 /// How a port treats VLANs.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum VlanMode {
     /// Carries one VLAN, untagged.
@@ -307,24 +300,13 @@ pub enum VlanMode {
     /// Carries the VLANs in `trunks`, tagged.
     Trunk,
     /// Another mode, such as `native-untagged` or `dot1q-tunnel`.
+    #[strum(default)]
     Other(Box<str>),
-}
-
-impl VlanMode {
-    fn as_str(&self) -> &str {
-        match self {
-            Self::Access => "access",
-            Self::Trunk => "trunk",
-            Self::Other(name) => name,
-        }
-    }
 }
 
 impl FromAtom for VlanMode {
     fn from_atom(atom: Atom) -> Option<Self> {
-        let name = String::from_atom(atom)?;
-        let known = [Self::Access, Self::Trunk].into_iter().find(|mode| mode.as_str() == name);
-        Some(known.unwrap_or_else(|| Self::Other(name.into())))
+        String::from_atom(atom)?.parse().ok()
     }
 }
 
@@ -357,7 +339,7 @@ impl Vlan {
     pub(super) fn to_row(&self) -> Row {
         Row::new()
             .with("tag", Datum::set(self.tag))
-            .with("vlan_mode", Datum::set(self.mode.as_ref().map(VlanMode::as_str)))
+            .with("vlan_mode", Datum::set(self.mode.as_ref().map(VlanMode::to_string)))
             .with("trunks", Datum::set(self.trunks.iter().copied()))
     }
 }

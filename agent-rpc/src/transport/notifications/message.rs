@@ -64,7 +64,7 @@ pub(crate) fn encode(
         message_id: &header.message_id,
         publisher_id: &header.publisher_id,
         event_type: &header.event_type,
-        priority: header.priority.name().to_ascii_uppercase(),
+        priority: header.priority.to_string().to_ascii_uppercase(),
         payload,
         timestamp: header.timestamp.map(|time| time.strftime("%Y-%m-%d %H:%M:%S.%6f").to_string()),
         _unique_id: envelope::random_id(),

@@ -27,9 +27,6 @@ pub(super) mod message;
 mod notifier;
 mod received;
 
-use std::fmt;
-use std::str::FromStr;
-
 pub use self::listener::Listener;
 pub use self::notifier::Notifier;
 pub use self::received::Notification;
@@ -38,7 +35,11 @@ use super::topology::Exchange;
 use crate::{Error, Settings};
 
 /// The kind of a notification. Each priority of a topic is routed separately.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+///
+/// It prints in lower case, as in a queue's name, and parses in either case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = Error, parse_err_fn = unknown_priority)]
 pub enum Priority {
     /// A record for auditors.
     Audit,
@@ -67,35 +68,10 @@ impl Priority {
         Self::Critical,
         Self::Sample,
     ];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Audit => "audit",
-            Self::Debug => "debug",
-            Self::Info => "info",
-            Self::Warn => "warn",
-            Self::Error => "error",
-            Self::Critical => "critical",
-            Self::Sample => "sample",
-        }
-    }
 }
 
-/// In lower case, as in a queue's name.
-impl fmt::Display for Priority {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// In either case.
-impl FromStr for Priority {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let found = Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| Error::invalid("priority", text))
-    }
+fn unknown_priority(text: &str) -> Error {
+    Error::invalid("priority", text)
 }
 
 /// How a [`Notifier`] writes its messages. A [`Listener`] reads both formats.

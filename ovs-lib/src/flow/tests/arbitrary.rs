@@ -88,10 +88,17 @@ fn learn() -> impl Strategy<Value = Learn> {
         })
 }
 
+/// Any variant of an enum whose numbers start at 0.
+fn variant<T: Clone + std::fmt::Debug + 'static>(
+    from_repr: fn(usize) -> Option<T>,
+) -> impl Strategy<Value = T> {
+    select(Vec::from_iter((0..).map_while(from_repr)))
+}
+
 fn controller() -> impl Strategy<Value = Controller> {
-    let reason = select(&PacketInReason::NAMES[..]);
+    let reason = variant(PacketInReason::from_repr);
     (any::<(u16, bool)>(), 0..2u16, reason, vec(any::<u8>(), 0..10), 0..3u32).prop_map(
-        |((max_len, pause), id, (reason, _), userdata, meter)| Controller {
+        |((max_len, pause), id, reason, userdata, meter)| Controller {
             max_len,
             id,
             reason,
@@ -123,7 +130,7 @@ fn nat() -> impl Strategy<Value = Nat> {
 
 fn rare_action() -> impl Strategy<Value = Action> {
     let fixed = vec![Action::Exit, Action::DecMplsTtl, Action::DecNshTtl, Action::DECAP];
-    let hash = || (select(&HashFields::NAMES[..]), any::<u16>(), short_subfield(16));
+    let hash = || (variant(HashFields::from_repr), any::<u16>(), short_subfield(16));
     let property = prop_oneof![
         any::<u8>().prop_map(NshProperty::MetadataType),
         (any::<(u16, u8)>(), vec(any::<u8>(), 1..20))
@@ -147,13 +154,13 @@ fn rare_action() -> impl Strategy<Value = Action> {
             .prop_map(|(port, table)| Action::ResubmitOriginal { port, table }),
         (any::<u16>(), subfield(1))
             .prop_map(|(length, result)| Action::CheckLarger { length, result }),
-        (hash(), select(&MultipathAlgorithm::NAMES[..]), any::<(u16, u32)>()).prop_map(
-            |(((fields, _), basis, dst), (algorithm, _), (max_link, argument))| {
+        (hash(), variant(MultipathAlgorithm::from_repr), any::<(u16, u32)>()).prop_map(
+            |((fields, basis, dst), algorithm, (max_link, argument))| {
                 Multipath { fields, basis, algorithm, max_link, argument, dst }.into()
             }
         ),
-        (hash(), select(&BundleAlgorithm::NAMES[..]), any::<bool>(), vec(port(), 0..5)).prop_map(
-            |(((fields, _), basis, dst), (algorithm, _), loads, members)| {
+        (hash(), variant(BundleAlgorithm::from_repr), any::<bool>(), vec(port(), 0..5)).prop_map(
+            |((fields, basis, dst), algorithm, loads, members)| {
                 Bundle { fields, basis, algorithm, dst: loads.then_some(dst), members }.into()
             }
         ),
@@ -169,16 +176,14 @@ fn rare_action() -> impl Strategy<Value = Action> {
 
 pub(crate) fn group() -> impl Strategy<Value = Group> {
     let bucket = (vec(action(), 0..3), any::<u16>(), port(), option::of(0..9u32));
-    (0..9u32, select(&GroupKind::NAMES[..]), vec(bucket, 0..3)).prop_map(
-        |(id, (kind, _), buckets)| {
-            let buckets = buckets.into_iter().map(|(actions, weight, port, watched)| Bucket {
-                weight: if kind == GroupKind::Select { weight } else { 1 },
-                watch_group: watched.map(GroupId),
-                ..Bucket::new(actions).watch_port(port)
-            });
-            Group::new(GroupId(id), kind, buckets)
-        },
-    )
+    (0..9u32, variant(GroupKind::from_repr), vec(bucket, 0..3)).prop_map(|(id, kind, buckets)| {
+        let buckets = buckets.into_iter().map(|(actions, weight, port, watched)| Bucket {
+            weight: if kind == GroupKind::Select { weight } else { 1 },
+            watch_group: watched.map(GroupId),
+            ..Bucket::new(actions).watch_port(port)
+        });
+        Group::new(GroupId(id), kind, buckets)
+    })
 }
 
 fn action() -> impl Strategy<Value = Action> {

@@ -3,12 +3,9 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::print::{List, hex};
-use super::words::{self, Item, Items, named, number};
+use super::words::{self, Item, Items, number};
 use super::{Named, Resolver};
-use crate::flow::{
-    Bundle, BundleAlgorithm, Encap, HashFields, Multipath, MultipathAlgorithm, NshProperty,
-    ParseFlowError, Sample, SampleDirection,
-};
+use crate::flow::{Bundle, Encap, Multipath, NshProperty, ParseFlowError, Sample, SampleDirection};
 
 type Result<T> = std::result::Result<T, ParseFlowError>;
 
@@ -17,9 +14,9 @@ pub(super) fn multipath(text: &str) -> Option<Multipath> {
         return None;
     };
     Some(Multipath {
-        fields: named(&HashFields::NAMES, fields)?,
+        fields: fields.parse().ok()?,
         basis: number(basis)?,
-        algorithm: named(&MultipathAlgorithm::NAMES, algorithm)?,
+        algorithm: algorithm.parse().ok()?,
         max_link: number::<u32>(links)?.checked_sub(1)?.try_into().ok()?,
         argument: number(argument)?,
         dst: words::subfield(dst)?,
@@ -28,9 +25,7 @@ pub(super) fn multipath(text: &str) -> Option<Multipath> {
 
 impl Display for Multipath {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let Self { basis, argument, dst, .. } = self;
-        let fields = HashFields::NAMES[self.fields as usize].1;
-        let algorithm = MultipathAlgorithm::NAMES[self.algorithm as usize].1;
+        let Self { fields, basis, algorithm, argument, dst, .. } = self;
         let links = u32::from(self.max_link) + 1;
         write!(out, "multipath({fields},{basis},{algorithm},{links},{argument},{dst})")
     }
@@ -47,9 +42,9 @@ pub(super) fn bundle(text: &str, loads: bool, resolver: &Resolver<'_>) -> Option
     let first = first.strip_prefix("members:").or(first.strip_prefix("slaves:"))?;
     let members = Some(first).filter(|first| !first.is_empty()).into_iter().chain(others.to_vec());
     Some(Bundle {
-        fields: named(&HashFields::NAMES, fields)?,
+        fields: fields.parse().ok()?,
         basis: number(basis)?,
-        algorithm: named(&BundleAlgorithm::NAMES, algorithm)?,
+        algorithm: algorithm.parse().ok()?,
         dst,
         members: members.map(|port| resolver.port(port)).collect::<Option<_>>()?,
     })
@@ -57,11 +52,9 @@ pub(super) fn bundle(text: &str, loads: bool, resolver: &Resolver<'_>) -> Option
 
 impl Display for Named<'_, Bundle> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let Self(bundle, names) = *self;
+        let Self(bundle @ Bundle { fields, basis, algorithm, .. }, names) = *self;
         let name = if bundle.dst.is_some() { "bundle_load" } else { "bundle" };
-        let fields = HashFields::NAMES[bundle.fields as usize].1;
-        let algorithm = BundleAlgorithm::NAMES[bundle.algorithm as usize].1;
-        write!(out, "{name}({fields},{},{algorithm},ofport,", bundle.basis)?;
+        write!(out, "{name}({fields},{basis},{algorithm},ofport,")?;
         bundle.dst.iter().try_for_each(|dst| write!(out, "{dst},"))?;
         out.write_str("members:")?;
         let mut list = List::new(out);

@@ -7,7 +7,7 @@ use super::naming::NO_NAMES;
 use super::parse::unknown_field;
 use super::parse_actions::read_actions;
 use super::print::{List, constant};
-use super::words::{self, Item, Items, named, number};
+use super::words::{self, Item, Items, number};
 use super::{Named, Resolver};
 use crate::flow::{Bucket, Field, Group, GroupId, GroupKind, Match, ParseFlowError, Selection};
 
@@ -39,7 +39,7 @@ pub(crate) fn read_group(text: &str, resolver: &Resolver<'_>) -> Result<Group> {
         match item.name {
             "group_id" => id = Some(GroupId(item.read(number)?)),
             "type" if item.value == "fast_failover" => kind = Some(GroupKind::FastFailover),
-            "type" => kind = Some(item.read(|text| named(&GroupKind::NAMES, text))?),
+            "type" => kind = Some(item.read(|text| text.parse().ok())?),
             "selection_method" => selection.method = item.read(method)?.into(),
             "selection_method_param" => selection.parameter = item.read(number)?,
             "fields" => selection.fields = hashed_fields(item.value, resolver)?,
@@ -94,7 +94,7 @@ debug_as_display!(Group);
 impl Display for Named<'_, Group> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let Self(group, names) = *self;
-        write!(out, "group_id={},type={}", group.id, GroupKind::NAMES[group.kind as usize].1)?;
+        write!(out, "group_id={},type={}", group.id, group.kind)?;
         if let Some(Selection { method, parameter, fields }) = &group.selection {
             write!(out, ",selection_method={method}")?;
             if *parameter != 0 {

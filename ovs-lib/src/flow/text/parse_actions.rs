@@ -11,7 +11,7 @@ use crate::flow::matches::VLAN_PRESENT;
 use crate::flow::wire::{MAX_DEPTH, Reader};
 use crate::flow::{
     Action, Controller, Cookie, Ct, CtZone, Field, GroupId, Learn, LearnSource, LearnSpec, Match,
-    MeterId, Nat, NatSide, OfPort, PacketInReason, ParseFlowError, Subfield, TableId,
+    MeterId, Nat, NatSide, OfPort, ParseFlowError, Subfield, TableId,
 };
 
 type Result<T> = std::result::Result<T, ParseFlowError>;
@@ -302,9 +302,7 @@ fn controller(text: &str) -> Result<Controller> {
         match item.name {
             "max_len" => controller.max_len = item.read(number)?,
             "id" => controller.id = item.read(number)?,
-            "reason" => {
-                controller.reason = item.read(|text| words::named(&PacketInReason::NAMES, text))?;
-            }
+            "reason" => controller.reason = item.read(|text| text.parse().ok())?,
             "userdata" => controller.userdata = item.read(words::bytes)?,
             "pause" => controller.pause = item.bare(true)?,
             "meter_id" => controller.meter = Some(MeterId(item.read(number)?)),

@@ -101,11 +101,6 @@ pub(crate) fn number<T: TryFrom<u128>>(text: &str) -> Option<T> {
     number.try_into().ok()
 }
 
-/// The value that has this name in a table.
-pub(super) fn named<T: Copy>(names: &[(T, &str)], text: &str) -> Option<T> {
-    names.iter().find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(value, _)| *value)
-}
-
 /// The characters that are not part of a quoted name, with their places.
 fn unquoted(text: &str) -> impl Iterator<Item = (usize, char)> {
     let (mut is_quoted, mut is_escaped) = (false, false);

@@ -19,8 +19,8 @@ const METADATA_TYPE: [u8; 3] = [0, 4, 1];
 const CONTEXT: [u8; 3] = [0, 4, 2];
 
 /// The value whose number is next.
-fn numbered<T: Copy>(names: &[(T, &str)], body: &mut Reader<'_>) -> Option<T> {
-    Some(names.get(usize::from(body.u16().ok()?))?.0)
+fn numbered<T>(from_repr: fn(usize) -> Option<T>, body: &mut Reader<'_>) -> Option<T> {
+    from_repr(body.u16().ok()?.into())
 }
 
 pub(super) fn short_port(body: &mut Reader<'_>) -> Option<OfPort> {
@@ -37,9 +37,9 @@ pub(super) fn put_multipath(out: &mut Vec<u8>, action: &Multipath) {
 }
 
 pub(super) fn multipath(body: &mut Reader<'_>) -> Option<Multipath> {
-    let (fields, basis) = (numbered(&HashFields::NAMES, body)?, body.u16().ok()?);
+    let (fields, basis) = (numbered(HashFields::from_repr, body)?, body.u16().ok()?);
     body.skip(2).ok()?;
-    let algorithm = numbered(&MultipathAlgorithm::NAMES, body)?;
+    let algorithm = numbered(MultipathAlgorithm::from_repr, body)?;
     let (max_link, argument) = (body.u16().ok()?, body.u32().ok()?);
     body.skip(2).ok()?;
     let span = body.u16().ok()?;
@@ -63,8 +63,8 @@ pub(super) fn put_bundle(out: &mut Vec<u8>, action: &Bundle) {
 }
 
 pub(super) fn bundle(body: &mut Reader<'_>, loads: bool) -> Option<Bundle> {
-    let algorithm = numbered(&BundleAlgorithm::NAMES, body)?;
-    let (fields, basis) = (numbered(&HashFields::NAMES, body)?, body.u16().ok()?);
+    let algorithm = numbered(BundleAlgorithm::from_repr, body)?;
+    let (fields, basis) = (numbered(HashFields::from_repr, body)?, body.u16().ok()?);
     field(body).filter(|&kind| kind == Field::IN_PORT)?;
     let (count, span, header) = (body.u16().ok()?, body.u16().ok()?, body.u32().ok()?);
     let dst = if loads { Some(spanned(Field::from_header(header)?, span)?) } else { None };

@@ -161,7 +161,7 @@ fn nicira(body: &mut Reader<'_>, depth: usize) -> Option<Action> {
         nx::CONTROLLER => Controller {
             max_len: body.u16().ok()?,
             id: body.u16().ok()?,
-            reason: PacketInReason::from_number(body.u8().ok()?)?,
+            reason: PacketInReason::from_repr(body.u8().ok()?.into())?,
             ..Controller::new()
         }
         .into(),
@@ -281,7 +281,9 @@ fn to_controller(body: &mut Reader<'_>) -> Option<Controller> {
         match kind {
             controller::MAX_LEN => action.max_len = value.u16().ok()?,
             controller::ID => action.id = value.u16().ok()?,
-            controller::REASON => action.reason = PacketInReason::from_number(value.u8().ok()?)?,
+            controller::REASON => {
+                action.reason = PacketInReason::from_repr(value.u8().ok()?.into())?
+            }
             controller::USERDATA => action.userdata = value.0.to_vec(),
             controller::PAUSE => action.pause = true,
             controller::METER => action.meter = Some(MeterId(value.u32().ok()?)),

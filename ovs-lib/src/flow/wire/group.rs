@@ -46,8 +46,8 @@ pub(crate) fn put_group(out: &mut Vec<u8>, group: &Group) -> Result<(), InvalidF
 /// A group from its type on.
 pub(crate) fn group(mut input: Reader<'_>) -> Result<Group, DecodeError> {
     let number = input.u8()?;
-    let named = GroupKind::NAMES.get(usize::from(number));
-    let &(kind, _) = named.ok_or(DecodeError::impossible("group type", number))?;
+    let kind = GroupKind::from_repr(number.into());
+    let kind = kind.ok_or(DecodeError::impossible("group type", number))?;
     input.skip(1)?;
     let mut group = Group::new(GroupId(input.u32()?), kind, []);
     while !input.is_empty() {

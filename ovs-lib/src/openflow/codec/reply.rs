@@ -166,7 +166,7 @@ fn packet_in(mut body: Reader<'_>) -> Result<PacketIn> {
             }
             REASON => {
                 // OpenFlow adds reasons by dividing up this one.
-                let reason = PacketInReason::from_number(value.u8()?);
+                let reason = PacketInReason::from_repr(value.u8()?.into());
                 packet.reason = reason.unwrap_or(PacketInReason::Action);
             }
             METADATA => packet.metadata = wire::entries(value)?,

@@ -1,6 +1,7 @@
 //! The names of chains, devices and sets. They are those of Neutron's own agent.
 
 use neutron_types::PortId;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use crate::firewall::log::Event;
 use crate::firewall::{Direction, Family, Remote};
@@ -27,29 +28,25 @@ const LARGE: &str = "-l";
 
 /// The tables, in the order of their commits. A port's filter goes in before its conntrack zone,
 /// so a new zone never holds a connection that the filter has not seen.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub(super) enum Table {
     Filter,
     Raw,
     Nat,
     Mangle,
-}
-
-impl Table {
-    pub(super) const ALL: [Self; 4] = [Self::Filter, Self::Raw, Self::Nat, Self::Mangle];
-
-    pub(super) fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|table| table.name() == name)
-    }
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Filter => "filter",
-            Self::Raw => "raw",
-            Self::Nat => "nat",
-            Self::Mangle => "mangle",
-        }
-    }
 }
 
 /// The start of a port's id: all that the names of its chains tell.

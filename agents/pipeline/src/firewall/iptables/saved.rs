@@ -61,14 +61,14 @@ pub fn unlisted_table(saved: &str) -> Option<&'static str> {
     let skipped = saved.lines().filter_map(|line| {
         Some(line.strip_prefix("# Table `")?.split_once("' is incompatible")?.0)
     });
-    skipped.filter_map(Table::named).map(Table::name).next()
+    skipped.filter_map(|name| name.parse::<Table>().ok()).map(Into::into).next()
 }
 
 /// Keeps what is the agent's, and of all else only the sets that it uses.
 pub(super) fn read(text: &str, protocols: &Protocols<'_>) -> Tables {
     let mut tables = Tables::default();
     for ((table, chain), rules) in chains(text) {
-        let table = Table::named(table);
+        let table = table.parse().ok();
         let device = Device::of_chain(chain).filter(|_| table == Some(Table::Filter));
         let owner = tables.units.entry(device).or_default();
         let sets = rules.iter().filter_map(|rule| names::set_in(rule)).map(String::from);

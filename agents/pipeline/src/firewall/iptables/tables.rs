@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use strum::VariantArray;
+
 use super::compile::{ACCEPT, Hook, Wanted, judges_established};
 use super::names::{self, Device, SHARED, STAND_IN, Table};
 
@@ -142,7 +144,7 @@ impl Script {
     /// The input for `iptables-restore --noflush`, where declaring a chain creates or empties it.
     pub(super) fn text(&self) -> String {
         let mut text = String::new();
-        for table in Table::ALL {
+        for &table in Table::VARIANTS {
             let filter = table == Table::Filter;
             let written = || self.written.iter().filter(|_| filter);
             let deleted = || self.deleted.iter().filter(|_| filter);
@@ -158,7 +160,7 @@ impl Script {
             );
             lines.extend(deleted().map(|name| format!("-X {name}")));
             if !lines.is_empty() {
-                text += &format!("*{}\n{}\nCOMMIT\n", table.name(), lines.join("\n"));
+                text += &format!("*{table}\n{}\nCOMMIT\n", lines.join("\n"));
             }
         }
         text
