@@ -85,8 +85,6 @@ macro_rules! tables {
             /// The row's id.
             pub id: RowId<Self>,
             $($(#[$field_doc])* pub $field: $type,)*
-            /// Settings that have no column of their own.
-            pub other_config: StringMap,
             /// Notes by other programs, which the switch ignores.
             pub external_ids: StringMap,
         }
@@ -97,13 +95,12 @@ macro_rules! tables {
 
         impl Replicated for $row {
             const COLUMNS: &'static [&'static str] =
-                &[$(column_name!($field),)* "other_config", "external_ids"];
+                &[$(column_name!($field),)* "external_ids"];
 
             fn blank(id: Uuid) -> Self {
                 Self {
                     id: id.into(),
                     $($field: Default::default(),)*
-                    other_config: StringMap::default(),
                     external_ids: StringMap::default(),
                 }
             }
@@ -111,7 +108,6 @@ macro_rules! tables {
             fn apply(&mut self, column: &str, difference: Datum) -> Option<()> {
                 match column {
                     $(column_name!($field) => self.$field.apply(difference),)*
-                    "other_config" => self.other_config.apply(difference),
                     "external_ids" => self.external_ids.apply(difference),
                     _ => Some(()),
                 }
@@ -133,6 +129,8 @@ tables! {
         iface_types: BTreeSet<String>,
         /// The datapath types that the switch supports.
         datapath_types: BTreeSet<String>,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// A bridge. [`Replica::ports_of`](super::Replica::ports_of) gives its ports.
@@ -153,6 +151,8 @@ tables! {
         mcast_snooping_enable: bool,
         /// The settings of its flow tables, by table number.
         flow_tables: BTreeMap<u16, RowId<FlowTableRow>>,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// A port. [`Replica::interfaces_of`](super::Replica::interfaces_of) gives its interfaces.
@@ -167,6 +167,8 @@ tables! {
         vlan_mode: Option<VlanMode>,
         /// Its quality of service.
         qos: Option<RowId<QosRow>>,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// A network device, or a patch or tunnel end, within a port.
@@ -197,6 +199,8 @@ tables! {
         ingress_policing_kpkts_rate: i64,
         /// The burst allowed above that rate, in thousands of packets.
         ingress_policing_kpkts_burst: i64,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// An OpenFlow controller of a bridge.
@@ -207,6 +211,8 @@ tables! {
         inactivity_probe: Option<i64>,
         /// The `type` column: `primary` or `service`. Unset is `primary`, unless the switch listens.
         kind: Option<String>,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// A quality-of-service configuration.
@@ -215,61 +221,28 @@ tables! {
         kind: String,
         /// Its queues, by number.
         queues: BTreeMap<u32, RowId<QueueRow>>,
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
     /// An output queue.
     QueueRow = "Queue" {
         /// The DSCP mark for its packets.
         dscp: Option<u16>,
-    }
-}
-
-/// The settings of a flow table. It alone of these tables has no `other_config`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct FlowTableRow {
-    /// The row's id.
-    pub id: RowId<Self>,
-    /// The most flows that the table may hold.
-    pub flow_limit: Option<i64>,
-    /// `evict` or `refuse`. Unset means `refuse`.
-    pub overflow_policy: Option<String>,
-    /// The subfields by which flows are grouped for eviction.
-    pub groups: BTreeSet<String>,
-    /// The fields that are looked up by prefix. Empty means the switch's default.
-    pub prefixes: BTreeSet<String>,
-    /// Notes by other programs, which the switch ignores.
-    pub external_ids: StringMap,
-}
-
-impl Table for FlowTableRow {
-    const NAME: &'static str = "Flow_Table";
-}
-
-impl Replicated for FlowTableRow {
-    const COLUMNS: &'static [&'static str] =
-        &["flow_limit", "overflow_policy", "groups", "prefixes", "external_ids"];
-
-    fn blank(id: Uuid) -> Self {
-        Self {
-            id: id.into(),
-            flow_limit: None,
-            overflow_policy: None,
-            groups: BTreeSet::new(),
-            prefixes: BTreeSet::new(),
-            external_ids: StringMap::default(),
-        }
+        /// Settings that have no column of their own.
+        other_config: StringMap,
     }
 
-    fn apply(&mut self, column: &str, difference: Datum) -> Option<()> {
-        match column {
-            "flow_limit" => self.flow_limit.apply(difference),
-            "overflow_policy" => self.overflow_policy.apply(difference),
-            "groups" => self.groups.apply(difference),
-            "prefixes" => self.prefixes.apply(difference),
-            "external_ids" => self.external_ids.apply(difference),
-            _ => Some(()),
-        }
+    /// The settings of a flow table. It alone of these tables has no `other_config`.
+    FlowTableRow = "Flow_Table" {
+        /// The most flows that the table may hold.
+        flow_limit: Option<i64>,
+        /// `evict` or `refuse`. Unset means `refuse`.
+        overflow_policy: Option<String>,
+        /// The subfields by which flows are grouped for eviction.
+        groups: BTreeSet<String>,
+        /// The fields that are looked up by prefix. Empty means the switch's default.
+        prefixes: BTreeSet<String>,
     }
 }
 

@@ -3,7 +3,6 @@
 use std::fmt::{self, Display, Formatter};
 use std::str::FromStr;
 
-use super::naming::NO_NAMES;
 use super::parse::unknown_field;
 use super::parse_actions::read_actions;
 use super::print::{List, constant};
@@ -82,14 +81,6 @@ fn bucket(words: &[&str], kind: GroupKind, resolver: &Resolver<'_>) -> Result<Bu
     }
     Ok(Bucket { actions: read_actions(&actions.join(","), &Match::new(), resolver)?, ..bucket })
 }
-
-impl Display for Group {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Named(self, &NO_NAMES).fmt(out)
-    }
-}
-
-debug_as_display!(Group);
 
 impl Display for Named<'_, Group> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {

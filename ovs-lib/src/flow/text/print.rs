@@ -11,7 +11,10 @@ use super::{CT_STATES, FRAGMENTS, Named, PROTOCOLS, TCP_FLAGS, TUNNEL_FLAGS};
 use crate::flow::field::Style;
 use crate::flow::matches::{Term, VLAN_PRESENT};
 use crate::flow::value::ones;
-use crate::flow::{Field, Flow, FlowFilter, FlowKey, FlowMod, Match, Names, OfPort, Subfield};
+use crate::flow::{
+    Action, Field, Flow, FlowFilter, FlowKey, FlowMod, Group, Match, Names, OfPort, SetField,
+    Subfield,
+};
 
 /// Writes items with commas between them.
 pub(super) struct List<'a, 'f> {
@@ -193,24 +196,12 @@ impl Display for Match {
     }
 }
 
-impl Display for FlowKey {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Named(self, &NO_NAMES).fmt(out)
-    }
-}
-
 impl Display for Named<'_, FlowKey> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let Self(key, names) = *self;
         let mut list = List::new(out);
         list.item(format_args!("table={},priority={}", Named(&key.table, names), key.priority))?;
         list.matches(&key.matches, names)
-    }
-}
-
-impl Display for Flow {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Named(self, &NO_NAMES).fmt(out)
     }
 }
 
@@ -252,7 +243,19 @@ impl Display for FlowMod {
     }
 }
 
-debug_as_display!(Match, FlowKey, Flow);
+/// Prints each type as [`Named`] does, with every port and table as its number.
+macro_rules! display_without_names {
+    ($($type:ty),+) => {$(
+        impl Display for $type {
+            fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+                Named(self, &NO_NAMES).fmt(out)
+            }
+        }
+    )+};
+}
+
+display_without_names!(Action, SetField, FlowKey, Flow, Group);
+debug_as_display!(Match, FlowKey, Flow, Group);
 
 #[cfg(test)]
 mod tests {

@@ -32,12 +32,6 @@ impl Display for Named<'_, [Action]> {
 
 /// What has no name here has no `ovs-ofctl` syntax either. It prints as hex, in a form that only
 /// this library parses.
-impl Display for Action {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Named(self, &NO_NAMES).fmt(out)
-    }
-}
-
 impl Display for Named<'_, Action> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let names = self.1;
@@ -136,12 +130,6 @@ impl Display for Named<'_, Action> {
                 write!(out, "unknown_instruction({})", hex(bytes, ""))
             }
         }
-    }
-}
-
-impl Display for SetField {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        Named(self, &NO_NAMES).fmt(out)
     }
 }
 

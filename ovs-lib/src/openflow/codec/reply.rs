@@ -98,7 +98,7 @@ impl Reply {
                     multipart::TABLE_FEATURES => Self::TableNames(records(body, table_name)?),
                     multipart::GROUPS => Self::Groups(records(body, |r| wire::group(r).map(Some))?),
                     multipart::METERS => Self::Meters(records(body, |r| meter(r).map(Some))?),
-                    multipart::PORTS => Self::Ports(ports(body)?),
+                    multipart::PORTS => Self::Ports(stats::all(body, port)?),
                     multipart::FLOW_MONITOR => Self::FlowEvents(records(body, flow_event)?),
                     _ => Self::Other,
                 }
@@ -208,24 +208,15 @@ fn meter(mut record: Reader<'_>) -> Result<Meter> {
     Ok(Meter { id, unit, burst, stats, bands })
 }
 
-fn ports(mut body: Reader<'_>) -> Result<Vec<PortDescription>> {
+fn port(body: &mut Reader<'_>) -> Result<PortDescription> {
     const NAME_SIZE: usize = 16;
 
-    let mut ports = Vec::new();
-    while !body.is_empty() {
-        let mut record = body.record(4)?;
-        let port = OfPort::new(record.u32()?);
-        record.skip(4)?;
-        let [address @ .., _, _] = record.u64()?.to_be_bytes();
-        let name = name(record.take(NAME_SIZE)?);
-        ports.push(PortDescription {
-            port,
-            name,
-            address,
-            forwards: record.u32()? & NO_FORWARD == 0,
-        });
-    }
-    Ok(ports)
+    let mut record = body.record(4)?;
+    let port = OfPort::new(record.u32()?);
+    record.skip(4)?;
+    let [address @ .., _, _] = record.u64()?.to_be_bytes();
+    let name = name(record.take(NAME_SIZE)?);
+    Ok(PortDescription { port, name, address, forwards: record.u32()? & NO_FORWARD == 0 })
 }
 
 fn flow_event(mut record: Reader<'_>) -> Result<Option<FlowEvent>> {

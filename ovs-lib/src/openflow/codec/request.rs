@@ -13,6 +13,7 @@ type Result = std::result::Result<(), InvalidFlow>;
 
 /// "No buffer", "any port", "any group" and "all meters".
 const ANY: u32 = u32::MAX;
+const ALL_GROUPS: u32 = 0xffff_fffc;
 /// Every bundle is atomic and ordered.
 const BUNDLE_FLAGS: u16 = 0b11;
 
@@ -180,15 +181,10 @@ impl Request<'_> {
             Self::AddMeter(meter) => put_meter(out, xid, 0, meter),
             Self::ModifyMeter(meter) => put_meter(out, xid, 1, meter),
             Self::DeleteMeter(id) => plain(kind::METER_MOD, &[&[0, 2, 0, 0], &id.0.to_be_bytes()]),
-            Self::DumpMeters => request_all(out, xid, multipart::METERS),
-            Self::PortStats => request_all(out, xid, multipart::PORT_STATS),
-            Self::MeterStats => request_all(out, xid, multipart::METER_STATS),
-            Self::GroupStats => multipart_request(out, xid, multipart::GROUP_STATS, |out| {
-                const ALL_GROUPS: u32 = 0xffff_fffc;
-                out.put_u32(ALL_GROUPS);
-                out.put_u32(0);
-                Ok(())
-            }),
+            Self::DumpMeters => request_all(out, xid, multipart::METERS, ANY),
+            Self::PortStats => request_all(out, xid, multipart::PORT_STATS, ANY),
+            Self::MeterStats => request_all(out, xid, multipart::METER_STATS, ANY),
+            Self::GroupStats => request_all(out, xid, multipart::GROUP_STATS, ALL_GROUPS),
             Self::DumpGroups => multipart_request(out, xid, multipart::GROUPS, |_| Ok(())),
             Self::NameTables => multipart_request(out, xid, multipart::TABLE_FEATURES, |_| Ok(())),
             Self::PacketOut(port, actions, frame) => message(out, kind::PACKET_OUT, xid, |out| {
@@ -332,10 +328,10 @@ fn put_meter(out: &mut Vec<u8>, xid: u32, command: u16, meter: &Meter) -> Result
     })
 }
 
-/// Asks about every port, or every meter.
-fn request_all(out: &mut Vec<u8>, xid: u32, kind: u16) -> Result {
+/// Asks about every port, meter or group.
+fn request_all(out: &mut Vec<u8>, xid: u32, kind: u16, wildcard: u32) -> Result {
     multipart_request(out, xid, kind, |out| {
-        out.put_u32(ANY);
+        out.put_u32(wildcard);
         out.put_u32(0);
         Ok(())
     })
