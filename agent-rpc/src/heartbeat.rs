@@ -5,7 +5,7 @@ use std::time::Duration;
 use net_support::Backoff;
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
@@ -42,7 +42,8 @@ pub struct Heartbeat {
     events: watch::Receiver<u64>,
     seen: u64,
     failure: watch::Receiver<Option<String>>,
-    task: AbortHandle,
+    /// Dropping it ends the reports.
+    _task: JoinSet<()>,
 }
 
 #[derive(Debug)]
@@ -73,8 +74,8 @@ impl Heartbeat {
         let (input, inputs) = watch::channel(Input { state, paused: false, obstacle: None });
         let (counter, events) = watch::channel(0);
         let (failures, failure) = watch::channel(None);
-        let task = tokio::spawn(beat(client, interval, versions, inputs, counter, failures));
-        Self { input, events, seen: 0, failure, task: task.abort_handle() }
+        let task = beat(client, interval, versions, inputs, counter, failures);
+        Self { input, events, seen: 0, failure, _task: JoinSet::from_iter([task]) }
     }
 
     /// Replaces the `configurations` of the next reports.
@@ -117,12 +118,6 @@ impl Heartbeat {
         let Ok(count) = count else { return std::future::pending().await };
         self.seen = if seen == 0 { 1 } else { count };
         if seen == 0 { HeartbeatEvent::Registered } else { HeartbeatEvent::Revived }
-    }
-}
-
-impl Drop for Heartbeat {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 

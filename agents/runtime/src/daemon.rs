@@ -46,31 +46,8 @@ impl Daemon {
     }
 }
 
-/// The request to stop. Clones share it.
-#[derive(Debug, Clone, Default)]
-pub struct Shutdown(CancellationToken);
-
-impl Shutdown {
-    /// Asks the daemon to stop, as a signal does.
-    pub fn cancel(&self) {
-        self.0.cancel();
-    }
-
-    /// Whether the daemon has been asked to stop.
-    pub fn is_cancelled(&self) -> bool {
-        self.0.is_cancelled()
-    }
-
-    /// Waits until the daemon is asked to stop. It is cancel safe.
-    pub async fn cancelled(&self) {
-        self.0.cancelled().await;
-    }
-
-    /// Does `work`, unless the daemon is asked to stop first.
-    pub async fn run_until_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.0.run_until_cancelled(work).await
-    }
-}
+/// The request to stop. Clones share it, and cancelling one stops the daemon as a signal does.
+pub type Shutdown = CancellationToken;
 
 /// Feeds systemd's watchdog.
 #[derive(Debug)]

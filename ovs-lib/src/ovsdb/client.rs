@@ -92,7 +92,7 @@ impl Client {
 
     /// Where the server is.
     pub fn endpoint(&self) -> &Endpoint {
-        &self.0.shared().target.servers[0]
+        &self.0.shared.target.servers[0]
     }
 
     /// The deadline of this client's calls.
@@ -135,7 +135,7 @@ impl Client {
 
     /// Cuts short the pause before the next attempt to connect, if the client is in one.
     pub fn retry_now(&self) {
-        self.0.shared().retry.notify_waiters();
+        self.0.shared.retry.notify_waiters();
     }
 
     /// Runs a transaction, within the client's timeout.

@@ -4,63 +4,46 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::session::{Mirror, Request, Shared, Target, supervise};
-use super::{Endpoint, Error, Options, Results, Transaction};
+use super::{Error, Options, Results, Transaction};
 
 /// Transactions that may wait to be sent. Further callers wait for room, within their deadlines.
 const QUEUE: usize = 64;
 
 /// The task ends with the last clone.
 #[derive(Debug, Clone)]
-pub(super) struct Link<M>(Arc<Inner<M>>);
-
-#[derive(Debug)]
-struct Inner<M> {
-    shared: Arc<Shared<M>>,
+pub(super) struct Link<M> {
+    pub(super) shared: Arc<Shared<M>>,
     requests: mpsc::Sender<Request>,
-    task: AbortHandle,
-}
-
-impl<M> Drop for Inner<M> {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+    _task: Arc<JoinSet<()>>,
 }
 
 impl<M: Mirror> Link<M> {
     pub(super) fn start(target: Target, options: Options, empty: M) -> Self {
         let shared = Arc::new(Shared::new(target, options, empty));
         let (requests, queue) = mpsc::channel(QUEUE);
-        let task = tokio::spawn(supervise(shared.clone(), queue)).abort_handle();
-        Self(Arc::new(Inner { shared, requests, task }))
-    }
-
-    pub(super) fn shared(&self) -> &Shared<M> {
-        &self.0.shared
-    }
-
-    pub(super) fn server(&self) -> Option<Endpoint> {
-        self.shared().server()
+        let _task = Arc::new(JoinSet::from_iter([supervise(shared.clone(), queue)]));
+        Self { shared, requests, _task }
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        self.shared().options.timeout
+        self.shared.options.timeout
     }
 
     pub(super) fn replica(&self) -> M {
-        self.shared().replica.borrow().clone()
+        self.shared.replica.borrow().clone()
     }
 
     pub(super) fn subscribe(&self) -> watch::Receiver<M> {
-        self.shared().replica.subscribe()
+        self.shared.replica.subscribe()
     }
 
     pub(super) async fn connected(&self, is_connected: fn(&M) -> bool) -> Result<M, Error> {
         let live = |replica: &M| is_connected(replica).then(|| replica.clone());
-        self.wait_for(self.timeout(), live).await.ok_or_else(|| self.shared().unavailable())
+        self.wait_for(self.timeout(), live).await.ok_or_else(|| self.shared.unavailable())
     }
 
     pub(super) async fn refresh(&self) -> Result<M, Error> {
@@ -92,15 +75,15 @@ impl<M: Mirror> Link<M> {
         limit: Duration,
         transaction: &Transaction,
     ) -> Result<Results, Error> {
-        let params = transaction.encode(&self.shared().target.database)?;
+        let params = transaction.encode(&self.shared.target.database)?;
         let (request, claim, reply) = Request::new(params);
         let exchange = async {
-            self.0.requests.send(request).await.map_err(|_| self.shared().unavailable())?;
+            self.requests.send(request).await.map_err(|_| self.shared.unavailable())?;
             reply.await.unwrap_or(Err(Error::Disconnected))
         };
         match timeout(limit, exchange).await {
             Ok(result) => transaction.decode(&result?),
-            Err(_) if claim.take() => Err(self.shared().unavailable()),
+            Err(_) if claim.take() => Err(self.shared.unavailable()),
             Err(_) => Err(Error::Timeout(limit)),
         }
     }

@@ -6,7 +6,7 @@ mod task;
 mod write;
 
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 
 use self::installed::Installed;
 pub use self::outcome::{Culprit, Purge, WriteError, Written};
@@ -58,7 +58,8 @@ pub struct Reconciler {
     learned: watch::Sender<Learned>,
     sinks: watch::Sender<Vec<PacketSink>>,
     connection: watch::Receiver<Option<Connection>>,
-    task: AbortHandle,
+    /// Dropping it ends the connection.
+    _task: JoinSet<()>,
 }
 
 impl Bridge {
@@ -92,7 +93,7 @@ impl Bridge {
             learned,
             sinks,
             connection,
-            task: tokio::spawn(task.run()).abort_handle(),
+            _task: JoinSet::from_iter([task.run()]),
         }
     }
 }
@@ -173,11 +174,5 @@ impl Reconciler {
             sinks.push(sink);
         });
         packets
-    }
-}
-
-impl Drop for Reconciler {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }

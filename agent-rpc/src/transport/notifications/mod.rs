@@ -119,14 +119,8 @@ impl Topic {
     }
 }
 
-impl From<&str> for Topic {
-    fn from(name: &str) -> Self {
-        Self::new(name)
-    }
-}
-
-impl From<String> for Topic {
-    fn from(name: String) -> Self {
+impl<T: Into<String>> From<T> for Topic {
+    fn from(name: T) -> Self {
         Self::new(name)
     }
 }

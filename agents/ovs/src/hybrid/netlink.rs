@@ -45,23 +45,18 @@ impl Netlink {
         }
         self.socket.send(request).await?;
         let mut reply = Reply::default();
-        loop {
-            self.buffer.clear();
-            self.socket.recv(&mut self.buffer).await?;
-            if reply.read(&self.buffer, |message| each(message.payload()))? {
-                return Ok(());
-            }
-        }
+        while !reply.read(self.receive().await?, |message| each(message.payload()))? {}
+        Ok(())
     }
 
-    /// Waits for a datagram that the kernel sends unasked.
+    /// Waits for a datagram: an answer, or one that the kernel sends unasked.
     pub(super) async fn receive(&mut self) -> io::Result<&[u8]> {
         self.buffer.clear();
         self.socket.recv(&mut self.buffer).await?;
         Ok(&self.buffer)
     }
 
-    /// Lets so many bytes of those wait. Without the privilege for this, the usual size may do.
+    /// Lets so many bytes of datagrams wait. Without the privilege for this, the usual size may do.
     pub(super) fn set_backlog(&self, bytes: usize) {
         let _ = setsockopt(self.socket.socket_ref(), RcvBufForce, &bytes);
     }

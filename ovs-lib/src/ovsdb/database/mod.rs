@@ -103,7 +103,7 @@ pub struct Database(Link<Tables>);
 impl Database {
     /// The server in use, if there is a connection.
     pub fn server(&self) -> Option<Endpoint> {
-        self.0.server()
+        self.0.shared.server()
     }
 
     /// The latest replica: empty before the first connection, and stale between connections.
