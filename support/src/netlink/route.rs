@@ -311,6 +311,16 @@ pub fn set_sysctl(name: &str, value: &str) -> Result<(), Error> {
     }
 }
 
+/// How many connections the kernel's tracker can hold, which is 0 for no limit, and how many it does.
+pub fn conntrack_size() -> Result<(u32, u32), Error> {
+    let read = |name| {
+        let path = format!("/proc/sys/net/netfilter/{name}");
+        let parse = |text: String| text.trim().parse().map_err(io::Error::other);
+        fs::read_to_string(&path).and_then(parse).map_err(|cause| Error::new("read", path, cause))
+    };
+    Ok((read("nf_conntrack_max")?, read("nf_conntrack_count")?))
+}
+
 fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::firewall::iptables::{Credits, Usage};
+use net_support::netlink::conntrack_size;
 use neutron_types::LocalVlan;
 
 use super::chains::{self, LEASE, Ports, opened_counter, refused_counter};
@@ -115,13 +116,10 @@ impl Ruleset {
     }
 
     fn usage(&self) -> io::Result<Usage> {
-        let read = |name| -> io::Result<u64> {
-            let text = std::fs::read_to_string(format!("/proc/sys/net/netfilter/{name}"))?;
-            text.trim().parse().map_err(io::Error::other)
-        };
+        let (size, tracked) = conntrack_size().map_err(|error| error.cause)?;
         // A size of 0 is no limit.
-        let size = Some(read("nf_conntrack_max")?).filter(|&size| size > 0);
+        let size = Some(u64::from(size)).filter(|&size| size > 0);
         let max = size.into_iter().chain(self.capacity).min().unwrap_or(u32::MAX.into());
-        Ok(Usage { max, tracked: read("nf_conntrack_count")? })
+        Ok(Usage { max, tracked: tracked.into() })
     }
 }

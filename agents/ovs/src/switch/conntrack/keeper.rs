@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use agent_pipeline::conntrack::Counters;
 use agent_pipeline::tables::int;
 use agent_runtime::Causes;
+use net_support::netlink::{self, conntrack_size};
 use neutron_types::LocalVlan;
 use ovs_lib::control::{self, Conntrack};
 use ovs_lib::flow::FlowFilter;
@@ -25,7 +25,6 @@ use crate::refusals::Refusals;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// While the kernel's tracker has no limits, its size is read this often.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-const NETFILTER: &str = "/proc/sys/net/netfilter";
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -33,8 +32,8 @@ enum Error {
     Control(#[from] control::Error),
     #[error(transparent)]
     Flows(#[from] openflow::Error),
-    #[error("cannot read {NETFILTER}/{0}")]
-    Sysctl(&'static str, #[source] io::Error),
+    #[error(transparent)]
+    Kernel(#[from] netlink::Error),
 }
 
 pub(super) struct Keeper {
@@ -150,7 +149,7 @@ impl Keeper {
         let asked: Vec<_> = claimed.iter().copied().flat_map(limits::pair).collect();
         let limits = self.tracker.limits(&asked).await?;
         let (capacity, total) = match self.is_kernel {
-            true => kernel_size()?,
+            true => conntrack_size()?,
             false => (self.tracker.capacity().await?, self.tracker.count().await?),
         };
         let mut reading = Reading { capacity, total, limits, ..Reading::default() };
@@ -205,19 +204,9 @@ impl Keeper {
 async fn until_filling() {
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
-        if kernel_size().is_ok_and(|(capacity, total)| !limits::is_roomy(capacity, total, false)) {
+        if conntrack_size().is_ok_and(|(capacity, total)| !limits::is_roomy(capacity, total, false))
+        {
             return;
         }
     }
-}
-
-/// How many connections the kernel's tracker can hold, and how many it does.
-fn kernel_size() -> Result<(u32, u32), Error> {
-    Ok((sysctl("nf_conntrack_max")?, sysctl("nf_conntrack_count")?))
-}
-
-fn sysctl(name: &'static str) -> Result<u32, Error> {
-    let text = fs::read_to_string(format!("{NETFILTER}/{name}"));
-    let number = text.and_then(|text| text.trim().parse().map_err(io::Error::other));
-    number.map_err(|source| Error::Sysctl(name, source))
 }
