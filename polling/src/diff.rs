@@ -16,18 +16,6 @@ pub struct Change {
     pub new: Vif,
 }
 
-impl Change {
-    /// Whether it had a tag, and now has another or none.
-    pub fn lost_tag(&self) -> bool {
-        self.old.vlan.tag.is_some() && self.old.vlan.tag != self.new.vlan.tag
-    }
-
-    /// Whether its OpenFlow port is another.
-    pub fn moved_ofport(&self) -> bool {
-        self.old.ofport != self.new.ofport
-    }
-}
-
 /// The work of one pass, by `iface-id`.
 ///
 /// `added`, `updated` and `re_added` are disjoint parts of `current`. `removed` and `not_ready` lie
@@ -103,7 +91,7 @@ impl PortTracker {
         Self::default()
     }
 
-    /// The latest scan, with any [own writes](Self::wrote).
+    /// The latest scan.
     pub fn scan(&self) -> &Scan {
         &self.scan
     }
@@ -144,15 +132,6 @@ impl PortTracker {
     /// Ends the pass for all but the VIFs that `failed` picks by id, which the next one repeats.
     pub fn complete_except(&mut self, mut failed: impl FnMut(&str) -> bool) {
         self.pending.retain(|id, _| failed(id));
-    }
-
-    /// Records a change that the caller has committed to a ready VIF, such as its tag.
-    ///
-    /// The change itself is then no update, and its loss is one even if no scan ever saw it.
-    pub fn wrote(&mut self, id: &str, change: impl FnOnce(&mut Vif)) {
-        if let Some(vif) = self.scan.ready.get_mut(id) {
-            change(vif);
-        }
     }
 
     fn diff(&self) -> PortDiff {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ovs_lib::ovsdb::{Replica, Uuid, Vlan};
+use ovs_lib::ovsdb::{Replica, Uuid};
 use ovs_polling::{PortDiff, PortTracker, Scan, Vif};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -173,12 +173,13 @@ fn a_vif_that_loses_its_device_is_removed_and_not_ready() {
 fn a_lost_tag_and_a_moved_ofport_are_updates() {
     let wired = [plug(1, 1, 4), Event::Tag(1, Some(7))];
     for (event, expected) in [
-        (Event::Tag(1, None), (true, false)),
-        (Event::Tag(1, Some(8)), (true, false)),
-        (Event::Ofport(1, Some(5)), (false, true)),
+        (Event::Tag(1, None), (None, 4)),
+        (Event::Tag(1, Some(8)), (Some(8), 4)),
+        (Event::Ofport(1, Some(5)), (Some(7), 5)),
     ] {
         let change = &diff(&wired, &[event]).updated["vif1"];
-        assert_eq!((change.lost_tag(), change.moved_ofport()), expected, "{event:?}");
+        let wiring = |vif: &Vif| (vif.vlan.tag, vif.ofport.unwrap().get());
+        assert_eq!([&change.old, &change.new].map(wiring), [(Some(7), 4), expected], "{event:?}");
     }
 }
 
@@ -211,21 +212,6 @@ fn only_the_chosen_bridges_are_scanned() {
         Switch::after(&[plug(1, 1, 4), Event::Plug { tap: 2, id: 2, bridge: 1, ofport: Some(1) }]);
     let scan = Scan::of(&switch.replica, ["br-ex", "br-ex", "br-absent"]);
     assert!(scan.ready.keys().eq(["vif2"]) && scan.duplicates.is_empty());
-}
-
-#[test]
-fn an_own_tag_is_no_update_but_its_loss_is_even_if_no_scan_saw_it() {
-    for (events, lost) in [(1, false), (2, true)] {
-        let mut switch = Switch::after(&[plug(1, 1, 4)]);
-        let mut tracker = PortTracker::new();
-        tracker.begin(switch.scan());
-        tracker.wrote("vif1", |vif| vif.vlan = Vlan::access(7));
-        tracker.complete();
-
-        let scan = switch.run(&[Event::Tag(1, Some(7)), Event::Tag(1, None)][..events]);
-        let diff = tracker.begin(scan);
-        assert_eq!(diff.updated.get("vif1").map(|change| change.lost_tag()), lost.then_some(true));
-    }
 }
 
 fn events(most: usize) -> impl Strategy<Value = Vec<Event>> {

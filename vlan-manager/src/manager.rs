@@ -216,11 +216,6 @@ impl VlanManager {
         self.mappings.get_mut(&key).map(|mapping| &mut mapping.tunnel_ports)
     }
 
-    /// Whether any segment uses a tunnel.
-    pub fn uses_tunnel(&self, tunnel: TunnelPort) -> bool {
-        self.iter().any(|mapping| mapping.tunnel_ports.contains(&tunnel))
-    }
-
     fn mapping_for(
         &mut self,
         segment: &Segment,

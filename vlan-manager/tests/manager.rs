@@ -30,11 +30,11 @@ fn ports_of_a_segment_share_a_tag_until_the_last_leaves() {
     assert_eq!((first.vlan, first.is_new), (vlan(1), true));
     assert_eq!((second.vlan, second.is_new), (vlan(1), false));
     vlans.tunnel_ports_mut(segment(1, 10).key()).unwrap().insert(TunnelPort(5));
-    assert!(vlans.uses_tunnel(TunnelPort(5)));
+    assert_eq!(vlans.by_vlan(vlan(1)).unwrap().tunnel_ports, [TunnelPort(5)].into());
 
     assert_eq!(vlans.detach(port(1)), None);
     assert_eq!(vlans.detach(port(2)).unwrap().tunnel_ports, [TunnelPort(5)].into());
-    assert!(!vlans.uses_tunnel(TunnelPort(5)));
+    assert_eq!(vlans.iter().count(), 0);
     assert_eq!(vlans.by_vlan(vlan(1)), None);
 }
 

@@ -71,13 +71,6 @@ pub fn unlearned() -> Match {
     any().tagged()
 }
 
-/// The flow that one of ours replaces. Other agents flood unknown unicast by a flow that lacks
-/// [`unlearned`], which a dump of a crowded table therefore does not show.
-pub fn superseded_by(flow: &Flow) -> Option<FlowKey> {
-    let is_default = (flow.key.table, flow.key.priority) == (tun::UNICAST, 0);
-    is_default.then(|| FlowKey::new(tun::UNICAST, 0, any()))
-}
-
 /// The way in from, and out to, the integration bridge.
 ///
 /// Sources are learned even under l2population, which never announces an address pair's MAC or a
@@ -224,41 +217,14 @@ pub fn recover<'a>(
     fdb
 }
 
-/// What a flow that the switch learned stands for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Learned {
-    /// The local VLAN that it applies to.
-    pub vlan: LocalVlan,
-    /// The tunnel key that it sends with.
-    pub key: SegmentationId,
-    /// The tunnel port that it sends to.
-    pub tunnel: OfPort,
+/// Selects all that may have been learned.
+pub fn maybe_learned() -> FlowFilter {
+    FlowFilter::all().table(tun::UNICAST)
 }
 
-impl Learned {
-    /// Reads a flow, if it is one that the switch learned.
-    pub fn from_flow(flow: &Flow) -> Option<Self> {
-        if (flow.key.table, flow.key.priority) != (tun::UNICAST, tun::LEARNED_PRIORITY) {
-            return None;
-        }
-        let (tci, _) = flow.key.matches.get_masked(Field::VLAN_TCI)?;
-        Some(Self {
-            vlan: LocalVlan::new(u16::try_from(tci & 0xfff).ok()?)?,
-            key: SegmentationId(written(flow, Field::TUN_ID)?.try_into().ok()?),
-            tunnel: outputs(flow).next()?,
-        })
-    }
-
-    /// Selects all that may have been learned.
-    pub fn candidates() -> FlowFilter {
-        FlowFilter::all().table(tun::UNICAST)
-    }
-
-    /// Selects all that was learned on a VLAN. No filter can leave out that VLAN's [`Route`]s.
-    pub fn on(vlan: LocalVlan) -> FlowFilter {
-        Self::candidates().matching(any().bits(VLAN_ID, vlan.get()))
-    }
+/// Selects all that was learned on a VLAN. No filter can leave out that VLAN's [`Route`]s.
+pub fn learned_on(vlan: LocalVlan) -> FlowFilter {
+    maybe_learned().matching(any().bits(VLAN_ID, vlan.get()))
 }
 
 fn key_table(kind: TunnelType) -> Option<TableId> {
@@ -350,14 +316,11 @@ mod tests {
     }
 
     #[test]
-    fn a_learned_flow_is_read_but_not_recovered() {
+    fn a_learned_flow_is_not_recovered() {
         let flow: Flow = "table=20,priority=1,vlan_tci=0x0001/0x0fff,dl_dst=fa:00:00:00:00:02,\
             actions=load:0->NXM_OF_VLAN_TCI[],load:0x46->NXM_NX_TUN_ID[],output:2"
             .parse()
             .unwrap();
-        let expected =
-            Learned { vlan: LocalVlan::MIN, key: SegmentationId(70), tunnel: OfPort::new(2) };
-        assert_eq!(Learned::from_flow(&flow), Some(expected));
         assert_eq!(recover([&flow], |_| Some(host(2))), Fdb::default());
     }
 }

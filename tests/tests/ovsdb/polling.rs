@@ -133,12 +133,14 @@ fn diffs_follow_a_real_port_through_its_life() {
         assert!(after(&plug).await.not_ready.contains("vif"));
         let added = after("set Interface tap type=internal").await.added.remove("vif").unwrap();
         assert_eq!((added.name.as_str(), added.mac), ("tap", "fa:16:3e:00:00:01".parse().ok()));
-        assert!(after("clear Port tap tag").await.updated["vif"].lost_tag());
-        assert!(after("set Interface tap ofport_request=99").await.updated["vif"].moved_ofport());
+        let change = &after("clear Port tap tag").await.updated["vif"];
+        assert!(change.old.vlan.tag.is_some() && change.new.vlan.tag.is_none());
+        let change = &after("set Interface tap ofport_request=99").await.updated["vif"];
+        assert_ne!(change.old.ofport, change.new.ofport);
 
         switch.vsctl("del-port tap");
         let diff = after(&format!("{plug} type=internal ofport_request=99")).await;
-        assert!(!diff.re_added["vif"].moved_ofport());
+        assert_eq!(diff.re_added["vif"].old.ofport, diff.re_added["vif"].new.ofport);
         let diff = after(&format!("add-port br0 twin -- set Interface twin {ids}")).await;
         assert!(!diff.has_changes() && diff.duplicates[0].name == "twin");
         assert!(after("del-br br0").await.removed.contains_key("vif"));

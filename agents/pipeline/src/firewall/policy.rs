@@ -288,11 +288,6 @@ impl Policy {
         self.snooping = snooping;
     }
 
-    /// Whether anything has changed since [`take_changes`](Self::take_changes) was last called.
-    pub fn has_changes(&self) -> bool {
-        !self.changes.is_empty()
-    }
-
     /// What changed since the last call. Every driver in use must be given it.
     pub fn take_changes(&mut self) -> Changes {
         std::mem::take(&mut self.changes)

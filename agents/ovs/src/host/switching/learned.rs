@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::Ledger;
 use agent_pipeline::tables::{COOKIE, tun};
-use agent_pipeline::tunnel::{self, Learned, TunnelSegment};
+use agent_pipeline::tunnel::{self, TunnelSegment};
 use neutron_types::LocalVlan;
 use ovs_lib::Purge;
 use ovs_lib::flow::{Flow, OfPort};
@@ -86,7 +86,7 @@ impl Switching {
         let purge = if self.stale.everything {
             let mut spared = ledger.flows();
             spared.retain(|flow| flow.key.table == tun::UNICAST);
-            Purge { filters: vec![Learned::candidates()], spared }
+            Purge { filters: vec![tunnel::maybe_learned()], spared }
         } else {
             let segments =
                 self.stale.vlans.iter().filter_map(|vlan| self.tunnel_segments.get(vlan));
@@ -94,7 +94,7 @@ impl Switching {
                 let routes = it.routes.iter().filter(is_unicast);
                 routes.map(|route| route.flow(it.segment).with_cookie(COOKIE))
             });
-            let filters = self.stale.vlans.iter().copied().map(Learned::on).collect();
+            let filters = self.stale.vlans.iter().copied().map(tunnel::learned_on).collect();
             Purge { filters, spared: spared.collect() }
         };
         Unlearning { ports: self.stale.ports.clone(), purge, own_flows: self.unicast_flow_count() }
