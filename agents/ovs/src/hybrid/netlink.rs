@@ -111,3 +111,51 @@ pub(super) fn find(attributes: &[u8], wanted: u16) -> Option<&[u8]> {
 pub(super) fn fixed<const N: usize>(attributes: &[u8], wanted: u16) -> Option<[u8; N]> {
     find(attributes, wanted)?.try_into().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rtnetlink::sys::protocols::NETLINK_USERSOCK;
+
+    use super::*;
+
+    /// Dumps from a stand-in for the kernel, which interrupts so many attempts. The entries are the
+    /// number of the attempt that sent them.
+    async fn dump_after(interruptions: usize) -> io::Result<Vec<u8>> {
+        let [mut kernel, socket] = [(); 2].map(|()| TokioSocket::new(NETLINK_USERSOCK).unwrap());
+        socket.socket_ref().connect(&kernel.socket_mut().bind_auto().unwrap()).unwrap();
+        let serve = async {
+            for attempt in 0..DUMP_ATTEMPTS {
+                let (_, client) = kernel.recv_from_full().await.unwrap();
+                let flags = if attempt < interruptions { libc::NLM_F_DUMP_INTR } else { 0 };
+                let entry = message(0x100, flags, 0, &[attempt as u8; 4]);
+                kernel.send_to(&entry, &client).await.unwrap();
+                kernel
+                    .send_to(&message(libc::NLMSG_DONE as u16, 0, 0, &[]), &client)
+                    .await
+                    .unwrap();
+            }
+            tokio::time::sleep(Duration::from_secs(60)).await;
+        };
+        let mut netlink = Netlink { socket, buffer: Vec::with_capacity(BUFFER) };
+        let request = message(0x101, libc::NLM_F_DUMP, 0, &[]);
+        tokio::select! {
+            dumped = netlink.dump(&request, |all: &mut Vec<u8>, body| all.push(body[PREAMBLE])) => dumped,
+            () = serve => panic!("the dump is repeated too often"),
+        }
+    }
+
+    #[tokio::test]
+    async fn an_interrupted_dump_is_repeated_and_its_entries_are_forgotten() {
+        for interruptions in 0..DUMP_ATTEMPTS {
+            assert_eq!(dump_after(interruptions).await.unwrap(), [interruptions as u8]);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_dump_that_is_always_interrupted_fails() {
+        let error = dump_after(DUMP_ATTEMPTS).await.unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::Interrupted);
+    }
+}
