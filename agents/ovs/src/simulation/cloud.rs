@@ -104,8 +104,10 @@ impl Cloud {
             rules_made: 0,
             pushes: Vec::new(),
             transit: Transit::default(),
-            trunk: from_value(json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN"}))
-                .unwrap(),
+            trunk: from_value(
+                json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": []}),
+            )
+            .unwrap(),
             logs: Some(Vec::new()),
             hosts: (0..3).collect(),
             fails: |_| false,
