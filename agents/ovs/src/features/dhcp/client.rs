@@ -7,6 +7,7 @@ use agent_rpc::resources::{Port, Subnet};
 use ipnet::{IpNet, Ipv4Net};
 use neutron_types::MacAddr;
 
+use super::extra::Server;
 use super::settings::{METADATA_ADDRESS, Settings};
 use crate::features::responder::naming;
 
@@ -84,6 +85,11 @@ impl<'a> Client<'a> {
 
     pub(super) fn extra_options(&self) -> &'a [DhcpOption] {
         self.record.details.as_ref().map_or(&[], |details| &details.dhcp_options)
+    }
+
+    /// The server, to a client that knows it by this address.
+    pub(super) fn server(&self, address: IpAddr) -> Server<'a> {
+        Server { address, name_servers: &self.settings.name_servers }
     }
 
     /// The link-local addresses that a guest is told to reach directly, and that the switch

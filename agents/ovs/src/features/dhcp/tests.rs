@@ -213,6 +213,25 @@ fn values_are_read_as_dnsmasq_reads_them() {
 }
 
 #[test]
+fn the_unspecified_address_stands_for_the_servers_own() {
+    let mut sample = Sample::new();
+    sample.add_option(4, "dns-server", "0.0.0.0,10.0.0.53");
+    sample.add_option(4, "ntp-server", "0.0.0.0");
+    sample.add_option(6, "dns-server", "[::]");
+    let name_servers = |sample: &Sample| {
+        ask6(sample, 11, &[]).unwrap().opts().get(v6::OptionCode::DomainNameServers).cloned()
+    };
+    let options = offer(&sample, &[]).options;
+    assert_eq!((&options[&6][..], &options[&42][..]), (&[10, 0, 0, 53][..], &GATEWAY[..]));
+    assert_eq!(name_servers(&sample), None);
+
+    let forwarder: Ipv6Addr = "fd00::254".parse().unwrap();
+    sample.settings.name_servers = vec![[169, 254, 0, 53].into(), forwarder.into()];
+    assert_eq!(offer(&sample, &[]).options[&6], [169, 254, 0, 53, 10, 0, 0, 53]);
+    assert_eq!(name_servers(&sample), Some(v6::DhcpOption::DomainNameServers(vec![forwarder])));
+}
+
+#[test]
 fn a_bad_extra_option_is_named_and_changes_nothing() {
     let (plain, long) = (offer(&Sample::new(), &[]).options, "x".repeat(256));
     let names = ["54", "0", "256", "nonsense", "3,tag:a", "encap:255,1", "vendor:a,255"];

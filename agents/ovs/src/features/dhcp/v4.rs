@@ -167,7 +167,8 @@ fn configuration(
         tags: Vec::from_iter(request.options.contains_key(&IPXE).then_some("ipxe")),
         vendor_class: request.option(Code::ClassIdentifier).unwrap_or_default(),
     };
-    extra::apply(client.extra_options(), Family::V4, &traits, &mut values);
+    let server = client.server(binding.server().into());
+    extra::apply(client.extra_options(), Family::V4, &traits, &server, &mut values);
 
     // A client that gets classless routes ignores the router option (RFC 3442), so they end with
     // the way to whichever router the port's own options have left it.

@@ -200,6 +200,7 @@ fn configuration(
         client.extra_options(),
         Family::V6,
         &Traits { tags, vendor_class: &[] },
+        &client.server(subnet.gateway_ip.unwrap_or(client.settings.mac.link_local().into())),
         &mut values,
     );
 

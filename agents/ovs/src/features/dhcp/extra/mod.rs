@@ -7,12 +7,16 @@ mod catalogue;
 mod value;
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr};
 
 use agent_rpc::api::DhcpOption;
 
 use self::catalogue::Kind;
 pub(super) use self::catalogue::NEXT_SERVER;
+use super::client::octets;
 
+const NAME_SERVERS_V4: u16 = 6;
+const NAME_SERVERS_V6: u16 = 23;
 const VENDOR_SPECIFIC: u16 = 43;
 const VENDOR_IDENTIFYING: u16 = 125;
 const END: u8 = 255;
@@ -37,6 +41,15 @@ pub(super) struct Traits<'a> {
     pub(super) vendor_class: &'a [u8],
 }
 
+/// The addresses that stand in for dnsmasq's own, which a port's option can ask for.
+#[derive(Debug)]
+pub(super) struct Server<'a> {
+    /// The one that the client knows the server by.
+    pub(super) address: IpAddr,
+    /// Those at which this host answers DNS, of either family.
+    pub(super) name_servers: &'a [IpAddr],
+}
+
 /// An extra option that could be read.
 #[derive(Debug)]
 struct Extra<'a> {
@@ -44,6 +57,7 @@ struct Extra<'a> {
     tags: Vec<(&'a str, bool)>,
     parent: Option<Parent<'a>>,
     code: u16,
+    kind: Kind,
     value: Vec<u8>,
 }
 
@@ -66,6 +80,7 @@ pub(super) fn apply(
     options: &[DhcpOption],
     family: Family,
     client: &Traits<'_>,
+    server: &Server<'_>,
     values: &mut Values,
 ) {
     let own = options.iter().filter(|option| Family::of(option) == family);
@@ -75,7 +90,10 @@ pub(super) fn apply(
     extras.sort_by_key(|extra| extra.tags.len());
 
     let mut nested = BTreeMap::<(u16, Option<u32>), Values>::new();
-    for Extra { parent, code, value, .. } in extras {
+    for Extra { parent, code, kind, mut value, .. } in extras {
+        if kind == Kind::Addresses && code != NEXT_SERVER {
+            value = server.fill_in(family, code, &value);
+        }
         let values = match parent {
             None => &mut *values,
             Some(Parent::Option(parent)) => nested.entry((parent.into(), None)).or_default(),
@@ -137,6 +155,28 @@ impl Family {
     }
 }
 
+impl Server<'_> {
+    /// An option's addresses, with the server's own in place of each that means it.
+    fn fill_in(&self, family: Family, code: u16, addresses: &[u8]) -> Vec<u8> {
+        let (width, name_servers) = match family {
+            Family::V4 => (4, NAME_SERVERS_V4),
+            Family::V6 => (16, NAME_SERVERS_V6),
+        };
+        let mut own =
+            if code == name_servers { self.name_servers.to_vec() } else { vec![self.address] };
+        own.retain(|address| address.is_ipv4() == (family == Family::V4));
+        let own = octets(own);
+        let each = addresses.chunks(width).map(|it| if means_server(it) { &own } else { it });
+        each.flatten().copied().collect()
+    }
+}
+
+/// dnsmasq reads `0.0.0.0` and `::` as its own address, and `fd00::` and `fe80::` as that of their scope.
+fn means_server(address: &[u8]) -> bool {
+    let scopes = [0xfd00, 0xfe80].map(|prefix| Ipv6Addr::new(prefix, 0, 0, 0, 0, 0, 0, 0).octets());
+    address.iter().all(|&byte| byte == 0) || scopes.iter().any(|scope| scope == address)
+}
+
 impl<'a> Extra<'a> {
     fn parse(option: &'a DhcpOption) -> Result<Self, Refusal> {
         const BAD_NAME: Refusal = "its name is not tags followed by an option";
@@ -173,7 +213,7 @@ impl<'a> Extra<'a> {
         if value.len() > family.longest() {
             return Err("its value is too long");
         }
-        Ok(Self { tags, parent, code, value })
+        Ok(Self { tags, parent, code, kind, value })
     }
 
     fn suits(&self, client: &Traits<'_>) -> bool {
