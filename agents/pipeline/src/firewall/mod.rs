@@ -46,7 +46,7 @@ mod spoofing;
 
 pub use differences::Difference;
 pub use judge::{Datagram, Frame, Payload, Transport, Verdict};
-pub use openflow::{OpenFlowFirewall, Part, before_delivery};
+pub use openflow::{OpenFlowFirewall, Part, before_delivery, with_connection};
 pub use policy::{Changes, Driver, Limit, OverLimit, Policy, Settings};
 pub use port::{AddressPair, FilteredPort, Member};
 pub use rule::{Direction, Family, Group, RawRule, RejectedRule, Remote, RuleError};

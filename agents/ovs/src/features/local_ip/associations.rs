@@ -5,17 +5,22 @@ use std::time::Instant;
 
 use agent_rpc::PluginClient;
 use agent_rpc::plugin::Filter;
-use agent_rpc::resources::{LocalIpAssociation, Push, Resource, ResourceId};
-use neutron_types::PortId;
+use agent_rpc::resources::{LocalIp, LocalIpAssociation, Push, Resource, ResourceId};
+use neutron_types::{MacAddr, PortId};
 
 use crate::extension::{Fetch, Input, Rpc, View};
 
 /// After so many failed pulls the first sync goes ahead, since wiring matters more than local IPs.
 const ATTEMPTS_AT_START: u32 = 5;
 
+/// The MAC addresses of the ports that own the local IPs.
+type Owners = BTreeMap<PortId, MacAddr>;
+type Pulled = (Vec<LocalIpAssociation>, Owners);
+
 #[derive(Debug)]
 pub(super) struct Associations {
     by_port: Input<BTreeMap<PortId, Vec<LocalIpAssociation>>>,
+    owners: Input<Owners>,
     /// The ports that have a VIF.
     ports: BTreeSet<PortId>,
     fetch: Fetch,
@@ -30,6 +35,7 @@ impl Associations {
     pub(super) fn new(view: &View) -> Self {
         Self {
             by_port: view.input("local IPs", BTreeMap::new()),
+            owners: view.input("local IPs' owners", Owners::new()),
             ports: BTreeSet::new(),
             fetch: Fetch::default(),
             attempts_left: ATTEMPTS_AT_START,
@@ -38,6 +44,11 @@ impl Associations {
 
     pub(super) fn of(&self, port: PortId) -> &[LocalIpAssociation] {
         self.by_port.get().get(&port).map_or(&[], Vec::as_slice)
+    }
+
+    /// The MAC address of the port that really has a local IP.
+    pub(super) fn owner(&self, local_ip: &LocalIp) -> Option<MacAddr> {
+        self.owners.get().get(&local_ip.local_port_id).copied()
     }
 
     pub(super) fn follow(&mut self, ports: BTreeSet<PortId>) {
@@ -53,6 +64,12 @@ impl Associations {
             Push::Updated(Resource::LocalIpAssociation(it)) => it.fixed_port_id,
             Push::Deleted(ResourceId::LocalIpAssociation(_, port))
             | Push::Unreadable(ResourceId::LocalIpAssociation(_, port)) => *port,
+            Push::Updated(Resource::Port(port)) => {
+                if self.owners.get().get(&port.id).is_some_and(|&mac| mac != port.mac) {
+                    self.fetch.outdate();
+                }
+                return;
+            }
             _ => return,
         };
         if self.ports.contains(&port) {
@@ -69,8 +86,8 @@ impl Associations {
         is_due.then(|| Pull(self.ports.iter().copied().collect()))
     }
 
-    pub(super) fn finish(&mut self, pulled: Option<Vec<LocalIpAssociation>>, now: Instant) {
-        let Some(mut pulled) = pulled else {
+    pub(super) fn finish(&mut self, pulled: Option<Pulled>, now: Instant) {
+        let Some((mut pulled, owners)) = pulled else {
             self.attempts_left = self.attempts_left.saturating_sub(1);
             return self.fetch.failed(now);
         };
@@ -80,6 +97,7 @@ impl Associations {
         let mut by_port = BTreeMap::<_, Vec<_>>::new();
         pulled.into_iter().for_each(|it| by_port.entry(it.fixed_port_id).or_default().push(it));
         self.by_port.set(by_port);
+        self.owners.set(owners);
     }
 
     pub(super) fn retry_at(&self, now: Instant) -> Option<Instant> {
@@ -92,7 +110,7 @@ impl Associations {
 }
 
 impl Rpc for Pull {
-    type Output = Vec<LocalIpAssociation>;
+    type Output = Pulled;
 
     const KIND: &'static str = "local_ip";
 
@@ -106,7 +124,17 @@ impl Rpc for Pull {
             Resource::LocalIpAssociation(it) => Some(*it),
             _ => None,
         };
-        Ok(pulled.items.into_iter().filter_map(association).collect())
+        let associations = Vec::from_iter(pulled.items.into_iter().filter_map(association));
+        if associations.is_empty() {
+            return Ok(Pulled::default());
+        }
+        let owners = BTreeSet::from_iter(associations.iter().map(|it| it.local_ip.local_port_id));
+        let owners = server.bulk_pull(&Filter::Ports(owners.into_iter().collect())).await?;
+        let owner = |resource| match resource {
+            Resource::Port(it) => Some((it.id, it.mac)),
+            _ => None,
+        };
+        Ok((associations, owners.items.into_iter().filter_map(owner).collect()))
     }
 
     async fn dry_run(

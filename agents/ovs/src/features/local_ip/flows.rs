@@ -2,30 +2,35 @@
 //!
 //! ```text
 //! client ─► 0 ─► 30 ─► 31 destination := the server's ─► 32 learn ─► 58 meters ─► filters ─► server
-//! server ─► 0 ─► 30 look up in 33 ─► 58 meters ─► filters ─► source := the local IP ─► client
+//! server ─► 0 ─► 30 look up in 33 ─► 58 meters ─► filters ─► 34 source := the local IP ─► client
 //! ```
 //!
 //! A request is translated before the filters and a reply after them, so that security groups judge
-//! one connection between the two ports' own addresses. With conntrack, tables 32 and 33 are unused,
+//! one connection between the two ports' own addresses. With conntrack, tables 32 to 34 are unused,
 //! and a reply is translated at once: only iptables filters such a segment, outside the switch.
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use agent_pipeline::firewall::before_delivery;
-use agent_pipeline::tables::{COOKIE, int};
+use agent_pipeline::firewall::{before_delivery, with_connection};
+use agent_pipeline::tables::{COOKIE, REG_VLAN, int};
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{
-    Action, Cookie, Ct, Field, Flow, Learn, Match, Nat, NatSide, OfPort, Subfield, TableId,
-    eth_type, ip_proto,
+    Action, Cookie, Ct, CtState, Field, Flow, Learn, Match, Nat, NatSide, OfPort, Subfield,
+    TableId, eth_type, ip_proto,
 };
 
+use super::fragments::Aliases;
 use crate::features::arp;
 
 /// Records a client's request, so that the reply can be translated back.
 const LEARN: TableId = TableId(32);
 /// Holds only what the switch learns.
 const REPLIES: TableId = TableId(33);
-pub(super) const TABLES: &[TableId] = &[LEARN, REPLIES];
+/// Gives a reply the source that its client expects.
+const RESTORE: TableId = TableId(34);
+/// Takes a request back from the tracker.
+const TRACKED: TableId = TableId(35);
+pub(super) const TABLES: &[TableId] = &[LEARN, REPLIES, RESTORE, TRACKED];
 
 /// The address that the client sent to.
 const ASKED: Field = Field::reg(3);
@@ -33,6 +38,14 @@ const ASKED: Field = Field::reg(3);
 const SEGMENT: Subfield = Subfield::new(Field::reg(4), 0, 12);
 /// Whether the request was translated, and so its reply is still to be.
 const IS_TRANSLATED: Subfield = Subfield::new(Field::reg(4), 12, 1);
+/// Whether a reply was known only by its addresses, so that those two are of the client's last request.
+const IS_GUESS: Subfield = Subfield::new(Field::reg(4), 13, 1);
+/// Whether this is a request that has been translated.
+const IS_REQUEST: Subfield = Subfield::new(Field::reg(4), 14, 1);
+
+/// [`ASKED`] and [`IS_TRANSLATED`], in the label of the firewall's record of a connection.
+const LABEL_ASKED: Subfield = Subfield::new(Field::CT_LABEL, 0, 32);
+const LABEL_TRANSLATED: Subfield = Subfield::new(Field::CT_LABEL, 32, 1);
 
 /// How many flows the switch may learn for one client.
 const LEARNED_PER_CLIENT: u32 = 8192;
@@ -44,7 +57,10 @@ const IDLE_SECONDS: u16 = 30;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mode {
     Conntrack,
-    Static,
+    /// By learned flows. The userspace datapath needs [`Aliases`] for fragments.
+    Static {
+        is_userspace: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +74,8 @@ pub(super) struct Endpoint {
 pub(super) struct Service {
     pub(super) address: Ipv4Addr,
     pub(super) server: Endpoint,
+    /// The MAC address that guests are given for it.
+    pub(super) mac: MacAddr,
     /// The address to translate to, unless the server has the local IP itself.
     pub(super) fixed_ip: Option<Ipv4Addr>,
     /// The guests that go on reaching the address's real owner.
@@ -70,7 +88,8 @@ pub(super) fn segment(
     guests: &[Endpoint],
     services: &[Service],
 ) -> Vec<Flow> {
-    let mut flows = Vec::new();
+    // What the tracker has not translated can reach no server.
+    let mut flows = vec![Flow::new(TRACKED, 0, Match::new(), [])];
     for &guest in guests {
         // Anti-spoofing, where a port has it, comes first and leads to the same table.
         let sent = Match::new().in_port(guest.ofport).untagged();
@@ -81,9 +100,13 @@ pub(super) fn segment(
     for service in services {
         flows.extend(requests(vlan, mode, service));
         flows.extend(replies(vlan, mode, service));
+        if mode == (Mode::Static { is_userspace: true }) {
+            flows.extend(fragments(vlan, service).into_iter().flatten());
+        }
     }
-    if mode == Mode::Static {
+    if mode != Mode::Conntrack {
         flows.extend(guests.iter().flat_map(|&guest| learning(guest)));
+        flows.extend(labels(vlan, guests));
         flows.extend(restoration());
     }
     flows
@@ -91,40 +114,28 @@ pub(super) fn segment(
 
 fn requests(vlan: LocalVlan, mode: Mode, service: &Service) -> Vec<Flow> {
     let Service { address, server, fixed_ip, .. } = *service;
-    let on_segment = || Match::new().bits(SEGMENT, vlan).bits(IS_TRANSLATED, 0);
-    let to = |address: Ipv4Addr| on_segment().ip_dst(IpAddr::from(address).into());
+    let to = |address| sent_to(vlan, address);
     let (ask, onward) =
-        (|| arp::request(on_segment(), address), Action::GotoTable(int::PACKET_RATE));
-    let learn = |asked, is_translated: u8| {
-        [
-            Action::set(ASKED, asked),
-            Action::load(IS_TRANSLATED, is_translated),
-            Action::resubmit(LEARN),
-        ]
-    };
+        (|| arp::request(on_segment(vlan), address), Action::GotoTable(int::PACKET_RATE));
 
-    let mut flows = vec![Flow::new(int::LOCAL_IP, 10, ask(), arp::reply(server.mac))];
+    let mut flows = vec![Flow::new(int::LOCAL_IP, 10, ask(), arp::reply(service.mac))];
     for &port in &service.exempt {
         let pass =
-            |matches: Match| Flow::new(int::LOCAL_IP, 11, matches.in_port(port), [onward.clone()]);
+            |matches: Match| Flow::new(int::LOCAL_IP, 12, matches.in_port(port), [onward.clone()]);
         flows.extend([pass(ask()), pass(to(address))]);
     }
-    // The client may well have the real owner's MAC address, so nothing depends on its ARP cache.
+    // Nothing depends on the MAC address that the client has sent to.
     let mut redirect = vec![Action::set(Field::ETH_DST, server.mac)];
     match (fixed_ip, mode) {
         (None, _) => redirect.push(onward),
         (Some(fixed_ip), Mode::Conntrack) => {
-            redirect.push(
-                tracker(vlan).commit().nat(Nat::to(NatSide::Destination, fixed_ip.into())).into(),
-            );
+            redirect.extend([Action::set(ASKED, address), track_to(vlan, fixed_ip)]);
+            flows.extend(inherited(vlan, service, fixed_ip));
         }
-        (Some(fixed_ip), Mode::Static) => {
-            redirect.push(Action::set(Field::IPV4_DST, fixed_ip));
-            redirect.extend(learn(address, 1));
-            redirect.extend([Action::load(IS_TRANSLATED, 0), onward.clone()]);
-            // Without ports, a reply is known only by its addresses. So it comes from whichever of
-            // the server's two the client last sent to.
-            let direct = learn(fixed_ip, 0).into_iter().chain([onward]);
+        (Some(fixed_ip), Mode::Static { .. }) => {
+            redirect.extend(translate(address, fixed_ip));
+            // A request to the server's own address corrects the guess at replies that show no ports.
+            let direct = learn(fixed_ip, false).into_iter().chain([onward]);
             flows.push(Flow::new(int::LOCAL_IP, 9, to(fixed_ip).eth_dst(server.mac), direct));
         }
     }
@@ -132,14 +143,80 @@ fn requests(vlan: LocalVlan, mode: Mode, service: &Service) -> Vec<Flow> {
     flows
 }
 
+/// Carries on the connections that were led to an earlier server, which would otherwise go to its
+/// address for as long as their clients kept sending. The tracker translates them once more.
+fn inherited(vlan: LocalVlan, service: &Service, fixed_ip: Ipv4Addr) -> [Flow; 4] {
+    let Service { address, server, .. } = *service;
+    let with_state = |state| {
+        on_segment(vlan).eth_type(eth_type::IPV4).ct_state(CtState::TRACKED | state, CtState::NONE)
+    };
+    let request = with_state(CtState::DNAT).with(ASKED, address);
+    let reply = || with_state(CtState::SNAT).in_port(server.ofport);
+    let onward = || [Action::GotoTable(int::PACKET_RATE)];
+    [
+        Flow::new(TRACKED, 2, sent_to(vlan, fixed_ip).with(ASKED, address), onward()),
+        Flow::new(TRACKED, 1, request, [Action::CtClear, track_to(vlan, fixed_ip)]),
+        Flow::new(int::LOCAL_IP, 14, reply().ip_src(IpAddr::from(address).into()), onward()),
+        Flow::new(int::LOCAL_IP, 13, reply(), [Action::CtClear, track_back(vlan)]),
+    ]
+}
+
+/// Sends a request for `address` on to `fixed_ip`.
+fn translate(address: Ipv4Addr, fixed_ip: Ipv4Addr) -> impl Iterator<Item = Action> {
+    let onward = [
+        Action::load(IS_TRANSLATED, 0),
+        Action::load(IS_GUESS, 0),
+        Action::load(IS_REQUEST, 1),
+        Action::GotoTable(int::PACKET_RATE),
+    ];
+    [Action::set(Field::IPV4_DST, fixed_ip)].into_iter().chain(learn(address, true)).chain(onward)
+}
+
+fn learn(asked: Ipv4Addr, is_translated: bool) -> [Action; 3] {
+    [
+        Action::set(ASKED, asked),
+        Action::load(IS_TRANSLATED, u8::from(is_translated)),
+        Action::resubmit(LEARN),
+    ]
+}
+
+/// Has the tracker translate the fragments of a UDP datagram, between the service's [`Aliases`].
+fn fragments(vlan: LocalVlan, service: &Service) -> Option<[Flow; 3]> {
+    let Service { address, server, .. } = *service;
+    let fixed_ip = service.fixed_ip?;
+    let aliases = Aliases::of(address, fixed_ip);
+    let fragment = |base: Match| base.ip_proto(ip_proto::UDP).masked(Field::IP_FRAG, 1, 1);
+    let to_alias = tracker(vlan).commit().nat(Nat::to(NatSide::Source, aliases.local.into()));
+    let request = [
+        Action::set(Field::ETH_DST, server.mac),
+        Action::set(ASKED, address),
+        Action::set(Field::IPV4_DST, aliases.local),
+        track_to(vlan, aliases.fixed),
+    ];
+    let translated = sent_to(vlan, aliases.fixed).with(ASKED, address);
+    // The firewall must not take this record's state for that of its own.
+    let resume = [Action::CtClear].into_iter().chain(translate(address, fixed_ip));
+    let reply = Match::new().bits(SEGMENT, vlan).with(ASKED, address);
+    let restore = [
+        Action::set(Field::IPV4_SRC, aliases.fixed),
+        to_alias.into(),
+        Action::set(Field::IPV4_SRC, address),
+    ];
+    Some([
+        Flow::new(int::LOCAL_IP, 11, fragment(sent_to(vlan, address)), request),
+        Flow::new(TRACKED, 1, translated, resume),
+        Flow::new(RESTORE, 2, fragment(reply.ip_src(IpAddr::from(fixed_ip).into())), restore),
+    ])
+}
+
 fn replies(vlan: LocalVlan, mode: Mode, service: &Service) -> Option<Flow> {
     let sent = from(service.server).ip_src(IpAddr::from(service.fixed_ip?).into());
     let look_up = match mode {
-        Mode::Conntrack => tracker(vlan).table(int::LOCAL_IP).nat(Nat::default()).into(),
-        Mode::Static => Action::resubmit(REPLIES),
+        Mode::Conntrack => track_back(vlan),
+        Mode::Static { .. } => Action::resubmit(REPLIES),
     };
     // The server may be another local IP's client.
-    let onward = (mode == Mode::Static).then_some(Action::GotoTable(int::LOCAL_IP));
+    let onward = (mode != Mode::Conntrack).then_some(Action::GotoTable(int::LOCAL_IP));
     let actions = [Action::load(SEGMENT, vlan), look_up].into_iter().chain(onward);
     Some(Flow::new(int::LOCAL_EGRESS, 11, sent, actions))
 }
@@ -172,9 +249,10 @@ fn learning(client: Endpoint) -> Vec<Flow> {
     tcp.fin_idle_timeout = CLOSED_IDLE_SECONDS;
     let udp = by_ports(ip_proto::UDP, Field::UDP_SRC, Field::UDP_DST, IDLE_SECONDS);
     // The switch sees no ports in a fragment, even the first.
-    let fragments = template(3, IDLE_SECONDS).match_value(Field::IP_PROTO, ip_proto::UDP);
+    let guess = |priority| template(priority, IDLE_SECONDS).load_value(IS_GUESS, 1);
+    let fragments = guess(3).match_value(Field::IP_PROTO, ip_proto::UDP);
     let fragments = fragments.match_value(Field::UDP_SRC, 0).match_value(Field::UDP_DST, 0);
-    let other = template(1, IDLE_SECONDS).match_field(Field::IP_PROTO, Field::IP_PROTO);
+    let other = guess(1).match_field(Field::IP_PROTO, Field::IP_PROTO);
 
     let ip = || Match::new().in_port(client.ofport).eth_type(eth_type::IPV4);
     let translated = |protocol: u8| ip().ip_proto(protocol).bits(IS_TRANSLATED, 1);
@@ -187,13 +265,55 @@ fn learning(client: Endpoint) -> Vec<Flow> {
     ]
 }
 
+/// Labels the firewall's record of a translated connection, for the replies that learned flows cannot
+/// place: those that show no ports, and those that come by way of a router.
+fn labels(vlan: LocalVlan, guests: &[Endpoint]) -> Vec<Flow> {
+    let ip = || Match::new().eth_type(eth_type::IPV4);
+    // An ICMP error has the label of the connection that it is about.
+    let others = CtState::RELATED | CtState::INVALID;
+    let request = || ip().ct_state(CtState::TRACKED, CtState::REPLY | others);
+    let reply = || ip().ct_state(CtState::TRACKED | CtState::REPLY, others);
+    let write = [Action::copy(ASKED, LABEL_ASKED), Action::load(LABEL_TRANSLATED, 1)];
+    let write = Ct::new().zone(Subfield::new(REG_VLAN, 0, 16)).commit().exec(write);
+    let read = |unmark| {
+        [unmark, Action::copy(LABEL_ASKED, ASKED), Action::copy(LABEL_TRANSLATED, IS_TRANSLATED)]
+    };
+
+    let unlabelled = request().bits(IS_REQUEST, 1).bits(LABEL_TRANSLATED, 0);
+    let (known, own) = (Action::load(IS_GUESS, 0), Action::load(IS_TRANSLATED, 0));
+    let mut flows = vec![
+        with_connection(unlabelled, [Action::load(IS_REQUEST, 0)], [write.into()]),
+        with_connection(reply().bits(IS_GUESS, 1), read(known.clone()), []),
+        with_connection(request().bits(IS_GUESS, 1), [known, own], []),
+    ];
+    flows.extend(guests.iter().map(|guest| {
+        let routed = reply().bits(SEGMENT, 0).with(REG_VLAN, vlan).eth_dst(guest.mac);
+        with_connection(routed.bits(LABEL_TRANSLATED, 1), read(Action::load(SEGMENT, vlan)), [])
+    }));
+    flows
+}
+
 /// Gives a reply the source that its client expects, once no filter in the switch is left to see it.
-fn restoration() -> [Flow; 2] {
-    let reply = || Match::new().eth_type(eth_type::IPV4).bits(IS_TRANSLATED, 1);
-    let (done, restore) = (Action::load(IS_TRANSLATED, 0), Action::copy(ASKED, Field::IPV4_SRC));
+fn restoration() -> [Flow; 3] {
+    let ip = || Match::new().eth_type(eth_type::IPV4);
+    let reply = || ip().bits(IS_TRANSLATED, 1);
+    let (done, restore) = (Action::load(IS_TRANSLATED, 0), Action::resubmit(RESTORE));
     // This lies below the firewall's flows, and above those that switch without it.
     let unfiltered = [done.clone(), restore.clone(), Action::resubmit(int::DISPATCH)];
-    [before_delivery(reply(), done, [restore]), Flow::new(int::DISPATCH, 20, reply(), unfiltered)]
+    [
+        before_delivery(reply(), done, [restore]),
+        Flow::new(int::DISPATCH, 20, reply(), unfiltered),
+        Flow::new(RESTORE, 1, ip(), [Action::copy(ASKED, Field::IPV4_SRC)]),
+    ]
+}
+
+/// What a segment's guests send, but for replies that are to be translated.
+fn on_segment(vlan: LocalVlan) -> Match {
+    Match::new().bits(SEGMENT, vlan).bits(IS_TRANSLATED, 0)
+}
+
+fn sent_to(vlan: LocalVlan, address: Ipv4Addr) -> Match {
+    on_segment(vlan).ip_dst(IpAddr::from(address).into())
 }
 
 fn from(port: Endpoint) -> Match {
@@ -202,5 +322,13 @@ fn from(port: Endpoint) -> Match {
 
 /// The zone is the one that Neutron's agent uses, so connections last through a swap.
 fn tracker(vlan: LocalVlan) -> Ct {
-    Ct::new().zone(vlan.get()).table(int::PACKET_RATE)
+    Ct::new().zone(vlan.get())
+}
+
+fn track_to(vlan: LocalVlan, server: Ipv4Addr) -> Action {
+    tracker(vlan).commit().nat(Nat::to(NatSide::Destination, server.into())).table(TRACKED).into()
+}
+
+fn track_back(vlan: LocalVlan) -> Action {
+    tracker(vlan).nat(Nat::default()).table(int::LOCAL_IP).into()
 }

@@ -3,6 +3,7 @@
 
 mod associations;
 mod flows;
+mod fragments;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -77,7 +78,8 @@ impl Feature for LocalIps {
         let guests: Vec<_> = ports.iter().filter(|port| is_guest(port)).map(endpoint).collect();
         // The firewall's flows use the same zone, and would take a translated reply for another's.
         let is_static = self.static_nat || ports.iter().any(|port| may_be_tracked(view, port));
-        let mode = if is_static { Mode::Static } else { Mode::Conntrack };
+        let is_userspace = view.layout().datapath_type == "netdev";
+        let mode = if is_static { Mode::Static { is_userspace } } else { Mode::Conntrack };
         Ok(Plan::of(flows::segment(vlan, mode, &guests, &services)))
     }
 
@@ -172,9 +174,12 @@ impl LocalIps {
             };
             let exempt = ports.iter().filter(|port| is_guest(port)).filter(is_exempt);
             let translates = association.local_ip.ip_mode != "passthrough" && fixed_ip != address;
+            // With the real owner's MAC address, a guest reaches it as soon as the server has gone.
+            let owner = self.associations.owner(&association.local_ip);
             Some(Service {
                 address,
                 server: endpoint(server),
+                mac: owner.filter(|_| !is_foreign(server, association)).unwrap_or(server.mac),
                 fixed_ip: translates.then_some(fixed_ip),
                 exempt: exempt.map(|port| port.ofport).collect(),
             })
