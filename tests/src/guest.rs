@@ -183,6 +183,26 @@ impl Guest {
     pub fn lease(&self) -> Lease {
         crate::eventually(&format!("a lease for {}", self.mac), || self.try_lease())
     }
+
+    /// Gets a lease, and takes its address and routes from that alone, as udhcpc's script would.
+    #[track_caller]
+    pub fn configure_by_dhcp(&self) -> Lease {
+        let lease = self.lease();
+        let mut script = format!("ip address replace {}/{} dev eth0", lease["ip"], lease["mask"]);
+        for route in Vec::from_iter(lease["staticroutes"].split(' ')).chunks(2) {
+            script += &format!("\nip route replace {} via {} dev eth0", route[0], route[1]);
+        }
+        self.sh(&script);
+        lease
+    }
+
+    /// The body that curl fetches within a second, [`stretched`], unless the server refuses.
+    pub fn curl(&self, arguments: &str) -> Option<String> {
+        let seconds = stretched(Duration::from_secs(1)).as_secs();
+        let command = format!("curl --noproxy '*' -gfsS --max-time {seconds} {arguments}");
+        let output = self.output(&command);
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+    }
 }
 
 impl Deref for Guest {

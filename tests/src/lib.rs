@@ -5,10 +5,12 @@
 
 mod cloud;
 mod datapath;
+pub mod dhcp;
 mod flow_watch;
 mod guest;
 mod ini;
 mod machine;
+mod metadata;
 mod namespace;
 mod node;
 mod offload;
@@ -29,6 +31,7 @@ pub use flow_watch::{FlowWatch, is_learned};
 pub use guest::{Guest, Lease};
 pub use ini::Ini;
 pub use machine::{is_emulated, run_on_kernel};
+pub use metadata::MetadataService;
 pub use namespace::{Netns, Shell, quote};
 pub use nix::sys::signal::Signal;
 pub use node::{Node, inside_node};

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use dhcp_driver::{DhcpDriver, Outcome, Settings};
 use futures_util::future::try_join_all;
+use neutron_lab::dhcp::Client4;
 use neutron_lab::{Node, eventually, quote};
 
-use crate::client::Client4;
 use crate::fixture::{
     Host, add_port, as_is, double, network, on_host, on_host_with_double, remove_port,
 };

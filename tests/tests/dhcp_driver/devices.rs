@@ -1,10 +1,11 @@
 //! The namespace, its devices and its routes.
 
 use dhcp_driver::{Ipv6Mode, Outcome, Segment, Server, Settings};
+use neutron_lab::dhcp::{ACK, Client4, REQUEST, v4};
 use neutron_lab::{Node, PATIENCE, eventually};
 use neutron_types::{SegmentId, SegmentationId};
 
-use crate::client::{ACK, Client4, REQUEST, resolve, v4};
+use crate::client::resolve;
 use crate::fixture::{add_port, add_subnet, as_is, on_host, remove_port, tap};
 
 #[test]

@@ -135,7 +135,7 @@ pub(crate) fn add_subnet<'a>(
 }
 
 pub(crate) fn mac(port: u8) -> MacAddr {
-    MacAddr::new([0xfa, 0x16, 0x3e, 0, 0, port])
+    neutron_lab::dhcp::mac(port).parse().unwrap()
 }
 
 /// Adds port `number`, or replaces it.

@@ -5,10 +5,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use dhcp_driver::{FixedIp, Ipv6Mode, Outcome, Subnet};
+use neutron_lab::dhcp::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
 use neutron_lab::{Guest, PATIENCE, eventually};
 use neutron_types::SubnetId;
 
-use crate::client::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
 use crate::fixture::{
     Host, SERVER, add_port, add_subnet, as_is, mac, on_host, remove_port, with_kill_scripts,
 };

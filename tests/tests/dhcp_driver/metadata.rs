@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use dhcp_driver::{
     DhcpDriver, Error, IpVersion, Ipv6Mode, Network, Outcome, RateLimit, Segment, Server, Settings,
 };
+use neutron_lab::dhcp::Client4;
 use neutron_lab::{Guest, Node, eventually};
 use neutron_types::{SegmentId, SegmentationId};
 
-use crate::client::{Client4, connect, resolve};
+use crate::client::{connect, resolve};
 use crate::fixture::{Host, add_port, add_subnet, network, on_host, remove_port, tap};
 
 const IPV4: &str = "169.254.169.254:80";

@@ -5,9 +5,9 @@ use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use dhcp_driver::{Outcome, Settings};
+use neutron_lab::dhcp::Client4;
 use neutron_lab::{Node, Signal, Switch, eventually};
 
-use crate::client::Client4;
 use crate::fixture::{
     Agent, add_port, add_subnet, as_is, double, network, on_host, on_host_with_double,
 };

@@ -6,10 +6,11 @@ use std::num::NonZeroU32;
 use dhcp_driver::{
     DhcpDriver, DnsAssignment, ExtraOption, HostRoute, IpVersion, Ipv6Mode, Outcome,
 };
+use neutron_lab::dhcp::{Client4, Client6, checksum, granted, v4};
 use neutron_lab::wire::contains;
 use neutron_lab::{PATIENCE, eventually};
 
-use crate::client::{Client4, Client6, checksum, connect, granted, resolve, resolve_over, v4};
+use crate::client::{connect, resolve, resolve_over};
 use crate::fixture::{SERVER, add_port, add_subnet, as_is, on_host, option, remove_port};
 
 #[test]
@@ -213,7 +214,9 @@ fn replies_have_finished_checksums_despite_offload() {
             let ipv4 = checksum(&[&frame[26..34], &[0, 17], &frame[38..40], &frame[34..]].concat());
             let frame = eventually("a DHCPv6 reply", || {
                 client6.provoke();
-                wire.receive(crate::client::SILENCE, |it| it.get(54..58) == Some(&[2, 35, 2, 34]))
+                wire.receive(neutron_lab::dhcp::SILENCE, |it| {
+                    it.get(54..58) == Some(&[2, 35, 2, 34])
+                })
             });
             let ipv6 = checksum(&[&frame[22..54], &[0, 17], &frame[58..60], &frame[54..]].concat());
             (ipv4 == 0, ipv6 == 0)

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use dhcp_driver::{DhcpDriver, Outcome, Settings};
 use futures_util::future::try_join_all;
+use neutron_lab::dhcp::Client4;
 use neutron_lab::{Node, eventually, throughout};
 
-use crate::client::{Client4, connect, resolve_over};
+use crate::client::{connect, resolve_over};
 use crate::fixture::{Host, add_port, add_subnet, as_is, on_host, option, with_kill_scripts};
 
 fn with_proxy(settings: &mut Settings, _: &Node) {

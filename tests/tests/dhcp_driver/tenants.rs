@@ -1,9 +1,10 @@
 //! One port's text against another port's answers, as the real dnsmasq reads it.
 
 use dhcp_driver::{DnsAssignment, Settings};
+use neutron_lab::dhcp::{Client4, DISCOVER};
 use neutron_lab::{Node, PATIENCE, eventually};
 
-use crate::client::{Client4, DISCOVER, resolve};
+use crate::client::resolve;
 use crate::fixture::{SERVER, add_port, on_host, option};
 
 /// CVE-2021-40085.

@@ -7,22 +7,24 @@ use std::time::Duration;
 use neutron_lab::{Agent, Cloud, Host, Ini, Network, Signal, Vm, eventually, id, stretched};
 use serde_json::{Value, json};
 
-use crate::{AGENT, CIDR, options, restart_changes_no_flow};
+use crate::{AGENT, CIDR, metric, options, restart_changes_no_flow};
 
 const PORT: u16 = 7000;
+/// A payload that just fits the guests' MTU, while its answer does not.
+const FULL: usize = 1372;
+const FRAGMENTED: usize = 4000;
 
-/// Has a guest answer each datagram with its port's id, padded to the datagram's size, and each
-/// connection with that id.
-fn serve(vm: &Vm) {
+/// Has a guest answer each datagram with its port's id and that datagram, and each connection with
+/// that id.
+pub(crate) fn serve(vm: &Vm) {
     let any = ("0.0.0.0", PORT);
     let (udp, tcp) =
         vm.netns().enter(|| (UdpSocket::bind(any).unwrap(), TcpListener::bind(any).unwrap()));
     let [name, same] = [(); 2].map(|()| vm.id().to_owned());
     std::thread::spawn(move || {
-        while let Ok((size, peer)) = udp.recv_from(&mut [0; 4096]) {
-            // The userspace datapath takes two bytes of a later fragment for a checksum to adjust,
-            // unless they are zero.
-            let _ = udp.send_to(format!("{name:\0<size$}").as_bytes(), peer);
+        let mut buffer = [0; 2 * FRAGMENTED];
+        while let Ok((size, peer)) = udp.recv_from(&mut buffer) {
+            let _ = udp.send_to(&[name.as_bytes(), &buffer[..size]].concat(), peer);
         }
     });
     std::thread::spawn(move || {
@@ -34,14 +36,32 @@ fn patience() -> Duration {
     stretched(Duration::from_millis(500))
 }
 
-/// Who answers a datagram. A connected socket takes a reply only from the address that it sent to.
-fn by_udp(client: &Vm, address: IpAddr, size: usize) -> Option<String> {
+/// A connected socket takes a reply only from the address that it sent to.
+fn socket(client: &Vm, address: IpAddr) -> UdpSocket {
     let socket = client.netns().enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     socket.connect((address, PORT)).unwrap();
     socket.set_read_timeout(Some(patience())).unwrap();
-    let mut reply = vec![0; size.max(36)];
-    socket.send(&vec![0; size]).and_then(|_| socket.recv(&mut reply)).ok()?;
-    Some(String::from_utf8(reply).ok()?.trim_matches('\0').into())
+    socket
+}
+
+/// It has no zero byte, which a datapath might take for a missing checksum and spare.
+fn payload(size: usize) -> Vec<u8> {
+    (1..=u8::MAX).cycle().take(size).collect()
+}
+
+/// Who has sent the whole payload back.
+fn answerer(socket: &UdpSocket, size: usize) -> Option<String> {
+    let mut reply = [0; 2 * FRAGMENTED];
+    let length = socket.recv(&mut reply).ok()?;
+    String::from_utf8(reply[..length].strip_suffix(&payload(size)[..])?.into()).ok()
+}
+
+fn exchange(socket: &UdpSocket, size: usize) -> Option<String> {
+    socket.send(&payload(size)).ok().and_then(|_| answerer(socket, size))
+}
+
+fn by_udp(client: &Vm, address: IpAddr, size: usize) -> Option<String> {
+    exchange(&socket(client, address), size)
 }
 
 fn by_tcp(client: &Vm, address: IpAddr) -> Option<String> {
@@ -52,24 +72,27 @@ fn by_tcp(client: &Vm, address: IpAddr) -> Option<String> {
 }
 
 #[track_caller]
-fn wait_answer(client: &Vm, address: IpAddr, server: &Vm) {
+pub(crate) fn wait_answer(client: &Vm, address: IpAddr, server: &Vm) {
     let is_server = |answer: Option<String>| answer.as_deref() == Some(server.id());
-    eventually(&format!("{} to answer UDP for {address}", server.ip()), || {
-        is_server(by_udp(client, address, 1))
-    });
+    for size in [1, FULL, FRAGMENTED] {
+        eventually(&format!("{} to answer {size} bytes for {address}", server.ip()), || {
+            is_server(by_udp(client, address, size))
+        });
+    }
     eventually(&format!("{} to answer TCP for {address}", server.ip()), || {
         is_server(by_tcp(client, address))
     });
 }
 
 /// Returns the association's path.
-fn associate(cloud: &Cloud, local_ip: &Value, server: &Vm) -> String {
+pub(crate) fn associate(cloud: &Cloud, local_ip: &Value, server: &Vm) -> String {
     let path = format!("local_ips/{}/port_associations", id(local_ip));
-    cloud.request("POST", &path, Some(json!({"port_association": {"fixed_port_id": server.id()}})));
+    let association = json!({"fixed_port_id": server.id(), "fixed_ip": server.ip()});
+    cloud.request("POST", &path, Some(json!({"port_association": association})));
     format!("{path}/{}", server.id())
 }
 
-fn create(cloud: &Cloud, mut fields: Value) -> Value {
+pub(crate) fn create(cloud: &Cloud, mut fields: Value) -> Value {
     fields["project_id"] = cloud.project_id().into();
     cloud.request("POST", "local_ips", Some(json!({"local_ip": fields})))
 }
@@ -96,28 +119,26 @@ fn follows_its_association(options: &Ini, is_static: bool) {
     let association = associate(&cloud, local_ip, server);
     wait_answer(client, address, server);
     client.sh("ip neighbour flush all");
-    eventually("fragments to cross", || {
-        by_udp(client, address, 3000).as_deref() == Some(server.id())
-    });
     for target in [address, server.ip()] {
         let ping = format!("ping -c1 -W1 {target} | grep 'from {target}:'");
         eventually(&format!("{target} to answer a ping"), || client.succeeds(&ping));
     }
     wait_answer(client, server.ip(), server);
     wait_answer(server, address, owner);
-    assert_eq!(!host.flows("br-int", "table=33").is_empty(), is_static);
+    let learned = host.flows("br-int", "table=33");
+    assert_eq!(!learned.is_empty(), is_static);
+    assert!(learned.iter().all(|flow| flow.contains("/0xfff,")), "part of a VLAN in {learned:?}");
 
     restart_changes_no_flow(host, options, || wait_answer(client, address, server));
     host.restart_vswitchd(Signal::SIGKILL);
     wait_answer(client, address, server);
 
     let reaches = |answerer| {
-        // A guest would find the other MAC address by itself, but slowly.
-        eventually("the change", || {
-            client.succeeds("ip neighbour flush all")
-                && by_tcp(client, address).as_deref() == Some(Vm::id(answerer))
-        });
+        eventually("the change", || by_tcp(client, address).as_deref() == Some(Vm::id(answerer)));
     };
+    // The switch has answered the client's ARP, and the client need never ask again.
+    let neighbour = client.sh(&format!("ip neighbour show {address}"));
+    assert!(neighbour.contains(owner.mac()), "{neighbour}");
     server.unplug();
     reaches(owner);
     server.plug();
@@ -138,6 +159,92 @@ fn conntrack_translates_under_iptables() {
 fn learned_flows_translate_under_the_openflow_firewall() {
     let options = options("local_ip,qos", "openvswitch");
     follows_its_association(&options.set("agent", "enable_distributed_routing", true), true);
+}
+
+#[test]
+fn each_reply_comes_from_the_address_that_was_asked() {
+    let cloud = Cloud::attach();
+    let [host] = &cloud.ovs_hosts(&options("local_ip", "openvswitch"));
+    let (_, [client, server, owner], local_ip) = &scene(host);
+    associate(&cloud, local_ip, server);
+    wait_answer(client, owner.ip(), server);
+
+    // Both requests are sent before either reply, so the order of requests says nothing.
+    let late = server.netns().enter(|| UdpSocket::bind((server.ip(), PORT + 1))).unwrap();
+    late.set_read_timeout(Some(patience())).unwrap();
+    eventually("a fragmented reply from each address", || {
+        let sockets = [owner.ip(), server.ip()].map(|address| {
+            let socket = socket(client, address);
+            socket.connect((address, PORT + 1)).unwrap();
+            socket.send(&[1]).unwrap();
+            socket
+        });
+        let peers = [(); 2].map(|()| late.recv_from(&mut [0]).ok());
+        for (_, peer) in peers.into_iter().flatten() {
+            late.send_to(&payload(FRAGMENTED), peer).unwrap();
+        }
+        sockets.iter().all(|socket| answerer(socket, FRAGMENTED).is_some())
+    });
+    std::thread::scope(|scope| {
+        for target in [owner.ip(), server.ip()] {
+            scope.spawn(move || {
+                let pings = client.sh(&format!("ping -n -c20 -i0.01 -w60 {target}"));
+                assert_eq!(
+                    pings.matches(" from ").count(),
+                    pings.matches(&format!(" from {target}:")).count(),
+                    "{pings}"
+                );
+            });
+        }
+    });
+}
+
+fn the_next_association_takes_over_and_qos_applies(is_static: bool) {
+    let cloud = Cloud::attach();
+    let options = options("local_ip,qos", "noop").set("metrics", "listen", "127.0.0.1:9101");
+    let [host] = &cloud.ovs_hosts(&options.set("local_ip", "static_nat", is_static));
+    let network = cloud.network("vxlan", CIDR);
+    let vms = [(); 3].map(|()| host.vm(&network, json!({})));
+    cloud.boot(&vms);
+    let [client, one, other] = &vms;
+    let local_ip = create(&cloud, json!({"network_id": network.id}));
+    let address: IpAddr = local_ip["local_ip_address"].as_str().unwrap().parse().unwrap();
+    let mut servers = [one, other];
+    servers.sort_by_key(|vm| vm.id());
+    for server in servers {
+        serve(server);
+        associate(&cloud, &local_ip, server);
+    }
+    eventually("both associations", || metric(host, "local_ip_associations") == 2);
+
+    // The client keeps its socket, and so its port.
+    let socket = socket(client, address);
+    let answers = |server: &Vm| exchange(&socket, FRAGMENTED).as_deref() == Some(server.id());
+    eventually("the lowest id to answer", || answers(servers[0]));
+    servers[0].unplug();
+    eventually("the next to answer", || answers(servers[1]));
+
+    let policy = cloud.create("policy", json!({"name": "slow"}));
+    let rule = json!({"packet_rate_limit_rule": {"max_kpps": 1, "direction": "ingress"}});
+    let rules = format!("qos/policies/{}/packet_rate_limit_rules", id(&policy));
+    cloud.request("POST", &rules, Some(rule));
+    cloud.update("port", servers[1].id(), json!({"qos_policy_id": id(&policy)}));
+    eventually("the server's meter to count translated packets", || {
+        (0..50).for_each(|_| drop(exchange(&socket, 1)));
+        let counts = host.ofctl("meter-stats br-int");
+        let count = counts.split_once("packet_in_count:").and_then(|it| it.1.split(' ').next());
+        count.is_some_and(|count| count.parse::<u32>().unwrap() >= 200)
+    });
+}
+
+#[test]
+fn conntrack_hands_over_to_the_next_association() {
+    the_next_association_takes_over_and_qos_applies(false);
+}
+
+#[test]
+fn learned_flows_hand_over_to_the_next_association() {
+    the_next_association_takes_over_and_qos_applies(true);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod local_ip;
 mod metadata;
+mod routers;
 mod smartnic;
 
 use std::time::Duration;
@@ -10,6 +11,7 @@ use neutron_lab::{Agent, Host, Ini, Signal, binary, settled};
 
 const AGENT: &str = "ovs-agent";
 const CIDR: &str = "10.0.0.0/24";
+const METRICS: &str = "busybox wget -q -Y off -O- http://127.0.0.1:9101/metrics";
 
 fn options(extensions: &str, firewall: &str) -> Ini {
     Ini::new().set("agent", "extensions", extensions).set(
@@ -24,6 +26,12 @@ fn ask(host: &Host, options: &Ini, arguments: &str) -> String {
     let (program, flags) = (binary(AGENT), host.configure(Agent::Ovs, options));
     let output = host.output(&format!("{} {flags} {arguments}", program.display()));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// A gauge of an agent whose metrics are on port 9101.
+fn metric(host: &Host, name: &str) -> u64 {
+    let (text, name) = (host.sh(METRICS), format!("neutron_ovs_agent_{name} "));
+    text.lines().find_map(|line| line.strip_prefix(&name)).unwrap().parse().unwrap()
 }
 
 /// Kills the agent, does `meanwhile`, and checks that the next agent changes no flow.

@@ -2,50 +2,22 @@
 //! loopback device of their host's.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::net::{Ipv4Addr, TcpStream};
+use std::time::{Duration, Instant};
 
-use neutron_lab::{Agent, Cloud, Host, Ini, Network, PATIENCE, Signal, Vm, eventually};
+use neutron_lab::dhcp::{checksum, v4};
+use neutron_lab::wire::{ethernet, ip_bytes};
+use neutron_lab::{
+    Agent, Cloud, Host, Ini, MetadataService, Network, PATIENCE, Signal, Vm, eventually,
+};
 use serde_json::{Value, json};
 
-use crate::{AGENT, CIDR, ask, options, restart_changes_no_flow};
+use crate::{AGENT, CIDR, ask, metric, options, restart_changes_no_flow};
 
-const URL: &str = "http://169.254.169.254/latest";
+pub(crate) const URL: &str = "http://169.254.169.254/latest";
 const SECRET: &str = "not-for-guests";
 
-/// Answers each request with its own head, and keeps those.
-struct Nova(Arc<Mutex<Vec<String>>>);
-
-impl Nova {
-    fn on(host: &Host) -> Self {
-        let listener = host.netns().enter(|| TcpListener::bind("127.0.0.1:8775")).unwrap();
-        let heard = Arc::<Mutex<Vec<String>>>::default();
-        let log = heard.clone();
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let head = head(&stream);
-                log.lock().unwrap().push(head.clone());
-                let _ = write!(
-                    stream,
-                    "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{head}",
-                    head.len()
-                );
-            }
-        });
-        Self(heard)
-    }
-
-    fn has_heard(&self, text: &str) -> bool {
-        self.0.lock().unwrap().iter().any(|head| head.contains(text))
-    }
-}
-
-fn head(stream: &TcpStream) -> String {
-    let lines = BufReader::new(stream).lines().map_while(Result::ok);
-    lines.take_while(|line| !line.is_empty()).map(|line| line.to_lowercase() + "\n").collect()
-}
-
-fn with_metadata(firewall: &str) -> Ini {
+pub(crate) fn with_metadata(firewall: &str) -> Ini {
     options("qos,metadata_path", firewall).set("METADATA", "metadata_proxy_shared_secret", SECRET)
 }
 
@@ -55,15 +27,10 @@ fn guest(host: &Host, network: &Network, fields: Value) -> Vm {
     vm
 }
 
-fn get(vm: &Vm, arguments: &str) -> Option<String> {
-    let output = vm.output(&format!("curl --noproxy '*' -gfsS --max-time 1 {arguments}"));
-    output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
-}
-
 /// Checks that Nova is told that the guest is `instance`, and returns the request.
 #[track_caller]
-fn assert_is(vm: &Vm, instance: &str, arguments: &str) -> String {
-    let head = eventually(&format!("{instance} to get {arguments}"), || get(vm, arguments));
+pub(crate) fn assert_is(vm: &Vm, instance: &str, arguments: &str) -> String {
+    let head = eventually(&format!("{instance} to get {arguments}"), || vm.curl(arguments));
     let signed = vm.sh(&format!("printf {instance} | openssl dgst -sha256 -hmac {SECRET}"));
     for header in [
         format!("x-instance-id: {instance}\n"),
@@ -87,7 +54,7 @@ fn a_guest_reads_its_own_metadata_whatever_it_claims() {
     let cloud = Cloud::attach();
     let options = with_metadata("openvswitch").set("METADATA", "host_proxy_listen_port", 8080);
     let [host] = &cloud.ovs_hosts(&options);
-    let nova = Nova::on(host);
+    let nova = MetadataService::on(host);
     let [red, blue] = [(); 2].map(|()| cloud.network("vxlan", CIDR));
     cloud.subnet(&red.id, "2001:db8:1::/64", json!({}));
     let at = |ips: &[&str]| Value::from_iter(ips.iter().map(|ip| json!({"ip_address": ip})));
@@ -132,7 +99,7 @@ fn a_guest_reads_its_own_metadata_whatever_it_claims() {
         std::thread::scope(|scope| {
             for (source, url) in asks {
                 let (open, arguments) = (&open, format!("--interface {source} {url}/stolen"));
-                scope.spawn(move || assert_eq!(get(open, &arguments), None, "{arguments}"));
+                scope.spawn(move || assert_eq!(open.curl(&arguments), None, "{arguments}"));
             }
         });
     }
@@ -140,7 +107,7 @@ fn a_guest_reads_its_own_metadata_whatever_it_claims() {
     let is_answer = |frame: &[u8]| {
         frame.get(26..30) == Some(&[169, 254, 169, 254]) && frame.get(47) == Some(&0x12)
     };
-    assert_eq!(victim.receive(std::time::Duration::from_millis(100), is_answer), None);
+    assert_eq!(victim.receive(Duration::from_millis(100), is_answer), None);
 
     let state = host.state_path();
     assert_eq!(host.sh(&format!("stat -c %a {}/host_metadata_proxy.map", state.display())), "600");
@@ -154,7 +121,7 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     let cloud = Cloud::attach();
     let options = with_metadata("iptables_hybrid").set("agent", "enable_distributed_routing", true);
     let [host] = &cloud.ovs_hosts(&options);
-    let _nova = Nova::on(host);
+    MetadataService::on(host);
     let network = cloud.network("vxlan", CIDR);
     let a = guest(host, &network, json!({"device_id": "a"}));
     assert_is(&a, "a", URL);
@@ -167,17 +134,17 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     begun.write_all(b"GET /latest HTTP/1.1\r\n").unwrap();
     cloud.update("port", b.id(), json!({"device_id": "c"}));
     eventually("the new instance", || {
-        get(&b, URL).is_some_and(|it| it.contains("instance-id: c\n"))
+        b.curl(URL).is_some_and(|it| it.contains("instance-id: c\n"))
     });
     begun.write_all(b"Host: lab\r\n\r\n").unwrap();
     begun.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert!(head(&begun).starts_with("http/1.1 200"));
+    assert!(BufReader::new(&begun).lines().next().unwrap().unwrap().starts_with("HTTP/1.1 200"));
 
     // A guest that holds all the connections that it may shuts out only itself.
     let mut hoard = Vec::new();
     eventually("the limit", || {
         hoard.extend(b.netns().enter(|| [(); 40].map(|()| TcpStream::connect(service).ok())));
-        get(&b, URL).is_none()
+        b.curl(URL).is_none()
     });
     assert_is(&a, "a", URL);
     drop(hoard);
@@ -187,7 +154,7 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     eventually("the fault to show", || {
         ask(host, &options, "status").contains("its device_id is not")
     });
-    assert_eq!(get(&b, URL), None);
+    assert_eq!(b.curl(URL), None);
 
     restart_changes_no_flow(host, &options, || drop(assert_is(&a, "a", URL)));
     assert_is(&a, "a", URL);
@@ -200,6 +167,64 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     assert_is(&a, "a", URL);
     host.vsctl("del-br br-meta");
     assert_is(&a, "a", URL);
+}
+
+/// A guest's SYN to the metadata service.
+fn syn(vm: &Vm, source_port: u16) -> Vec<u8> {
+    let addresses = [ip_bytes(vm.ip()), v4("169.254.169.254")].concat();
+    let mut ip = [&[0x45, 0, 0, 40, 0, 0, 0, 0, 64, 6, 0, 0], &addresses[..]].concat();
+    let rest = [0, 80, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 2, 16, 0, 0, 0, 0, 0];
+    let mut tcp = [&source_port.to_be_bytes()[..], &rest].concat();
+    let sums = [checksum(&ip), checksum(&[&addresses[..], &[0, 6, 0, 20], &tcp].concat())];
+    ip[10..12].copy_from_slice(&sums[0].to_be_bytes());
+    tcp[16..18].copy_from_slice(&sums[1].to_be_bytes());
+    ethernet(vm.mac(), "fa:16:ee:ff:ff:ff", 0x0800, &[ip, tcp].concat())
+}
+
+#[test]
+fn a_flood_is_metered_and_delays_no_other_guest() {
+    const RATE: u64 = 2000;
+
+    let cloud = Cloud::attach();
+    let options = with_metadata("openvswitch").set("metrics", "listen", "127.0.0.1:9101");
+    let [host] = &cloud.ovs_hosts(&options);
+    MetadataService::on(host);
+    let network = cloud.network("vxlan", CIDR);
+    let [loud, quiet] =
+        ["loud", "quiet"].map(|name| guest(host, &network, json!({"device_id": name})));
+    assert_is(&loud, "loud", URL);
+    assert_is(&quiet, "quiet", URL);
+    assert_eq!(metric(host, "metadata_ports"), 2);
+    let dropped = |vm: &Vm| -> u64 {
+        let meter = 0x0a9f_0000 + host.ofport(vm.ovs_port()).unwrap();
+        let counts = host.ofctl(&format!("meter-stats br-int meter={meter}"));
+        counts.rsplit("packet_count:").next().unwrap().split(' ').next().unwrap().parse().unwrap()
+    };
+    let arrived = || -> u64 {
+        host.sh("awk '$1 == \"tap-meta:\" { print $3 }' /proc/net/dev").parse().unwrap()
+    };
+
+    let (start, before) = (Instant::now(), arrived());
+    let (wire, flood) = (loud.wire(), Vec::from_iter((1024..1124).map(|port| syn(&loud, port))));
+    std::thread::scope(|scope| {
+        let neighbour = scope.spawn(|| {
+            eventually("the meter to drop packets", || dropped(&loud) > 0);
+            // Nothing is asked twice, so nothing may be refused.
+            for _ in 0..10 {
+                let head = quiet.curl(&format!("--max-time {} {URL}", PATIENCE.as_secs()));
+                assert!(head.is_some_and(|it| it.contains("x-instance-id: quiet\n")));
+            }
+        });
+        while !neighbour.is_finished() {
+            flood.iter().for_each(|frame| wire.send(frame));
+            // This paces the flood, so that the lab's one switch thread can still forward.
+            wire.receive(Duration::from_millis(5), |_| false);
+        }
+    });
+    let (count, seconds) = (arrived() - before, start.elapsed().as_secs() + 3);
+    assert!(count <= RATE * seconds, "{count} packets in {seconds} s");
+    assert_eq!(dropped(&quiet), 0);
+    assert_is(&loud, "loud", URL);
 }
 
 #[test]
@@ -225,7 +250,7 @@ fn nova_is_reached_over_tls_only_if_its_certificate_is_trusted() {
     host.start_agent(Agent::Ovs, &trusting("nova"));
     host.wait_registered(Agent::Ovs);
     let vm = guest(host, &cloud.network("local", CIDR), json!({}));
-    eventually("an answer", || get(&vm, URL));
+    eventually("an answer", || vm.curl(URL));
 
     host.replace_agent(Signal::SIGTERM, Agent::Ovs, &trusting("client"));
     host.wait_log(AGENT, "started the metadata proxy");
@@ -239,7 +264,7 @@ fn nova_is_reached_over_tls_only_if_its_certificate_is_trusted() {
 fn either_agent_takes_over_from_the_other() {
     let cloud = Cloud::attach();
     let (host, options) = (&cloud.host(), with_metadata("openvswitch"));
-    let _nova = Nova::on(host);
+    MetadataService::on(host);
     host.add_bridge("br-meta");
     host.start_agent(Agent::UpstreamOvs, &options);
     host.wait_registered(Agent::Ovs);
@@ -252,7 +277,7 @@ fn either_agent_takes_over_from_the_other() {
         host.replace_agent(Signal::SIGTERM, agent, &options);
         host.wait_log(AGENT, if is_ours { "pass 1:" } else { "Cleaning stale br-int flows" });
         eventually("the other proxy", || {
-            get(&vm, URL).is_some_and(|it| it.contains("x-forwarded-for") == is_ours)
+            vm.curl(URL).is_some_and(|it| it.contains("x-forwarded-for") == is_ours)
         });
         assert_is(&vm, "a", URL);
         assert_eq!(provider(), first);

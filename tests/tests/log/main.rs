@@ -2,6 +2,7 @@
 
 mod limits;
 mod restarts;
+mod targets;
 mod verdicts;
 
 use std::fs;

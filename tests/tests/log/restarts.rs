@@ -61,6 +61,11 @@ fn either_agent_takes_over_the_others_logging() {
         scene.host.replace_agent(Signal::SIGTERM, agent, &scene.options);
         logs_a_drop(&scene, guests, port);
         assert!(guests[0].probe(&guests[1]).port(OPEN).udp());
+        // Upstream's agent misses what a rule with a remote group and a protocol accepts.
+        scene.allow(&scene.group, "udp", port + 100, json!({}));
+        scene.logs(&["action=ACCEPT", &port_of(&guests[1]), &to_port(port + 100)], || {
+            guests[0].probe(&guests[1]).port(port + 100).udp()
+        });
     }
     eventually("our flows to go", || scene.hooks().is_empty());
 }

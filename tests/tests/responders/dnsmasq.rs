@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use neutron_lab::dhcp::{Client6, Options6};
 use neutron_lab::{Agent, Ini, Lease, Vm, eventually};
 use serde_json::json;
 
-use crate::client::{Client6, Options6};
 use crate::fixture::{CIDR, Site};
 
 /// What udhcpc is given, as firmware and then as iPXE, and what a DHCPv6 client is.

@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use neutron_lab::{Agent, Cloud, Host, Ini, Lease, Network, Signal, Vm, binary, eventually};
-use neutron_types::MacAddr;
+use neutron_lab::dhcp::mac;
+use neutron_lab::{Agent, Cloud, Host, Ini, Network, Signal, Vm, binary, eventually};
 use serde_json::{Value, json};
 
 use crate::resolver::Resolver;
@@ -14,10 +14,6 @@ pub(crate) const GATEWAY: &str = "10.0.0.1";
 /// Where guests are answered.
 pub(crate) const NAME_SERVER: &str = "169.254.0.53";
 pub(crate) const NAME_SERVER_V6: &str = "fd00::254";
-
-pub(crate) fn mac(port: u8) -> MacAddr {
-    MacAddr::new([0xfa, 0x16, 0x3e, 0, 0, port])
-}
 
 /// A host with both extensions, and the one resolver that it forwards to.
 pub(crate) struct Site {
@@ -86,16 +82,4 @@ pub(crate) fn port_fields(n: u8, more: Value) -> Value {
     let mut fields = json!({"mac_address": mac(n), "fixed_ips": [{"ip_address": address}]});
     fields.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     fields
-}
-
-/// Gets a lease with udhcpc, and sets the guest up from that alone, as its script would.
-#[track_caller]
-pub(crate) fn configure(guest: &Vm) -> Lease {
-    let lease = guest.lease();
-    let mut script = format!("ip address replace {}/{} dev eth0", lease["ip"], lease["mask"]);
-    for route in Vec::from_iter(lease["staticroutes"].split(' ')).chunks(2) {
-        script += &format!("\nip route replace {} via {} dev eth0", route[0], route[1]);
-    }
-    guest.sh(&script);
-    lease
 }

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use hickory_proto::rr::RecordType;
+use neutron_lab::dhcp::{Client6, granted};
 use neutron_lab::wire::contains;
 use neutron_lab::{Ini, Signal, Vm, eventually, id};
 use serde_json::json;
 
-use crate::client::{Client6, granted};
-use crate::fixture::{NAME_SERVER, NAME_SERVER_V6, Site, configure};
+use crate::fixture::{NAME_SERVER, NAME_SERVER_V6, Site};
 use crate::resolver::{self, MANY, OUTSIDE, await_answer, query};
 
 /// Waits until the stock client prints this about a name, when it asks the server of its lease.
@@ -39,7 +39,7 @@ fn boot(options: &Ini) -> (Site, Vm) {
     let overheard = bystander.wire();
     guest.sh("ip link set eth0 up");
 
-    let lease = configure(&guest);
+    let lease = guest.configure_by_dhcp();
     let given = ["ip", "router", "dns", "hostname", "domain", "mtu"].map(|name| &*lease[name]);
     assert_eq!(given, ["10.0.0.5", "10.0.0.1", NAME_SERVER, "web", "cloud.test", "1450"]);
     await_nslookup(&guest, "a", "web.cloud.test", "10.0.0.5");

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use neutron_lab::dhcp::{Client4, Client6, DISCOVER, NAK, REQUEST, SILENCE, granted, v4};
 use neutron_lab::{Datapath, Ini, PATIENCE, Signal, Vm, eventually, id};
 use serde_json::json;
 
-use crate::client::{Client4, Client6, DISCOVER, NAK, REQUEST, SILENCE, granted, v4};
-use crate::fixture::{AGENT, CIDR, GATEWAY, Site, configure, port_fields};
+use crate::fixture::{AGENT, CIDR, GATEWAY, Site, port_fields};
 
 const MAGIC_COOKIE: [u8; 4] = [99, 130, 83, 99];
 
@@ -21,7 +21,7 @@ fn a_stock_client_renews_by_unicast_and_follows_a_change_of_address() {
     let [guest, router] = [5, 1].map(|n| site.guest(&network, n, json!({})));
     router.configure_addresses();
     cloud.boot([&guest, &router]);
-    configure(&guest);
+    guest.configure_by_dhcp();
     eventually("the gateway to answer", || guest.pings(GATEWAY.parse().unwrap()));
 
     let (at_router, script) =

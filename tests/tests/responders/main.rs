@@ -1,9 +1,6 @@
 //! The `dhcp` and `dns_forwarder` extensions, with stock clients and no DHCP agent.
 
-// The driver's tests use more of it.
-#[allow(dead_code)]
-#[path = "../dhcp_driver/client.rs"]
-mod client;
+mod dhclient;
 mod dnsmasq;
 mod fixture;
 mod guests;

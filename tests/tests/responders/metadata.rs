@@ -1,48 +1,40 @@
 //! All three services of a host together, in a cloud with no network node.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-
-use neutron_lab::{Host, Ini, eventually};
+use hickory_proto::rr::RecordType;
+use neutron_lab::{Ini, MetadataService, eventually};
 use serde_json::json;
 
-use crate::fixture::{Site, configure};
+use crate::fixture::{AGENT, Site};
 use crate::guests::await_nslookup;
-use crate::resolver::OUTSIDE;
-
-/// Stands in for Nova on the host's loopback device, and answers with the header that names the
-/// instance.
-fn start_nova(host: &Host) {
-    let listener = host.netns().enter(|| TcpListener::bind("127.0.0.1:8775")).unwrap();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-            let head = lines.take_while(|line| !line.is_empty()).map(|line| line.to_lowercase());
-            let body: String = head.filter(|line| line.starts_with("x-instance-id:")).collect();
-            let _ =
-                write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-        }
-    });
-}
+use crate::resolver::{OUTSIDE, query};
 
 #[test]
 fn a_guest_gets_its_lease_resolves_a_name_and_reads_its_metadata() {
     // As by default, names and metadata are at one address. The host's own switch serves both.
     let options = Ini::new()
-        .set("agent", "extensions", "dhcp,dns_forwarder,metadata_path")
+        .set("agent", "extensions", "dhcp,dns_forwarder,metadata_path,log")
         .set("dns_forwarder", "client_dns_server_ports", "169.254.169.254:53")
         .set("securitygroup", "firewall_driver", "openvswitch");
     let site = Site::start(&options);
-    start_nova(&site);
+    MetadataService::on(&site);
     let guest = site.guest(&site.network(), 5, json!({"device_id": "one", "dns_name": "web"}));
     site.cloud().boot([&guest]);
 
-    assert_eq!(configure(&guest)["ip"], "10.0.0.5");
+    assert_eq!(guest.configure_by_dhcp()["ip"], "10.0.0.5");
     await_nslookup(&guest, "a", "web.cloud.test", "10.0.0.5");
     await_nslookup(&guest, "a", "www.example.test", OUTSIDE);
-    eventually("the guest's metadata", || {
-        let output =
-            guest.output("curl --noproxy '*' -fsS --max-time 2 http://169.254.169.254/latest");
-        output.stdout == b"x-instance-id: one"
+    let head = eventually("its metadata", || guest.curl("http://169.254.169.254/latest"));
+    assert!(head.contains("x-instance-id: one\n"), "{head}");
+
+    // The log's packets reach the agent too. One that holds a query is still none for the forwarder.
+    let log = json!({"resource_type": "security_group", "project_id": site.cloud().project_id()});
+    site.cloud().request("POST", "log/logs", Some(json!({"log": log})));
+    guest.sh("ip neighbour replace 10.0.0.53 lladdr 02:00:00:00:00:53 dev eth0");
+    let socket = crate::resolver::socket(&guest, "0.0.0.0", "10.0.0.53");
+    eventually("a line in the log", || {
+        socket.send(&query("logged.example.test.", RecordType::A).to_vec().unwrap()).unwrap();
+        site.log(AGENT).contains("dst='10.0.0.53'")
     });
+    await_nslookup(&guest, "a", "later.example.test", OUTSIDE);
+    assert!(site.resolver.asked().iter().all(|name| !name.starts_with("logged")));
 }

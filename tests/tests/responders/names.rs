@@ -5,11 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hickory_proto::rr::RecordType;
+use neutron_lab::dhcp::{Client4, DISCOVER};
 use neutron_lab::{Ini, PATIENCE, eventually, id};
 use serde_json::json;
 
-use crate::client::{Client4, DISCOVER};
-use crate::fixture::{CIDR, NAME_SERVER, Site, configure, port_fields};
+use crate::fixture::{CIDR, NAME_SERVER, Site, port_fields};
 use crate::resolver::{OUTSIDE, ask, await_answer, query, socket, summary, try_ask};
 
 #[test]
@@ -27,7 +27,7 @@ fn a_guest_resolves_the_ports_of_its_own_network_and_no_others() {
     let guests = networks.each_ref().map(|network| site.guest(network, 5, json!({})));
     cloud.boot(&guests);
     assert_eq!(
-        guests.each_ref().map(|it| configure(it)["domain"].clone()),
+        guests.each_ref().map(|it| it.configure_by_dhcp()["domain"].clone()),
         ["own.test", "cloud.test"]
     );
     let [first, second] = guests.each_ref().map(|guest| socket(guest, "0.0.0.0", NAME_SERVER));
@@ -89,7 +89,7 @@ fn a_flood_holds_up_no_other_guests_answer_and_no_plug() {
     let [flooder, neighbour, newcomer] = [5, 6, 7].map(|n| site.guest(&network, n, json!({})));
     site.cloud().boot([&flooder, &neighbour]);
     let [loud, quiet] = [&flooder, &neighbour].map(|guest| {
-        configure(guest);
+        guest.configure_by_dhcp();
         socket(guest, "0.0.0.0", NAME_SERVER)
     });
     await_answer(&loud, "host-10-0-0-6.", "10.0.0.6");

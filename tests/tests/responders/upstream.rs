@@ -1,10 +1,10 @@
 //! Swapping with Neutron's own agent and its extensions.
 
+use neutron_lab::dhcp::{ACK, Client4, Client6, REQUEST, SILENCE, granted, v4};
 use neutron_lab::{Agent, Ini, PATIENCE, Signal, eventually, within};
 use serde_json::json;
 
-use crate::client::{ACK, Client4, Client6, REQUEST, SILENCE, granted, v4};
-use crate::fixture::{GATEWAY, NAME_SERVER, Site, configure};
+use crate::fixture::{GATEWAY, NAME_SERVER, Site};
 use crate::resolver::{OUTSIDE, await_answer, socket};
 
 #[test]
@@ -18,7 +18,7 @@ fn leases_and_names_outlive_a_swap_in_either_direction() {
     let guest = site.guest(&network, 5, json!({}));
     let guest6 = site.guest(&network6, 6, json!({"fixed_ips": [{"ip_address": "2001:db8:1::6"}]}));
     site.cloud().boot([&guest, &guest6]);
-    configure(&guest);
+    guest.configure_by_dhcp();
     // Upstream's extensions answer no ARP.
     guest.sh(&format!("ip neighbour replace {NAME_SERVER} lladdr 02:00:00:00:00:99 dev eth0"));
     let (client, client6) = (Client4::new(&guest, 5), Client6::new(&guest6));

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixListener;
 use std::thread;
 
-use neutron_lab::{Cloud, Host, Ini, Node, PATIENCE, Vm, eventually, id, within};
+use neutron_lab::{Cloud, Host, Ini, MetadataService, Node, PATIENCE, Vm, eventually, id, within};
 use serde_json::json;
 
 use crate::{
@@ -113,6 +113,39 @@ fn the_daemons_work_with_only_what_their_units_grant() {
     host.sh("systemctl enable ovs-cleanup; systemctl restart multi-user.target");
     assert!(!host.ports("br-int").iter().any(|port| port == a.ovs_port()));
     assert!(!host.succeeds(&format!("ip link show {}", a.ovs_port())));
+}
+
+#[test]
+fn the_hosts_metadata_proxy_works_with_only_what_the_unit_grants() {
+    let cloud = Cloud::attach();
+    let host = booted_host(&cloud, &Ini::new().set("agent", "extensions", "metadata_path"));
+    host.install_packages();
+    MetadataService::on(&host);
+    host.sh("systemctl start ovs-agent");
+    assert_confined(&host, OVS);
+    let network = cloud.network("vxlan", "10.0.0.0/24");
+    let served_guest = |name: &str| {
+        let vm = host.boot_vm(&network, json!({"device_id": name}));
+        vm.sh("ip route add 169.254.169.254 dev eth0");
+        let header = format!("x-instance-id: {name}\n");
+        eventually("metadata", || ask_metadata(&vm).is_some_and(|it| it.contains(&header)));
+        vm
+    };
+    let first = served_guest("first");
+    let proxy = host.sh("pgrep -x -u neutron haproxy");
+    assert_eq!(children(&host), proxy);
+
+    // It serves on without the agent, and the next agent tells it of a new guest.
+    host.sh("systemctl stop ovs-agent");
+    assert!(ask_metadata(&first).is_some_and(|it| it.contains("x-instance-id: first\n")));
+    host.sh("systemctl start ovs-agent");
+    served_guest("second");
+    assert_eq!(children(&host), proxy);
+
+    host.sh(&format!("kill -KILL {proxy}"));
+    eventually("another proxy", || ask_metadata(&first).is_some_and(|it| it.contains("first\n")));
+    let log = log(&host, OVS);
+    assert!(!log.contains("ERROR") && !log.contains("denied"), "{log}");
 }
 
 #[test]
