@@ -43,6 +43,7 @@ mod port;
 mod rule;
 mod segment;
 mod spoofing;
+mod wording;
 
 pub use differences::Difference;
 pub use judge::{Datagram, Frame, Payload, Transport, Verdict};
