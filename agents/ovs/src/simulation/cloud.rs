@@ -105,7 +105,7 @@ impl Cloud {
             pushes: Vec::new(),
             transit: Transit::default(),
             trunk: from_value(
-                json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": []}),
+                json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": [], "sub_ports": []}),
             )
             .unwrap(),
             logs: Some(Vec::new()),
