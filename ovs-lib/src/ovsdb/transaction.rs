@@ -189,6 +189,11 @@ impl Transaction {
         self.push(Operation::Select { table, r#where: rows.into(), columns: Some(columns.into()) })
     }
 
+    /// Reads every column of every row.
+    pub fn select_table(&mut self, table: &'static str) -> Step {
+        self.push(Operation::Select { table, r#where: Vec::new(), columns: None })
+    }
+
     /// Overwrites columns of some rows.
     pub fn update(
         &mut self,
