@@ -21,6 +21,7 @@ pub const PROGRAM: Program = Program::new(
     "neutron-dhcp-agent",
     &[AgentOptions::DECLARED, DnsmasqOptions::DECLARED, MetadataOptions::DECLARED],
 )
+.with_usual_file("dhcp_agent.ini")
 .with_unsupported(&[
     Unsupported::ignored("DEFAULT", "bulk_reload_interval", "waiting changes always merge"),
     Unsupported::ignored("DEFAULT", "dhcp_domain", "set dns_domain"),

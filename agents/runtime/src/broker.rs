@@ -15,7 +15,7 @@ crate::options! {
         DEFAULT {
             /// The brokers: `rabbit://user:password@host:port,.../vhost`. A query may follow,
             /// with options of `[oslo_messaging_rabbit]`.
-            transport_url: Secret = "rabbit://" [secret],
+            transport_url: Secret = "rabbit://" [secret_url],
             /// The exchange that the server uses.
             control_exchange: String = "neutron",
             /// The time allowed for a call. Each timeout doubles it for that method.

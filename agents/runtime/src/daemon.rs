@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, error, info, warn};
 
 use crate::display::{Causes, OneLine};
-use crate::logging::Logger;
-use crate::{Args, Config, ConfigError, Program};
+use crate::logging::{LogOptions, Logger};
+use crate::{Args, Config, ConfigError, Options, Program};
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
@@ -86,9 +86,9 @@ pub fn run<Settings, E: Into<AnyError>>(
         let logger = Logger::install(&config)?;
         info!("{} {} is starting", program.name, env!("CARGO_PKG_VERSION"));
         config.warnings().iter().for_each(|warning| warn!("{warning}"));
-        Ok((settings, logger))
+        Ok((settings, logger, config.in_force()))
     });
-    let (settings, logger) = match started {
+    let (settings, logger, in_force) = match started {
         Ok(started) => started,
         Err(error) => {
             eprintln!("{}: {error}", program.name);
@@ -99,11 +99,13 @@ pub fn run<Settings, E: Into<AnyError>>(
     // Opening files can block too.
     let reload = || {
         let (program, args, logger) = (*program, args.clone(), logger.clone());
-        tokio::task::spawn_blocking(move || {
-            match Config::load(&program, &args).and_then(|config| logger.reload(&config)) {
-                Ok(()) => info!("reloaded the logging options; other options need a restart"),
-                Err(error) => error!("keeping the old logging options: {error}"),
-            }
+        let in_force = in_force.clone();
+        let apply = move |config: Config| {
+            logger.reload(&config).map(|()| in_force.update(&config, LogOptions::DECLARED))
+        };
+        tokio::task::spawn_blocking(move || match Config::load(&program, &args).and_then(apply) {
+            Ok(()) => info!("reloaded the logging options; other options need a restart"),
+            Err(error) => error!("keeping the old logging options: {error}"),
         });
     };
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -11,6 +11,7 @@ mod display;
 mod logging;
 mod ovsdb;
 mod periodic;
+mod process;
 mod program;
 pub mod saved;
 

@@ -30,6 +30,7 @@ impl Program {
     pub const fn new(name: &'static str, options: &'static [&'static [Declaration]]) -> Self {
         Self {
             name,
+            usual_file: None,
             options,
             unsupported: &[],
             shared_options: OPTIONS,

@@ -32,15 +32,28 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
     let (ports, vlan) = (tool.json("ports")["ports"].take(), host.tag(vm.ovs_port()));
     let expected = json!({
         "id": vm.id(), "interface": vm.ovs_port(), "network": network.id, "local_vlan": vlan,
-        "state": "up", "reason": null,
+        "state": "up", "reason": null, "mac": vm.port()["mac_address"], "addresses": [vm.ip()],
+        "address_pairs": [], "port_security": true, "security_groups": vm.port()["security_groups"],
+        "device_owner": vm.port()["device_owner"], "device_id": vm.port()["device_id"],
     });
-    for (field, value) in expected.as_object().unwrap() {
-        assert_eq!(&row(&ports, vm.id())[field], value, "{field}");
-    }
+    assert_eq!(row(&ports, vm.id()), expected);
     eventually("the stranger to be dead", || {
         row(&tool.json("ports")["ports"], stranger.id())["state"] == "dead"
     });
     assert!(tool.text("ports").contains("Neutron has no such port"));
+    let (mac, group) = (&vm.port()["mac_address"], &vm.port()["security_groups"][0]);
+    for (filter, only) in [
+        (vm.ip().to_string(), vm.id()),
+        (format!("--port {mac}"), vm.id()),
+        (stranger.ovs_port().into(), stranger.id()),
+        ("--state dead,failed".into(), stranger.id()),
+        (format!("--network {} --owner compute --group {group}", &other.id[..8]), apart.id()),
+    ] {
+        let ports = tool.json(&format!("ports {filter}"))["ports"].take();
+        assert_eq!(Vec::from_iter(ports.as_array().unwrap().iter().map(|it| &it["id"])), [only]);
+    }
+    assert_eq!(tool.json("ports --owner network:")["ports"], json!([]));
+    assert_eq!(tool.run("ports 10.9.9.9").0, 1);
 
     let expected = json!({
         "id": network.id, "network_type": "vxlan", "physical_network": null,
@@ -74,7 +87,7 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
         let count = host.flows(bridge, "").into_iter().filter(|flow| !is_learned(flow));
         assert_eq!(tool.metric(&format!("flows{{bridge=\"{bridge}\"}}")), count.count() as f64);
     }
-    let of_port = tool.text(&format!("flows --port {}", &vm.id()[..8]));
+    let of_port = tool.text(&format!("flows --port {}", vm.ip()));
     assert!(of_port.contains(&format!("firewall, port {}", vm.id())));
     assert!(of_port.contains("security group") && !of_port.contains(apart.id()));
     let of_network = tool.json(&format!("flows --network {}", &other.id[..8]));

@@ -1,9 +1,11 @@
 //! The operator's subcommands, probes and metrics, for both daemons.
 
+mod bundle;
 mod check;
 mod comparisons;
 mod conntrack;
 mod explain;
+mod habits;
 mod health;
 mod listings;
 
@@ -32,6 +34,12 @@ impl<'a> Tool<'a> {
         let flags = host.configure(agent, &options);
         let command = format!("{} {flags}", binary(agent.name()).display());
         Self { host, agent, options, command }
+    }
+
+    /// The command line with no options, which has to find the daemon.
+    fn bare(host: &'a Host, agent: Agent) -> Self {
+        let command = binary(agent.name()).display().to_string();
+        Self { host, agent, options: Ini::new(), command }
     }
 
     /// Starts the daemon, and waits until it is ready.

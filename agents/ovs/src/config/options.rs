@@ -34,6 +34,7 @@ const fn count() -> usize {
 
 /// The agent's name and options, for [`agent_runtime::run`].
 pub const PROGRAM: Program = Program::new("neutron-openvswitch-agent", &[OPTIONS])
+    .with_usual_file("plugins/ml2/openvswitch_agent.ini")
     .with_unsupported(&[
         Unsupported::ignored("ovs", "enable_tunneling", "tunnel_types turns tunnels on"),
         Unsupported::ignored("agent", "prevent_arp_spoofing", "each port's port security decides"),

@@ -43,6 +43,8 @@ impl<T> Responder<T> {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request<Q> {
     Status,
+    Config,
+    Metrics,
     Query(Q),
 }
 

@@ -1,140 +1,131 @@
-//! The subcommands' side: asks, prints, and gives the exit code.
+//! The subcommands' side of the socket: finds the daemon, and asks.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::ExitCode;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Serialize;
-use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
 
-use super::call::{CLIENT_DEADLINE, Request};
-use super::{Endpoints, Findings, Reply};
-use crate::display::OneLine;
-use crate::{Args, Config, ConfigError, Daemon, Program};
+use super::call::Request;
+use super::discovery::{self, NotFound};
+use super::{Reply, socket_path};
+use crate::config::Listing;
+use crate::process::Process;
+use crate::{Args, Config, ConfigError, Program};
 
-/// As `clap` exits for a bad command line.
-const USAGE: u8 = 2;
-const NOT_RUNNING: u8 = 3;
+/// The daemon says what it runs with even while its main loop is busy.
+const LISTING_DEADLINE: Duration = Duration::from_secs(5);
 
-/// A daemon's subcommands: `status`, `check`, and its own queries, `Q`. Flatten this into its
-/// `clap` parser.
-#[derive(Debug, clap::Args)]
-pub struct Subcommands<Q: clap::Subcommand> {
-    #[command(subcommand)]
-    command: Option<Command<Q>>,
-
-    /// Print a subcommand's answer as JSON
-    #[arg(long, global = true)]
-    json: bool,
+/// Why a subcommand has no answer.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    NotFound(#[from] NotFound),
+    #[error("not running: nothing listens on {}", .0.display())]
+    NotListening(PathBuf),
+    #[error("it is running, but {} cannot be reached from here: run this in its container, or as root", .0.display())]
+    OutOfReach(PathBuf),
+    #[error("only root and the agent's user may ask on {}", .0.display())]
+    Forbidden(PathBuf),
+    #[error("no answer on {}: {cause}", .0.display(), cause = .1)]
+    Silent(PathBuf, io::Error),
+    /// The question is wrong, or cannot be answered now.
+    #[error("{0}")]
+    Refused(String),
 }
 
-#[derive(Debug, clap::Subcommand)]
-enum Command<Q: clap::Subcommand> {
-    /// Say whether the running agent is ready. Exits 0 if so, 1 if not, and 3 if it is not running
-    Status,
-    #[command(flatten)]
-    Query(Q),
-    /// Say what starting the agent would change, and change nothing. Exits 0 if it is safe to start
-    Check,
+impl Failure {
+    pub(super) fn is_not_running(&self) -> bool {
+        matches!(
+            self,
+            Self::NotListening(_) | Self::NotFound(NotFound::Absent | NotFound::Untrusted(_))
+        )
+    }
 }
 
-impl<Q: clap::Subcommand + Serialize> Subcommands<Q> {
-    /// Runs the subcommand that was given, or else the daemon, as [`run`](crate::run) does.
-    /// `check` is its dry run.
-    pub fn run<Settings, E: Into<Box<dyn std::error::Error + Send + Sync>>>(
-        self,
-        program: &Program,
-        args: &Args,
-        settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
-        main: impl AsyncFnOnce(Settings, Daemon) -> Result<(), E>,
-        check: impl AsyncFnOnce(Settings) -> Findings,
-    ) -> ExitCode {
-        match self.command {
-            // Whoever forgot the subcommand does not mean to start a second daemon.
-            None if self.json => {
-                eprintln!("{}: --json needs a subcommand, such as status", program.name);
-                ExitCode::from(USAGE)
-            }
-            None => crate::run(program, args, settings, main),
-            Some(Command::Status) => request(program, args, &Request::<Q>::Status, self.json),
-            Some(Command::Query(query)) => {
-                request(program, args, &Request::Query(query), self.json)
-            }
-            Some(Command::Check) => dry_run(program, args, self.json, settings, check),
+/// The way to one daemon.
+#[derive(Debug)]
+pub(super) struct Client {
+    socket: PathBuf,
+    /// Whether it was seen to listen, as opposed to being named by the options.
+    was_found: bool,
+    process: Option<Process>,
+}
+
+impl Client {
+    /// The daemon that the options name or, if they name none, the one that is running.
+    pub(super) fn locate(program: &Program, args: &Args) -> Result<Self, Failure> {
+        if args.names_a_daemon() {
+            return Ok(Self::at(socket_path(&Config::load_unchecked(program, args)?)?));
+        }
+        let listener = discovery::find(program)?;
+        Ok(Self { socket: listener.socket(), was_found: true, process: listener.process })
+    }
+
+    pub(super) fn at(socket: PathBuf) -> Self {
+        Self { socket, was_found: false, process: None }
+    }
+
+    /// The options that it was started with. It need not be able to answer.
+    pub(super) async fn args(&self) -> Option<Args> {
+        let peer = async || connect(&self.socket).await.ok()?.peer_cred().ok()?.pid();
+        let process = match self.process {
+            Some(process) => process,
+            None => Process(peer().await?.try_into().ok()?),
+        };
+        Args::of_process(process)
+    }
+
+    /// The settings that it runs with.
+    pub(super) async fn listing(&self) -> Result<Listing, Failure> {
+        let reply = self.ask(&Request::<()>::Config, LISTING_DEADLINE).await?;
+        serde_json::from_value(reply.json).map_err(|error| self.failure(error.into()))
+    }
+
+    pub(super) async fn ask(
+        &self,
+        request: &Request<impl Serialize>,
+        deadline: Duration,
+    ) -> Result<Reply, Failure> {
+        let late = || io::Error::new(ErrorKind::TimedOut, format!("waited {deadline:?}"));
+        let answer = tokio::time::timeout(deadline, self.exchange(request)).await;
+        let answer = answer.unwrap_or_else(|_| Err(late()));
+        answer.map_err(|error| self.failure(error))?.map_err(Failure::Refused)
+    }
+
+    async fn exchange(&self, request: &impl Serialize) -> io::Result<Result<Reply, String>> {
+        let mut stream = connect(&self.socket).await?;
+        stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
+        let mut reply = Vec::new();
+        stream.read_to_end(&mut reply).await?;
+        Ok(serde_json::from_slice(&reply)?)
+    }
+
+    fn failure(&self, error: io::Error) -> Failure {
+        let socket = self.socket.clone();
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => match self.was_found {
+                true => Failure::OutOfReach(socket),
+                false => Failure::NotListening(socket),
+            },
+            ErrorKind::PermissionDenied => Failure::Forbidden(socket),
+            _ => Failure::Silent(socket, error),
         }
     }
 }
 
-/// Nothing is logged, so not even the log file is touched.
-fn dry_run<Settings>(
-    program: &Program,
-    args: &Args,
-    json: bool,
-    settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
-    check: impl AsyncFnOnce(Settings) -> Findings,
-) -> ExitCode {
-    let run = || -> Result<Findings, Vec<String>> {
-        let (config, settings) =
-            Config::load_settings(program, args, settings).map_err(ConfigError::into_faults)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| vec![error.to_string()])?;
-        let mut findings = runtime.block_on(check(settings));
-        runtime.shutdown_background();
-        findings.warnings = config.warnings();
-        Ok(findings)
-    };
-    let findings = run().unwrap_or_else(|problems| Findings { problems, ..Findings::default() });
-    print(&findings.into_reply(), json)
-}
-
-fn request(
-    program: &Program,
-    args: &Args,
-    request: &Request<impl Serialize>,
-    json: bool,
-) -> ExitCode {
-    let fail = |code: u8, message: String| {
-        if json {
-            println!("{:#}", json!({"error": message}));
-        }
-        eprintln!("{}: {}", program.name, OneLine(&message));
-        ExitCode::from(code)
-    };
-    let socket = match Config::load(program, args).and_then(|config| Endpoints::read(&config)) {
-        Ok(endpoints) => endpoints.socket,
-        Err(error) => return fail(1, error.to_string()),
-    };
-    match exchange(&socket, request) {
-        Ok(Ok(reply)) => print(&reply, json),
-        Ok(Err(message)) => fail(1, message),
-        Err(error)
-            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
-        {
-            fail(NOT_RUNNING, format!("not running: nothing listens on {}", socket.display()))
-        }
-        Err(error) => fail(1, format!("no answer on {}: {error}", socket.display())),
+/// Connects by way of a descriptor, since a path into a container can be too long for an address.
+async fn connect(socket: &Path) -> io::Result<UnixStream> {
+    if !socket.starts_with("/proc") {
+        return UnixStream::connect(socket).await;
     }
-}
-
-pub(super) fn exchange(
-    socket: &Path,
-    request: &Request<impl Serialize>,
-) -> io::Result<Result<Reply, String>> {
-    let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(CLIENT_DEADLINE))?;
-    stream.set_write_timeout(Some(CLIENT_DEADLINE))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
-    let mut reply = Vec::new();
-    stream.read_to_end(&mut reply)?;
-    Ok(serde_json::from_slice(&reply)?)
-}
-
-fn print(reply: &Reply, json: bool) -> ExitCode {
-    // A reader such as `head` may close the pipe early, which is no failure.
-    let _ = match json {
-        true => writeln!(io::stdout(), "{:#}", reply.json),
-        false => write!(io::stdout(), "{}", reply.text),
-    };
-    ExitCode::from(u8::from(!reply.is_success))
+    let file = File::options().read(true).custom_flags(nix::libc::O_PATH).open(socket)?;
+    UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd())).await
 }

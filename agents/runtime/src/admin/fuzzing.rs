@@ -10,18 +10,23 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::{Call, LoopChannel, Metrics, Reply, Status};
+use super::socket::Records;
+use super::{Call, Exposition, LoopChannel, Metrics, Reply, Status};
 
 /// Serves one client of the probes.
 pub async fn http(client: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-    super::http::answer(client, echo::<()>(), Arc::new(Metrics::new("fuzz"))).await
+    super::http::answer(client, echo::<()>(), metrics()).await
 }
 
 /// Serves one client of the socket. The reply to a query is that query, as it was understood.
 pub async fn socket<Q: Serialize + DeserializeOwned + Send + 'static>(
     client: UnixStream,
 ) -> io::Result<()> {
-    super::socket::answer(client, echo::<Q>()).await
+    super::socket::answer(client, echo::<Q>(), Records { settings: None, metrics: metrics() }).await
+}
+
+fn metrics() -> Arc<Exposition> {
+    Arc::new(Exposition::new(Metrics::new("fuzz")))
 }
 
 fn echo<Q: Serialize + Send + 'static>() -> Arc<LoopChannel<Q>> {

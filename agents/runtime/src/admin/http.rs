@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 
 use super::call::{LoopChannel, STUCK_AFTER};
 use super::listener::{Clients, MAX_REQUEST, finish, listen_with_retry, pause};
-use super::metrics::Metrics;
+use super::metrics::Exposition;
 
 const MAX_HEADERS: usize = 64;
 const OK: &str = "200 OK";
@@ -20,7 +20,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 pub(super) async fn serve<Q: Send + 'static>(
     address: SocketAddr,
     channel: Arc<LoopChannel<Q>>,
-    metrics: Arc<Metrics>,
+    metrics: Arc<Exposition>,
 ) {
     let listener = listen_with_retry(address.to_string(), || TcpListener::bind(address)).await;
     let mut clients = Clients::default();
@@ -37,14 +37,11 @@ pub(super) async fn serve<Q: Send + 'static>(
 pub(super) async fn answer<Q>(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     channel: Arc<LoopChannel<Q>>,
-    metrics: Arc<Metrics>,
+    metrics: Arc<Exposition>,
 ) -> io::Result<()> {
     let (method, path) = read_request(&mut stream).await?.unwrap_or_default();
     let (code, kind, body) = match (method.as_str(), path.split('?').next().unwrap_or_default()) {
-        ("GET" | "HEAD", "/metrics") => {
-            channel.status().await;
-            (OK, OPEN_METRICS, metrics.encode())
-        }
+        ("GET" | "HEAD", "/metrics") => (OK, OPEN_METRICS, metrics.encode(&channel.status().await)),
         ("GET" | "HEAD", "/healthz") => {
             channel.status().await;
             match channel.silence() < STUCK_AFTER {

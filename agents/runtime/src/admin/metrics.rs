@@ -7,6 +7,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::{counter, gauge, histogram};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::Status;
+
 type Labels = Vec<(&'static str, String)>;
 
 /// The metrics that `/metrics` serves.
@@ -48,11 +50,32 @@ impl Metrics {
         self.0.register(name, help, metric.clone());
         metric
     }
+}
 
-    pub(super) fn encode(&self) -> String {
+/// A daemon's metrics, and those that every daemon has.
+#[derive(Debug)]
+pub(super) struct Exposition {
+    metrics: Metrics,
+    ready: Gauge,
+    checks: Gauge,
+}
+
+impl Exposition {
+    pub(super) fn new(mut metrics: Metrics) -> Self {
+        metrics.gauge("build_info", "Always 1", "version").set(env!("CARGO_PKG_VERSION"), 1);
+        let ready = metrics.gauge("ready", "1 if every check passes, and otherwise 0", "");
+        let checks = metrics.gauge("check_failing", "1 for each check that fails", "check");
+        Self { metrics, ready, checks }
+    }
+
+    pub(super) fn encode(&self, status: &Status) -> String {
+        self.ready.set("", status.failed_checks().is_empty().into());
+        // Some checks are made only while they fail.
+        self.checks.0.clear();
+        status.outcomes().for_each(|(check, is_ok)| self.checks.set(check, (!is_ok).into()));
         let mut text = String::new();
         // Writing to a string cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &self.0);
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.metrics.0);
         text
     }
 }

@@ -4,8 +4,10 @@
 //! for `/metrics`, `/healthz` and `/readyz`. All reading and writing happens in tasks of its own. The
 //! main loop sees only whole, well-formed [`Call`]s, so no client can hold it up.
 
+mod bundle;
 mod call;
 mod client;
+mod discovery;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -15,7 +17,9 @@ mod metrics;
 mod reach;
 mod report;
 mod selector;
+mod settings;
 mod socket;
+mod subcommands;
 #[cfg(test)]
 mod tests;
 
@@ -29,12 +33,14 @@ use tokio::task::JoinSet;
 
 use self::call::LoopChannel;
 pub use self::call::{Call, Responder};
-pub use self::client::Subcommands;
 use self::listener::MAX_CLIENTS;
+use self::metrics::Exposition;
 pub use self::metrics::{Counter, Gauge, Histogram, Metrics};
 pub use self::report::{Findings, Reply, Status, Table, by_prefix};
 pub use self::selector::{PortNames, PortSelector, SelectorError};
-use crate::{CommonOptions, Config, ConfigError};
+pub use self::subcommands::Subcommands;
+use crate::config::InForce;
+use crate::{Config, ConfigError, Program};
 
 crate::options! {
     pub(crate) struct AdminOptions {
@@ -50,15 +56,25 @@ crate::options! {
 pub struct Endpoints {
     socket: PathBuf,
     http: Option<SocketAddr>,
+    settings: InForce,
 }
 
 impl Endpoints {
     /// The socket is `PROGRAM.sock` under `state_path`.
     pub fn read(config: &Config) -> Result<Self, ConfigError> {
-        let directory = config.read::<CommonOptions>()?.state_path;
-        let socket = directory.join(format!("{}.sock", config.program().name));
-        Ok(Self { socket, http: config.read::<AdminOptions>()?.listen })
+        let http = config.read::<AdminOptions>()?.listen;
+        Ok(Self { socket: socket_path(config)?, http, settings: config.in_force() })
     }
+}
+
+/// It reads one option alone, so that a fault in another does not cut an operator off.
+fn socket_path(config: &Config) -> Result<PathBuf, ConfigError> {
+    let directory: PathBuf = config.get("DEFAULT", "state_path")?;
+    Ok(directory.join(socket_name(config.program())))
+}
+
+fn socket_name(program: &Program) -> String {
+    format!("{}.sock", program.name)
 }
 
 /// A daemon's listeners. Dropping it closes them.
@@ -75,9 +91,14 @@ impl<Q: DeserializeOwned + Send + 'static> Admin<Q> {
         let (sender, calls) = mpsc::channel(MAX_CLIENTS);
         let channel = Arc::new(LoopChannel { calls: sender, silent_since: Mutex::new(None) });
         let mut listeners = JoinSet::new();
-        listeners.spawn(socket::serve(endpoints.socket.clone(), Arc::clone(&channel)));
+        let metrics = Arc::new(Exposition::new(metrics));
+        let records = socket::Records {
+            settings: Some(endpoints.settings.clone()),
+            metrics: Arc::clone(&metrics),
+        };
+        listeners.spawn(socket::serve(endpoints.socket.clone(), Arc::clone(&channel), records));
         if let Some(address) = endpoints.http {
-            listeners.spawn(http::serve(address, Arc::clone(&channel), Arc::new(metrics)));
+            listeners.spawn(http::serve(address, Arc::clone(&channel), metrics));
         }
         Self { calls, channel, _listeners: listeners }
     }

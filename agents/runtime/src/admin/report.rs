@@ -100,6 +100,11 @@ impl Status {
         self
     }
 
+    /// Each check, and whether it passes.
+    pub(super) fn outcomes(&self) -> impl Iterator<Item = (&'static str, bool)> {
+        self.checks.iter().map(|(name, outcome)| (*name, outcome.is_ok()))
+    }
+
     pub(super) fn failed_checks(&self) -> Vec<&'static str> {
         self.checks.iter().filter(|(_, outcome)| outcome.is_err()).map(|&(name, _)| name).collect()
     }

@@ -11,7 +11,9 @@ use super::*;
 /// A daemon that answers each query with its own text, and is ready unless told otherwise.
 async fn start(directory: &tempfile::TempDir, is_ready: bool) -> Endpoints {
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let endpoints = Endpoints { socket: directory.path().join("agent.sock"), http: Some(address) };
+    let settings = crate::config::tests::load(&[""]).unwrap().in_force();
+    let socket = directory.path().join("agent.sock");
+    let endpoints = Endpoints { socket, http: Some(address), settings };
     let mut metrics = Metrics::new("test");
     metrics.counter("repairs", "Repairs", "kind", &["flow"]).add("flow", 2);
     let mut admin = Admin::<String>::start(&endpoints, metrics);
@@ -49,8 +51,8 @@ async fn exchange(
     endpoints: &Endpoints,
     request: Request<serde_json::Value>,
 ) -> Result<Reply, String> {
-    let socket = endpoints.socket.clone();
-    spawn_blocking(move || client::exchange(&socket, &request).unwrap()).await.unwrap()
+    let client = client::Client::at(endpoints.socket.clone());
+    client.ask(&request, CLIENT_DEADLINE).await.map_err(|failure| failure.to_string())
 }
 
 #[tokio::test]
@@ -67,11 +69,14 @@ async fn the_probes_agree_with_status_and_keep_causes_to_themselves() {
         assert!(
             http(&endpoints, "GET /healthz HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 200")
         );
-        assert!(
-            http(&endpoints, "GET /metrics HTTP/1.1\r\n\r\n")
-                .await
-                .contains("test_repairs_total{kind=\"flow\"} 2")
-        );
+        let metrics = http(&endpoints, "GET /metrics HTTP/1.1\r\n\r\n").await.replace("{}", "");
+        for sample in [
+            "test_repairs_total{kind=\"flow\"} 2".into(),
+            format!("test_ready {}", u8::from(is_ready)),
+            format!("test_check_failing{{check=\"switch\"}} {}", u8::from(!is_ready)),
+        ] {
+            assert!(metrics.contains(&sample), "{metrics}");
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Declaring options, once, for both the code and the manual.
 
-use super::{Config, ConfigError};
+use super::{Config, ConfigError, names_a_secret};
 
 /// Declares a struct of options, and implements [`Options`] for it.
 ///
@@ -81,7 +81,8 @@ pub struct Declaration {
     pub(super) help: &'static str,
     pub(super) kind: fn() -> String,
     pub(super) alias: Option<(&'static str, &'static str)>,
-    pub(super) secret: bool,
+    secret: bool,
+    pub(super) is_url: bool,
     pub(super) system_hostname: bool,
 }
 
@@ -102,6 +103,7 @@ impl Declaration {
             kind,
             alias: None,
             secret: false,
+            is_url: false,
             system_hostname: false,
         }
     }
@@ -111,9 +113,19 @@ impl Declaration {
         Self { alias: Some((group, name)), ..self }
     }
 
-    /// Keeps every part of the value out of error messages.
+    /// Keeps every part of the value out of error messages, listings and bundles.
     pub const fn secret(self) -> Self {
         Self { secret: true, ..self }
+    }
+
+    /// Like [`secret`](Self::secret), but a listing shows the URL's users and hosts.
+    pub const fn secret_url(self) -> Self {
+        Self { secret: true, is_url: true, ..self }
+    }
+
+    /// Another crate's option may have a telling name and lack the mark.
+    pub(super) fn is_secret(&self) -> bool {
+        self.secret || names_a_secret(self.name) && (self.kind)() == "string"
     }
 
     /// Makes the system's host name the default.
@@ -166,6 +178,7 @@ impl Unsupported {
 pub struct Program {
     /// Upstream's name for it, which names its default configuration and log files.
     pub name: &'static str,
+    pub(crate) usual_file: Option<&'static str>,
     pub(crate) options: &'static [&'static [Declaration]],
     pub(crate) unsupported: &'static [Unsupported],
     pub(crate) shared_options: &'static [&'static [Declaration]],
@@ -181,6 +194,12 @@ impl Program {
     /// The same program, with the options that it warns about or refuses.
     pub const fn with_unsupported(self, unsupported: &'static [Unsupported]) -> Self {
         Self { unsupported, ..self }
+    }
+
+    /// The same program, with the file under `/etc/neutron` that it is usually given after
+    /// `neutron.conf`. `config` and `bundle` read those two when they have nothing else to go by.
+    pub const fn with_usual_file(self, file: &'static str) -> Self {
+        Self { usual_file: Some(file), ..self }
     }
 
     pub(super) fn declarations(&self) -> impl Iterator<Item = &'static Declaration> + use<> {

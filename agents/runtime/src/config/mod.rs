@@ -3,6 +3,8 @@
 mod declare;
 mod error;
 mod ini;
+mod listing;
+mod secrets;
 mod sources;
 mod spelling;
 mod template;
@@ -12,11 +14,14 @@ mod value;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::OnceLock;
 
 use self::declare::Treatment;
 pub use self::declare::{Declaration, Options, Program, Unsupported};
 pub use self::error::ConfigError;
 use self::ini::{Assignment, fold_group};
+pub(crate) use self::listing::{InForce, Listing, Place, Setting};
+pub(crate) use self::secrets::{MASK, Secrets, mask_log_line, mask_url, names_a_secret};
 use self::sources::{Layer, Origin};
 pub use self::value::{Secret, Value, ViaFromStr};
 use crate::Args;
@@ -29,9 +34,11 @@ const MAX_VALUE_SIZE: usize = 64 << 10;
 /// The files, flags and environment of one program.
 pub struct Config {
     program: Program,
+    args: Args,
     /// Weakest first.
     layers: Vec<Layer>,
     environment: BTreeMap<String, String>,
+    in_force: OnceLock<InForce>,
 }
 
 /// The running totals of one value's `$name` expansion.
@@ -46,7 +53,7 @@ impl Config {
     /// Reads the files that `args` names, or the default ones, and checks that they ask for
     /// nothing that the program refuses.
     pub fn load(program: &Program, args: &Args) -> Result<Self, ConfigError> {
-        Self::load_with_environment(program, args, environment())
+        Self::load_with_environment(program, args, args.environment())
     }
 
     /// Like [`load`](Self::load), with these variables in place of the process's own.
@@ -66,10 +73,15 @@ impl Config {
         args: &Args,
         read: impl FnOnce(&Self) -> Result<Settings, ConfigError>,
     ) -> Result<(Self, Settings), ConfigError> {
-        let config = Self::gather(program, args, environment())?;
+        let config = Self::load_unchecked(program, args)?;
         let settings = read(&config);
         ConfigError::all([config.check_refused().as_ref().err(), settings.as_ref().err()])?;
         Ok((config, settings?))
+    }
+
+    /// Reads the files, even if they ask for something that the program refuses.
+    pub(crate) fn load_unchecked(program: &Program, args: &Args) -> Result<Self, ConfigError> {
+        Self::gather(program, args, args.environment())
     }
 
     fn gather(
@@ -79,7 +91,8 @@ impl Config {
     ) -> Result<Self, ConfigError> {
         let environment = environment.into_iter().collect();
         let layers = sources::load(program.name, args, &environment)?;
-        Ok(Self { program: *program, layers, environment })
+        let (program, args) = (*program, args.clone());
+        Ok(Self { program, args, layers, environment, in_force: OnceLock::new() })
     }
 
     /// The program that this configuration is for.
@@ -176,7 +189,7 @@ impl Config {
         self.program.unsupported.iter().chain(self.program.shared_unsupported)
     }
 
-    fn check_refused(&self) -> Result<(), ConfigError> {
+    pub(crate) fn check_refused(&self) -> Result<(), ConfigError> {
         let refusals = self.unsupported().filter_map(|option| {
             let Unsupported { group, name, treatment, reason } = option;
             let (text, _) = self.find(group, name)?;
@@ -224,7 +237,7 @@ impl Config {
     fn expand(&self, group: &str, name: &str, expansion: &mut Expansion) -> Result<String, String> {
         let declared = self.declaration(group, name);
         // An option that is not ours may be some other program's password.
-        expansion.secret |= declared.is_none_or(|option| option.secret);
+        expansion.secret |= declared.is_none_or(Declaration::is_secret);
         let text = match (self.find(group, name), declared) {
             (Some((text, _)), _) => text,
             (None, Some(option)) if option.system_hostname => return system_hostname(),
@@ -254,11 +267,6 @@ impl Config {
             self.expand(group, name, expansion)
         })
     }
-}
-
-fn environment() -> impl Iterator<Item = (String, String)> {
-    std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
 }
 
 fn variable(group: &str, name: &str) -> String {

@@ -49,14 +49,32 @@ impl Layer {
         is_wanted: impl Fn(&Assignment) -> bool,
     ) -> Option<(&str, Origin<'_>)> {
         let found = self.assignments.iter().rfind(|written| is_wanted(written))?;
-        let in_file = |path| Origin::File(path, found.line);
-        Some((&found.value, self.file.as_deref().map_or(Origin::CommandLine, in_file)))
+        Some((&found.value, self.origin(found)))
     }
 
-    fn read(path: PathBuf) -> Result<Self, ConfigError> {
+    /// Each place that sets an option, last first.
+    pub(super) fn origins(&self, group: &str, key: &str) -> Vec<Origin<'_>> {
+        let found = self.assignments.iter().rev();
+        let found = found.filter(|written| written.key == key && *written.group == *group);
+        found.map(|written| self.origin(written)).collect()
+    }
+
+    pub(super) fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    pub(super) fn assignments(&self) -> &[Assignment] {
+        &self.assignments
+    }
+
+    fn origin(&self, written: &Assignment) -> Origin<'_> {
+        self.file().map_or(Origin::CommandLine, |path| Origin::File(path, written.line))
+    }
+
+    fn read(path: PathBuf, args: &Args) -> Result<Self, ConfigError> {
         // The size cannot be asked of a pipe or a device.
         let mut bytes = Vec::new();
-        fs::File::open(&path)
+        fs::File::open(args.reach(&path))
             .and_then(|file| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| ConfigError::new(path.display(), error))?;
         if bytes.len() > MAX_FILE_SIZE {
@@ -84,7 +102,7 @@ pub(super) fn load(
             move |name| {
                 let mut paths =
                     search_path.iter().map(|dir| dir.join(format!("{name}{extension}")));
-                paths.find(|path| path.exists())
+                paths.find(|path| args.reach(path).exists())
             }
         })
     };
@@ -101,10 +119,10 @@ pub(super) fn load(
     let mut layers = Vec::new();
     for source in sources {
         match source {
-            Source::File(path) => layers.push(Layer::read(expand_home(path, home))?),
+            Source::File(path) => layers.push(Layer::read(expand_home(path, home), args)?),
             Source::Directory(path) => {
-                for file in conf_files(&expand_home(path, home))? {
-                    layers.push(Layer::read(file)?);
+                for file in conf_files(&expand_home(path, home), args)? {
+                    layers.push(Layer::read(file, args)?);
                 }
             }
             Source::Flag { key, value } => {
@@ -137,9 +155,9 @@ fn expand_home(path: PathBuf, home: Option<&Path>) -> PathBuf {
 }
 
 /// What the shell pattern `*.conf` matches in a directory, sorted.
-fn conf_files(directory: &Path) -> Result<Vec<PathBuf>, ConfigError> {
+fn conf_files(directory: &Path, args: &Args) -> Result<Vec<PathBuf>, ConfigError> {
     let fail = |error| ConfigError::new(directory.display(), error);
-    let entries = match fs::read_dir(directory) {
+    let entries = match fs::read_dir(args.reach(directory)) {
         Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(Vec::new()),
         entries => entries.map_err(fail)?,
     };

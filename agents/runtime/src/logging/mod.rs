@@ -64,7 +64,7 @@ crate::options! {
 
 impl LogOptions {
     /// The log's file, and the option that names it.
-    fn file(&self, program: &str) -> Option<(&'static str, PathBuf)> {
+    pub(crate) fn file(&self, program: &str) -> Option<(&'static str, PathBuf)> {
         match (&self.log_dir, &self.log_file) {
             (Some(dir), Some(file)) => Some(("log_file", dir.join(file))),
             (Some(dir), None) => Some(("log_dir", dir.join(format!("{program}.log")))),
