@@ -46,6 +46,7 @@ fn with_no_options_a_subcommand_finds_the_one_daemon_of_its_network_namespace() 
     assert_eq!(setting["value"], "/run/private");
     assert_eq!(setting["variable"], "OS_DEFAULT__STATE_PATH");
     assert_eq!(host.sh("ls /run/private"), "");
+    assert!(mentions(&dhcp.run("check").1["error"], "run this in its container"));
 
     host.stop("contained", Signal::SIGKILL);
     let listen = "import socket, time; s = socket.socket(socket.AF_UNIX); \

@@ -45,6 +45,12 @@ fn without_root_the_daemons_take_over_what_root_left() {
         assert!(is_connected(&host, name));
         assert_eq!(host.sh(&format!("ps -o user= -C {}", &name[..15])), "neutron");
     }
+    // Without the daemon's capabilities, its own user cannot look into its process.
+    for user in ["", "setpriv --reuid neutron --regid neutron --init-groups"] {
+        for program in [OVS, DHCP] {
+            assert!(host.sh(&format!("{user} {program} networks")).contains(&network.id));
+        }
+    }
 }
 
 /// A container that is not privileged has it mounted that way.

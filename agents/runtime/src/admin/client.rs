@@ -73,6 +73,11 @@ impl Client {
         Self { socket, was_found: false, process: None }
     }
 
+    /// Whether its socket has the same path here as for the daemon.
+    pub(super) fn shares_files(&self) -> bool {
+        !self.socket.starts_with("/proc")
+    }
+
     /// The options that it was started with. It need not be able to answer.
     pub(super) async fn args(&self) -> Option<Args> {
         let peer = async || connect(&self.socket).await.ok()?.peer_cred().ok()?.pid();

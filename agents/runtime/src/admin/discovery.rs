@@ -60,6 +60,9 @@ pub(super) fn find(program: &Program) -> Result<Listener, NotFound> {
         Listener { path, process: neighbours.iter().copied().find(holds) }
     });
     let (mut trusted, others): (Vec<_>, Vec<_>) = listeners.partition(Listener::is_trusted);
+    if trusted.iter().any(Listener::is_in_sight) {
+        trusted.retain(Listener::is_in_sight);
+    }
     match trusted.len() {
         0 => Err(NotFound::Untrusted(others)),
         1 => Ok(trusted.remove(0)),
@@ -84,6 +87,11 @@ impl Listener {
     /// The caller's way to its socket.
     pub(super) fn socket(&self) -> PathBuf {
         self.process.map_or_else(|| self.path.clone(), |process| process.reach(&self.path))
+    }
+
+    /// Whether more is known of it than a path, which anyone could have chosen.
+    fn is_in_sight(&self) -> bool {
+        self.process.is_some() || self.path.exists()
     }
 
     /// Any user can listen under a daemon's name, and must not get to answer for it.

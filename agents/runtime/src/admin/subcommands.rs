@@ -149,11 +149,11 @@ async fn args_to_check(output: &Output<'_>, given: &Args) -> Result<Args, Failur
     if given.names_a_daemon() {
         return Ok(given.clone());
     }
-    let running = match Client::locate(output.program, given) {
+    let client = match Client::locate(output.program, given) {
         Err(failure) if failure.is_not_running() => return Ok(given.clone()),
-        client => client?.args().await,
+        client => client?,
     };
-    match running.filter(|args| !args.is_in_container()) {
+    match client.args().await.filter(|args| client.shares_files() && !args.is_in_container()) {
         Some(args) => {
             output.note("using the options of the running agent");
             Ok(args.followed_by(given))
