@@ -29,6 +29,7 @@ cp -a %{tree}/usr %{buildroot}
 %files -f %{tree}.files
 %dir /usr/lib/neutron-agents
 %dir /usr/lib/neutron-agents/bin
+%dir /usr/share/neutron-agents
 %dir /usr/share/doc/%{name}
 
 %post

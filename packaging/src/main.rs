@@ -1,6 +1,7 @@
 //! Writes a program's manuals and shell completions. It is a crate of its own so that the
 //! generators stay out of the daemons.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::{fs, io};
 
@@ -38,6 +39,19 @@ impl Program {
             Self::DhcpAgent => cli::DhcpAgent::command(),
         }
     }
+
+    /// What its manual says that its flags cannot.
+    fn closing_sections(self) -> &'static str {
+        match self {
+            Self::OvsAgent => {
+                concat!(include_str!("../man/daemons.roff"), include_str!("../man/ovs-agent.roff"))
+            }
+            Self::DhcpAgent => {
+                concat!(include_str!("../man/daemons.roff"), include_str!("../man/dhcp-agent.roff"))
+            }
+            Self::OvsCleanup => ".SH SEE ALSO\n.BR ovs\\-agent (1)\n",
+        }
+    }
 }
 
 fn main() -> io::Result<()> {
@@ -45,7 +59,10 @@ fn main() -> io::Result<()> {
     let folder = |name: &str| fs::create_dir_all(share.join(name)).map(|()| share.join(name));
     let mut command = program.command();
     let name = command.get_name().to_owned();
-    clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
+    let manuals = folder("man/man1")?;
+    clap_mangen::generate_to(command.clone(), &manuals)?;
+    let mut manual = fs::File::options().append(true).open(manuals.join(format!("{name}.1")))?;
+    manual.write_all(program.closing_sections().as_bytes())?;
     for (shell, place) in SHELLS {
         let path = clap_complete::generate_to(shell, &mut command, &name, folder(place)?)?;
         if shell == Shell::Bash {

@@ -88,6 +88,15 @@ fn install_and_remove(install: &str, list: &str, remove: &str) {
         ));
     }
 
+    for daemon in ["ovs-agent", "dhcp-agent"] {
+        node.sh(&format!(
+            "promtool check rules /usr/share/neutron-agents/{daemon}.rules.yml
+             test -s /usr/share/neutron-agents/{daemon}.dashboard.json
+             zgrep -q '^.SH EXAMPLES' /usr/share/man/man1/{daemon}.1.gz
+             zgrep -q output /usr/share/man/man1/{daemon}-bundle.1.gz"
+        ));
+    }
+
     let completed = node.sh(". /usr/share/bash-completion/completions/ovs-agent.bash
          COMP_WORDS=(ovs-agent flows --he) COMP_CWORD=2
          _ovs__agent ovs-agent --he flows
@@ -98,5 +107,5 @@ fn install_and_remove(install: &str, list: &str, remove: &str) {
     assert_ne!(enabled(), before);
     node.sh(remove);
     assert_eq!(enabled(), before);
-    assert!(!node.succeeds("test -e /usr/lib/neutron-agents"));
+    assert!(!node.succeeds("test -e /usr/lib/neutron-agents -o -e /usr/share/neutron-agents"));
 }
