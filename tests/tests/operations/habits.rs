@@ -85,4 +85,8 @@ fn config_tells_what_the_daemon_runs_with_from_what_its_files_now_say() {
     host.signal(Agent::Ovs.name(), Signal::SIGHUP);
     eventually("the logging options", || pending() == json!(["metadata_proxy_shared_secret"]));
     assert_eq!(tool.json("config debug")["settings"][0]["value"], "true");
+
+    Tool::new(&host, Agent::Ovs, &Ini::new().set("agent", "l2_population", "ture"));
+    let (code, listing) = tool.run("config");
+    assert!(code == 1 && mentions(&listing["problems"], "l2_population"), "{listing}");
 }

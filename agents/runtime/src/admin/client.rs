@@ -73,9 +73,10 @@ impl Client {
         Self { socket, was_found: false, process: None }
     }
 
-    /// Whether its socket has the same path here as for the daemon.
-    pub(super) fn shares_files(&self) -> bool {
-        !self.socket.starts_with("/proc")
+    /// Its options, unless the paths in its files mean something else here.
+    pub(super) async fn local_args(&self) -> Option<Args> {
+        let shares_state = !self.socket.starts_with("/proc");
+        self.args().await.filter(|args| shares_state && !args.is_in_container())
     }
 
     /// The options that it was started with. It need not be able to answer.

@@ -153,7 +153,7 @@ async fn args_to_check(output: &Output<'_>, given: &Args) -> Result<Args, Failur
         Err(failure) if failure.is_not_running() => return Ok(given.clone()),
         client => client?,
     };
-    match client.args().await.filter(|args| client.shares_files() && !args.is_in_container()) {
+    match client.local_args().await {
         Some(args) => {
             output.note("using the options of the running agent");
             Ok(args.followed_by(given))
@@ -173,18 +173,26 @@ async fn list_settings(
     check: impl FnOnce(&Config) -> Result<(), ConfigError>,
 ) -> Result<Reply, Failure> {
     let program = output.program;
-    let mut args = args.clone();
-    if !args.names_a_daemon() {
-        match Client::locate(program, &args) {
-            Err(failure) if failure.is_not_running() => args = args.or_usual(program),
-            client => {
-                return filter.reply(client?.listing().await?, true).map_err(Failure::Refused);
-            }
+    let running = (!args.names_a_daemon()).then(|| Client::locate(program, args));
+    let (listing, is_running) = match running {
+        None => (settings::read_files(program, args, check)?.1, false),
+        Some(Err(failure)) if failure.is_not_running() => {
+            output.note("not running, so these are the settings of its usual files");
+            (settings::read_files(program, &args.clone().or_usual(program), check)?.1, false)
         }
-        output.note("not running, so these are the settings of its usual files");
-    }
-    let (_, listing) = settings::read_files(program, &args, check)?;
-    filter.reply(listing, false).map_err(Failure::Refused)
+        Some(client) => {
+            let client = client?;
+            let mut listing = client.listing().await?;
+            // The daemon judges only the syntax of its changed files, and not their values.
+            if let Some(args) = client.local_args().await.filter(|_| !listing.pending.is_empty())
+                && let Ok((_, now)) = settings::read_files(program, &args, check)
+            {
+                listing.problems = now.problems;
+            }
+            (listing, true)
+        }
+    };
+    filter.reply(listing, is_running).map_err(Failure::Refused)
 }
 
 /// Where answers go.

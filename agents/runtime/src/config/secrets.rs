@@ -30,7 +30,9 @@ pub(super) fn mask_value(value: &str) -> String {
 /// A secret URL with only its users and hosts left, or nothing if a password could pass for a host.
 pub(super) fn mask_secret_url(url: &str) -> String {
     let masked = mask_url(url);
-    let hosts = masked.split_once("://").and_then(|(_, rest)| rest.split(['/', '?']).next());
+    let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+    let parts = masked.split_once("://").filter(|(scheme, _)| is_scheme(scheme));
+    let hosts = parts.and_then(|(_, rest)| rest.split(['/', '?']).next());
     let is_sound = hosts.is_some_and(|hosts| {
         hosts.split(',').all(|host| is_host(host.rsplit('@').next().unwrap_or(host)))
     });
