@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use net_support::Backoff;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use crate::resources::ResourceVersions;
@@ -49,6 +49,8 @@ pub struct Heartbeat {
 #[derive(Debug)]
 struct Input {
     state: AgentState,
+    /// What is added to the state's `configurations`, and reported as soon as it changes.
+    alarms: Map<String, Value>,
     paused: bool,
     /// What keeps the agent from its work, and when the first of the present obstacles began.
     obstacle: Option<(String, Instant)>,
@@ -71,7 +73,8 @@ impl Heartbeat {
         versions: Option<ResourceVersions>,
     ) -> Self {
         let client = StateClient::new(transport, interval.max(SHORTEST_DEADLINE));
-        let (input, inputs) = watch::channel(Input { state, paused: false, obstacle: None });
+        let (input, inputs) =
+            watch::channel(Input { state, alarms: Map::new(), paused: false, obstacle: None });
         let (counter, events) = watch::channel(0);
         let (failures, failure) = watch::channel(None);
         let task = beat(client, interval, versions, inputs, counter, failures);
@@ -81,6 +84,16 @@ impl Heartbeat {
     /// Replaces the `configurations` of the next reports.
     pub fn set_configurations(&self, configurations: Value) {
         self.input.send_modify(|input| input.state.configurations = configurations);
+    }
+
+    /// Replaces the keys that are added to `configurations`. A change is reported at once, so the
+    /// caller must limit how often it makes one.
+    pub fn set_alarms(&self, alarms: Map<String, Value>) {
+        self.input.send_if_modified(|input| {
+            let is_new = input.alarms != alarms;
+            input.alarms = alarms;
+            is_new
+        });
     }
 
     /// Holds reports back, so that the server comes to treat the agent as dead. On resuming, a
@@ -138,7 +151,11 @@ async fn beat(
         }
         let is_free = |input: &Input| !input.paused && input.lasting_obstacle().is_none();
         let unpaused = inputs.wait_for(is_free).await;
-        let Ok(mut state) = unpaused.map(|input| input.state.clone()) else { return };
+        let input = unpaused.map(|input| (input.state.clone(), input.alarms.clone()));
+        let Ok((mut state, alarms)) = input else { return };
+        if let Some(configurations) = state.configurations.as_object_mut() {
+            configurations.extend(alarms.clone());
+        }
         let registered = *events.borrow() > 0;
         state.start_flag &= !registered;
         state.resource_versions.extend(versions.iter().flat_map(ResourceVersions::known));
@@ -164,7 +181,10 @@ async fn beat(
                     return;
                 }
                 (failures, throttle) = (0, LogThrottle::default());
-                sleep_until(sent + interval).await;
+                let news = inputs.wait_for(|input| input.alarms != alarms);
+                if matches!(timeout_at(sent + interval, news).await, Ok(Err(_))) {
+                    return;
+                }
                 continue;
             }
             Ok(None) => {

@@ -3,7 +3,9 @@
 pub mod classic;
 mod compare;
 mod dvr;
+mod lookup;
 mod pull;
+pub mod routers;
 mod trunk;
 
 use std::net::IpAddr;
@@ -15,6 +17,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 pub use self::dvr::{DvrMac, DvrSubnet};
+pub use self::lookup::{AddressUsers, AgentRecord};
 pub use self::pull::Filter;
 use crate::lenient::readable;
 use crate::resources::ResourceVersions;
@@ -81,6 +84,11 @@ impl PluginClient {
             agent_id: agent_id.as_ref().into(),
             versions: ResourceVersions::default(),
         }
+    }
+
+    /// Whether the broker is connected, so that a call would not wait for it.
+    pub fn is_connected(&self) -> bool {
+        self.transport.state() == crate::ConnectionState::Connected
     }
 
     /// Reports ports as wired or as gone.
