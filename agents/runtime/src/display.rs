@@ -5,7 +5,8 @@ use std::fmt::{self, Write};
 
 /// Displays text with its control characters escaped, so that it cannot forge a log line or
 /// drive a terminal.
-pub(crate) struct OneLine<'a>(pub(crate) &'a str);
+#[derive(Debug, Clone, Copy)]
+pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

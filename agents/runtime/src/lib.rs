@@ -23,7 +23,7 @@ pub use common::{CommonOptions, ComparisonInterval, Hostname};
 pub use config::ViaFromStr;
 pub use config::{Config, ConfigError, Declaration, Options, Program, Secret, Unsupported, Value};
 pub use daemon::{Daemon, Shutdown, Watchdog, run};
-pub use display::Causes;
+pub use display::{Causes, OneLine};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use logging::fuzzing;

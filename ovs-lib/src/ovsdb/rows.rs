@@ -189,6 +189,8 @@ tables! {
         ifindex: Option<i64>,
         /// The Ethernet address asked for.
         mac: Option<String>,
+        /// The MTU that it has. Patches and tunnels have none.
+        mtu: Option<i64>,
         /// The MTU asked for.
         mtu_request: Option<i64>,
         /// The most that it may send into the switch, in kbit/s. 0 means no limit.

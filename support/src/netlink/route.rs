@@ -45,6 +45,7 @@ impl Error {
 
 /// A network device.
 #[derive(Debug, Clone, Default)]
+#[non_exhaustive]
 pub struct Link {
     /// The interface index.
     pub index: u32,
@@ -60,8 +61,12 @@ pub struct Link {
     pub parent: Option<u32>,
     /// What its driver calls its port on an embedded switch, such as `p0` or `pf0vf1`.
     pub port_name: Option<String>,
-    mtu: u32,
-    up: bool,
+    /// Its MTU.
+    pub mtu: u32,
+    /// Whether it is administratively up.
+    pub up: bool,
+    /// Whether it is up and has a carrier.
+    pub has_carrier: bool,
 }
 
 /// An address of a device.
@@ -168,7 +173,16 @@ impl Netlink {
         if name.len() >= nix::libc::IFNAMSIZ {
             return Ok(None);
         }
-        match self.request(Message::GetLink(LinkUnspec::new_with_name(name).build()), 0) {
+        self.find_link(name, LinkUnspec::new_with_name(name).build())
+    }
+
+    /// The device with this index.
+    pub fn link_at(&self, index: u32) -> Result<Option<Link>, Error> {
+        self.find_link(&format!("device {index}"), LinkUnspec::new_with_index(index).build())
+    }
+
+    fn find_link(&self, name: &str, wanted: LinkMessage) -> Result<Option<Link>, Error> {
+        match self.request(Message::GetLink(wanted), 0) {
             Ok(answers) => Ok(answers.into_iter().find_map(read_link)),
             Err(error) if error.raw_os_error() == Some(nix::libc::ENODEV) => Ok(None),
             Err(cause) => Err(Error::new("look up", name, cause)),
@@ -328,7 +342,8 @@ fn family(address: IpAddr) -> AddressFamily {
 fn read_link(message: Message) -> Option<Link> {
     let Message::NewLink(LinkMessage { header, attributes, .. }) = message else { return None };
     let up = header.flags.contains(LinkFlags::Up);
-    let mut link = Link { index: header.index, up, ..Link::default() };
+    let has_carrier = header.flags.contains(LinkFlags::LowerUp);
+    let mut link = Link { index: header.index, up, has_carrier, ..Link::default() };
     for attribute in attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,

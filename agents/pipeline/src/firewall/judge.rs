@@ -1,5 +1,6 @@
 //! What the policy means: the verdict on one packet at one port, worked out with no compiler.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
@@ -7,8 +8,8 @@ use neutron_types::{MacAddr, PortId, RuleId};
 use ovs_lib::flow::{eth_type, ip_proto};
 
 use super::essential::{self, Control, UNTRACKABLE};
-use super::rule::{Peer, Service};
-use super::{Direction, Driver, Family, FilteredPort, Policy, Remote};
+use super::rule::{self, Peer, Rule, Service};
+use super::{Direction, Driver, Family, FilteredPort, Policy, Remote, RuleError};
 use crate::common::NEIGHBOUR_ADVERTISEMENT;
 
 /// An untagged Ethernet frame.
@@ -68,6 +69,14 @@ pub enum Transport {
     Icmp(u8, u8),
     /// A neighbour advertisement for this target.
     Advertisement(Ipv6Addr),
+}
+
+impl Family {
+    /// The number of an IP protocol, given by its number or by any name that Neutron's API takes.
+    /// `icmp` is this version's ICMP, and a name for every protocol is 0.
+    pub fn protocol(self, name: &str) -> Result<u8, RuleError> {
+        rule::protocol(name, self)
+    }
 }
 
 impl Datagram {
@@ -163,6 +172,23 @@ impl Policy {
         request: &Datagram,
     ) -> Verdict {
         self.judge_packet(port, direction, reply, Some(request))
+    }
+
+    /// Whether any rule of a port would pass the packet, were its peer the right one.
+    pub fn serves(&self, port: PortId, direction: Direction, packet: &Datagram) -> bool {
+        self.port(port).is_some_and(|port| self.rules_for(port, direction, packet).next().is_some())
+    }
+
+    /// The remotes whose members could change a port's verdict on the packet.
+    pub fn remotes_for(
+        &self,
+        port: PortId,
+        direction: Direction,
+        packet: &Datagram,
+    ) -> BTreeSet<Remote> {
+        let rules =
+            self.port(port).into_iter().flat_map(|it| self.rules_for(it, direction, packet));
+        rules.filter_map(Rule::remote).collect()
     }
 
     /// Whether a port may keep the connection that `request` opened, as a tracker recorded it.
@@ -262,21 +288,30 @@ impl Policy {
         packet: &Datagram,
         peer_mac: Option<MacAddr>,
     ) -> Verdict {
-        let driver = self.driver_of(port);
         let peer = if direction == Direction::Ingress { packet.src } else { packet.dst };
         let is_peer = |mac| peer_mac.is_none_or(|peer_mac| peer_mac == mac);
-        let rules = self.rules_of(port, direction).filter(|rule| {
-            rule.family == packet.family()
-                && rule.obstacle(driver).is_none()
-                && packet.is(rule.service)
-                && match rule.peer {
-                    Peer::Any => true,
-                    Peer::Prefix(prefix) => prefix.contains(&peer),
-                    Peer::Remote(remote) => self.includes(remote, peer, is_peer),
-                }
+        let rules = self.rules_for(port, direction, packet).filter(|rule| match rule.peer {
+            Peer::Any => true,
+            Peer::Prefix(prefix) => prefix.contains(&peer),
+            Peer::Remote(remote) => self.includes(remote, peer, is_peer),
         });
         let ids: Vec<_> = rules.map(|rule| rule.id).collect();
         if ids.is_empty() { Verdict::NoRule } else { Verdict::Granted(ids) }
+    }
+
+    /// The rules that fit a packet in all but its peer.
+    fn rules_for<'a>(
+        &'a self,
+        port: &'a FilteredPort,
+        direction: Direction,
+        packet: &'a Datagram,
+    ) -> impl Iterator<Item = &'a Rule> {
+        let driver = self.driver_of(port);
+        self.rules_of(port, direction).filter(move |rule| {
+            rule.family == packet.family()
+                && rule.obstacle(driver).is_none()
+                && packet.is(rule.service)
+        })
     }
 
     fn includes(&self, remote: Remote, ip: IpAddr, is_peer: impl Fn(MacAddr) -> bool) -> bool {

@@ -303,7 +303,7 @@ impl Rule {
     }
 }
 
-fn protocol(text: &str, family: Family) -> Result<u8, RuleError> {
+pub(super) fn protocol(text: &str, family: Family) -> Result<u8, RuleError> {
     let named = PROTOCOL_NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
     match named.map(|&(_, number)| number).or_else(|| text.parse().ok()) {
         Some(ip_proto::ICMP) => Ok(family.icmp()),
