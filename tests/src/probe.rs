@@ -24,12 +24,21 @@ pub struct Probe<'a> {
     source: Option<IpAddr>,
     source_port: u16,
     destination: Option<IpAddr>,
+    translated: Option<IpAddr>,
     port: u16,
 }
 
 impl<'a> Probe<'a> {
     pub(crate) fn new(sender: &'a Guest, target: &'a Guest) -> Self {
-        Self { sender, target, source: None, source_port: 0, destination: None, port: 7000 }
+        Self {
+            sender,
+            target,
+            source: None,
+            source_port: 0,
+            destination: None,
+            translated: None,
+            port: 7000,
+        }
     }
 
     /// Sets the destination port, which is otherwise 7000.
@@ -52,6 +61,11 @@ impl<'a> Probe<'a> {
         Self { destination: Some(ip), ..self }
     }
 
+    /// Sends [`udp`](Self::udp) to an address that is translated to the target's, as a floating IP is.
+    pub fn translated(self, ip: IpAddr) -> Self {
+        Self { translated: Some(ip), ..self }
+    }
+
     /// Sends to the target's IPv6 address.
     pub fn ipv6(self) -> Self {
         self.destination(self.target.ip6())
@@ -67,7 +81,8 @@ impl<'a> Probe<'a> {
                 self.sender.await_switches(self.target);
             }
             let mut heard = [0; 8];
-            let _ = sender.send_to(&token, self.address());
+            let _ =
+                sender.send_to(&token, (self.translated.unwrap_or(self.address().ip()), self.port));
             receiver.recv(&mut heard).is_ok() && heard == token
         })
     }

@@ -40,7 +40,8 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
     let (instruments, mut metrics) = Instruments::new();
     let mut host = Host::new(settings, now());
     host.declare_metrics(&mut metrics);
-    let mut operator = Operator::new(Admin::start(&settings.admin, metrics), instruments.clone());
+    let mut operator =
+        Operator::new(Admin::start(&settings.admin, metrics), instruments.clone(), settings);
     let (wait_reason, mut watchdog) = (RefCell::new(String::new()), daemon.watchdog());
     let start = async {
         let listener = Switch::claim(settings, &wait_reason).await;

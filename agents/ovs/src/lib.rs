@@ -15,6 +15,7 @@ pub mod cleanup;
 mod config;
 mod database;
 mod error;
+mod explain;
 pub mod extension;
 mod features;
 #[cfg(fuzzing)]
@@ -32,6 +33,7 @@ mod server;
 mod simulation;
 mod switch;
 mod tools;
+mod uplinks;
 
 pub use agent::run;
 pub use config::{OPTIONS, PROGRAM, Settings};

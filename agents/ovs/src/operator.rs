@@ -1,39 +1,42 @@
 //! Answers the operator's calls from the main loop's state.
 
-use std::time::Duration;
+use agent_runtime::admin::{Admin, Call, Status};
 
-use agent_rpc::PluginClient;
-use agent_rpc::plugin::Filter;
-use agent_rpc::resources::Resource;
-use agent_runtime::admin::{Admin, Call, Reply, Responder, Status};
-use serde_json::json;
-use tokio::task::JoinSet;
-
-use crate::host::{Fetched, Unknowns};
-use crate::reconciler::{EventLoop, Reconciler};
+use crate::config::Settings;
+use crate::explain::{Inquiries, Inquiry};
+use crate::reconciler::{EventLoop, LiveDataplane, Reconciler};
 use crate::server::Broker;
 use crate::switch::Switch;
+use crate::tools::Query;
 use crate::tools::metrics::Instruments;
-use crate::tools::{Explain, Query};
+use crate::uplinks::{EndpointWatch, Memory, Uplinks};
 
-const LOOKUP_DEADLINE: Duration = Duration::from_secs(10);
-const MAX_LOOKUPS: usize = 8;
-
-/// A call, or an `explain` for which the server has now been heard.
 pub(crate) enum AdminRequest {
     Call(Call<Query>),
-    Explain(Explain, Result<Fetched, String>, Responder<Result<Reply, String>>),
+    /// An `explain` for which the server has now been heard.
+    Explain(Box<Inquiry>),
+    /// It is time to look at the uplinks.
+    Survey,
 }
 
 pub(crate) struct Operator {
     admin: Admin<Query>,
     instruments: Instruments,
-    lookups: JoinSet<AdminRequest>,
+    inquiries: Inquiries,
+    endpoint: EndpointWatch,
+    uplinks: Memory,
 }
 
 impl Operator {
-    pub(crate) fn new(admin: Admin<Query>, instruments: Instruments) -> Self {
-        Self { admin, instruments, lookups: JoinSet::new() }
+    pub(crate) fn new(admin: Admin<Query>, instruments: Instruments, settings: &Settings) -> Self {
+        let endpoint = EndpointWatch::start(settings.layout.overlay.as_ref().map(|it| it.local_ip));
+        Self {
+            admin,
+            instruments,
+            inquiries: Inquiries::default(),
+            endpoint,
+            uplinks: Memory::default(),
+        }
     }
 
     /// Answers for an agent that is still waiting for its switch. It never returns.
@@ -52,19 +55,24 @@ impl Operator {
     pub(crate) async fn next(&mut self) -> AdminRequest {
         tokio::select! {
             call = self.admin.next() => AdminRequest::Call(call),
-            Some(Ok(request)) = self.lookups.join_next() => request,
+            inquiry = self.inquiries.next() => AdminRequest::Explain(inquiry),
+            () = self.endpoint.tick() => AdminRequest::Survey,
         }
     }
 
-    /// It changes nothing.
+    /// It changes nothing on the host.
     pub(crate) async fn answer(
         &mut self,
         request: AdminRequest,
         agent: &EventLoop<Switch, Broker>,
     ) {
-        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        let host = &agent.reconciler.host;
         match request {
-            AdminRequest::Call(Call::Status(responder)) => responder.send(self.status(agent)),
+            AdminRequest::Call(Call::Status(responder)) => {
+                self.endpoint.refresh().await;
+                let uplinks = self.survey(agent);
+                responder.send(uplinks.status(self.status(agent)))
+            }
             AdminRequest::Call(Call::Query(Query::Ports(filter), responder)) => {
                 responder.send(host.list_ports(&filter))
             }
@@ -75,43 +83,37 @@ impl Operator {
                 responder.send(host.list_flows(port.as_ref(), network.as_deref()));
             }
             AdminRequest::Call(Call::Query(Query::Explain(question), responder)) => {
-                match host.unknowns(&question) {
-                    _ if self.lookups.len() >= MAX_LOOKUPS => {
-                        responder.send(Err("too many questions are waiting".into()))
-                    }
-                    Err(error) => responder.send(Err(error)),
-                    Ok(unknowns) => {
-                        // Two ends that are here can be judged without word of the routers between them.
-                        let fallback = unknowns.ports.is_empty().then(Fetched::default);
-                        let lookup = tokio::time::timeout(
-                            LOOKUP_DEADLINE,
-                            look_up(agent.session.server.plugin(), unknowns),
-                        );
-                        self.lookups.spawn(async move {
-                            let fetched = lookup
-                                .await
-                                .map_err(|late| late.to_string())
-                                .and_then(|reply| reply.map_err(|error| error.to_string()));
-                            let fetched = fetched.or_else(|cause| fallback.ok_or(cause));
-                            AdminRequest::Explain(question, fetched, responder)
-                        });
-                    }
-                }
+                self.endpoint.refresh().await;
+                self.explain(Inquiry::new(question, responder), agent).await
             }
-            AdminRequest::Explain(_, Err(cause), responder) => {
-                responder.send(Err(format!(
-                    "cannot ask the server about the other end, so name it by its address: {cause}"
-                )));
-            }
-            AdminRequest::Explain(question, Ok(fetched), responder) => {
-                let mut differences = switch.faults();
-                differences.extend(agent.failure().map(|cause| {
-                    format!("the switch may differ from what the agent wants: {cause}")
-                }));
-                differences.extend(switch.iptables.inspect(host.policy()).await);
-                responder.send(host.explain(&question, &fetched, differences));
-            }
+            AdminRequest::Explain(inquiry) => self.explain(inquiry, agent).await,
+            AdminRequest::Survey => drop(self.survey(agent)),
         }
+    }
+
+    async fn explain(&mut self, inquiry: Box<Inquiry>, agent: &EventLoop<Switch, Broker>) {
+        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        let (uplinks, plugin) = (self.survey(agent), agent.session.server.plugin());
+        let Some(judged) = self.inquiries.advance(inquiry, &host.for_explain(&uplinks), plugin)
+        else {
+            return;
+        };
+        let mut differences = switch.faults();
+        let failed = |cause| format!("the switch may differ from what the agent wants: {cause}");
+        differences.extend(agent.failure().map(failed));
+        differences.extend(switch.iptables.inspect(host.policy()).await);
+        self.inquiries.conclude(judged, differences, switch.control());
+    }
+
+    /// Looks at the ways out of the host, and tells the log, the metrics and the server.
+    fn survey(&mut self, agent: &EventLoop<Switch, Broker>) -> Uplinks {
+        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        let uplinks =
+            host.survey_uplinks(&switch.replica(), &self.endpoint.latest(), &mut self.uplinks);
+        uplinks.measure(&self.instruments.uplinks);
+        self.uplinks.log_changes(uplinks.faults());
+        agent.session.server.set_alarms(uplinks.faults().to_alarms());
+        uplinks
     }
 
     fn status(&self, agent: &EventLoop<Switch, Broker>) -> Status {
@@ -137,30 +139,4 @@ impl Operator {
             .failing(unlogged)
             .failing(self.instruments.refusals.failures())
     }
-}
-
-/// Makes no call at all for two ends on one network here.
-async fn look_up(plugin: PluginClient, unknowns: Unknowns) -> Result<Fetched, agent_rpc::Error> {
-    let Unknowns { ports, mut networks } = unknowns;
-    let mut fetched = Fetched::default();
-    for resource in plugin.bulk_pull(&Filter::Ports(ports)).await?.items {
-        if let Resource::Port(port) = resource {
-            networks.insert(port.network_id);
-            fetched.ports.push(*port);
-        }
-    }
-    if networks.len() > 1 {
-        let owners = [
-            "router_interface",
-            "router_interface_distributed",
-            "ha_router_replicated_interface",
-            "router_gateway",
-        ];
-        let filters = json!({"network_id": networks, "device_owner": owners.map(|owner| format!("network:{owner}"))});
-        let routers = plugin.ports(&filters).await?.items;
-        fetched.unrouted = networks
-            .into_iter()
-            .find(|&network| routers.iter().all(|port| port.network_id != network));
-    }
-    Ok(fetched)
 }

@@ -68,7 +68,7 @@ fn each_broken_dependency_shows_and_clears_unaided() {
 
     let explain = |to: &str| tools[0].json(&format!("explain --from {} --to {to}", vm.id()));
     proxy.tamper(Direction::Out, "get_ports", "get_portX");
-    assert!(mentions(&explain(apart.id())["unseen"], "routers"));
+    assert_eq!(explain(apart.id())["verdict"], "unknown");
     let differences = || explain("10.0.0.1")["differences"].take();
     assert_eq!(differences(), json!([]));
 

@@ -68,8 +68,7 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
         tool.text(&question);
         tool.run(&question)
     };
-    let (_, answer) = explain(remote.id());
-    assert!(answer["verdict"] == "allow" && mentions(&answer["unseen"], remote.id()), "{answer}");
+    eventually("the whole path to be seen", || explain(remote.id()).1["verdict"] == "allow");
     assert_eq!(explain(apart.id()).1["stage"], "network");
     assert_eq!(explain(stranger.id()).1["stage"], "port");
     let (code, answer) = explain("nonsense");

@@ -8,6 +8,9 @@ mod explain;
 mod habits;
 mod health;
 mod listings;
+mod routed;
+mod site;
+mod tickets;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};

@@ -1,6 +1,7 @@
 //! The trait behind every feature, built in or not.
 
 use std::fmt::Debug;
+use std::net::IpAddr;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -153,6 +154,9 @@ pub enum Handling {
     Answered(String),
     /// It drops the packet. The text follows "extension NAME" too.
     Dropped(String),
+    /// It sends the packet to this port of the sender's segment, with this destination. The two
+    /// ports' filters then judge it.
+    Redirected(PortId, IpAddr),
 }
 
 /// A frame for the integration bridge to send.

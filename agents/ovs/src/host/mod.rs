@@ -39,12 +39,13 @@ use self::adoption::PullFailures;
 pub(crate) use self::comparison::Missed;
 use self::features::Features;
 use self::firewall::Firewall;
-pub(crate) use self::firewall::{DatapathState, Zones};
+pub(crate) use self::firewall::{DatapathState, Zones, address_pair, raw_rule};
 pub use self::input::Input;
 use self::input::Inputs;
-pub(crate) use self::inspect::{Fetched, Unknowns};
 use self::port::Placer;
-pub(crate) use self::port::{Dead, Path, PortState, Protection, has_linux_bridge, is_bound_to};
+pub(crate) use self::port::{
+    Dead, Path, PortState, Protection, filtered_port, has_linux_bridge, is_bound_to,
+};
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};

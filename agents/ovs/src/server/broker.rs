@@ -62,6 +62,13 @@ impl Broker {
         self.plugin.clone()
     }
 
+    /// Adds to the heartbeat's `configurations`, and reports a change at once.
+    pub(crate) fn set_alarms(&self, alarms: Map<String, Value>) {
+        if let Some(heartbeat) = &self.heartbeat {
+            heartbeat.set_alarms(alarms);
+        }
+    }
+
     pub(crate) fn calls_in_flight(&self) -> usize {
         self.calls.len()
     }

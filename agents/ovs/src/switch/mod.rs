@@ -144,6 +144,10 @@ impl Switch {
         self.conntrack.stop().await;
     }
 
+    pub(crate) fn control(&self) -> Control {
+        self.control.clone()
+    }
+
     pub(crate) fn is_connected(&self, bridge: BridgeId) -> bool {
         self.reconcilers[bridge].is_connected()
     }

@@ -3,6 +3,7 @@
 use agent_runtime::admin::{Counter, Gauge, Histogram, Metrics};
 
 use crate::refusals::Refusals;
+use crate::uplinks;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Instruments {
@@ -11,6 +12,7 @@ pub(crate) struct Instruments {
     pub(crate) rpc_time: Histogram,
     pub(crate) ports: Gauge,
     pub(crate) networks: Gauge,
+    pub(crate) uplinks: uplinks::Gauges,
     pub(crate) flows: Gauge,
     pub(crate) queue_depth: Gauge,
     pub(crate) repairs: Counter,
@@ -38,6 +40,7 @@ impl Instruments {
             ),
             ports: metrics.gauge("ports", "The ports on this host", "state"),
             networks: metrics.gauge("networks", "The network segments on this host", "state"),
+            uplinks: uplinks::Gauges::new(&mut metrics),
             flows: metrics.gauge("flows", "The flows that the agent wants", "bridge"),
             queue_depth: metrics.gauge(
                 "queue_depth",

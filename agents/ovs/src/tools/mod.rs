@@ -43,13 +43,13 @@ pub(crate) enum Query {
 
 #[derive(Debug, Clone, clap::Args, Serialize, Deserialize)]
 pub(crate) struct Explain {
-    /// The sender: a port's id, a prefix of one, or an IP address
+    /// The sender, on any host: a port's id or a prefix of it, its interface, a MAC or an IP address
     #[arg(long)]
-    pub(crate) from: String,
+    pub(crate) from: admin::PortSelector,
     /// The receiver, likewise
     #[arg(long)]
-    pub(crate) to: String,
-    /// tcp, udp, sctp, icmp, or a protocol's number
+    pub(crate) to: admin::PortSelector,
+    /// A protocol's number, or any name that Neutron's API takes, such as tcp, udp or vrrp
     #[arg(long, default_value = "icmp")]
     pub(crate) proto: String,
     /// The destination port

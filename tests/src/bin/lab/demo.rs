@@ -1,5 +1,5 @@
 //! A tour of the main path: wiring, DHCP, a ping across hosts, a security group and its
-//! log, and the operator's view of it all.
+//! log, the operator's view of it all, and a fault to find.
 
 use std::fmt::Write;
 use std::process::Command;
@@ -75,6 +75,20 @@ pub(crate) fn run(shell: bool) {
     let question = format!("explain --from {from} --to {to} --proto udp --port {PORT}");
     show(&two, Agent::Ovs, &options, &question);
 
+    step(&format!("Staging a fault on {}", two.name()));
+    two.sh("ip link set underlay down");
+    eventually("the datagram to be lost", || !probe.udp());
+    println!("    the datagram no longer arrives, and both ports are still ACTIVE");
+
+    step("Finding it from the sender's host, and confirming it on the receiver's");
+    let verdict = || ask(&one, Agent::Ovs, &options, &question);
+    eventually("the fault to be found", || verdict().contains("verdict: drop"));
+    show(&one, Agent::Ovs, &options, &question);
+    show(&two, Agent::Ovs, &options, "status");
+    two.sh("ip link set underlay up");
+    eventually("the repair", || probe.udp());
+    println!("    with the interface up again, the datagram is delivered");
+
     if shell {
         step("The cloud stays up until you leave this shell");
         explore(&one, &a);
@@ -111,11 +125,17 @@ fn boot(host: &Host, network: &Network, group: &str) -> Vm {
     vm
 }
 
-/// Runs a subcommand of a daemon that was started with `options`, and prints its answer.
-fn show(host: &Host, agent: Agent, options: &Ini, subcommand: &str) {
+/// The answer to a subcommand of a daemon that was started with `options`, even one that is not ready.
+fn ask(host: &Host, agent: Agent, options: &Ini, subcommand: &str) -> String {
     let (program, flags) = (binary(agent.name()), host.configure(agent, options));
+    let output = host.output(&format!("{} {flags} {subcommand}", program.display()));
+    assert!(!output.stdout.is_empty(), "`{subcommand}` gave no answer: {output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+fn show(host: &Host, agent: Agent, options: &Ini, subcommand: &str) {
     println!("    {}# {} {subcommand}", host.name(), agent.name());
-    for line in host.sh(&format!("{} {flags} {subcommand}", program.display())).lines() {
+    for line in ask(host, agent, options, subcommand).lines() {
         println!("    {line}");
     }
 }

@@ -119,15 +119,19 @@ impl Feature for LocalIps {
         self.associations.is_ready()
     }
 
-    /// `explain` cannot follow a packet to another address, so it says that it cannot see this one.
     fn explain(&self, view: &View, sender: Option<PortId>, packet: &Datagram) -> Handling {
         let Some(sender) = sender.and_then(|id| view.wired_port(id)).filter(is_guest) else {
             return Handling::Untouched;
         };
-        let services = self.services(&Vec::from_iter(view.ports_on(sender.vlan)));
+        let ports = Vec::from_iter(view.ports_on(sender.vlan));
         let redirects =
             |it: &Service| packet.dst == it.address && !it.exempt.contains(&sender.ofport);
-        if services.iter().any(redirects) { Handling::Unknown } else { Handling::Untouched }
+        let redirection = self.services(&ports).into_iter().find(redirects).and_then(|service| {
+            let server = ports.iter().find(|port| port.ofport == service.server.ofport)?;
+            let address = service.fixed_ip.unwrap_or(service.address);
+            Some(Handling::Redirected(server.record.id, address.into()))
+        });
+        redirection.unwrap_or(Handling::Untouched)
     }
 
     fn declare_metrics(&mut self, metrics: &mut Metrics) {

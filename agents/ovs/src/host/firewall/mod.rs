@@ -354,7 +354,7 @@ pub(crate) fn address_pair(pair: &resources::AddressPair) -> AddressPair {
     AddressPair::new(pair.mac, pair.prefix)
 }
 
-fn raw_rule(rule: &Rule) -> RawRule<'_> {
+pub(crate) fn raw_rule(rule: &Rule) -> RawRule<'_> {
     let direction = match rule.direction {
         Direction::Ingress => "ingress",
         Direction::Egress => "egress",

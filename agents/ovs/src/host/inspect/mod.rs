@@ -12,7 +12,6 @@ use neutron_types::PortId;
 use serde_json::json;
 use vlan_manager::LocalVlanMapping;
 
-pub(crate) use self::explain::{Fetched, Unknowns};
 use super::Host;
 use super::port::{Path, PortState};
 use super::vifs::access_vlan;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::{Driver, FilteredPort};
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::{Port, QosPolicy};
-use neutron_types::{LocalVlan, PortId};
+use neutron_types::{LocalVlan, MacAddr, PortId};
+use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
 use vlan_manager::Segment;
 
@@ -149,16 +150,27 @@ impl PortPlan {
             filter: None,
             qos_policy,
         };
-        let mut filtered = FilteredPort::new(wiring.ofport, vlan, wiring.mac);
+        let mut filtered = filtered_port(record, wiring.ofport, vlan, wiring.mac);
         filtered.uplink = wiring.uplink;
         filtered.replicated = wiring.is_on_several_hosts;
-        filtered.fixed_ips = record.fixed_ips.iter().map(|fixed| fixed.ip).collect();
-        filtered.address_pairs = record.address_pairs.iter().map(address_pair).collect();
-        filtered.groups = record.security_groups.iter().copied().collect();
-        filtered.port_security = record.port_security;
-        filtered.trusted = record.device_owner.starts_with("network:");
         Some((wiring, filtered))
     }
+}
+
+/// What the firewall needs to know of Neutron's record of a port.
+pub(crate) fn filtered_port(
+    record: &Port,
+    ofport: OfPort,
+    vlan: LocalVlan,
+    mac: MacAddr,
+) -> FilteredPort {
+    let mut filtered = FilteredPort::new(ofport, vlan, mac);
+    filtered.fixed_ips = record.fixed_ips.iter().map(|fixed| fixed.ip).collect();
+    filtered.address_pairs = record.address_pairs.iter().map(address_pair).collect();
+    filtered.groups = record.security_groups.iter().copied().collect();
+    filtered.port_security = record.port_security;
+    filtered.trusted = record.device_owner.starts_with("network:");
+    filtered
 }
 
 pub(crate) fn has_linux_bridge(vif: &Vif) -> bool {

@@ -30,7 +30,7 @@ use vlan_manager::Segment;
 
 pub(crate) use self::binding::{Dead, Path, Presence, is_bound_to};
 pub(super) use self::binding::{REPLICATED, is_active_on, presence_of};
-pub(crate) use self::decide::has_linux_bridge;
+pub(crate) use self::decide::{filtered_port, has_linux_bridge};
 pub(super) use self::place::Placer;
 pub(super) use self::tag::{NETWORK_KEY, SEGMENTATION_KEY, park, tag_ports};
 
