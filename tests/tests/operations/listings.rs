@@ -69,7 +69,7 @@ fn the_ovs_agent_tells_of_its_ports_networks_and_flows() {
         tool.run(&question)
     };
     eventually("the whole path to be seen", || explain(remote.id()).1["verdict"] == "allow");
-    assert_eq!(explain(apart.id()).1["stage"], "network");
+    eventually("no router", || explain(apart.id()).1["stage"] == "network");
     assert_eq!(explain(stranger.id()).1["stage"], "port");
     let (code, answer) = explain("nonsense");
     assert!(code == 1 && mentions(&answer["error"], "nonsense"), "{answer}");

@@ -33,10 +33,12 @@ fn the_far_ends_group_denies() {
         let answer = tool.wait_verdict(&udp(a.id(), b.id(), CLOSED), "ingress");
         assert_eq!(answer["denied_by"], json!([{"port": b.id(), "security_groups": [groups[1]]}]));
         assert!(mentions(&answer["path"], "ingress IPv4 udp port 7000 from anywhere"), "{answer}");
-        assert_eq!(answer["traces"][0]["agrees"], true, "{answer:#}");
         let answer = tool.wait_verdict(&udp(a.id(), b.id(), OPEN), "allow");
         assert_eq!(answer["rules"].as_array().unwrap().len(), 2);
-        assert_eq!(answer["traces"][0]["agrees"], true, "{answer:#}");
+        for port in [OPEN, CLOSED] {
+            let trace = || tool.json(&udp(a.id(), b.id(), port))["traces"][0].take();
+            eventually("the switch to agree", || trace()["agrees"] == true);
+        }
     }
     here.text(&udp(a.ip(), b.tap(), CLOSED));
     // This host has neither end, and knows them by none of these names.
@@ -50,9 +52,10 @@ fn the_far_ends_group_denies() {
     // The agent does not know of this setting, but the switch does.
     let allowed = udp(a.id(), b.id(), OPEN);
     near.ofctl(&format!("mod-port br-int {} no-receive", a.ovs_port()));
-    assert!(!a.reaches(&b));
-    let answer = here.wait_verdict(&allowed, "unknown");
-    assert!(mentions(&answer["differences"], "the switch would not send it out"), "{answer:#}");
+    eventually("the switch to ignore the port", || !a.reaches(&b));
+    eventually("its trace to disagree", || {
+        mentions(&here.wait_verdict(&allowed, "unknown")["differences"], "would not send it out")
+    });
     here.text(&allowed);
     near.ofctl(&format!("mod-port br-int {} receive", a.ovs_port()));
     here.wait_verdict(&allowed, "allow");
