@@ -2,8 +2,11 @@
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
-use crate::flow::{Action, Flow, FlowFilter, FlowKey, Match, TableId};
+use crate::flow::{Action, Flow, FlowFilter, FlowKey, Match, MeterId, TableId};
+
+const ALL_METERS: RangeInclusive<MeterId> = MeterId(0)..=MeterId(u32::MAX);
 
 /// Some tables, less the priorities in them at which the switch learns flows of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,7 +15,7 @@ pub struct Scope {
     tables: Option<BTreeSet<TableId>>,
     excluded: BTreeSet<(TableId, u16)>,
     narrowed: BTreeMap<TableId, Match>,
-    has_meters: bool,
+    meters: Option<RangeInclusive<MeterId>>,
     has_groups: bool,
 }
 
@@ -23,7 +26,7 @@ impl Scope {
             tables: None,
             excluded: BTreeSet::new(),
             narrowed: BTreeMap::new(),
-            has_meters: false,
+            meters: None,
             has_groups: false,
         }
     }
@@ -66,12 +69,23 @@ impl Scope {
     /// Otherwise it deletes only meters that its ledger once had.
     #[must_use]
     pub fn with_meters(self) -> Self {
-        Self { has_meters: true, ..self }
+        self.with_meters_in(ALL_METERS)
+    }
+
+    /// As [`with_meters`](Self::with_meters), for the meters with these ids only.
+    #[must_use]
+    pub fn with_meters_in(self, ids: RangeInclusive<MeterId>) -> Self {
+        Self { meters: Some(ids), ..self }
+    }
+
+    #[cfg(feature = "client")]
+    pub(crate) fn meters(&self) -> Option<RangeInclusive<MeterId>> {
+        self.meters.clone()
     }
 
     /// Whether [all meters](Self::with_meters) are in the scope.
     pub fn has_meters(&self) -> bool {
-        self.has_meters
+        self.meters == Some(ALL_METERS)
     }
 
     /// Takes in all of the bridge's groups, as [`with_meters`](Self::with_meters) does its meters.

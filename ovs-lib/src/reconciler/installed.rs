@@ -1,30 +1,35 @@
 //! What a reconciler knows of a bridge's meters, or of its groups.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 /// The meters or groups on the bridge that the reconciler answers for, by id.
 #[derive(Debug)]
 pub(super) struct Installed<I, T> {
-    /// Whether it answers for all of them, and not only for those that its ledger has or had.
-    owns_all: bool,
+    /// The ids that it answers for, besides those that its ledger has or had.
+    owned: Option<RangeInclusive<I>>,
     items: BTreeMap<I, T>,
 }
 
 impl<I: Copy + Ord, T> Installed<I, T> {
-    pub(super) fn new(owns_all: bool) -> Self {
-        Self { owns_all, items: BTreeMap::new() }
+    pub(super) fn new(owned: Option<RangeInclusive<I>>) -> Self {
+        Self { owned, items: BTreeMap::new() }
+    }
+
+    fn owns(&self, id: &I) -> bool {
+        self.owned.as_ref().is_some_and(|owned| owned.contains(id))
     }
 
     /// Whether a write must ask the switch. Another program may hold an id that is new to us.
     pub(super) fn is_stale(&self, desired: &BTreeMap<I, T>, is_full: bool) -> bool {
-        let has_new = desired.keys().any(|id| !self.items.contains_key(id));
-        if self.owns_all { is_full } else { has_new || is_full && !self.items.is_empty() }
+        let has_new = desired.keys().any(|id| !self.items.contains_key(id) && !self.owns(id));
+        has_new || is_full && (self.owned.is_some() || !self.items.is_empty())
     }
 
     /// Takes in a dump.
     pub(super) fn load(&mut self, dump: Vec<T>, id: fn(&T) -> I, desired: &BTreeMap<I, T>) {
         let is_ours =
-            |id| self.owns_all || desired.contains_key(&id) || self.items.contains_key(&id);
+            |id| self.owns(&id) || desired.contains_key(&id) || self.items.contains_key(&id);
         let dump = dump.into_iter().map(|item| (id(&item), item));
         self.items = dump.filter(|(id, _)| is_ours(*id)).collect();
     }

@@ -83,8 +83,8 @@ impl Bridge {
         };
         Reconciler {
             bridge: self.name().into(),
-            meters: Installed::new(scope.has_meters()),
-            groups: Installed::new(scope.has_groups()),
+            meters: Installed::new(scope.meters()),
+            groups: Installed::new(scope.has_groups().then_some(GroupId(0)..=GroupId(u32::MAX))),
             scope,
             live,
             state: State::default(),

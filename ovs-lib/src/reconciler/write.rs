@@ -79,6 +79,9 @@ impl Reconciler {
             let source = Error::Invalid { request, index: None, reason: InvalidFlow::Dangling };
             return Err(WriteError::new(source, Some(Culprit::Flow(flow))));
         }
+        if is_full {
+            self.rebind(ledger, &meters, &mut changes);
+        }
         self.put_meters(&connection, &meters).await?;
         let bundle = self.bundle(changes, purge, &groups);
         if !bundle.is_empty() {
@@ -86,8 +89,9 @@ impl Reconciler {
         }
         commit(&connection, &bundle).await?;
         self.groups.confirm(groups);
-        for id in self.meters.unwanted(&meters) {
-            connection.delete_meter(id).await?;
+        let unwanted = self.meters.unwanted(&meters);
+        if !unwanted.is_empty() {
+            connection.delete_meters(&unwanted).await?;
         }
         self.meters.confirm(meters);
         self.in_step = Some(now);
@@ -129,11 +133,36 @@ impl Reconciler {
         changes
     }
 
+    /// Adds again the flows whose `controller` action names a meter that is missing. The switch keeps
+    /// such a flow, unlimited, and looks the meter up only when the flow is added.
+    fn rebind<O: FlowOwner>(
+        &self,
+        ledger: &Ledger<O>,
+        meters: &BTreeMap<MeterId, Meter>,
+        changes: &mut Vec<FlowMod>,
+    ) {
+        let is_missing = |id| meters.contains_key(&id) && self.meters.get(id).is_none();
+        let mut unbound = ledger.flows_with(
+            |action| matches!(action, Action::ToController(it) if it.meter.is_some_and(is_missing)),
+        );
+        let due: BTreeSet<_> = changes.iter().filter_map(FlowMod::key).collect();
+        unbound.retain(|flow| !due.contains(&flow.key));
+        changes.extend(unbound.into_iter().map(FlowMod::Add));
+    }
+
     async fn put_meters(
         &mut self,
         connection: &Connection,
         desired: &BTreeMap<MeterId, Meter>,
     ) -> Result<(), WriteError> {
+        let new = Vec::from_iter(desired.values().filter(|it| self.meters.get(it.id).is_none()));
+        if new.len() > 1 {
+            match connection.add_meters(&new).await {
+                Ok(()) => new.into_iter().for_each(|it| self.meters.insert(it.id, it.clone())),
+                // Adding the rest one by one finds the culprit.
+                Err(_) => self.meters.load(connection.dump_meters().await?, |it| it.id, desired),
+            }
+        }
         for (&id, meter) in desired {
             let outcome = match self.meters.get(id) {
                 Some(installed) if installed == meter => continue,

@@ -247,6 +247,18 @@ impl Connection {
         self.command(format!("adding meter {}", meter.id), Request::AddMeter(meter)).await
     }
 
+    /// Adds meters in one round trip. After a refusal, any of the others may have been added.
+    pub(crate) async fn add_meters(&self, meters: &[&Meter]) -> Result<(), Error> {
+        let requests = Vec::from_iter(meters.iter().map(|meter| Request::AddMeter(meter)));
+        self.call_all("adding meters", &requests, (), |(), _| ()).await
+    }
+
+    /// As [`delete_meter`](Self::delete_meter), for several in one round trip.
+    pub(crate) async fn delete_meters(&self, meters: &[MeterId]) -> Result<(), Error> {
+        let requests = Vec::from_iter(meters.iter().copied().map(Request::DeleteMeter));
+        self.call_all("deleting meters", &requests, (), |(), _| ()).await
+    }
+
     /// Changes a meter, and keeps the flows that use it.
     pub async fn modify_meter(&self, meter: &Meter) -> Result<(), Error> {
         self.command(format!("changing meter {}", meter.id), Request::ModifyMeter(meter)).await
