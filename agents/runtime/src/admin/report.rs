@@ -18,12 +18,20 @@ pub struct Reply {
     pub(super) text: String,
     pub(super) json: Value,
     pub(super) is_success: bool,
+    /// The query that gets the next part, if this is one part of a stream.
+    pub(super) next: Option<Value>,
 }
 
 impl Reply {
     /// An answer that prints as `text`, or with `--json` as `json`.
     pub fn new(text: impl Display, json: Value) -> Self {
-        Self { text: text.to_string(), json, is_success: true }
+        Self { text: text.to_string(), json, is_success: true, next: None }
+    }
+
+    /// One part of a stream. Its `events` print as JSON one to a line, and the client then asks `next`.
+    /// The daemon may keep that query waiting for up to ten seconds.
+    pub fn part(text: impl Display, events: Vec<Value>, next: impl Serialize) -> Self {
+        Self { next: serde_json::to_value(next).ok(), ..Self::new(text, events.into()) }
     }
 }
 
@@ -128,6 +136,7 @@ impl Status {
             text: format!("{}\n{table}", if is_ready { "ready" } else { "not ready" }),
             json: json!({"ready": is_ready, "checks": checks, "failing": failing}),
             is_success: is_ready,
+            next: None,
         }
     }
 }
@@ -171,7 +180,7 @@ impl Findings {
         text += if is_safe { "It is safe to start.\n" } else { "It is NOT safe to start.\n" };
         let mut json = json!(self);
         json["safe"] = is_safe.into();
-        Reply { text, json, is_success: is_safe }
+        Reply { text, json, is_success: is_safe, next: None }
     }
 }
 

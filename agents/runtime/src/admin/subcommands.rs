@@ -105,8 +105,8 @@ impl<Q: clap::Subcommand + Serialize> Subcommands<Q> {
         };
         let outcome = runtime.block_on(async {
             match command {
-                Command::Status => ask(program, args, Request::<Q>::Status).await,
-                Command::Query(query) => ask(program, args, Request::Query(query)).await,
+                Command::Status => ask(&output, args, Request::<Q>::Status).await,
+                Command::Query(query) => ask(&output, args, Request::Query(query)).await,
                 Command::Check => dry_run(&output, args, settings, check).await,
                 Command::Config(filter) => {
                     list_settings(&output, args, &filter, |it| settings(it).map(drop)).await
@@ -121,12 +121,20 @@ impl<Q: clap::Subcommand + Serialize> Subcommands<Q> {
     }
 }
 
+/// An answer that is a stream is printed here, part by part, until its reader goes.
 async fn ask(
-    program: &Program,
+    output: &Output<'_>,
     args: &Args,
     request: Request<impl Serialize>,
 ) -> Result<Reply, Failure> {
-    Client::locate(program, args)?.ask(&request, CLIENT_DEADLINE).await
+    let client = Client::locate(output.program, args)?;
+    let mut reply = client.ask(&request, CLIENT_DEADLINE).await?;
+    while let Some(next) = &reply.next
+        && output.print_part(&reply).is_ok()
+    {
+        reply = client.ask(&Request::Query(next), CLIENT_DEADLINE).await?;
+    }
+    Ok(reply)
 }
 
 /// Nothing is logged, so not even the log file is touched.
@@ -209,6 +217,13 @@ impl Output<'_> {
             false => write!(io::stdout(), "{}", reply.text),
         };
         ExitCode::from(u8::from(!reply.is_success))
+    }
+
+    fn print_part(&self, part: &Reply) -> io::Result<()> {
+        match part.json.as_array().filter(|_| self.json) {
+            Some(events) => events.iter().try_for_each(|event| writeln!(io::stdout(), "{event}")),
+            None => write!(io::stdout(), "{}", part.text),
+        }
     }
 
     fn note(&self, message: &str) {

@@ -146,7 +146,7 @@ fn a_prefix_must_name_one_id() {
 #[test]
 fn a_dry_runs_warnings_are_neither_problems_nor_changes() {
     let warned = Findings { warnings: vec!["verbose is ignored".into()], ..Findings::default() };
-    let Reply { text, json, is_success } = warned.into_reply();
+    let Reply { text, json, is_success, .. } = warned.into_reply();
     assert!(text.starts_with("Warnings:\n  verbose is ignored\nProblems: nothing\n"), "{text}");
     assert!(is_success && json["warnings"][0] == "verbose is ignored", "{json}");
     assert!(Findings::default().into_reply().text.starts_with("Problems: nothing\n"));
