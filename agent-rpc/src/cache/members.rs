@@ -42,6 +42,10 @@ impl Members {
         self.ports.get(&port).map(|entry| &entry.member)
     }
 
+    pub(super) fn revision(&self, port: PortId) -> Option<u64> {
+        self.ports.get(&port).map(|entry| entry.revision)
+    }
+
     pub(super) fn of(&self, group: SecurityGroupId) -> impl Iterator<Item = (PortId, &Member)> {
         let ports = self.by_group.get(&group).into_iter().flatten();
         ports.filter_map(|&port| Some((port, &self.ports.get(&port)?.member)))

@@ -419,6 +419,12 @@ impl ResourceCache {
         self.members.get(group, port)
     }
 
+    /// The revision of a port that is a member, or was pushed lately. A deleted port has none.
+    pub fn member_revision(&self, port: PortId) -> Option<u64> {
+        let pushed = || self.clock.last_push(port.as_u128()).map(|push| push.revision);
+        self.members.revision(port).or_else(pushed).filter(|&revision| revision != DELETED)
+    }
+
     /// An address group that a cached rule names.
     pub fn address_group(&self, id: AddressGroupId) -> Lookup<&AddressGroup> {
         self.address_groups.lookup(id)

@@ -9,7 +9,7 @@ pub use crate::features::dns_forwarder::sample::{
 
 /// Writes a frame's headers as the `log` extension does.
 pub fn logged_headers(frame: &[u8]) -> Option<String> {
-    crate::features::log::describe(frame)
+    crate::features::headers::describe(frame)
 }
 
 /// Serves one client of the admin socket, echoing the agent's own kind of query.

@@ -29,6 +29,7 @@ mod operator;
 mod reconciler;
 mod refusals;
 mod server;
+mod shares;
 #[cfg(test)]
 mod simulation;
 mod switch;

@@ -76,6 +76,9 @@ impl Operator {
             AdminRequest::Call(Call::Query(Query::Ports(filter), responder)) => {
                 responder.send(host.list_ports(&filter))
             }
+            AdminRequest::Call(Call::Query(Query::Drops(question), responder)) => {
+                agent.reconciler.dataplane.drops.answer(question, host.port_names(), responder)
+            }
             AdminRequest::Call(Call::Query(Query::Networks, responder)) => {
                 responder.send(Ok(host.list_networks()))
             }
@@ -123,6 +126,7 @@ impl Operator {
         self.instruments.dropped_packets.raise_to("", switch.dropped_packets());
         self.instruments.queue_depth.set("calls", session.server.calls_in_flight());
         let unlogged = switch.iptables.unlogged(host.policy());
+        let uncounted = switch.drops.faults();
         let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
@@ -137,6 +141,7 @@ impl Operator {
             .failing(pulls.map(|cause| ("fetching details".to_owned(), cause.to_owned())))
             .failing(host.failures())
             .failing(unlogged)
+            .failing(uncounted)
             .failing(self.instruments.refusals.failures())
     }
 }

@@ -4,6 +4,7 @@ use neutron_types::LocalVlan;
 use ovs_lib::flow::{Action, Field, Flow, OfPort, Subfield};
 
 use crate::common::{any, drop, from, goto, normal};
+use crate::firewall::drops::{Reason, refuse_sent};
 use crate::physical::ProviderSegment;
 use crate::tables::int;
 
@@ -16,7 +17,8 @@ pub fn base() -> Vec<Flow> {
         drop(int::CLASSIFY, u16::MAX, any().vlan(LocalVlan::DEAD_TAG)),
         goto(int::CLASSIFY, 0, any(), int::PACKET_RATE),
         drop(int::CANARY, 0, any()),
-        drop(int::ARP_SPOOF, 0, any()),
+        refuse_sent(int::ARP_SPOOF, 0, any(), Reason::Spoofed),
+        refuse_sent(int::MAC_SPOOF, 0, any(), Reason::Spoofed),
         goto(int::LOCAL_EGRESS, 0, any(), int::PACKET_RATE),
         goto(int::LOCAL_IP, 0, any(), int::PACKET_RATE),
         goto(int::PACKET_RATE, 0, any(), int::BANDWIDTH),
@@ -29,7 +31,7 @@ pub fn base() -> Vec<Flow> {
 /// Drops all that a VIF sends. It stands until the switch has confirmed the VIF's local VLAN, so
 /// a VIF never sends with a filter and a tag that do not belong together.
 pub fn gate(vif: OfPort) -> Flow {
-    drop(int::CLASSIFY, GATE_PRIORITY, from(vif))
+    refuse_sent(int::CLASSIFY, GATE_PRIORITY, from(vif), Reason::DeadPort)
 }
 
 /// Drops the tagged frames of every port that has no flow to pass them, as a [`trunk`] has. A VIF is
@@ -38,7 +40,7 @@ pub fn gate(vif: OfPort) -> Flow {
 /// There is one flow for each bit of the VLAN, so that priority tags pass.
 pub fn unknown_trunks() -> Vec<Flow> {
     let with_bit = |bit| any().tagged().bits(Subfield::new(Field::VLAN_TCI, bit, 1), 1);
-    (0..12).map(|bit| drop(int::CLASSIFY, 1, with_bit(bit))).collect()
+    (0..12).map(|bit| refuse_sent(int::CLASSIFY, 1, with_bit(bit), Reason::EtherType)).collect()
 }
 
 /// Passes the tagged frames of a port that is meant to carry local VLANs.

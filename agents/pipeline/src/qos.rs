@@ -56,6 +56,11 @@ pub fn meter_id(vif: OfPort, rate: Rate, direction: Direction) -> MeterId {
     MeterId(vif.get().saturating_mul(4).saturating_add(kind))
 }
 
+/// The VIF and the direction that a meter would be for, if it were one of [`meter_id`]'s.
+pub fn meter_subject(MeterId(id): MeterId) -> (OfPort, Direction) {
+    (OfPort::new(id / 4), if id % 2 == 1 { Direction::Ingress } else { Direction::Egress })
+}
+
 /// Meters what a VIF sends. The packet then meets its receiver's meter in the same table.
 pub fn limit_sent(vif: OfPort, rate: Rate) -> Flow {
     let (table, _, is_metered) = rate.stage();

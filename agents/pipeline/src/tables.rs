@@ -95,7 +95,7 @@ pub mod int {
         EGRESS_HOOK = 91,
         /// Sees accepted ingress.
         INGRESS_HOOK = 92,
-        /// Sees what the filters drop.
+        /// Sees what the filters, the gates and anti-spoofing drop.
         DROP_HOOK = 93,
         /// Switches accepted egress.
         EGRESS_OUTPUT = 94,
@@ -104,6 +104,9 @@ pub mod int {
     /// Holds only what the bridge learns, by [`REG_VLAN`] and destination address. It is not among
     /// [`OWNED`], so it is never dumped or monitored, and no desired flow may be in it.
     pub const LEARNED: TableId = TableId(63);
+
+    /// Holds only the learned flows that [count drops](crate::firewall::drops), and is not owned either.
+    pub const DROP_COUNTERS: TableId = TableId(64);
 
     /// The tables that need settings, on a bridge that may learn so many addresses.
     pub fn settings(addresses: u32) -> Vec<(TableId, TableSettings)> {

@@ -44,11 +44,12 @@ impl<'a> Policy<'a> {
     }
 }
 
-/// The integration bridge's meters, sorted, one a line.
+/// The integration bridge's meters, sorted, one a line, without those for samples of drops.
 pub(crate) fn meters(host: &Host) -> Vec<String> {
     let dump = host.ofctl("dump-meters br-int");
     let line = |meter: &str| meter.split_whitespace().collect::<Vec<_>>().join(" ");
     let mut meters: Vec<_> = dump.split("meter=").skip(1).map(line).collect();
+    meters.retain(|meter| !meter.ends_with("type=drop rate=2 burst_size=10"));
     meters.sort();
     meters
 }

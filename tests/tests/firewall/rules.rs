@@ -149,8 +149,7 @@ fn an_address_leaves_a_group_with_its_last_holder(driver: Driver) {
     let mut bench = Bench::populated(driver);
     bench.group(1, vec![allow_udp(53, 53, Some(9))]);
     bench.sync();
-    let installed =
-        |bench: &Bench| (bench.switch.flows("br-int", ""), bench.switch.sh("ipset save"));
+    let installed = |bench: &Bench| (bench.switch.all_flows(), bench.switch.sh("ipset save"));
     let before = installed(&bench);
     for (holder, holds, expected) in
         [(2, true, true), (7, true, true), (2, false, true), (7, false, false)]

@@ -231,7 +231,8 @@ fn the_next_association_takes_over_and_qos_applies(is_static: bool) {
     cloud.update("port", servers[1].id(), json!({"qos_policy_id": id(&policy)}));
     eventually("the server's meter to count translated packets", || {
         (0..50).for_each(|_| drop(exchange(&socket, 1)));
-        let counts = host.ofctl("meter-stats br-int");
+        let meter = 4 * host.ofport(servers[1].ovs_port()).unwrap() + 1;
+        let counts = host.ofctl(&format!("meter-stats br-int meter={meter}"));
         let count = counts.split_once("packet_in_count:").and_then(|it| it.1.split(' ').next());
         count.is_some_and(|count| count.parse::<u32>().unwrap() >= 200)
     });

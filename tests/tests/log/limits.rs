@@ -37,7 +37,6 @@ fn a_flood_costs_no_other_port_a_line_and_is_counted(driver: &str) {
     eventually("every datagram to be logged or counted", || {
         logged(flooded) + left_out(flooded) >= ROUNDS * BURST && logged(quiet) == ROUNDS
     });
-    // Under `iptables_hybrid`, the neighbours' floods are among a port's drops.
     assert!(left_out(flooded) < ROUNDS * BURST && left_out(quiet) == 0);
     assert!(scene.metric("log_left_out_total") >= left_out(flooded) as u64);
     assert_eq!(scene.metric("log_ports"), 3);
@@ -63,4 +62,6 @@ fn a_kernel_that_refuses_the_logs_rules_still_filters() {
     assert!(!a.probe(b).port(CLOSED).udp());
     let status = scene.run("status");
     assert!(status.contains(b.id()) && status.contains("not logged"), "{status}");
+    let [row] = &scene.drops(&format!("{} --reason no_rule", b.id()))[..] else { panic!() };
+    assert!(row["packets"].as_u64() > Some(0) && row["samples"] == json!([]), "{row}");
 }

@@ -1,5 +1,6 @@
-//! The `log` extension, under both firewalls.
+//! The `log` extension, `drops` and the log of policy changes, under both firewalls.
 
+mod drops;
 mod limits;
 mod restarts;
 mod targets;
@@ -108,10 +109,21 @@ impl Scene {
         })
     }
 
-    fn run(&self, subcommand: &str) -> String {
+    fn command(&self, subcommand: &str) -> String {
         let flags = self.host.configure(Agent::Ovs, &self.options);
-        let output = self.host.output(&format!("{} {flags} {subcommand}", binary(AGENT).display()));
-        String::from_utf8(output.stdout).unwrap()
+        format!("{} {flags} {subcommand}", binary(AGENT).display())
+    }
+
+    fn run(&self, subcommand: &str) -> String {
+        String::from_utf8(self.host.output(&self.command(subcommand)).stdout).unwrap()
+    }
+
+    /// The rows of `drops` that pass these filters.
+    #[track_caller]
+    fn drops(&self, filters: &str) -> Vec<Value> {
+        let answer: Value =
+            serde_json::from_str(&self.run(&format!("drops {filters} --json"))).unwrap();
+        answer["drops"].as_array().unwrap_or_else(|| panic!("{answer}")).clone()
     }
 
     /// The sum of the samples whose names begin like this.
@@ -126,7 +138,8 @@ impl Scene {
     fn hooks(&self) -> Vec<String> {
         let rules = self.host.sh("iptables-save; ip6tables-save");
         let all = self.host.flows("br-int", "").into_iter().chain(rules.lines().map(String::from));
-        all.filter(|it| it.contains("userdata") || it.contains("NFLOG")).collect()
+        // The userdata begins with the extension's name.
+        all.filter(|it| it.contains("userdata=6c.6f.67") || it.contains("group 6633")).collect()
     }
 }
 

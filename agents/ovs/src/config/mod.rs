@@ -170,8 +170,13 @@ impl Settings {
         let tables: Vec<_> =
             self.extensions.iter().flat_map(|extension| extension.tables()).copied().collect();
         let scope = bridge.role.scope(&tables);
-        let has_meters = bridge.role == Role::Integration && !self.extensions.is_empty();
-        if has_meters { scope.with_meters() } else { scope }
+        match bridge.role {
+            Role::Integration if self.extensions.is_empty() => {
+                scope.with_meters_in(crate::features::drops::METERS)
+            }
+            Role::Integration => scope.with_meters(),
+            _ => scope,
+        }
     }
 
     pub(crate) fn capabilities(&self) -> Vec<Capability> {
@@ -225,8 +230,8 @@ fn choose_extensions(
                 )));
             }
         };
-        if extension.tables().contains(&int::LEARNED) {
-            let table = int::LEARNED;
+        let is_learned = |table: &&_| [int::LEARNED, int::DROP_COUNTERS].contains(table);
+        if let Some(table) = extension.tables().iter().find(is_learned) {
             return Err(refusal(format!(
                 "{name} declares table {table}, which the switch learns into"
             )));
@@ -270,6 +275,7 @@ fn read_firewall(
     let mut settings = firewall::Settings::new(driver);
     settings.enable_security_group = options.enable_security_group;
     settings.enable_ipset = options.enable_ipset;
+    settings.samples_drops = options.sample_drops;
     settings.permitted_ethertypes =
         options.permitted_ethertypes.iter().map(ethertype).collect::<Result<BTreeSet<_>, _>>()?;
     settings.filter_flooded_traffic = options.filter_flooded_traffic;

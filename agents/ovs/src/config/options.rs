@@ -131,6 +131,8 @@ agent_runtime::options! {
             permitted_ethertypes: Vec<String>,
             /// Under `openvswitch`, hold broadcast, multicast and unknown unicast to ingress rules. Upstream's agent does not.
             filter_flooded_traffic: bool = true,
+            /// Keep the headers of each port's latest drops, for `drops`. Without them drops are still counted, and a NIC can offload them.
+            sample_drops: bool = true,
         }
         ovs {
             /// The bandwidth to offer, in kbit/s, as `bridge:egress:ingress`.

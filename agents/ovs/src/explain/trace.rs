@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use agent_pipeline::firewall::{Frame, Payload, Transport};
+use agent_pipeline::tables::int;
 use futures_util::future::join_all;
 use ovs_lib::control::{self, Control, Trace};
 use ovs_lib::flow::{Action, Field, Match, eth_type, ip_proto};
@@ -94,10 +95,15 @@ fn compare(leg: &Leg, trace: Trace, ports: &str) -> Traced {
             (outputs().next().is_some() || bridge.as_deref().is_some_and(leaves), "pass it".into())
         }
     };
-    let last = trace.steps().last().map(|step| match &step.flow {
-        Some((key, _)) => format!("; its last flow is in {}: {key}", step.bridge),
-        None => format!("; no flow matches in table {} of {}", step.table, step.bridge),
-    });
+    // These tables only count a drop, and never decide on one.
+    let counting = [int::DROP_HOOK, int::DROP_COUNTERS];
+    let last =
+        trace.steps().filter(|step| !counting.contains(&step.table)).last().map(|step| match &step
+            .flow
+        {
+            Some((key, _)) => format!("; its last flow is in {}: {key}", step.bridge),
+            None => format!("; no flow matches in table {} of {}", step.table, step.bridge),
+        });
     let summary = match (leg.passes, passes) {
         (true, true) => format!("the switch's trace agrees: it would {goal}"),
         (false, false) => format!("the switch's trace agrees: it would not {goal}"),

@@ -11,6 +11,7 @@ use agent_rpc::notify::{Interest, Notification};
 use agent_rpc::resources::ResourceType;
 use agent_runtime::admin::{Findings, Metrics, Status};
 use neutron_types::{LocalVlan, PortId};
+use ovs_lib::Culprit;
 use ovs_lib::flow::{Action, Controller, OfPort};
 use ovs_lib::openflow::PacketIn;
 use ovs_lib::ovsdb::{Batch, Replica, Vif};
@@ -47,6 +48,13 @@ pub trait Feature: Debug {
     /// but for the ports' wiring, which follows from it.
     fn logged(&self, view: &View, port: PortId) -> Events {
         Events::default()
+    }
+
+    /// Tells a built-in feature what the switch has refused. It returns whether it has changed its
+    /// inputs so as to do without. An extension is not asked, since its plan is withdrawn for it.
+    #[doc(hidden)]
+    fn forgo(&mut self, culprit: &Culprit, reason: &str) -> bool {
+        false
     }
 
     /// Takes in the ports, once a round has given each its state. The first call is in the first sync.

@@ -4,9 +4,11 @@ mod arp;
 pub(crate) mod dhcp;
 mod direct;
 pub(crate) mod dns_forwarder;
+pub(crate) mod drops;
 pub(crate) mod dvr;
 mod fdb;
 mod gate;
+pub(crate) mod headers;
 mod local_ip;
 pub(crate) mod log;
 mod metadata_path;
@@ -32,6 +34,7 @@ pub(crate) const BUILT_IN: &[(&str, Start)] = &[
     ("dvr", dvr::start),
     ("trunks", trunks::start),
     ("smartnic", smartnic::start),
+    (drops::NAME, drops::start),
 ];
 
 /// Those that `[agent] extensions` can turn on.

@@ -44,7 +44,7 @@ pub use self::input::Input;
 use self::input::Inputs;
 use self::port::Placer;
 pub(crate) use self::port::{
-    Dead, Path, PortState, Protection, filtered_port, has_linux_bridge, is_bound_to,
+    Dead, Path, PortState, Protection, Wiring, filtered_port, has_linux_bridge, is_bound_to,
 };
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
@@ -120,7 +120,7 @@ impl Host {
         self.view.tracker.set_time(now);
         self.features.each(|feature| feature.audit(&self.view, self.firewall.policy()));
         let changes = self.view.world.take_changes();
-        self.firewall.absorb(&self.view.world.cache, &changes);
+        self.firewall.absorb(&self.view.world.cache, &changes, now);
         self.view.world.peers.expire(now);
         self.reports.follow_up(&self.view);
         if !self.is_synced {
@@ -142,6 +142,7 @@ impl Host {
             self.view.world.peers.next_deadline(now),
             self.reports.next_deadline(now),
             self.features.next_deadline(now),
+            self.firewall.next_deadline(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -238,9 +239,10 @@ impl Host {
         }
     }
 
-    /// Stops wanting something that the switch refused, if it is an extension's. Returns whether it was.
+    /// Stops wanting something that the switch refused, if the ports can do without it. Returns
+    /// whether they can.
     pub(crate) fn withdraw(&mut self, culprit: &Culprit, reason: &str) -> bool {
-        self.features.withdraw(culprit, reason, &mut self.ledgers)
+        self.features.withdraw(&self.view, culprit, reason, &mut self.ledgers)
     }
 
     /// Queues the status reports that are now true.

@@ -6,7 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use agent_pipeline::firewall::drops::{Reason, SAMPLING};
 use agent_pipeline::firewall::iptables::Grant;
+use agent_pipeline::firewall::iptables::log::{GROUP, SAMPLE_GROUP};
+use agent_pipeline::firewall::log::RateLimit;
 use neutron_types::{LocalVlan, PortId};
 use nix::libc;
 
@@ -21,6 +24,21 @@ const CONFIRMED: u32 = 8;
 
 /// The ports behind Linux bridges. Those that iptables filters have a network and a zone.
 pub(super) type Ports = BTreeMap<PortId, Option<(LocalVlan, u16)>>;
+
+/// The sets that count, for each link, the frames that were dropped for their type, and those of them
+/// that a rate limit kept from being logged.
+pub(super) const DROPPED: &str = "dropped";
+pub(super) const UNLOGGED: &str = "unlogged";
+/// How long a link's counter lasts after its last frame.
+const COUNTER_LEASE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Who is told of the frames that are dropped for their type.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Reporting {
+    pub(super) is_sampled: bool,
+    pub(super) log_limit: Option<RateLimit>,
+    pub(super) logged: Vec<PortId>,
+}
 
 pub(super) fn opened_counter(vlan: LocalVlan) -> String {
     format!("opened-{vlan}")
@@ -37,6 +55,7 @@ pub(super) fn write(
     permitted_ethertypes: &BTreeSet<u16>,
     grant: &Grant,
     counters: BTreeSet<&str>,
+    reporting: Option<&Reporting>,
 ) {
     batch.table(libc::NFPROTO_INET);
     for (set, is_filtered) in [("filtered", true), ("unfiltered", false)] {
@@ -50,6 +69,11 @@ pub(super) fn write(
         charges(batch, ports);
     }
     batch.table(libc::NFPROTO_BRIDGE);
+    batch.chain("refuse");
+    if let Some(reporting) = reporting {
+        reports(batch, reporting);
+    }
+    batch.rule("refuse", [Statement::drop()]);
     bypasses(batch, ports, permitted_ethertypes);
 }
 
@@ -153,11 +177,41 @@ fn charges(batch: &mut Batch, ports: &Ports) {
     }
 }
 
+fn links(ports: impl Iterator<Item = PortId>) -> Vec<String> {
+    ports.flat_map(|id| ["tap", "qvb"].map(|kind| format!("{kind}{}", id.prefix(11)))).collect()
+}
+
+fn to_group() -> Statement {
+    Statement::payload(libc::NFT_PAYLOAD_LL_HEADER, 0).masked(&[1, 0]).equals(&[1, 0])
+}
+
+/// Counts, samples and logs the frames that are refused. Each link's counter and token bucket is an
+/// element of a set, so it outlasts the rewriting of these rules.
+fn reports(batch: &mut Batch, Reporting { is_sampled, log_limit, logged }: &Reporting) {
+    let log = |group| Statement::log(group, Reason::EtherType.name());
+    // A neighbour's flood was addressed to no one.
+    batch.rule("refuse", [input().equals(b"qvb"), to_group(), Statement::drop()]);
+    batch.register(DROPPED, COUNTER_LEASE);
+    batch.rule("refuse", [input().per_link(DROPPED, Statement::counter())]);
+    if *is_sampled {
+        batch.register("sample-limits", LEASE);
+        let is_within_limit = input().per_link("sample-limits", Statement::limit(SAMPLING));
+        batch.rule("refuse", [is_within_limit, log(SAMPLE_GROUP)]);
+    }
+    if let Some(limit) = *log_limit {
+        batch.links("logged", &links(logged.iter().copied()), None);
+        batch.register("log-limits", LEASE);
+        batch.register(UNLOGGED, COUNTER_LEASE);
+        let is_logged = || input().among("logged");
+        let is_within_limit = input().per_link("log-limits", Statement::limit(limit));
+        batch.rule("refuse", [is_logged(), is_within_limit, log(GROUP), Statement::drop()]);
+        batch.rule("refuse", [is_logged(), input().per_link(UNLOGGED, Statement::counter())]);
+    }
+}
+
 /// Closes three ways round a filter. These rules do not expire, as another agent's filters need them too.
 fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u16>) {
-    let links =
-        |(id, ..): (PortId, _, _)| ["tap", "qvb"].map(|kind| format!("{kind}{}", id.prefix(11)));
-    batch.links("filtered", &Vec::from_iter(filtered(ports).flat_map(links)), None);
+    batch.links("filtered", &links(filtered(ports).map(|(id, ..)| id)), None);
     let has_type = |kind: i32| {
         Statement::payload(libc::NFT_PAYLOAD_LL_HEADER, 12).equals(&(kind as u16).to_be_bytes())
     };
@@ -165,7 +219,10 @@ fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u1
     // iptables is not shown a tagged frame, yet a guest takes one with a priority tag for untagged.
     batch.hook("forward", libc::NF_BR_FORWARD, libc::NF_BR_PRI_FILTER_BRIDGED);
     for tag in [libc::ETH_P_8021Q, libc::ETH_P_8021AD] {
-        batch.rule("forward", [has_type(tag), output().among("filtered"), Statement::drop()]);
+        batch.rule(
+            "forward",
+            [has_type(tag), output().among("filtered"), Statement::goto("refuse")],
+        );
     }
     // iptables is shown no protocol but IP. RARP is allowed because it announces a migrated guest.
     let permitted = permitted_ethertypes.iter().map(|&kind| kind.into());
@@ -174,13 +231,14 @@ fn bypasses(batch: &mut Batch, ports: &Ports, permitted_ethertypes: &BTreeSet<u1
     }
     batch
         .rule("forward", [has_type(libc::ETH_P_RARP), input().equals(b"tap"), Statement::accept()]);
-    batch.rule("forward", [output().among("filtered"), Statement::drop()]);
+    batch.rule("forward", [output().among("filtered"), Statement::goto("refuse")]);
     // When the bridge takes its own copy of a broadcast, the kernel confirms the connection, even
     // if the filter dropped the packet. Replies would then pass.
     batch.hook("input", libc::NF_BR_LOCAL_IN, libc::NF_BR_PRI_FILTER_BRIDGED);
     for ip in [libc::ETH_P_IP, libc::ETH_P_IPV6] {
-        let to_group =
-            Statement::payload(libc::NFT_PAYLOAD_LL_HEADER, 0).masked(&[1, 0]).equals(&[1, 0]);
-        batch.rule("input", [has_type(ip), to_group, input().among("filtered"), Statement::drop()]);
+        batch.rule(
+            "input",
+            [has_type(ip), to_group(), input().among("filtered"), Statement::drop()],
+        );
     }
 }

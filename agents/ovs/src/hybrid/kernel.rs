@@ -51,12 +51,12 @@ impl Kernel {
         Ok(Netfilter::read(&rules, &sets, &protocols))
     }
 
-    /// Each family's filter table, with its counters.
+    /// Each family's rules, with their counters.
     pub(super) async fn counters(&self) -> Result<Vec<String>, Error> {
         let mut listings = Vec::new();
         for family in families() {
             let program = family.pick("iptables-save", "ip6tables-save");
-            listings.push(self.run(program, &["--counters", "--table", "filter"], "").await?);
+            listings.push(self.run(program, &["--counters"], "").await?);
         }
         Ok(listings)
     }

@@ -24,11 +24,13 @@ use agent_pipeline::firewall::iptables::{
     Filters, MARK_BY_MAC, MARK_REVOKED, MAX_LARGE_SET_ENTRIES, Netfilter, Step, filters,
     fragment_zone, has_rules, standing,
 };
+use agent_pipeline::firewall::log::Event;
 use agent_pipeline::firewall::{Changes, Driver, Policy, Settings};
 use agent_runtime::Causes;
 use neutron_types::{LocalVlan, PortId};
 use tracing::{debug, error, warn};
 
+use self::chains::Reporting;
 use self::conntrack::Edit;
 use self::kernel::{Kernel, within_deadline};
 use self::ruleset::Ruleset;
@@ -87,6 +89,9 @@ pub enum Error {
     /// The rules that share out the tracker, and stop what iptables cannot see, are out of date.
     #[error("cannot update the nftables rules for Linux bridges")]
     Nftables(#[source] io::Error),
+    /// The counters of dropped frames could not be read.
+    #[error("cannot read the nftables counters")]
+    Counters(#[source] io::Error),
     /// Linux bridges would not show their packets to iptables.
     #[error("cannot set net.bridge.{name} to 1 (is the br_netfilter module loaded?)")]
     BridgeNetfilter {
@@ -151,8 +156,8 @@ pub struct Hybrid {
     ports: BTreeMap<PortId, Status>,
     /// The ports that may carry traffic whatever becomes of iptables.
     exempt: BTreeSet<PortId>,
-    /// The ports whose rules the kernel has refused with their logging, which must cut no traffic.
-    unlogged: BTreeSet<PortId>,
+    /// Whether the kernel refuses rules that log and sample packets, which must cut no traffic.
+    is_silent: bool,
     /// The ports whose tracked connections must be checked against their rules.
     unreviewed: BTreeSet<PortId>,
     /// The ports that had cut connections when they were last reviewed.
@@ -252,9 +257,6 @@ impl Hybrid {
             } else {
                 self.exempt.insert(id);
             }
-            if port.is_none() {
-                self.unlogged.remove(&id);
-            }
             let bridged = port.filter(|port| port.has_linux_bridge);
             let filtered = bridged.map(|port| filters(policy, port));
             // The rules of an unfiltered port are no protection once the port is filtered.
@@ -300,6 +302,12 @@ impl Hybrid {
             let zone = netfilter.zone(id).unwrap_or(fragment_zone(port.vlan));
             self.nftables.ports.insert(id, filters(policy, port).then_some((port.vlan, zone)));
         }
+        let logged = policy.ports().filter(|(_, port)| port.logged.contains(Event::Drop));
+        self.nftables.set_reporting(Reporting {
+            is_sampled: policy.settings().samples_drops,
+            log_limit: policy.settings().logging,
+            logged: logged.filter(|(_, port)| filters(policy, port)).map(|(id, _)| id).collect(),
+        });
         if self.nftables.is_behind()
             && let Err(error) = within_deadline(self.nftables.tend()).await
         {
@@ -434,23 +442,35 @@ impl Hybrid {
         let (accepted, refused) = self.by_refusal(policy);
         let mut batches: Vec<_> = refused.chunks(1).chain([&accepted[..]]).collect();
         let mut read_again = false;
+        // A port that is refused alone is tried without NFLOG. If that helps, all ports go without.
+        let mut on_trial: Option<Error> = None;
         while let Some(batch) = batches.pop() {
             match (self.install(&mut netfilter, policy, batch, &none).await, batch) {
                 (Ok(some), _) => {
+                    if let Some(error) = on_trial.take() {
+                        warn!("iptables cannot log or sample packets: {error}");
+                        self.is_silent = true;
+                    }
                     changed |= some;
                     continue;
                 }
-                (Err(error @ Error::Refused { .. }), &[id]) if self.stop_logging(policy, id) => {
-                    warn!("the packets of port {id} are not logged: {error}");
+                (Err(error @ Error::Refused { .. }), [_])
+                    if !self.is_silent && on_trial.is_none() =>
+                {
+                    on_trial = Some(error);
                     batches.push(batch);
                 }
-                (Err(error @ Error::Refused { .. }), &[id]) => self.refuse(id, error.to_string()),
+                (Err(error @ Error::Refused { .. }), &[id]) => {
+                    on_trial = None;
+                    self.refuse(id, error.to_string());
+                }
                 (Err(Error::Refused { .. }), [_, _, ..]) => {
                     batches.extend(batch.chunks(batch.len().div_ceil(2)))
                 }
                 (Err(error), _) => return Err(error),
             }
-            (netfilter, read_again) = (self.read(ipset).await?, true);
+            netfilter = self.read(ipset).await?.silent(self.is_silent || on_trial.is_some());
+            read_again = true;
         }
         if read_again {
             // This changes nothing in the kernel. It records in the new `netfilter` which ports
@@ -462,18 +482,18 @@ impl Hybrid {
     }
 
     async fn read(&self, needs_ipset: bool) -> Result<Netfilter, Error> {
-        Ok(self.kernel.read(needs_ipset).await?.without_logging(self.unlogged.clone()))
+        Ok(self.kernel.read(needs_ipset).await?.silent(self.is_silent))
     }
 
-    /// Returns whether the port had any logging to go without.
-    fn stop_logging(&mut self, policy: &Policy, id: PortId) -> bool {
-        policy.port(id).is_some_and(|port| !port.logged.is_empty()) && self.unlogged.insert(id)
+    /// Whether the kernel has refused NFLOG rules, so that no packet is logged or sampled.
+    pub fn is_silent(&self) -> bool {
+        self.is_silent
     }
 
     /// The ports whose verdicts should be logged, and are not.
     pub fn unlogged<'a>(&'a self, policy: &'a Policy) -> impl Iterator<Item = PortId> + 'a {
-        let is_wanted = |id: &PortId| policy.port(*id).is_some_and(|port| !port.logged.is_empty());
-        self.unlogged.iter().copied().filter(is_wanted)
+        let wanted = policy.ports().filter(|(_, it)| filters(policy, it) && !it.logged.is_empty());
+        wanted.filter(|_| self.is_silent).map(|(id, _)| id)
     }
 
     /// Returns whether the kernel had to change.

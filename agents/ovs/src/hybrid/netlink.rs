@@ -104,8 +104,12 @@ pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn find(attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    let found = NlasIterator::new(attributes).flatten().find(|it| it.kind() == wanted)?;
-    found.into_inner().get(NLA_HEADER_SIZE..found.length().into())
+    find_all(attributes, wanted).next()
+}
+
+pub(super) fn find_all(attributes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
+    let found = NlasIterator::new(attributes).flatten().filter(move |it| it.kind() == wanted);
+    found.filter_map(|it| it.into_inner().get(NLA_HEADER_SIZE..it.length().into()))
 }
 
 pub(super) fn fixed<const N: usize>(attributes: &[u8], wanted: u16) -> Option<[u8; N]> {

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
+use agent_pipeline::firewall::log::RateLimit;
 use nix::libc::{self, c_int};
 
-use super::netlink::{Netlink, PREAMBLE, attribute, find, fixed, for_resource, message};
+use super::netlink::{Netlink, PREAMBLE, attribute, find, find_all, fixed, for_resource, message};
 
 const TABLE: &str = "neutron-ovs-agent";
 const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_NFTABLES as u16;
@@ -56,6 +57,9 @@ fn request(kind: c_int, flags: c_int, family: c_int, attributes: &[u8]) -> Vec<u
 /// One condition or action of a rule.
 #[derive(Clone)]
 pub(super) struct Statement(Vec<u8>);
+
+/// A statement that has state: its name, its settings, and whether using it renews its lease.
+pub(super) struct Stateful(&'static str, Vec<Vec<u8>>, c_int);
 
 impl Statement {
     fn new(name: &str, attributes: &[Vec<u8>]) -> Self {
@@ -127,6 +131,29 @@ impl Statement {
     pub(super) fn bucket(size: u64, per_minute: u64) -> Self {
         let burst = number(3, size.try_into().unwrap_or(c_int::MAX));
         Self::new("limit", &[wide(1, per_minute), wide(2, 60), burst])
+    }
+
+    /// Matches `burst` packets at once, and `rate` a second.
+    pub(super) fn limit(RateLimit { rate, burst }: RateLimit) -> Stateful {
+        let burst = number(3, burst.try_into().unwrap_or(c_int::MAX));
+        Stateful("limit", vec![wide(1, rate.into()), wide(2, 1), burst], libc::NFT_DYNSET_OP_ADD)
+    }
+
+    pub(super) fn counter() -> Stateful {
+        Stateful("counter", Vec::new(), libc::NFT_DYNSET_OP_UPDATE)
+    }
+
+    /// Runs the loaded link's own copy of `each`, which a [register](Batch::register) keeps.
+    pub(super) fn per_link(self, set: &str, Stateful(name, settings, operation): Stateful) -> Self {
+        let each = nested(7, &[text(1, name), nested(2, &settings)]);
+        self.then(Self::new(
+            "dynset",
+            &[text(1, set), number(3, operation), number(4, REGISTER), each],
+        ))
+    }
+
+    pub(super) fn log(group: u16, prefix: &str) -> Self {
+        Self::new("log", &[attribute(1, &group.to_be_bytes()), text(2, prefix)])
     }
 
     pub(super) fn count(counter: &str) -> Self {
@@ -210,11 +237,7 @@ impl Batch {
 
     /// Makes a set hold exactly these links, each until any `lease` runs out.
     pub(super) fn links(&mut self, set: &str, names: &[String], lease: Option<Duration>) {
-        let (flags, id) = (number(3, libc::NFT_SET_TIMEOUT), self.messages.len() as c_int);
-        let key = [number(4, TYPE_IFNAME), number(5, libc::IFNAMSIZ as c_int)].concat();
-        // This is the note by which `nft` knows that the keys are in the host's byte order.
-        let order = attribute(13, &[&[0, 4][..], &1u32.to_ne_bytes()].concat());
-        self.push(libc::NFT_MSG_NEWSET, &[text(2, set), flags, key, number(10, id), order]);
+        self.link_set(set, number(3, libc::NFT_SET_TIMEOUT));
         self.push(libc::NFT_MSG_DELSETELEM, &[text(2, set)]);
         let element = |name: &String| {
             let timeout = lease.map(|lease| wide(4, lease.as_millis() as u64));
@@ -224,6 +247,20 @@ impl Batch {
             let elements: Vec<_> = names.iter().map(element).collect();
             self.push(libc::NFT_MSG_NEWSETELEM, &[text(2, set), nested(3, &elements)]);
         }
+    }
+
+    /// Makes a set that rules add links to, each for a `lease`. One that exists keeps its links.
+    pub(super) fn register(&mut self, set: &str, lease: Duration) {
+        let flags = number(3, libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL);
+        self.link_set(set, [flags, wide(11, lease.as_millis() as u64)].concat());
+    }
+
+    fn link_set(&mut self, set: &str, settings: Vec<u8>) {
+        let id = number(10, self.messages.len() as c_int);
+        let key = [number(4, TYPE_IFNAME), number(5, libc::IFNAMSIZ as c_int)].concat();
+        // This is the note by which `nft` knows that the keys are in the host's byte order.
+        let order = attribute(13, &[&[0, 4][..], &1u32.to_ne_bytes()].concat());
+        self.push(libc::NFT_MSG_NEWSET, &[text(2, set), settings, key, id, order]);
     }
 
     pub(super) fn counter(&mut self, name: &str) {
@@ -275,6 +312,24 @@ pub(super) async fn take_counters(netlink: &mut Netlink) -> io::Result<BTreeMap<
     };
     netlink.dump(&dump, add).await?;
     Ok(counters)
+}
+
+/// The packets that each link in a register of the `bridge` table has counted, if there is that register.
+pub(super) async fn link_counters(set: &str) -> io::Result<BTreeMap<String, u64>> {
+    let filter = [text(1, TABLE), text(2, set)].concat();
+    let dump = request(libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, libc::NFPROTO_BRIDGE, &filter);
+    let read = |element: &[u8]| {
+        let name = str::from_utf8(find(find(element, 1)?, 1)?).ok()?.split('\0').next()?;
+        Some((name.to_owned(), u64::from_be_bytes(fixed(find(find(element, 7)?, 2)?, 2)?)))
+    };
+    let add = |links: &mut BTreeMap<_, _>, body: &[u8]| {
+        let elements = body.get(PREAMBLE..).and_then(|attributes| find(attributes, 3));
+        links.extend(find_all(elements.unwrap_or_default(), 1).filter_map(read));
+    };
+    match Netlink::open()?.dump(&dump, add).await {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(BTreeMap::new()),
+        outcome => outcome,
+    }
 }
 
 /// A number that goes up by one with each commit to any table, by any program.

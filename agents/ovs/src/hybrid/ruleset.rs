@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::iptables::{Credits, Usage};
 use net_support::netlink::conntrack_size;
 use neutron_types::LocalVlan;
+use tracing::warn;
 
-use super::chains::{self, LEASE, Ports, opened_counter, refused_counter};
+use super::chains::{self, LEASE, Ports, Reporting, opened_counter, refused_counter};
 use super::conntrack;
 use super::netlink::Netlink;
 use super::nftables::{self, Batch};
@@ -28,6 +29,9 @@ pub(super) struct Ruleset {
     /// `None` during an exchange, so that a cancelled exchange leaves no unread reply behind.
     netlink: Option<Netlink>,
     credits: Credits,
+    reporting: Reporting,
+    /// Whether the kernel has refused the rules that count and report drops.
+    is_silent: bool,
     written: Option<(Ports, Instant)>,
     was_refused: bool,
     /// The kernel's count of commits when it was last read, plus this ruleset's commits since.
@@ -43,6 +47,13 @@ impl Ruleset {
     /// Makes the next [`tend`](Self::tend) write every rule.
     pub(super) fn invalidate(&mut self) {
         self.written = None;
+    }
+
+    pub(super) fn set_reporting(&mut self, reporting: Reporting) {
+        if self.reporting != reporting {
+            self.reporting = reporting;
+            self.invalidate();
+        }
     }
 
     /// Reads the counters, and writes the rules if they are out of date.
@@ -65,19 +76,32 @@ impl Ruleset {
             || self.written.as_ref().is_some_and(is_due)
             || (!networks.is_empty() && (counters.is_empty() || self.credits.is_stale(usage)))
         {
-            let mut batch = Batch::default();
             // Whatever made the kernel refuse the last batch may be in the tables.
-            if self.ports.is_empty() || self.was_refused {
-                chains::remove(&mut batch);
-                counters.clear();
-            }
-            if !self.ports.is_empty() {
-                let counters = counters.keys().map(String::as_str).collect();
-                let (types, grant) = (&self.permitted_ethertypes, self.credits.grant(usage));
-                chains::write(&mut batch, &self.ports, types, grant, counters);
-            }
+            let starts_afresh = self.ports.is_empty() || self.was_refused;
             (self.written, self.was_refused) = (None, true);
-            batch.commit(&mut netlink).await?;
+            let grant = (!self.ports.is_empty()).then(|| self.credits.grant(usage));
+            let batch = |reporting| {
+                let mut batch = Batch::default();
+                if starts_afresh {
+                    chains::remove(&mut batch);
+                }
+                if let Some(grant) = grant {
+                    let kept = counters.keys().filter(|_| !starts_afresh).map(String::as_str);
+                    let (ports, types) = (&self.ports, &self.permitted_ethertypes);
+                    chains::write(&mut batch, ports, types, grant, kept.collect(), reporting);
+                }
+                batch
+            };
+            let reporting = (!self.is_silent).then_some(&self.reporting);
+            if let Err(error) = batch(reporting).commit(&mut netlink).await {
+                netlink = Netlink::open()?;
+                batch(None).commit(&mut netlink).await?;
+                if !std::mem::replace(&mut self.is_silent, true) {
+                    warn!(
+                        "frames that are dropped for their type are not counted or logged: {error}"
+                    );
+                }
+            }
             (self.written, self.was_refused) = (Some((self.ports.clone(), Instant::now())), false);
             self.generation = self.generation.map(|count| count.wrapping_add(1));
         }

@@ -111,9 +111,13 @@ fn a_port_stays_open_until_its_first_groups_have_come() {
         (port.port_security, port.security_groups) = (true, vec![group_id(0)])
     });
     sim.cloud().deliver_pushes();
-    let flows = sim.integration_flows();
+    // The flow that will count its ingress drops may come first.
+    let forwarding = |sim: &Simulation| {
+        Vec::from_iter(sim.integration_flows().into_iter().filter(|flow| flow.key.table.0 != 93))
+    };
+    let flows = forwarding(&sim);
     sim.step();
-    assert_eq!(sim.integration_flows(), flows);
+    assert_eq!(forwarding(&sim), flows);
     sim.settle();
     assert!(admits(&sim, 1111));
 }

@@ -5,6 +5,7 @@ mod behaviour;
 mod cloud;
 mod convergence;
 mod database;
+mod drops;
 mod extensions;
 mod limits;
 mod log;

@@ -38,6 +38,7 @@ pub(super) struct Switch {
     numbers: BTreeMap<String, u32>,
     last_number: u32,
     pub(super) flows: Tables,
+    /// All but those for samples of drops, which every port has.
     pub(super) meters: BTreeMap<MeterId, Meter>,
     /// The ports whose iptables rules are in place.
     chains: BTreeSet<PortId>,
@@ -316,6 +317,7 @@ impl Dataplane for SimulatedSwitch {
         }
         if bridge == BridgeId::INTEGRATION {
             switch.meters = ledger.meters();
+            switch.meters.retain(|id, _| !crate::features::drops::METERS.contains(id));
             for vif in switch.vifs().iter().filter(|vif| !switch.is_gated(vif)) {
                 let is_tagged = vif.vlan.tag.and_then(LocalVlan::new).is_some();
                 assert!(is_tagged && !self.lacks_rules(vif, switch), "{} is let through", vif.name);

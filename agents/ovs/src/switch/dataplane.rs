@@ -28,6 +28,9 @@ impl Dataplane for Switch {
     async fn survey(&mut self) -> Result<Option<(Replica, DatapathState)>, Error> {
         self.count_reconnects();
         self.set_up().await?;
+        if self.drops.take_lost_meters() {
+            self.reconcilers[BridgeId::INTEGRATION].doubt();
+        }
         // A switch that restarted may have given its ports other numbers.
         for (_, reconciler) in self.reconcilers.iter_mut() {
             self.is_unsettled |= reconciler.refresh();
@@ -85,7 +88,9 @@ impl Dataplane for Switch {
     }
 
     async fn write_iptables(&mut self, policy: &Policy, changes: &Changes) -> Result<(), Error> {
-        self.iptables.write(policy, changes).await
+        let written = self.iptables.write(policy, changes).await;
+        self.drops.follow(policy, changes, self.iptables.driver.is_silent());
+        written
     }
 
     fn protection(&self, port: PortId) -> Protection {

@@ -31,6 +31,7 @@ pub(crate) use self::support::check_support;
 use crate::Error;
 use crate::config::{BridgeId, Layout, PerBridge, Settings};
 use crate::database::{bridge_row, bridges};
+use crate::features::drops;
 use crate::tools::metrics::Instruments;
 
 const RETRY: Duration = Duration::from_millis(250);
@@ -45,8 +46,9 @@ pub(crate) struct Switch {
     control: Control,
     conntrack: Conntrack,
     pub(crate) iptables: Iptables,
+    pub(crate) drops: drops::Watcher,
     snooping: watch::Receiver<Option<Snooping>>,
-    /// Told when the conntrack zones or the snooping table call for other flows.
+    /// Told when the conntrack zones or the snooping table call for other flows, or meters are lost.
     datapath_changed: Arc<Notify>,
 
     /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
@@ -117,6 +119,7 @@ impl Switch {
             },
             bridges: layout.bridges.map(bridge),
             packets: wants_packets.then(|| backlog::Backlog::new(integration.packets())),
+            drops: drops::Watcher::start(settings, integration, Arc::clone(&wake), instruments),
             control: settings.control(),
             conntrack: Conntrack::start(
                 settings,

@@ -1,5 +1,6 @@
 //! The agent's metrics.
 
+use agent_pipeline::firewall::drops::Reason;
 use agent_runtime::admin::{Counter, Gauge, Histogram, Metrics};
 
 use crate::refusals::Refusals;
@@ -20,6 +21,7 @@ pub(crate) struct Instruments {
     pub(crate) recompute_differences: Counter,
     pub(crate) reconnects: Counter,
     pub(crate) dropped_packets: Counter,
+    pub(crate) drops: Counter,
     pub(crate) refusals: Refusals,
 }
 
@@ -76,6 +78,12 @@ impl Instruments {
                 "Packets for extensions that found the agent's queue full",
                 "",
                 &[""],
+            ),
+            drops: metrics.counter(
+                "dropped_packets",
+                "Packets that were dropped on their way to or from a port",
+                "reason",
+                &Reason::ALL.map(Reason::name),
             ),
             refusals: Refusals::new(metrics.counter(
                 "refused_connections",

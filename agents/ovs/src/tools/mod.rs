@@ -30,6 +30,8 @@ pub(crate) enum Query {
     Networks,
     /// Say whether a packet would pass, and which rules decide
     Explain(Explain),
+    /// List the packets that were dropped at each port, why, and the latest few
+    Drops(crate::features::drops::Question),
     /// List the agent's flows, and what each is there for
     Flows {
         /// Only those for this port: its id, interface, MAC address or IP address

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Direction;
+pub use super::drops::Reason;
 pub use super::openflow::log::{port_flows, read_report};
 
 /// What a port's filter did with a packet.
@@ -71,38 +72,6 @@ pub struct RateLimit {
     pub burst: u32,
 }
 
-/// Why a filter dropped a packet.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reason {
-    /// No rule allows it.
-    NoRule,
-    /// It belongs to no connection and cannot open one, and no rule allows it by itself.
-    Invalid,
-    /// No rule allows its connection any more.
-    Revoked,
-    /// It claims an address that is not the port's.
-    Spoofed,
-    /// A guest may not be a DHCP server or a router.
-    Forbidden,
-    /// Its Ethernet type is not permitted, or it has a VLAN tag.
-    EtherType,
-}
-
-impl Reason {
-    /// Its name in a log.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::NoRule => "no_rule",
-            Self::Invalid => "invalid",
-            Self::Revoked => "revoked",
-            Self::Spoofed => "spoofed",
-            Self::Forbidden => "forbidden",
-            Self::EtherType => "ethertype",
-        }
-    }
-}
-
 /// Where a reported packet was judged, and with what outcome.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Report {
@@ -110,6 +79,6 @@ pub struct Report {
     pub event: Event,
     /// The side of the port's filter.
     pub direction: Direction,
-    /// The reason for a drop of an IP packet, if the driver tells it.
+    /// The reason, if it is a drop.
     pub reason: Option<Reason>,
 }

@@ -33,6 +33,7 @@
 //! ```
 
 mod differences;
+pub mod drops;
 mod essential;
 pub mod iptables;
 mod judge;
@@ -50,6 +51,6 @@ pub use judge::{Datagram, Frame, Payload, Transport, Verdict};
 pub use openflow::{OpenFlowFirewall, Part, before_delivery, with_connection};
 pub use policy::{Changes, Driver, Limit, OverLimit, Policy, Settings};
 pub use port::{AddressPair, FilteredPort, Member};
-pub use rule::{Direction, Family, Group, RawRule, RejectedRule, Remote, RuleError};
+pub use rule::{Direction, Family, Group, RawRule, RejectedRule, Remote, Rule, RuleError};
 pub use segment::{Bystander, Snooping};
 pub use spoofing::AntiSpoofing;

@@ -43,6 +43,8 @@ pub struct Settings {
     pub filter_flooded_traffic: bool,
     /// Whether verdicts can be [reported](super::log) at all, and how fast.
     pub logging: Option<RateLimit>,
+    /// Whether the datapath gives the agent [samples](super::drops::SAMPLING) of what it drops.
+    pub samples_drops: bool,
 }
 
 impl Settings {
@@ -56,6 +58,7 @@ impl Settings {
             explicitly_egress_direct: false,
             filter_flooded_traffic: true,
             logging: None,
+            samples_drops: true,
         }
     }
 }
@@ -353,7 +356,23 @@ impl Policy {
         groups.filter(|&id| self.rules(id).iter().any(|rule| rules.contains(&rule.id))).collect()
     }
 
-    pub(super) fn rules(&self, group: SecurityGroupId) -> &[Rule] {
+    /// Whether a group is stateful, if the policy has it.
+    pub fn is_stateful(&self, group: SecurityGroupId) -> Option<bool> {
+        self.groups.get(&group).map(|group| group.stateful)
+    }
+
+    /// A member of a group that rules name.
+    pub fn member(&self, group: SecurityGroupId, port: PortId) -> Option<&Member> {
+        self.members.get(&(group, port))
+    }
+
+    /// The prefixes of an address group, in ascending order.
+    pub fn prefixes(&self, id: AddressGroupId) -> impl Iterator<Item = IpNet> {
+        self.addresses(Remote::Addresses(id)).map(|address| address.network)
+    }
+
+    /// A group's valid rules, in ascending order.
+    pub fn rules(&self, group: SecurityGroupId) -> &[Rule] {
         self.groups.get(&group).map_or(&[], |group| &group.rules)
     }
 

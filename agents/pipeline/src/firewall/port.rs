@@ -137,6 +137,11 @@ impl Member {
         let fixed = fixed_ips.into_iter().map(|ip| Address::from(IpNet::from(ip)));
         Self(fixed.chain(paired).collect::<BTreeSet<_>>().into_iter().collect())
     }
+
+    /// Its addresses and prefixes.
+    pub fn networks(&self) -> impl ExactSizeIterator<Item = IpNet> {
+        self.0.iter().map(|address| address.network)
+    }
 }
 
 /// One way for a peer to belong to a remote.

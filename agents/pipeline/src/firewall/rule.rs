@@ -240,9 +240,9 @@ fn invalid(field: &'static str, value: &str) -> RuleError {
     RuleError::Invalid { field, value: value.chars().take(64).collect() }
 }
 
-/// A checked rule.
+/// A checked rule. It prints as what it allows, and sorts by its id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rule {
+pub struct Rule {
     pub(super) id: RuleId,
     pub(super) direction: Direction,
     pub(super) family: Family,
@@ -269,6 +269,11 @@ pub(super) enum Peer {
 }
 
 impl Rule {
+    /// Its id.
+    pub fn id(&self) -> RuleId {
+        self.id
+    }
+
     /// The rule, whichever driver is to enforce it.
     pub(super) fn parse(raw: &RawRule<'_>) -> Result<Self, RuleError> {
         let direction = match raw.direction {

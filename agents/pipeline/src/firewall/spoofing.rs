@@ -4,8 +4,9 @@ use ipnet::IpNet;
 use neutron_types::MacAddr;
 use ovs_lib::flow::{Field, Flow, Match, eth_type};
 
+use super::drops::{Reason, refuse_sent};
 use super::{AddressPair, Changes, Driver, Family, FilteredPort, Policy};
-use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, drop, from, goto, icmpv6};
+use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, from, goto, icmpv6};
 use crate::tables::int;
 use crate::{Ledger, Owner};
 
@@ -37,10 +38,10 @@ fn flows(port: &FilteredPort) -> Vec<Flow> {
     let mut flows = vec![
         goto(int::CLASSIFY, 10, sent().eth_type(eth_type::ARP), int::ARP_SPOOF),
         goto(int::CLASSIFY, 11, advertisement(sent()), int::ARP_SPOOF),
-        drop(int::CLASSIFY, 10, icmpv6(sent(), NEIGHBOUR_ADVERTISEMENT)),
+        refuse_sent(int::CLASSIFY, 10, icmpv6(sent(), NEIGHBOUR_ADVERTISEMENT), Reason::Forbidden),
         goto(int::CLASSIFY, 9, sent(), int::MAC_SPOOF),
         // iptables does not see a frame with a priority tag, yet an access port would take it in.
-        drop(int::MAC_SPOOF, 3, any().tagged().in_port(port.ofport)),
+        refuse_sent(int::MAC_SPOOF, 3, any().tagged().in_port(port.ofport), Reason::EtherType),
     ];
     let sources = port.sources().into_iter().chain(port.macs().into_iter().map(probe));
     let claims = sources.map(|source| claim(sent(), source));

@@ -11,11 +11,12 @@ use neutron_types::MacAddr;
 use crate::cases::port_id;
 use crate::tracker::{Connection, State, Tracker};
 
-const BUILT_IN: [(&str, &str); 5] = [
+const BUILT_IN: [(&str, &str); 6] = [
     ("filter", "FORWARD"),
     ("filter", "INPUT"),
     ("raw", "PREROUTING"),
     ("nat", "PREROUTING"),
+    ("mangle", "PREROUTING"),
     ("mangle", "FORWARD"),
 ];
 
@@ -204,6 +205,7 @@ impl Kernel {
         let parts = conditions.split('"').enumerate();
         let parts = parts.map(|(index, part)| part.replace(' ', [" ", "_"][index % 2]));
         let conditions: String = parts.collect();
+        let conditions = conditions.replace("! --", "!--");
         let mut words =
             conditions.split_whitespace().filter(|word| *word != "--physdev-is-bridged");
         while let (Some(flag), Some(value)) = (words.next(), words.next()) {
@@ -211,6 +213,7 @@ impl Kernel {
                 ("-m", _) => true,
                 ("-i", _) => false,
                 ("--physdev-in", _) => crossing.input.starts_with(value.trim_end_matches('+')),
+                ("!--physdev-in", _) => crossing.input != value,
                 ("--physdev-out", _) => crossing.output.starts_with(value.trim_end_matches('+')),
                 ("--mac-source", _) => value == crossing.mac.to_string(),
                 ("-s", _) => within(value, packet.src),
@@ -234,7 +237,8 @@ impl Kernel {
                 ("--ctstate", _) => match state {
                     Some(State::New) => value.contains("NEW"),
                     Some(State::Established | State::Reply) => value.contains("ESTABLISHED"),
-                    Some(State::Invalid) | None => false,
+                    Some(State::Invalid) => value.contains("INVALID"),
+                    None => false,
                 },
                 _ => panic!("no model of {conditions}"),
             };
@@ -258,6 +262,8 @@ fn run_bpf(text: &str, destination: MacAddr) -> bool {
         match numbers.collect::<Vec<u32>>()[..] {
             [0x20, _, _, offset] => value = load(offset, 4),
             [0x28, _, _, offset] => value = load(offset, 2),
+            [0x30, _, _, offset] => value = load(offset, 1),
+            [0x45, 0, 1, bits] => program.by_ref().take((value & bits == 0).into()).for_each(drop),
             [0x15, equal, other, wanted] => program
                 .by_ref()
                 .take(if value == wanted { equal } else { other } as usize)

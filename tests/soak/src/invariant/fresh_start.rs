@@ -108,7 +108,7 @@ fn rules(saved: &str) -> Vec<String> {
                 let copy = copies.entry((table, *place, rule)).or_insert(0);
                 lines.push(format!("{table} {place}.{copy} {rule}"));
                 *copy += 1;
-                *place += usize::from(!line.contains(" tap") && !line.contains(" qvb"));
+                *place += usize::from(![" tap", " qvb", " qbr"].iter().any(|it| line.contains(it)));
             }
             _ => {}
         }

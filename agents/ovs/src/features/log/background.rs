@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use agent_pipeline::firewall::iptables::Device;
 use agent_pipeline::firewall::iptables::log::GROUP;
-use agent_pipeline::firewall::log::RateLimit;
+use agent_pipeline::firewall::log::{Event, RateLimit};
 use agent_runtime::{Causes, SideLog, SideLogSettings};
 use ovs_lib::flow::MeterId;
 use ovs_lib::openflow;
@@ -15,9 +16,10 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::warn;
 
+use super::Stream;
 use super::recorder::{Loss, Recorder};
-use super::{Stream, headers};
 use crate::extension::Failure;
+use crate::features::headers;
 use crate::hybrid::log::{self as iptables, Listener, Reports};
 
 /// Upstream's name for the logger, which parsers may look for.
@@ -29,10 +31,12 @@ const QUEUE: usize = 16;
 
 /// What limits a stream in the datapath.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
-    Meter(MeterId),
-    Iptables,
+pub(super) struct Source {
+    pub(super) meter: Option<MeterId>,
+    pub(super) has_iptables: bool,
 }
+
+type Sources = BTreeMap<Stream, Source>;
 
 /// The packets that each stream's limit has left out since it was made.
 type Excess = BTreeMap<Stream, u64>;
@@ -62,7 +66,7 @@ pub(super) struct Background {
     limit: RateLimit,
 
     /// It is `None` until the first sync.
-    sources: Option<BTreeMap<Stream, Source>>,
+    sources: Option<Sources>,
     uses_iptables: bool,
     /// The last counts. It is `None` while an earlier agent's limits have yet to be read.
     excess: Option<Excess>,
@@ -113,7 +117,7 @@ impl Background {
         self.period_ends
     }
 
-    pub(super) fn set_sources(&mut self, sources: BTreeMap<Stream, Source>, now: Instant) {
+    pub(super) fn set_sources(&mut self, sources: Sources, now: Instant) {
         match &self.sources {
             None if sources.is_empty() => self.excess = Some(Excess::new()),
             None => (self.may_have_excess, self.period_ends) = (true, Some(now)),
@@ -122,7 +126,7 @@ impl Background {
                 excess.retain(|stream, _| old.get(stream) == sources.get(stream));
             }),
         }
-        self.uses_iptables = sources.values().any(|&source| source == Source::Iptables);
+        self.uses_iptables = sources.values().any(|source| source.has_iptables);
         self.faults.retain(|&job, _| job != Job::Listen || self.uses_iptables);
         self.sources = Some(sources);
     }
@@ -200,9 +204,12 @@ impl Background {
             News::Listening => drop(self.faults.remove(&Job::Listen)),
             News::Reports(Reports { frames, lost }) => {
                 recorder.leave_out(None, Loss::Queue, lost);
-                for (port, report, frame) in frames {
-                    self.count((port, report.event), now);
-                    recorder.take_in(port, report, &frame);
+                for (device, report, frame) in frames {
+                    let sources = self.sources.as_ref();
+                    if let Some(stream) = sources.and_then(|it| find(it, device, report.event)) {
+                        self.count(stream, now);
+                        recorder.take_in(stream.0, report, &frame);
+                    }
                 }
             }
             News::Counted(excess) => {
@@ -251,7 +258,7 @@ async fn open(output: SideLogSettings) -> Result<News, Failure> {
 
 /// It ends only if it fails.
 async fn listen(news: mpsc::Sender<News>) -> Result<News, Failure> {
-    let mut listener = Listener::open(headers::LENGTH as u32).await?;
+    let mut listener = Listener::open(GROUP, headers::LENGTH as u32).await?;
     let mut next = News::Listening;
     while news.send(next).await.is_ok() {
         next = News::Reports(listener.next().await?);
@@ -259,22 +266,30 @@ async fn listen(news: mpsc::Sender<News>) -> Result<News, Failure> {
     Err(io::Error::from(io::ErrorKind::BrokenPipe).into())
 }
 
-async fn count(bridge: PathBuf, sources: BTreeMap<Stream, Source>) -> Result<News, Failure> {
-    let mut excess = Excess::new();
-    if sources.values().any(|&source| source == Source::Iptables) {
-        excess = iptables::excess().await?;
+/// The stream that netfilter means by the start of its port's id.
+fn find(sources: &Sources, device: Device, event: Event) -> Option<Stream> {
+    let (first, last) = device.ports().into_inner();
+    let mut streams = sources.range((first, event)..=(last, event));
+    streams.find(|((_, of), source)| *of == event && source.has_iptables).map(|(&stream, _)| stream)
+}
+
+async fn count(bridge: PathBuf, sources: Sources) -> Result<News, Failure> {
+    let mut parts = Vec::new();
+    if sources.values().any(|source| source.has_iptables) {
+        for ((device, event), packets) in iptables::counts().await?.unlogged {
+            parts.extend(find(&sources, device, event).map(|stream| (stream, packets)));
+        }
     }
-    let meters = sources.iter().filter_map(|(&stream, &source)| match source {
-        Source::Meter(id) => Some((id, stream)),
-        Source::Iptables => None,
-    });
+    let meters = sources.iter().filter_map(|(&stream, source)| Some((source.meter?, stream)));
     let meters = BTreeMap::from_iter(meters);
     if !meters.is_empty() {
         let connection = openflow::Options::default().connect_unix(bridge).await?;
         for stats in connection.meter_stats().await? {
             let packets = stats.exceeded.iter().map(|band| band.packets).sum();
-            excess.extend(meters.get(&stats.meter).map(|&stream| (stream, packets)));
+            parts.extend(meters.get(&stats.meter).map(|&stream| (stream, packets)));
         }
     }
+    let mut excess = Excess::new();
+    parts.into_iter().for_each(|(stream, packets)| *excess.entry(stream).or_default() += packets);
     Ok(News::Counted(excess))
 }

@@ -9,7 +9,7 @@ use agent_rpc::resources::Log;
 use neutron_types::{LogId, PortId, RuleId, SecurityGroupId};
 use serde_json::{Map, Value, json};
 
-use super::headers::Headers;
+use crate::features::headers::Headers;
 
 /// The most ids in one list. A tenant decides how many logs and overlapping rules there are.
 const MAX_IDS: usize = 16;
@@ -24,21 +24,14 @@ pub(super) enum Grounds {
 
 impl Grounds {
     pub(super) fn of(policy: &Policy, port: PortId, report: Report, headers: &Headers) -> Self {
-        let verdict = || headers.frame.map(|frame| policy.judge(port, report.direction, &frame));
-        if report.event == Event::Accept {
-            let rules = match verdict() {
-                Some(Verdict::Granted(rules)) => rules.into_iter().collect(),
-                _ => BTreeSet::new(),
-            };
-            return Self::Allowed(policy.groups_with(port, &rules), rules);
+        if let Some(reason) = report.reason {
+            return Self::Refused(reason);
         }
-        let told = report.reason.filter(|_| headers.has_usual_type);
-        Self::Refused(told.unwrap_or_else(|| match verdict() {
-            Some(Verdict::Spoofed) => Reason::Spoofed,
-            Some(Verdict::Forbidden) => Reason::Forbidden,
-            _ if headers.has_usual_type => Reason::NoRule,
-            _ => Reason::EtherType,
-        }))
+        let rules = match headers.frame.map(|frame| policy.judge(port, report.direction, &frame)) {
+            Some(Verdict::Granted(rules)) => rules.into_iter().collect(),
+            _ => BTreeSet::new(),
+        };
+        Self::Allowed(policy.groups_with(port, &rules), rules)
     }
 
     /// A log that names a group has only what that group accepts. A drop is no one group's.

@@ -11,11 +11,9 @@
 //! the policy that it was compiled from, so no flow or rule depends on which rules there are.
 
 mod background;
-mod headers;
 mod line;
 mod logs;
 mod recorder;
-mod shares;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -33,8 +31,6 @@ use neutron_types::PortId;
 use ovs_lib::flow::{Action, MeterId, OfPort};
 
 use self::background::{Background, Source};
-#[cfg(fuzzing)]
-pub(crate) use self::headers::describe;
 #[cfg(test)]
 pub(crate) use self::logs::FetchLogs;
 use self::logs::Logs;
@@ -44,6 +40,7 @@ use crate::extension::{
     Call, Datagram, Extension, Failure, Feature, Handling, Meter, MeterUnit, PacketIn, PacketOut,
     Plan, Reply, View, to_agent,
 };
+use crate::host::Wiring;
 
 pub(super) const OFFER: Offer = Offer { name: "log", options: LogOptions::DECLARED, read };
 
@@ -112,7 +109,7 @@ impl Extension for Log {
         Some(Box::new(Logger {
             limit: self.limit,
             logs: Logs::new(view),
-            recorder: Recorder::new(self.limit, view.now()),
+            recorder: Recorder::new(self.limit),
             background: Background::new(self.output.clone(), bridge, self.limit),
         }))
     }
@@ -134,11 +131,9 @@ impl Feature for Logger {
     fn plan_port(&self, view: &View, port: PortId) -> Result<Plan, Failure> {
         let mut plan = Plan::default();
         let wiring = view.state(port).and_then(|state| state.wiring());
-        let Some(wiring) = wiring.filter(|it| it.filter == Some(Driver::OpenFlow)) else {
-            return Ok(plan);
-        };
+        let Some(wiring) = wiring else { return Ok(plan) };
         for event in self.logs.events(view, port).iter() {
-            let id = meter_id(wiring.ofport, event);
+            let Some(id) = source(wiring, event).and_then(|it| it.meter) else { continue };
             let meter = Meter::new(id, MeterUnit::Packets, self.limit.rate);
             plan.meters.push(meter.with_burst(self.limit.burst).with_stats());
             // The id, unlike the OpenFlow port, is still this port's when the packet is read.
@@ -154,12 +149,9 @@ impl Feature for Logger {
     fn conclude(&mut self, view: &View) {
         let mut sources = BTreeMap::new();
         for (port, wiring) in view.wirings() {
-            let source = |event| match wiring.filter? {
-                Driver::OpenFlow => Some(Source::Meter(meter_id(wiring.ofport, event))),
-                _ => Some(Source::Iptables),
-            };
             let events = self.logs.events(view, port).iter();
-            sources.extend(events.filter_map(|event| Some(((port, event), source(event)?))));
+            sources
+                .extend(events.filter_map(|event| Some(((port, event), source(wiring, event)?))));
         }
         self.background.set_sources(sources, view.now());
     }
@@ -236,6 +228,13 @@ impl Feature for Logger {
             findings.problems.push(problem);
         }
     }
+}
+
+/// The switch checks every port's source addresses, so it has drops to report under both firewalls.
+fn source(wiring: &Wiring, event: Event) -> Option<Source> {
+    let has_iptables = wiring.filter? != Driver::OpenFlow;
+    let meter = (!has_iptables || event == Event::Drop).then(|| meter_id(wiring.ofport, event));
+    Some(Source { meter, has_iptables })
 }
 
 fn meter_id(port: OfPort, event: Event) -> MeterId {

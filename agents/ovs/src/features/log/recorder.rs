@@ -1,7 +1,6 @@
 //! Turns reports into lines, as far as each stream's share goes, and counts the rest.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use agent_pipeline::firewall::Policy;
 use agent_pipeline::firewall::log::{Event, RateLimit, Report};
@@ -11,11 +10,11 @@ use neutron_types::PortId;
 use serde_json::{Map, Value};
 
 use super::Stream;
-use super::headers::{self, Headers};
 use super::line::{Grounds, Heading, LeftOut, Packet};
 use super::logs::Logs;
-use super::shares::Shares;
 use crate::extension::View;
+use crate::features::headers::{self, Headers};
+use crate::shares::Shares;
 
 /// Why a packet got no line.
 #[derive(Debug, Clone, Copy)]
@@ -67,11 +66,11 @@ impl Instruments {
 }
 
 impl Recorder {
-    pub(super) fn new(limit: RateLimit, now: Instant) -> Self {
+    pub(super) fn new(limit: RateLimit) -> Self {
         Self {
             output: None,
             reports: Vec::new(),
-            shares: Shares::new(limit, now),
+            shares: Shares::new(limit),
             left_out: BTreeMap::new(),
             is_summary_due: false,
             instruments: Instruments::new(&mut Metrics::new("unused")),

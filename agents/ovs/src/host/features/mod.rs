@@ -103,11 +103,20 @@ impl Features {
 
     pub(super) fn withdraw(
         &mut self,
+        view: &View,
         culprit: &Culprit,
         reason: &str,
         ledgers: &mut PerBridge<Ledger>,
     ) -> bool {
-        self.verdicts.withdraw(culprit, reason, ledgers)
+        if self.verdicts.withdraw(culprit, reason, ledgers) {
+            return true;
+        }
+        let mut built_in = self.running[..self.first_extension].iter_mut();
+        let is_forgone = built_in.any(|(_, feature)| feature.forgo(culprit, reason));
+        if is_forgone {
+            self.plan(view, ledgers);
+        }
+        is_forgone
     }
 
     pub(super) fn edit(&self, view: &View, replica: &Replica, batch: &mut Batch) {

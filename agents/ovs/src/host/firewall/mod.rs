@@ -5,9 +5,11 @@
 //! and keeps the old ones for as long as any port is still filtered by them.
 
 mod bystanders;
+mod change_log;
 mod zones;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use agent_pipeline::Ledger;
 use agent_pipeline::firewall::{
@@ -21,6 +23,7 @@ use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
 use tracing::warn;
 
+use self::change_log::{ChangeLog, Revision, Topic};
 use self::zones::ZoneFlows;
 pub(crate) use self::zones::Zones;
 use super::View;
@@ -51,6 +54,7 @@ pub(crate) struct Firewall {
     /// The VIFs that flows filter and that are on a VLAN where they do not belong.
     misplaced: BTreeMap<PortId, (LocalVlan, OfPort)>,
     zones: ZoneFlows,
+    log: ChangeLog,
 }
 
 /// What the switch's datapath has learned, which the firewall's flows follow.
@@ -65,6 +69,7 @@ pub(crate) struct DatapathState {
 #[derive(Debug)]
 struct GroupCopy {
     remotes: BTreeSet<Remote>,
+    revision: Option<u64>,
     is_current: bool,
 }
 
@@ -72,6 +77,8 @@ struct GroupCopy {
 struct MembersCopy {
     ports: BTreeSet<PortId>,
     is_current: bool,
+    /// Whether it has ever been complete, so that what differs now is a change.
+    is_known: bool,
     /// How many addresses have been rationed out so far.
     rationed: usize,
 }
@@ -90,6 +97,7 @@ impl Firewall {
             is_behind: false,
             misplaced: BTreeMap::new(),
             zones: ZoneFlows::default(),
+            log: ChangeLog::default(),
         }
     }
 
@@ -124,21 +132,54 @@ impl Firewall {
     }
 
     /// Takes in changed members and addresses. Changed rules wait for [`set_port`](Self::set_port).
-    pub(super) fn absorb(&mut self, cache: &ResourceCache, changes: &Changes) {
+    pub(super) fn absorb(&mut self, cache: &ResourceCache, changes: &Changes, now: Instant) {
+        self.log.set_time(now);
         self.is_behind |= !(changes.members.is_empty() && changes.address_groups.is_empty());
         for id in &changes.security_groups {
             self.groups.entry(*id).and_modify(|copy| copy.is_current = false);
         }
         for &id in changes.address_groups.intersection(&self.address_groups) {
+            let old = self.policy.prefixes(id).collect();
             copy_addresses(&mut self.policy, cache, id);
+            let revision = cache.address_group(id).found().map(|group| group.revision);
+            let new = self.policy.prefixes(id).collect();
+            self.log.prefixes(Remote::Addresses(id), [old, new], revision.into());
         }
         for &(group, port) in &changes.members {
             let Some(copy) = self.memberships.get_mut(&group) else { continue };
             copy.is_current &= cache.has_members(group);
             if copy.is_current {
-                copy.update(&mut self.policy, cache, group, port);
+                copy.update((&mut self.policy, &mut self.log), cache, group, port);
             }
         }
+        self.write_log(now);
+    }
+
+    /// When the log of changes next has something to say.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.log.next_deadline()
+    }
+
+    /// Logs how a live port's filter differs from the `old` one.
+    pub(super) fn log_port(&mut self, id: PortId, old: &FilteredPort, revision: Option<u64>) {
+        if let Some(new) = self.policy.port(id) {
+            self.log.port(id, old, new, revision.into());
+        }
+    }
+
+    fn write_log(&mut self, now: Instant) {
+        let concerns = |topic, own: &SecurityGroupId| match topic {
+            Topic::Rules(group) => *own == group,
+            Topic::Members(remote) => {
+                self.groups.get(own).is_some_and(|own| own.remotes.contains(&remote))
+            }
+            Topic::Port(_) => false,
+        };
+        self.log.write(now, |topic| {
+            let users = self.users.iter();
+            let users = users.filter(|(_, groups)| groups.iter().any(|own| concerns(topic, own)));
+            users.map(|(&id, _)| id).collect()
+        });
     }
 
     /// Cuts a port's address pairs down to a few more than it has now. Returns whether any were cut.
@@ -218,7 +259,7 @@ impl Firewall {
                 copy.ration(&mut self.policy, cache, group);
                 waiting.extend(users);
             } else {
-                copy.complete(&mut self.policy, cache, group);
+                copy.complete((&mut self.policy, &mut self.log), cache, group);
             }
         }
         waiting
@@ -232,6 +273,7 @@ impl Firewall {
         ledger: &mut Ledger,
     ) -> firewall::Changes {
         self.is_behind = false;
+        self.write_log(view.now());
         self.policy.set_bystanders(self.bystanders(view));
         self.policy.set_snooping(datapath.snooping.clone());
         let changes = self.policy.take_changes();
@@ -255,11 +297,21 @@ impl Firewall {
     ) {
         let group = found
             .map(|group| Group::new(group.stateful, group.rules.iter().map(raw_rule).collect()));
+        let (old, was_stateful) = (self.policy.rules(id).to_vec(), self.policy.is_stateful(id));
         for rejected in self.policy.set_group(id, group) {
             warn!(
                 "rule {} of security group {id} grants nothing: {}",
                 rejected.id, rejected.reason
             );
+        }
+        let revision = found.map(|group| group.revision);
+        if let Some(before) = self.groups.get(&id) {
+            let unchanged = revision.filter(|_| revision == before.revision);
+            let at = unchanged.map_or(revision.into(), Revision::After);
+            self.log.rules(id, &old, self.policy.rules(id), at);
+            if was_stateful != self.policy.is_stateful(id) {
+                self.log.statefulness(id, self.policy.is_stateful(id), at);
+            }
         }
         let mut remotes = BTreeSet::new();
         for rule in found.iter().flat_map(|group| &group.rules) {
@@ -275,7 +327,7 @@ impl Firewall {
             }
         }
         self.may_have_unused |=
-            self.groups.insert(id, GroupCopy { remotes, is_current: true }).is_some();
+            self.groups.insert(id, GroupCopy { remotes, revision, is_current: true }).is_some();
     }
 
     fn drop_unused(&mut self) {
@@ -313,16 +365,21 @@ impl MembersCopy {
         }
     }
 
-    fn complete(&mut self, policy: &mut Policy, cache: &ResourceCache, group: SecurityGroupId) {
+    fn complete(
+        &mut self,
+        (policy, log): (&mut Policy, &mut ChangeLog),
+        cache: &ResourceCache,
+        group: SecurityGroupId,
+    ) {
         let mut ports = self.ports.clone();
         ports.extend(cache.members(group).map(|(port, _)| port));
-        ports.into_iter().for_each(|port| self.update(policy, cache, group, port));
-        (self.is_current, self.rationed) = (true, 0);
+        ports.into_iter().for_each(|port| self.update((policy, log), cache, group, port));
+        (self.is_current, self.is_known, self.rationed) = (true, true, 0);
     }
 
     fn update(
         &mut self,
-        policy: &mut Policy,
+        (policy, log): (&mut Policy, &mut ChangeLog),
         cache: &ResourceCache,
         group: SecurityGroupId,
         port: PortId,
@@ -334,6 +391,10 @@ impl MembersCopy {
             Some(_) => self.ports.insert(port),
             None => self.ports.remove(&port),
         };
+        if self.is_known {
+            let at = cache.member_revision(port).into();
+            log.member((group, port), [policy.member(group, port), member.as_ref()], at);
+        }
         policy.set_member(group, port, member);
     }
 }

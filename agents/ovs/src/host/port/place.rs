@@ -171,9 +171,14 @@ impl Placer {
 
         let is_loading =
             access_vlan(&vif.vlan).is_none() && firewall.ration_pairs(id, &mut filtered);
+        // A port that has no VLAN yet is still being given its first policy.
+        let old = access_vlan(&vif.vlan).and_then(|_| firewall.policy().port(id).cloned());
         match grace_until {
             Some(_) => firewall.set_port_with_old_groups(id, filtered)?,
             None => firewall.set_port(&view.world, id, filtered)?,
+        }
+        if let Some(old) = &old {
+            firewall.log_port(id, old, view.record(id).found().map(|record| record.revision));
         }
         history.grace_until = grace_until;
         let state = if is_loading { PortState::Loading } else { PortState::Unprotected };

@@ -5,9 +5,11 @@ use neutron_types::MacAddr;
 // From linux/bpf_common.h and linux/filter.h.
 const LOAD_WORD: u16 = 0x20;
 const LOAD_HALF_WORD: u16 = 0x28;
+const LOAD_BYTE: u16 = 0x30;
 const LOAD_BYTE_AFTER_X: u16 = 0x50;
 const LOAD_HEADER_LENGTH_TO_X: u16 = 0xb1;
 const JUMP_IF_EQUAL: u16 = 0x15;
+const JUMP_IF_SET: u16 = 0x45;
 const RETURN: u16 = 0x06;
 /// Offsets from here on are into the link layer's header.
 const LINK_LAYER: u32 = 0xffe0_0000;
@@ -17,6 +19,12 @@ pub(super) fn destination(mac: MacAddr) -> String {
     let [a, b, c, d, e, f] = mac.octets();
     let last = (LOAD_WORD, LINK_LAYER + 2, u32::from_be_bytes([c, d, e, f]));
     all_of(None, &[last, (LOAD_HALF_WORD, LINK_LAYER, u16::from_be_bytes([a, b]).into())])
+}
+
+/// A broadcast or multicast frame. The `pkttype` match would need one more module.
+pub(super) fn to_group() -> String {
+    let test = format!("{LOAD_BYTE} 0 0 {LINK_LAYER},{JUMP_IF_SET} 0 1 1");
+    format!("-m bpf --bytecode \"4,{test},{RETURN} 0 0 1,{RETURN} 0 0 0\" ")
 }
 
 /// An IPv4 ICMP type and code. The `icmp` match takes type 255 for every type.

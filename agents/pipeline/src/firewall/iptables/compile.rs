@@ -7,7 +7,7 @@ use neutron_types::MacAddr;
 use ovs_lib::flow::ip_proto;
 
 use super::log::Verdicts;
-use super::names::{DISPATCH, Device, FALLBACK, FORWARD, INPUT, PREROUTING, Table};
+use super::names::{CUT, DISPATCH, Device, FALLBACK, FORWARD, INPUT, Outcome, PREROUTING, Table};
 use super::{MARK_BY_MAC, MARK_REVOKED, bpf, filters, opened_mark};
 use crate::firewall::essential::{self, Control};
 use crate::firewall::rule::{Peer, Rule, Service};
@@ -27,19 +27,19 @@ pub(super) struct Hook {
 /// All that one port needs in one family, or that all of them share.
 #[derive(Debug, Default)]
 pub(super) struct Wanted {
-    /// Whole chains of the filter table.
+    /// Whole chains.
     pub(super) chains: Vec<(String, Vec<String>)>,
     pub(super) hooks: Vec<Hook>,
 }
 
 /// The rules in the built-in chains, which hold other programs' rules too.
-pub(super) fn entries() -> [Hook; 6] {
+pub(super) fn entries() -> [Hook; 7] {
     let jump = |table, chain, target| Hook { table, chain, rule: format!("-j {target}") };
     // Neutron's agent leaves this table alone, so a cut connection stays cut after a hand-back.
+    let is_cut = format!("-m connmark --mark {MARK_REVOKED:#x}/{MARK_REVOKED:#x}");
     let cut = |side| {
         let link = format!("-m physdev --physdev-{side} qvb+ --physdev-is-bridged");
-        let rule = format!("{link} -m connmark --mark {MARK_REVOKED:#x}/{MARK_REVOKED:#x} -j DROP");
-        Hook { table: Table::Mangle, chain: "FORWARD", rule }
+        Hook { table: Table::Mangle, chain: "FORWARD", rule: format!("{link} {is_cut} -j DROP") }
     };
     [
         jump(Table::Filter, "FORWARD", FORWARD),
@@ -48,6 +48,8 @@ pub(super) fn entries() -> [Hook; 6] {
         jump(Table::Nat, "PREROUTING", PREROUTING),
         cut("in"),
         cut("out"),
+        // They are counted in an earlier chain, since the rules of one chain have no set order.
+        Hook { table: Table::Mangle, chain: "PREROUTING", rule: format!("{is_cut} -j {CUT}") },
     ]
 }
 
@@ -95,6 +97,9 @@ pub(super) fn port(
         for link in ["-m physdev --physdev-in qvb", "-i qvb", "-m physdev --physdev-in tap"] {
             hook(Table::Raw, PREROUTING, format!("{link}{short} -j CT {track}"));
         }
+        if zone.is_some() {
+            hook(Table::Mangle, CUT, format!("-i qbr{short} -j {}", verdicts.chain(Outcome::Cut)));
+        }
         wanted.chains.push((device.sources_chain(), sources(port, family, verdicts)));
         wanted.chains.extend(verdicts.chains(policy, zone.is_some()));
     }
@@ -106,7 +111,7 @@ fn sources(port: &FilteredPort, family: Family, verdicts: &Verdicts) -> Vec<Stri
     let own = pairs.map(|pair| {
         format!("{}-m mac --mac-source {} -j RETURN", prefix("-s", pair.network), pair.mac)
     });
-    own.chain([format!("-j {}", verdicts.drop())]).collect()
+    own.chain([format!("-j {}", verdicts.chain(Outcome::Spoofed))]).collect()
 }
 
 /// Returning from the chain passes the packet.
@@ -130,7 +135,7 @@ fn filter(
             "RETURN",
         ));
         rules.push(format!("-j {}", Device::of_port(verdicts.id).sources_chain()));
-        rules.extend(each(essential::forbidden(family), "", &verdicts.drop()));
+        rules.extend(each(essential::forbidden(family), "", &verdicts.chain(Outcome::Forbidden)));
     }
     rules.extend(each(essential::allowed(direction, family), "", "RETURN"));
 
@@ -162,7 +167,7 @@ fn filter(
                 rules.push(format!("{REPLY}-j RETURN"));
             } else {
                 rules.extend(grants(direction.opposite(), Leg::Reply));
-                rules.push(format!("{REPLY}-j {}", verdicts.fallback()));
+                rules.push(format!("{REPLY}-j {}", verdicts.chain(Outcome::Denied)));
             }
         }
         let mark = opened_mark(direction);
@@ -171,7 +176,7 @@ fn filter(
         ));
     }
     rules.extend(grants(direction, Leg::Request));
-    rules.push(format!("-j {}", verdicts.fallback()));
+    rules.push(format!("-j {}", verdicts.chain(Outcome::Denied)));
     rules
 }
 

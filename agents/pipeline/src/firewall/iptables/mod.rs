@@ -21,7 +21,8 @@ use neutron_types::{LocalVlan, MacAddr, PortId};
 use self::compile::{SetNames, Wanted};
 pub use self::credit::{Credits, Grant, Usage};
 use self::log::Verdicts;
-use self::names::{Device, STAND_IN};
+pub use self::names::Device;
+use self::names::STAND_IN;
 use self::saved::Protocols;
 pub use self::saved::unlisted_table;
 use self::sets::{Edits, Sets};
@@ -179,8 +180,8 @@ pub struct Netfilter {
     zones: BTreeMap<Device, u16>,
     /// The port that each device's rules were last compiled for, and the remotes that they name.
     holders: BTreeMap<Device, (PortId, BTreeSet<(Remote, Family)>)>,
-    /// The ports that are compiled as if none of their verdicts were logged.
-    unlogged: BTreeSet<PortId>,
+    /// Whether rules are compiled without NFLOG.
+    is_silent: bool,
 }
 
 impl Netfilter {
@@ -201,19 +202,14 @@ impl Netfilter {
             }
         }
         let zones = owners.into_iter().map(|(zone, device)| (device, zone)).collect();
-        Self {
-            tables,
-            sets: Sets::read(sets),
-            zones,
-            holders: BTreeMap::new(),
-            unlogged: BTreeSet::new(),
-        }
+        Self { tables, sets: Sets::read(sets), zones, holders: BTreeMap::new(), is_silent: false }
     }
 
-    /// Leaves out the logging of these ports, for a kernel that refuses their rules with it.
+    /// Leaves out the rules that log and sample packets, for a kernel that refuses them. Drops are
+    /// still counted.
     #[must_use]
-    pub fn without_logging(self, unlogged: BTreeSet<PortId>) -> Self {
-        Self { unlogged, ..self }
+    pub fn silent(self, is_silent: bool) -> Self {
+        Self { is_silent, ..self }
     }
 
     /// A stateful port's conntrack zone.
@@ -270,9 +266,7 @@ impl Netfilter {
                 let name = || self.sets.name_for(policy, named, &changes.addresses);
                 set_names.entry(named).or_insert_with(name);
             }
-            let is_logged = policy.settings().logging.is_some() && !self.unlogged.contains(&id);
-            let verdicts =
-                Verdicts { id, events: port.logged.iter().filter(|_| is_logged).collect() };
+            let verdicts = Verdicts::new(policy, id, port, self.is_silent);
             for (&family, tables) in &mut self.tables {
                 let judged =
                     tables.units.get(&Some(device)).is_some_and(|unit| unit.judges_established);

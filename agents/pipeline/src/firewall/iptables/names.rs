@@ -1,9 +1,10 @@
 //! The names of chains, devices and sets. They are those of Neutron's own agent.
 
+use std::ops::RangeInclusive;
+
 use neutron_types::PortId;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use crate::firewall::log::Event;
 use crate::firewall::{Direction, Family, Remote};
 
 const PREFIX: &str = "neutron-openvswi-";
@@ -12,14 +13,17 @@ pub(super) const INPUT: &str = "neutron-openvswi-INPUT";
 pub(super) const PREROUTING: &str = "neutron-openvswi-PREROUTING";
 pub(super) const DISPATCH: &str = "neutron-openvswi-sg-chain";
 pub(super) const FALLBACK: &str = "neutron-openvswi-sg-fallback";
+/// Leads the packets of cut connections to their ports' counters. Neutron's agent has no such chain.
+pub(super) const CUT: &str = "neutron-openvswi-cut";
 
 /// The chains that hold a rule or two for each port.
-pub(super) const SHARED: [(Table, &str); 5] = [
+pub(super) const SHARED: [(Table, &str); 6] = [
     (Table::Filter, FORWARD),
     (Table::Filter, INPUT),
     (Table::Filter, DISPATCH),
     (Table::Raw, PREROUTING),
     (Table::Nat, PREROUTING),
+    (Table::Mangle, CUT),
 ];
 
 /// Follows the name of a set, for the copy that stands in while it is edited.
@@ -49,28 +53,70 @@ pub(super) enum Table {
     Mangle,
 }
 
+/// A port's chain that reports and counts one kind of verdict, and the letter in its name.
+///
+/// Neutron's agent has none of them, but removes those in `filter` with all others that have its prefix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, VariantArray)]
+#[repr(u8)]
+pub(super) enum Outcome {
+    Accepted = b'a',
+    /// By the rules.
+    Denied = b'd',
+    Spoofed = b'p',
+    Forbidden = b'f',
+    Cut = b'c',
+}
+
+impl Outcome {
+    pub(super) fn of_chain(chain: &str) -> Option<(Device, Self)> {
+        let letter = chain.strip_prefix(PREFIX)?.bytes().next()?;
+        let outcome = Self::VARIANTS.iter().copied().find(|&outcome| outcome as u8 == letter)?;
+        Some((Device::parse(&chain[PREFIX.len() + 1..])?, outcome))
+    }
+}
+
+/// The table that a port's own chain is in.
+pub(super) fn table_of(chain: &str) -> Table {
+    match Outcome::of_chain(chain) {
+        Some((_, Outcome::Cut)) => Table::Mangle,
+        _ => Table::Filter,
+    }
+}
+
 /// The start of a port's id: all that the names of its chains tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 #[display("{:08x}-{:x}", _0 >> 4, _0 & 0xf)]
-pub(super) struct Device(u64);
+pub struct Device(u64);
 
 impl Device {
-    pub(super) fn of_port(id: PortId) -> Self {
+    /// A port's.
+    pub fn of_port(id: PortId) -> Self {
         Self((id.as_u128() >> 92) as u64)
+    }
+
+    /// The device behind the name of a VIF's link or Linux bridge.
+    pub fn of_link(name: &str) -> Option<Self> {
+        Self::parse(["tap", "qvb", "qbr"].into_iter().find_map(|kind| name.strip_prefix(kind))?)
+    }
+
+    /// The ids that begin with it.
+    pub fn ports(self) -> RangeInclusive<PortId> {
+        let first = u128::from(self.0) << 92;
+        PortId::from_u128(first)..=PortId::from_u128(first | ((1 << 92) - 1))
     }
 
     /// The device that a port's own chain is for.
     pub(super) fn of_chain(chain: &str) -> Option<Self> {
-        Self::parse(chain.strip_prefix(PREFIX)?.strip_prefix(['i', 'o', 's', 'a', 'd'])?)
+        let rules = chain.strip_prefix(PREFIX)?.strip_prefix(['i', 'o', 's']);
+        rules.map_or_else(|| Some(Outcome::of_chain(chain)?.0), Self::parse)
     }
 
     /// The device that a rule in a shared chain is for.
     pub(super) fn of_rule(rule: &str) -> Option<Self> {
-        let link = |word: &str| Self::parse(word.strip_prefix("tap").or(word.strip_prefix("qvb"))?);
-        rule.split(' ').find_map(link)
+        rule.split(' ').find_map(Self::of_link)
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         let (high, low) = text.get(..10)?.split_once('-').filter(|(high, _)| high.len() == 8)?;
         Some(Self(u64::from_str_radix(high, 16).ok()? << 4 | u64::from_str_radix(low, 16).ok()?))
     }
@@ -84,10 +130,8 @@ impl Device {
         format!("{PREFIX}s{self}")
     }
 
-    /// Neutron's agent has no such chain, but removes it with all others that have its prefix.
-    pub(super) fn log_chain(self, event: Event) -> String {
-        let letter = if event == Event::Accept { 'a' } else { 'd' };
-        format!("{PREFIX}{letter}{self}")
+    pub(super) fn outcome_chain(self, outcome: Outcome) -> String {
+        format!("{PREFIX}{}{self}", char::from(outcome as u8))
     }
 }
 

@@ -69,7 +69,7 @@ pub(super) fn read(text: &str, protocols: &Protocols<'_>) -> Tables {
     let mut tables = Tables::default();
     for ((table, chain), rules) in chains(text) {
         let table = table.parse().ok();
-        let device = Device::of_chain(chain).filter(|_| table == Some(Table::Filter));
+        let device = Device::of_chain(chain).filter(|_| table == Some(names::table_of(chain)));
         let owner = tables.units.entry(device).or_default();
         let sets = rules.iter().filter_map(|rule| names::set_in(rule)).map(String::from);
         if device.is_some() || (table, chain) == (Some(Table::Filter), FALLBACK) {

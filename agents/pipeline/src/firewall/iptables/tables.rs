@@ -145,9 +145,8 @@ impl Script {
     pub(super) fn text(&self) -> String {
         let mut text = String::new();
         for &table in Table::VARIANTS {
-            let filter = table == Table::Filter;
-            let written = || self.written.iter().filter(|_| filter);
-            let deleted = || self.deleted.iter().filter(|_| filter);
+            let written = || self.written.iter().filter(|it| names::table_of(&it.name) == table);
+            let deleted = || self.deleted.iter().filter(|name| names::table_of(name) == table);
             let created = self.created.iter().filter(|(of, _)| *of == table).map(|(_, name)| *name);
             let own = written().map(|chain| &chain.name).chain(deleted()).map(String::as_str);
             let mut lines: Vec<_> =

@@ -62,9 +62,8 @@ impl Audience {
         };
         let mut by_groups = BTreeMap::<_, Vec<_>>::new();
         ports.iter().for_each(|&port| by_groups.entry(&port.groups).or_default().push(port));
-        // What is addressed to a port is logged in that port's own name.
-        let is_logged = matches!(self, Self::Holders(_)) && policy.settings().logging.is_some();
-        let largest = if is_logged { 1 } else { MAX_CLASS };
+        // What is addressed to a port is counted and logged in that port's own name.
+        let largest = if matches!(self, Self::Holders(_)) { 1 } else { MAX_CLASS };
 
         let mut batches: Vec<(usize, Vec<Action>)> = Vec::new();
         for class in by_groups.values().flat_map(|alike| alike.chunks(largest)) {

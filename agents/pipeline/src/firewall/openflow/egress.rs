@@ -3,13 +3,15 @@
 use neutron_types::MacAddr;
 use ovs_lib::flow::{Action, CtState, Field, Flow, OfPort, eth_type, ip_proto};
 
+use super::drops::refuse;
 use super::state::{
     BY_RECORD, Conditions, EXCEPTION, FROM_FILTERED, GENERAL, INSPECTED, LEARNS, NOT_BY_RECORD,
-    OTHERWISE, SPECIFIC, STATELESS, Stage, TRACKED, refuse,
+    OTHERWISE, SPECIFIC, STATELESS, Stage, TRACKED,
 };
 use super::switching::{accept, access_port, dispatch};
 use super::verdict::{matching, reply, request, to_rules};
 use crate::common::{NEIGHBOUR_ADVERTISEMENT, icmpv6};
+use crate::firewall::drops::Reason;
 use crate::firewall::essential::{self, Control};
 use crate::firewall::spoofing::{advertisement, claim, probe};
 use crate::firewall::{AddressPair, Direction, Family, FilteredPort, Policy, Settings};
@@ -60,8 +62,16 @@ impl Source {
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let table = int::EGRESS_BASE;
     let accept = |matches| Flow::new(table, SPECIFIC, matches, accept());
-    let stages = [Stage::Source, Stage::OwnMac, Stage::OwnAddress, Stage::Target];
-    let mut flows = Vec::from(stages.map(|stage| refuse(table, OTHERWISE, stage.matches())));
+    let forbid = |matches| refuse(table, SPECIFIC, matches, Reason::Forbidden);
+    let mut flows = vec![
+        refuse(table, OTHERWISE, Stage::Source.matches(), Reason::Spoofed),
+        refuse(table, OTHERWISE, Stage::OwnMac.matches(), Reason::EtherType),
+        refuse(table, OTHERWISE, Stage::OwnAddress.matches(), Reason::Forbidden),
+        refuse(table, OTHERWISE, Stage::Target.matches(), Reason::Spoofed),
+    ];
+    flows.extend([eth_type::IPV4, eth_type::IPV6, eth_type::ARP].map(|kind| {
+        refuse(table, OTHERWISE + 1, Stage::OwnMac.matches().eth_type(kind), Reason::Spoofed)
+    }));
     flows.extend(access_port(table, Stage::Source));
 
     let other_types = settings.permitted_ethertypes.iter().chain([&eth_type::RARP]);
@@ -77,13 +87,13 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
             if control == Control::Icmpv6(NEIGHBOUR_ADVERTISEMENT) {
                 let target = Stage::Target.run(table);
                 flows.push(Flow::new(table, SPECIFIC + 1, advertisement(own()), target));
-                flows.push(refuse(table, SPECIFIC, matches));
+                flows.push(forbid(matches));
             } else {
                 flows.push(accept(matches));
             }
         }
         let forbidden = essential::forbidden(family).iter();
-        flows.extend(forbidden.map(|&control| refuse(table, SPECIFIC, matching(own(), control))));
+        flows.extend(forbidden.map(|&control| forbid(matching(own(), control))));
         flows.extend(to_rules(table, own(), Direction::Egress));
     }
     flows.extend(fragments());
@@ -121,6 +131,8 @@ fn fragments() -> Vec<Flow> {
         Flow::new(table, EXCEPTION + 1, doubtful, Stage::Reassembled.run(table)),
         Flow::new(table, NOT_BY_RECORD, at(), cleared),
     ];
-    flows.extend(refused.into_iter().map(|matches| refuse(table, BY_RECORD, matches)));
+    flows.extend(
+        refused.into_iter().map(|matches| refuse(table, BY_RECORD, matches, Reason::Forbidden)),
+    );
     flows
 }

@@ -3,16 +3,17 @@
 //! An accept is reported from the rules' own table, straight after the search. So it is seen
 //! wherever the packet goes next, and whatever kind of rule allowed it.
 
-use ovs_lib::flow::{Action, CtState, Field, Flow, Match, OfPort, Value};
+use ovs_lib::flow::{Action, CtState, Flow, OfPort};
 use ovs_lib::openflow::PacketIn;
 
 use super::copies::Audience;
+use super::drops;
 use super::state::{
-    ARRIVED, COPIED, Conditions, EXCEPTION, FROM_FILTERED, GENERAL, GRANTED, OTHERWISE, RECORDS,
-    SPECIFIC, STATELESS, Stage, TRACKED, rules_table,
+    COPIED, Conditions, EXCEPTION, GRANTED, OTHERWISE, RECORDS, SPECIFIC, STATELESS, Stage,
+    rules_table,
 };
-use crate::common::{any, drop};
-use crate::firewall::log::{Event, Reason, Report};
+use crate::common::drop;
+use crate::firewall::log::{Event, Report};
 use crate::firewall::{Direction, Settings};
 use crate::tables::{REG_PORT, int};
 
@@ -22,54 +23,27 @@ pub(super) const LOOK_UPS: usize = 2;
 /// The flows that run `report` for one event of a port.
 pub fn port_flows(port: OfPort, event: Event, report: &Action) -> [Flow; 2] {
     Direction::BOTH.map(|direction| {
-        let (table, priority, matches) = match (event, direction) {
-            (Event::Accept, _) => {
-                (rules_table(direction), SPECIFIC, Stage::Searched.matches().is(GRANTED))
+        let (table, matches) = match event {
+            Event::Accept => {
+                (rules_table(direction), Stage::Searched.matches().is(GRANTED).with(REG_PORT, port))
             }
-            (Event::Drop, Direction::Ingress) => (int::DROP_HOOK, SPECIFIC, any().is(ARRIVED)),
-            (Event::Drop, Direction::Egress) => (int::DROP_HOOK, GENERAL, any().is(FROM_FILTERED)),
+            Event::Drop => (int::DROP_HOOK, drops::loggable(port, direction)),
         };
-        Flow::new(table, priority, matches.with(REG_PORT, port), [report.clone()])
+        Flow::new(table, SPECIFIC, matches, [report.clone()])
     })
 }
 
 /// What a packet from one of [`port_flows`] stands for.
 pub fn read_report(event: Event, packet: &PacketIn) -> Report {
-    let is_ingress = match event {
-        Event::Accept => packet.table == int::INGRESS_RULES,
-        Event::Drop => ARRIVED.is_in(packet),
-    };
-    let direction = if is_ingress { Direction::Ingress } else { Direction::Egress };
-    Report { event, direction, reason: (event == Event::Drop).then(|| reason(packet)) }
-}
-
-fn reason(packet: &PacketIn) -> Reason {
-    let is_at = |stages: &[Stage]| stages.iter().any(|stage| stage.is_in(packet));
-    let has = |flag: CtState| packet.read(Field::CT_STATE) & Value::from(flag).0 != 0;
-    if is_at(&[Stage::Source, Stage::OwnMac, Stage::Target]) {
-        Reason::Spoofed
-    } else if is_at(&[Stage::OwnAddress, Stage::Reassembled]) {
-        Reason::Forbidden
-    } else if STATELESS.is_in(packet) || !TRACKED.is_in(packet) || has(CtState::NEW) {
-        Reason::NoRule
-    } else if has(CtState::INVALID) {
-        Reason::Invalid
-    } else {
-        // This covers the packet that marks its connection, whose state that commit has cleared.
-        Reason::Revoked
-    }
+    let (direction, reason) = drops::cause(packet).filter(|_| event == Event::Drop).unzip();
+    let searched = Direction::BOTH.into_iter().find(|&side| rules_table(side) == packet.table);
+    Report { event, direction: direction.or(searched).unwrap_or(Direction::Egress), reason }
 }
 
 /// Lets a port's flows see the outcome of a search of its rules.
 pub(super) fn after_search(settings: &Settings, direction: Direction) -> Vec<Action> {
     let hook = settings.logging.map(|_| Stage::Searched.run(rules_table(direction)));
     hook.into_iter().flatten().collect()
-}
-
-/// Drops a packet that no rule allows where others can see it go, and which way it was going.
-pub(super) fn refusal(settings: &Settings, direction: Direction) -> Vec<Action> {
-    let is_marked = settings.logging.is_some() && direction == Direction::Ingress;
-    is_marked.then(|| ARRIVED.set()).into_iter().chain([Action::resubmit(int::DROP_HOOK)]).collect()
 }
 
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
@@ -86,9 +60,7 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
         ]);
     }
     // A flood is judged once for many ports, and was addressed to none of them.
-    let (table, copied) = (int::INGRESS_RULES, |base: Match| base.is(COPIED));
-    flows.extend(Audience::crowds(copied(at())).map(|crowd| drop(table, EXCEPTION, crowd)));
-    let addressed = Audience::holders(copied(Stage::Verdict.matches()));
-    flows.push(Flow::new(table, GENERAL + 1, addressed, refusal(settings, Direction::Ingress)));
+    let crowds = Audience::crowds(at().is(COPIED));
+    flows.extend(crowds.map(|crowd| drop(int::INGRESS_RULES, EXCEPTION, crowd)));
     flows
 }

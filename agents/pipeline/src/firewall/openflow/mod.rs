@@ -9,6 +9,7 @@
 //! Each verdict comes from a `search` of the `rules`.
 
 mod copies;
+pub(super) mod drops;
 mod egress;
 mod index;
 pub(super) mod log;

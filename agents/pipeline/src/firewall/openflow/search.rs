@@ -26,8 +26,8 @@ use crate::tables::REG_PORT;
 pub(super) const OWN_LOOK_UPS: usize = 3800;
 /// This many are left after the sender's search too, even one at [`Limit::Groups`].
 pub(super) const SHARED_LOOK_UPS: usize = OWN_LOOK_UPS - 3 * Limit::Groups.max();
-/// What a port's filter takes besides its search.
-const FILTER_LOOK_UPS: usize = 8;
+/// What a port's filter takes besides its search. Counting a drop is its longest way.
+const FILTER_LOOK_UPS: usize = 9;
 
 /// The steps that fit one flow, and the stages that are enough for a port at its limit.
 const PAGE: usize = 800;

@@ -6,13 +6,13 @@
 //! A packet that is in the tracker while the flows are replaced comes back with its old registers.
 //! [`Stage::Rules`], [`STATELESS`] and [`TRACKED`] must therefore keep their values between releases.
 
-use ovs_lib::flow::{Action, Ct, Field, Flow, Match, Subfield, TableId};
-use ovs_lib::openflow::PacketIn;
+use ovs_lib::flow::{Action, Ct, Field, Match, Subfield, TableId};
 
 use crate::firewall::{Direction, Family};
 use crate::tables::{REG_VLAN, int};
 
-const STATE: Field = Field::reg(0);
+/// Its bits from 24 up say why a packet is [dropped](super::drops).
+pub(super) const STATE: Field = Field::reg(0);
 const STAGE: Subfield = Subfield::new(STATE, 0, 8);
 /// The top bit of the stage, which is set while rules are being searched.
 pub(super) const SEARCHING: Subfield = Subfield::new(STATE, 7, 1);
@@ -57,8 +57,6 @@ pub(super) const COPIED: Flag = Flag(17);
 pub(super) const RECORDED: Flag = Flag(18);
 /// Its addresses are, for the moment, those of its connection.
 pub(super) const SUBSTITUTED: Flag = Flag(19);
-/// It is being dropped on its way to a port. Only a host that logs sets this.
-pub(super) const ARRIVED: Flag = Flag(24);
 
 impl Flag {
     pub(super) fn set(self) -> Action {
@@ -71,10 +69,6 @@ impl Flag {
 
     pub(super) fn when(self, condition: bool) -> Option<Self> {
         condition.then_some(self)
-    }
-
-    pub(super) fn is_in(self, packet: &PacketIn) -> bool {
-        packet.read(self.bit()) == 1
     }
 
     fn bit(self) -> Subfield {
@@ -156,6 +150,8 @@ pub(super) enum Stage {
     Record = 0x0c,
     /// Back from the rules, and perhaps to be logged.
     Searched = 0x0d,
+    /// Allowed by no rule, and about to be dropped for a reason that its connection gives.
+    Refused = 0x0e,
     /// Unicast, with the place that its destination was last heard from, or 0, in the port register.
     Located = 0x10,
     /// Going to every place that could have an unknown address.
@@ -198,10 +194,6 @@ impl Stage {
 
     pub(super) fn among(self, packets: Match) -> Match {
         packets.bits(STAGE, self as u8)
-    }
-
-    pub(super) fn is_in(self, packet: &PacketIn) -> bool {
-        packet.read(STAGE) == self as u128
     }
 
     /// Runs this stage in `table`.
@@ -272,9 +264,4 @@ pub(super) fn conntrack() -> Ct {
 /// Tracks the packet, and goes on at `stage` in `table`.
 pub(super) fn track(stage: Stage, table: TableId) -> [Action; 3] {
     [stage.load(), TRACKED.set(), conntrack().table(table).into()]
-}
-
-/// Drops a packet where others can see it go.
-pub(super) fn refuse(table: TableId, priority: u16, matches: Match) -> Flow {
-    Flow::new(table, priority, matches, [Action::resubmit(int::DROP_HOOK)])
 }

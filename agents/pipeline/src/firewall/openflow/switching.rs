@@ -8,13 +8,15 @@ use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Field, Flow, Learn, Match, OfPort, Subfield, TableId};
 
 use super::copies::Audience;
+use super::drops::refuse;
 use super::state::{
     COPIED, Conditions, EXCEPTION, FROM_FILTERED, FROM_LINK, GENERAL, LEARNS, OTHERWISE, SPECIFIC,
-    Stage, refuse,
+    Stage,
 };
 use super::verdict::{arrive, record};
 use super::{is_filtered, multicast};
 use crate::common::{self, any, from, unicast};
+use crate::firewall::drops::Reason;
 use crate::firewall::{FilteredPort, Policy, Settings};
 use crate::tables::{COOKIE, LEARNED_SECONDS, REG_PORT, REG_VLAN, int};
 
@@ -45,7 +47,7 @@ pub(super) fn access_port(table: TableId, stage: Stage) -> [Flow; 2] {
     let again = [Action::PopVlan, Action::resubmit(table)];
     [
         Flow::new(table, EXCEPTION + 1, stage.matches().vlan(0), again),
-        refuse(table, EXCEPTION, stage.matches().tagged()),
+        refuse(table, EXCEPTION, stage.matches().tagged(), Reason::EtherType),
     ]
 }
 

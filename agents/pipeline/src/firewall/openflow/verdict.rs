@@ -2,6 +2,8 @@
 
 use ovs_lib::flow::{Action, CtState, Field, Flow, Match, Subfield, TableId, eth_type, ip_proto};
 
+use super::copies::Audience;
+use super::drops::dismiss;
 use super::state::{
     BY_MARK, COPIED, COSTLY, Conditions, EXCEPTION, GENERAL, GRANTED, INSPECTED, OTHERWISE,
     RECORDED, RECORDS, SPECIFIC, STATELESS, Stage, TRACKED, View, conntrack, rules_table, track,
@@ -9,6 +11,7 @@ use super::state::{
 use super::switching::accept;
 use super::{log, search};
 use crate::common::{drop, icmpv6};
+use crate::firewall::drops::Reason;
 use crate::firewall::essential::{self, Control, UNTRACKABLE};
 use crate::firewall::{Direction, Family, FilteredPort, Policy, Settings};
 use crate::tables::{REG_PORT, int};
@@ -71,7 +74,7 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let mut flows = arriving(settings);
     for direction in Direction::BOTH {
         flows.extend(views(settings, direction));
-        flows.extend(refusal(settings, direction));
+        flows.extend(refusal(direction));
     }
     flows.extend(passage());
     flows.extend(records());
@@ -145,7 +148,7 @@ fn views(settings: &Settings, direction: Direction) -> Vec<Flow> {
         (vec![request(at())], View::Request, own, true),
         (vec![reply(at())], View::Reply, other, true),
     ];
-    let mut flows = vec![Flow::new(table, OTHERWISE, at(), log::refusal(settings, direction))];
+    let mut flows = vec![Flow::new(table, OTHERWISE, at(), Stage::Refused.run(table))];
     for ((packets, view, rules, is_stateful), priority) in
         cases.into_iter().zip((0..=EXCEPTION).rev())
     {
@@ -163,20 +166,35 @@ fn views(settings: &Settings, direction: Direction) -> Vec<Flow> {
 }
 
 /// The verdict on what no rule allows.
-fn refusal(settings: &Settings, direction: Direction) -> Vec<Flow> {
+fn refusal(direction: Direction) -> Vec<Flow> {
     let table = rules_table(direction);
     let at = || Stage::Verdict.matches();
-    let refuse = || log::refusal(settings, direction);
-    let mut flows = vec![Flow::new(table, BY_MARK - 1, at(), refuse())];
+    let mut flows = vec![Flow::new(table, BY_MARK - 1, at(), Stage::Refused.run(table))];
     if direction == Direction::Ingress {
-        // A copy may not even be meant for this port, so it says nothing about its connection.
+        // A copy may not even be meant for this port, so it says nothing about its connection. It is
+        // one of the port's drops only if it was addressed to the port.
+        let addressed = Audience::holders(at().is(COPIED));
+        flows.push(Flow::new(table, GENERAL + 1, addressed, Stage::Refused.run(table)));
         flows.push(drop(table, GENERAL, at().is(COPIED)));
     }
+    let refused = || Stage::Refused.matches();
+    let because = |priority, matches, reason| {
+        Flow::new(table, priority, matches, dismiss((direction, reason)))
+    };
     for family in Family::BOTH {
         let live = established(at().is(RECORDS).unless(STATELESS).family(family), 0);
-        let actions = [mark(MARK_REVOKED)].into_iter().chain(refuse());
+        let actions = [mark(MARK_REVOKED)].into_iter().chain(dismiss((direction, Reason::Revoked)));
         flows.push(Flow::new(table, BY_MARK, live, actions));
+        flows.push(because(GENERAL, refused().family(family), Reason::NoRule));
     }
+    let tracked = |set, unset| refused().is(TRACKED).unless(STATELESS).ct_state(set, unset);
+    let known = tracked(CtState::TRACKED, CtState::NEW | CtState::INVALID);
+    let invalid = tracked(CtState::TRACKED | CtState::INVALID, CtState::NONE);
+    flows.extend([
+        because(SPECIFIC, known, Reason::Revoked),
+        because(SPECIFIC, invalid, Reason::Invalid),
+        because(OTHERWISE, refused(), Reason::EtherType),
+    ]);
     flows
 }
 

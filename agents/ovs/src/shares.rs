@@ -1,7 +1,7 @@
 //! Divides one rate equally among those that use it.
 //!
 //! Each has a token bucket, and the rate refills the buckets that are not full, in equal parts. So
-//! one that is alone has the whole rate, and one that stays within its part never loses a line.
+//! one that is alone has the whole rate, and one that stays within its part never loses a turn.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -9,20 +9,20 @@ use std::time::Instant;
 use agent_pipeline::firewall::log::RateLimit;
 
 #[derive(Debug)]
-pub(super) struct Shares<K> {
+pub(crate) struct Shares<K> {
     limit: RateLimit,
     /// The tokens that each bucket lacks. A full one has no entry.
     spent: BTreeMap<K, f64>,
-    refilled_at: Instant,
+    refilled_at: Option<Instant>,
 }
 
 impl<K: Ord> Shares<K> {
-    pub(super) fn new(limit: RateLimit, now: Instant) -> Self {
-        Self { limit, spent: BTreeMap::new(), refilled_at: now }
+    pub(crate) fn new(limit: RateLimit) -> Self {
+        Self { limit, spent: BTreeMap::new(), refilled_at: None }
     }
 
-    pub(super) fn refill(&mut self, now: Instant) {
-        let elapsed = now.saturating_duration_since(std::mem::replace(&mut self.refilled_at, now));
+    pub(crate) fn refill(&mut self, now: Instant) {
+        let elapsed = now.saturating_duration_since(self.refilled_at.replace(now).unwrap_or(now));
         let mut tokens = elapsed.as_secs_f64() * f64::from(self.limit.rate);
         // What the fuller buckets have no room for goes to the others.
         let mut buckets: Vec<_> = self.spent.values_mut().collect();
@@ -35,7 +35,7 @@ impl<K: Ord> Shares<K> {
     }
 
     /// Takes a token, if the bucket has one.
-    pub(super) fn take(&mut self, key: K) -> bool {
+    pub(crate) fn take(&mut self, key: K) -> bool {
         let spent = self.spent.entry(key).or_default();
         let has_one = *spent + 1.0 <= f64::from(self.limit.burst);
         if has_one {
@@ -54,7 +54,7 @@ mod tests {
     /// What each sender gets in ten seconds, if it offers so many a second.
     fn granted<const N: usize>(offers: [u64; N]) -> [u64; N] {
         let start = Instant::now();
-        let mut shares = Shares::new(RateLimit { rate: 100, burst: 25 }, start);
+        let mut shares = Shares::new(RateLimit { rate: 100, burst: 25 });
         let mut granted = [0; N];
         for millisecond in 0..10_000 {
             shares.refill(start + Duration::from_millis(millisecond));

@@ -1,4 +1,4 @@
-//! A frame's headers, under the names that upstream's log gives them.
+//! A frame's headers, for `log` under the names that upstream gives them, and in brief for `drops`.
 //!
 //! Only numbers and addresses are taken. Options and payloads are left out, as a guest may put any
 //! text there.
@@ -24,8 +24,22 @@ pub(super) struct Headers {
     layers: Vec<Layer>,
     /// What the policy can judge, unless the frame has a VLAN tag or its headers are cut short.
     pub(super) frame: Option<Frame>,
-    /// Whether it is untagged IP or ARP.
-    pub(super) has_usual_type: bool,
+    pub(super) summary: Summary,
+}
+
+/// What tells one conversation from another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Summary {
+    /// The source, and the destination.
+    pub(super) macs: [MacAddr; 2],
+    pub(super) vlan: Option<u16>,
+    /// The type behind any tag.
+    pub(super) ethertype: u16,
+    /// IP's source and destination, or ARP's sender and target.
+    pub(super) addresses: Option<[IpAddr; 2]>,
+    /// The IP protocol, and its header.
+    pub(super) transport: Option<(u8, Transport)>,
+    pub(super) tcp_flags: Option<u8>,
 }
 
 #[derive(Debug)]
@@ -57,9 +71,16 @@ impl Headers {
         let (src, dst) = (MacAddr::new(ethernet.source()), MacAddr::new(ethernet.destination()));
         let kind = ethernet.ether_type();
         let fields = [("dst", address(dst)), ("ethertype", number(kind.0)), ("src", address(src))];
-        let has_usual_type = [EtherType::IPV4, EtherType::IPV6, EtherType::ARP].contains(&kind);
+        let summary = Summary {
+            macs: [src, dst],
+            vlan: None,
+            ethertype: kind.0,
+            addresses: None,
+            transport: None,
+            tcp_flags: None,
+        };
         let layers = vec![Layer("ethernet", fields.into())];
-        let mut headers = Self { layers, frame: None, has_usual_type };
+        let mut headers = Self { layers, frame: None, summary };
         let payload = match kind {
             EtherType::VLAN_TAGGED_FRAME => headers.vlan(ethernet.payload_slice()).and(None),
             _ => headers.network(kind, ethernet.payload_slice()),
@@ -86,6 +107,8 @@ impl Headers {
             ("vid", number(tag.vlan_identifier().value())),
         ];
         self.add("vlan", fields);
+        self.summary.vlan = Some(tag.vlan_identifier().value());
+        self.summary.ethertype = tag.ether_type().0;
         self.network(tag.ether_type(), tag.payload_slice())
     }
 
@@ -102,9 +125,9 @@ impl Headers {
         let arp = ArpPacketSlice::from_slice(bytes).ok()?;
         let ip = |bytes: &[u8]| <[u8; 4]>::try_from(bytes).ok().map(Ipv4Addr::from);
         let mac = |bytes: &[u8]| bytes.try_into().ok().map(MacAddr::new);
-        let sender = ip(arp.sender_protocol_addr())?;
+        let (sender, target) = (ip(arp.sender_protocol_addr())?, ip(arp.target_protocol_addr())?);
         let fields = [
-            ("dst_ip", address(ip(arp.target_protocol_addr())?)),
+            ("dst_ip", address(target)),
             ("dst_mac", address(mac(arp.target_hw_addr())?)),
             ("hlen", number(arp.hw_addr_size())),
             ("hwtype", number(arp.hw_addr_type().0)),
@@ -115,6 +138,7 @@ impl Headers {
             ("src_mac", address(mac(arp.sender_hw_addr())?)),
         ];
         self.add("arp", fields);
+        self.summary.addresses = Some([sender.into(), target.into()]);
         Some(sender)
     }
 
@@ -187,15 +211,20 @@ impl Headers {
             }
             _ => None,
         });
-        Datagram::new(ends[0], ends[1], protocol.0, transport.unwrap_or(Transport::Opaque))
+        let transport = transport.unwrap_or(Transport::Opaque);
+        (self.summary.addresses, self.summary.transport) =
+            (Some(ends), Some((protocol.0, transport)));
+        Datagram::new(ends[0], ends[1], protocol.0, transport)
     }
 
     fn tcp(&mut self, bytes: &[u8]) -> Option<Transport> {
         let tcp = TcpHeaderSlice::from_slice(bytes).ok()?;
         let flags = [tcp.urg(), tcp.ack(), tcp.psh(), tcp.rst(), tcp.syn(), tcp.fin()];
+        let flags = flags.into_iter().fold(0, |bits, flag| bits << 1 | u8::from(flag));
+        self.summary.tcp_flags = Some(flags);
         let fields = [
             ("ack", number(tcp.acknowledgment_number())),
-            ("bits", number(flags.into_iter().fold(0, |bits, flag| bits << 1 | u8::from(flag)))),
+            ("bits", number(flags)),
             ("csum", number(tcp.checksum())),
             ("dst_port", number(tcp.destination_port())),
             ("offset", number(tcp.data_offset())),
