@@ -13,8 +13,10 @@ const PORT: u16 = 7000;
 /// A payload that just fits the guests' MTU, while its answer does not.
 const FULL: usize = 1372;
 const FRAGMENTED: usize = 4000;
+/// A payload that is fragmented too, but whose answer is short.
+const ONE_WAY: usize = 3000;
 
-/// Has a guest answer each datagram with its port's id and that datagram, and each connection with
+/// Has a guest answer each datagram with its port's id and its [`echo`], and each connection with
 /// that id.
 pub(crate) fn serve(vm: &Vm) {
     let any = ("0.0.0.0", PORT);
@@ -24,12 +26,16 @@ pub(crate) fn serve(vm: &Vm) {
     std::thread::spawn(move || {
         let mut buffer = [0; 2 * FRAGMENTED];
         while let Ok((size, peer)) = udp.recv_from(&mut buffer) {
-            let _ = udp.send_to(&[name.as_bytes(), &buffer[..size]].concat(), peer);
+            let _ = udp.send_to(&[name.as_bytes(), echo(&buffer[..size])].concat(), peer);
         }
     });
     std::thread::spawn(move || {
         tcp.incoming().flatten().for_each(|mut it| _ = it.write_all(same.as_bytes()))
     });
+}
+
+fn echo(payload: &[u8]) -> &[u8] {
+    if payload.len() == ONE_WAY { &payload[..1] } else { payload }
 }
 
 fn patience() -> Duration {
@@ -49,11 +55,11 @@ fn payload(size: usize) -> Vec<u8> {
     (1..=u8::MAX).cycle().take(size).collect()
 }
 
-/// Who has sent the whole payload back.
+/// Who has echoed the payload.
 fn answerer(socket: &UdpSocket, size: usize) -> Option<String> {
     let mut reply = [0; 2 * FRAGMENTED];
     let length = socket.recv(&mut reply).ok()?;
-    String::from_utf8(reply[..length].strip_suffix(&payload(size)[..])?.into()).ok()
+    String::from_utf8(reply[..length].strip_suffix(echo(&payload(size)))?.into()).ok()
 }
 
 fn exchange(socket: &UdpSocket, size: usize) -> Option<String> {
@@ -74,7 +80,7 @@ fn by_tcp(client: &Vm, address: IpAddr) -> Option<String> {
 #[track_caller]
 pub(crate) fn wait_answer(client: &Vm, address: IpAddr, server: &Vm) {
     let is_server = |answer: Option<String>| answer.as_deref() == Some(server.id());
-    for size in [1, FULL, FRAGMENTED] {
+    for size in [1, FULL, FRAGMENTED, ONE_WAY] {
         eventually(&format!("{} to answer {size} bytes for {address}", server.ip()), || {
             is_server(by_udp(client, address, size))
         });
@@ -170,9 +176,9 @@ fn each_reply_comes_from_the_address_that_was_asked() {
     wait_answer(client, owner.ip(), server);
 
     // Both requests are sent before either reply, so the order of requests says nothing.
-    let late = server.netns().enter(|| UdpSocket::bind((server.ip(), PORT + 1))).unwrap();
-    late.set_read_timeout(Some(patience())).unwrap();
     eventually("a fragmented reply from each address", || {
+        let late = server.netns().enter(|| UdpSocket::bind((server.ip(), PORT + 1))).unwrap();
+        late.set_read_timeout(Some(patience())).unwrap();
         let sockets = [owner.ip(), server.ip()].map(|address| {
             let socket = socket(client, address);
             socket.connect((address, PORT + 1)).unwrap();

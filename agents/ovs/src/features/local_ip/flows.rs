@@ -38,7 +38,7 @@ const ASKED: Field = Field::reg(3);
 const SEGMENT: Subfield = Subfield::new(Field::reg(4), 0, 12);
 /// Whether the request was translated, and so its reply is still to be.
 const IS_TRANSLATED: Subfield = Subfield::new(Field::reg(4), 12, 1);
-/// Whether a reply was known only by its addresses, so that those two are of the client's last request.
+/// Whether a reply was known only by its addresses, and so is taken for that of the last request.
 const IS_GUESS: Subfield = Subfield::new(Field::reg(4), 13, 1);
 /// Whether this is a request that has been translated.
 const IS_REQUEST: Subfield = Subfield::new(Field::reg(4), 14, 1);
@@ -185,7 +185,6 @@ fn fragments(vlan: LocalVlan, service: &Service) -> Option<[Flow; 3]> {
     let Service { address, server, .. } = *service;
     let fixed_ip = service.fixed_ip?;
     let aliases = Aliases::of(address, fixed_ip);
-    let fragment = |base: Match| base.ip_proto(ip_proto::UDP).masked(Field::IP_FRAG, 1, 1);
     let to_alias = tracker(vlan).commit().nat(Nat::to(NatSide::Source, aliases.local.into()));
     let request = [
         Action::set(Field::ETH_DST, server.mac),
@@ -256,11 +255,14 @@ fn learning(client: Endpoint) -> Vec<Flow> {
 
     let ip = || Match::new().in_port(client.ofport).eth_type(eth_type::IPV4);
     let translated = |protocol: u8| ip().ip_proto(protocol).bits(IS_TRANSLATED, 1);
+    // A request in fragments may have a reply that is whole, and whose ports no flow has learned.
+    let without_ports = [finish(fragments.clone()), finish(other.clone())];
     vec![
+        Flow::new(LEARN, 4, fragment(ip()).bits(IS_TRANSLATED, 1), without_ports.clone()),
         Flow::new(LEARN, 3, translated(ip_proto::TCP), [finish(tcp)]),
-        Flow::new(LEARN, 3, translated(ip_proto::UDP), [finish(udp), finish(fragments.clone())]),
+        Flow::new(LEARN, 3, translated(ip_proto::UDP), [finish(udp), finish(fragments)]),
         Flow::new(LEARN, 2, ip().ip_proto(ip_proto::TCP), []),
-        Flow::new(LEARN, 2, ip().ip_proto(ip_proto::UDP), [finish(fragments)]),
+        Flow::new(LEARN, 2, ip().ip_proto(ip_proto::UDP), without_ports),
         Flow::new(LEARN, 1, ip(), [finish(other)]),
     ]
 }
@@ -314,6 +316,11 @@ fn on_segment(vlan: LocalVlan) -> Match {
 
 fn sent_to(vlan: LocalVlan, address: Ipv4Addr) -> Match {
     on_segment(vlan).ip_dst(IpAddr::from(address).into())
+}
+
+/// Any fragment of a UDP datagram.
+fn fragment(base: Match) -> Match {
+    base.ip_proto(ip_proto::UDP).masked(Field::IP_FRAG, 1, 1)
 }
 
 fn from(port: Endpoint) -> Match {
