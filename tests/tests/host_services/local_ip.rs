@@ -79,8 +79,13 @@ fn by_tcp(client: &Vm, address: IpAddr) -> Option<String> {
 
 #[track_caller]
 pub(crate) fn wait_answer(client: &Vm, address: IpAddr, server: &Vm) {
+    wait_answer_to(&[1, FULL, FRAGMENTED, ONE_WAY], client, address, server);
+}
+
+#[track_caller]
+fn wait_answer_to(sizes: &[usize], client: &Vm, address: IpAddr, server: &Vm) {
     let is_server = |answer: Option<String>| answer.as_deref() == Some(server.id());
-    for size in [1, FULL, FRAGMENTED, ONE_WAY] {
+    for &size in sizes {
         eventually(&format!("{} to answer {size} bytes for {address}", server.ip()), || {
             is_server(by_udp(client, address, size))
         });
@@ -323,7 +328,9 @@ fn either_agent_takes_over_from_the_other() {
         {
             host.replace_agent(Signal::SIGTERM, agent, &options);
             host.wait_log(AGENT, done);
-            wait_answer(client, owner.ip(), server);
+            // Upstream's learned flows lose fragments.
+            wait_answer_to(&[1], client, owner.ip(), server);
         }
+        wait_answer(client, owner.ip(), server);
     }
 }
