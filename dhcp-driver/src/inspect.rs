@@ -6,7 +6,8 @@ use std::sync::Arc;
 use neutron_types::NetworkId;
 
 use crate::dnsmasq::file;
-use crate::host::{Namespace, Wiring};
+use crate::host::Wiring;
+use crate::netns::Namespace;
 use crate::process::{Process, Program};
 use crate::runtime::{Host, NetworkPlan};
 use crate::{Error, Network, Presence};

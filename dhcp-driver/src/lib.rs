@@ -3,10 +3,13 @@
 mod dnsmasq;
 mod driver;
 mod error;
+mod files;
 mod host;
 mod inspect;
 mod metadata;
+mod netns;
 mod network;
+mod pass;
 mod process;
 mod runtime;
 mod scope;
@@ -19,8 +22,9 @@ pub use async_trait::async_trait;
 pub use dnsmasq::fuzzing;
 pub use driver::{DhcpDriver, Outcome, Presence};
 pub use error::Error;
-pub use host::{DeviceManager, Namespace};
+pub use host::DeviceManager;
 pub use ipnet::IpNet;
+pub use netns::Namespace;
 pub use network::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
     Server, Subnet,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, panic};
 
 use async_trait::async_trait;
@@ -11,10 +11,12 @@ use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span, debug, info_span};
 
-use crate::host::{Switch, has_ipv6, on_own_thread};
+use crate::host::{Switch, has_ipv6};
 use crate::metadata::Proxies;
+use crate::netns::on_own_thread;
+use crate::pass::CheckDepth;
 use crate::process::Supervisor;
-use crate::runtime::{CheckDepth, Directories, Host, NetworkRuntime};
+use crate::runtime::{Directories, Host, NetworkRuntime};
 use crate::scope::SegmentSlot;
 use crate::{DhcpDriver, Error, Network, Outcome, Presence, Settings, inspect};
 
@@ -66,8 +68,9 @@ impl Dnsmasq {
         self.runtimes().entry(network).or_default().clone()
     }
 
-    fn supervisor(&self, lock: &NetworkLock) -> Supervisor<NetworkRuntime> {
-        let lock = if self.0.host.settings.respawn { Arc::downgrade(lock) } else { Weak::new() };
+    fn supervisor(&self, lock: &NetworkLock) -> Supervisor {
+        let lock = Arc::downgrade(lock);
+        let lock = self.0.host.settings.respawn.then_some(lock as _);
         Supervisor { lock, respawns: self.0.respawns.clone() }
     }
 

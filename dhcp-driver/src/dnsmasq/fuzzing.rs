@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::arguments::{self, Coverage, Pool};
-use super::{Tables, leases};
+use super::leases;
+use super::tables::{self, Tables};
 use crate::scope::ServerScope;
 use crate::{Network, Settings};
 
@@ -38,7 +39,7 @@ pub fn leases(
 
 /// Whether dnsmasq would need no reload.
 pub fn same_table(one: &str, other: &str) -> bool {
-    super::same_table(one, other)
+    tables::same_table(one, other)
 }
 
 /// Whether haproxy would need no reload.

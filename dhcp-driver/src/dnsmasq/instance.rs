@@ -11,14 +11,17 @@ use tracing::warn;
 use super::arguments::{self, Coverage, Pool};
 use super::leases::{self, Lease, Reassigned};
 use super::provenance::Provenance;
-use super::{Running, file, log};
-use crate::host::{Namespace, files};
-use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn};
+use super::{file, log};
+use crate::files;
+use crate::netns::Namespace;
+use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn, Supervised};
 use crate::scope::SegmentSlot;
 use crate::{Error, Settings};
 
 /// The pauses between looks for a RELEASE's effect. A busy kernel delivers even a local packet late.
 const RELEASE_PAUSES_MS: [u64; 5] = [0, 2, 20, 100, 400];
+
+pub(crate) type Running = Supervised<Instance>;
 
 /// All that a dnsmasq is given at its start, and cannot be told later.
 pub(crate) struct Instance {

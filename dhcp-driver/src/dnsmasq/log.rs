@@ -9,7 +9,7 @@ use std::time::UNIX_EPOCH;
 use tracing::info;
 
 use crate::Error;
-use crate::host::files;
+use crate::files;
 
 /// The files that these arguments, or these lines of a configuration file, have it log to.
 pub(super) fn named_in<'a>(options: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {

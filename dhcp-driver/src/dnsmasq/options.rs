@@ -6,8 +6,9 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::hosts::literal;
 use super::text::{self, LONGEST_LINE};
+use crate::host::METADATA_V4;
 use crate::scope::{Omission, ServerScope};
-use crate::{HostRoute, IpVersion, Ipv6Mode, Port, Settings, Subnet, metadata};
+use crate::{HostRoute, IpVersion, Ipv6Mode, Port, Settings, Subnet};
 
 /// Microsoft's number for the classless static route option.
 const MICROSOFT_ROUTES: &str = "249";
@@ -100,7 +101,7 @@ impl Lines<'_> {
         let mut routes: Vec<HostRoute> = neighbours
             .map(|other| HostRoute::new(other.cidr, Ipv4Addr::UNSPECIFIED.into()))
             .chain(host_routes.into_iter().copied())
-            .chain(metadata.map(|it| HostRoute::new(IpAddr::V4(metadata::ADDRESS_V4).into(), it)))
+            .chain(metadata.map(|it| HostRoute::new(IpAddr::V4(METADATA_V4).into(), it)))
             .collect();
 
         if !routes.is_empty() {

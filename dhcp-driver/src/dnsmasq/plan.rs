@@ -7,19 +7,18 @@ use net_support::daemon::Signal;
 use tracing::{debug, info, warn};
 
 use super::arguments::Coverage;
-use super::leases;
-use super::{Instance, Tables, client, file, same_table};
-use crate::host::files::{self, Staged};
-use crate::host::{Device, Namespace};
-use crate::process::{NotIdle, Process, Supervised};
-use crate::runtime::{CheckDepth, Pass};
+use super::tables::{Tables, same_table};
+use super::{Instance, Running, client, file, leases};
+use crate::files::{self, Staged};
+use crate::host::Device;
+use crate::netns::Namespace;
+use crate::pass::{CheckDepth, Pass};
+use crate::process::{NotIdle, Process};
 use crate::scope::{Omission, SegmentSlot, ServerScope};
 use crate::{Error, Outcome, Settings, Subnet};
 
 const ELSEWHERE: &str = "it is in another namespace";
 const RECONFIGURED: &str = "its configuration file has changed";
-
-pub(crate) type Running = Supervised<Instance>;
 
 /// What one dnsmasq should be.
 pub(crate) struct DnsmasqPlan {

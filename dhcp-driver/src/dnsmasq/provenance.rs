@@ -9,7 +9,7 @@ use tracing::warn;
 use uuid::Uuid;
 
 use super::file;
-use crate::host::files;
+use crate::files;
 use crate::process::{Process, Program};
 
 pub(super) struct Provenance<'a> {

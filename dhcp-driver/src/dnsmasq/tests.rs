@@ -9,10 +9,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::arguments::Coverage;
+use super::tables::{Tables, same_table};
 use super::*;
+use crate::scope::{Omission, ServerScope};
 use crate::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
-    Server, Subnet,
+    Server, Settings, Subnet,
 };
 
 fn ip(text: &str) -> IpAddr {

@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::Namespace;
 use crate::Error;
+use crate::netns::Namespace;
 use crate::process::Invocation;
 
 /// Neutron's name for the chain, so that its agent recognises the rule.

@@ -3,7 +3,8 @@
 use neutron_types::NetworkId;
 use ovs_lib::ovsdb::Client;
 
-use super::{Namespace, NamespaceSpec, Switch, Wiring, has_ipv6};
+use super::{NamespaceSpec, Switch, Wiring, has_ipv6};
+use crate::netns::Namespace;
 use crate::scope::ServerScope;
 use crate::{Error, Network, Settings};
 

@@ -1,12 +1,12 @@
 //! What a network's namespace should hold.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, PortId};
 
 use crate::scope::ServerScope;
-use crate::{Ipv6Mode, Network, Settings, Subnet, metadata};
+use crate::{Ipv6Mode, Network, Settings, Subnet};
 
 /// The devices of a namespace, one for each server and in the same order.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,6 +24,9 @@ pub(crate) struct Device {
     /// The namespace's default routers that lie on this link.
     pub(super) gateways: Vec<IpAddr>,
 }
+
+pub(crate) const METADATA_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+pub(crate) const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0xa9fe, 0xa9fe);
 
 const INTERNAL_PREFIX: &str = "tap";
 const VETH_PREFIX: &str = "ns-";
@@ -59,9 +62,9 @@ impl NamespaceSpec {
                 usable.filter_map(move |ip| IpNet::new(ip, prefix).ok())
             }));
             if settings.metadata.force || settings.metadata.isolated {
-                addresses.push(IpAddr::V4(metadata::ADDRESS_V4).into());
+                addresses.push(IpAddr::V4(METADATA_V4).into());
                 if host_has_ipv6 && scope.local.iter().any(|subnet| subnet.is_ipv6()) {
-                    addresses.push(IpAddr::V6(metadata::ADDRESS_V6).into());
+                    addresses.push(IpAddr::V6(METADATA_V6).into());
                 }
             }
 

@@ -7,8 +7,9 @@ use net_support::netlink::{Link, Netlink, Route, set_sysctl};
 use tracing::{info, warn};
 
 use super::spec::switch_name;
-use super::{Device, Namespace, Switch, checksum, on_own_thread};
+use super::{Device, Switch, checksum};
 use crate::Error;
+use crate::netns::{Namespace, on_own_thread};
 
 /// The devices that the kernel puts in every namespace.
 const BUILT_IN: [&str; 10] = [

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use super::{ADDRESS_V4, ADDRESS_V6, Account, Identity, Proxy};
+use super::spec::{Account, Identity, Proxy};
+use crate::host::{METADATA_V4, METADATA_V6};
 use crate::{Error, IpVersion, MetadataSettings, RateLimit, Settings};
 
 /// Drops every header that the metadata agent would take for one of the proxy's. Its HTTP
@@ -90,9 +91,9 @@ pub(super) fn render(
         ],
     );
 
-    let mut guests = vec!["mode http".into(), format!("bind {ADDRESS_V4}:80")];
+    let mut guests = vec!["mode http".into(), format!("bind {METADATA_V4}:80")];
     guests.extend(
-        proxy.ipv6_devices.iter().map(|it| format!("bind [{ADDRESS_V6}]:80 interface {it}")),
+        proxy.ipv6_devices.iter().map(|it| format!("bind [{METADATA_V6}]:80 interface {it}")),
     );
     guests.extend([
         format!("timeout client {}s", timeouts.client),

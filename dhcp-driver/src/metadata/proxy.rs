@@ -7,11 +7,13 @@ use net_support::daemon::Signal;
 use neutron_types::NetworkId;
 use tracing::{debug, info};
 
-use super::{Account, Proxy, config};
-use crate::host::files::{self, Staged};
-use crate::host::{Namespace, set_sysctls};
+use super::config;
+use super::spec::{Account, Proxy};
+use crate::files::{self, Staged};
+use crate::host::set_sysctls;
+use crate::netns::Namespace;
+use crate::pass::{CheckDepth, Pass};
 use crate::process::{Daemon, Process, Program, Respawn, Supervised};
-use crate::runtime::{CheckDepth, Pass};
 use crate::{Error, Settings};
 
 pub(crate) type Running = Supervised<Instance>;

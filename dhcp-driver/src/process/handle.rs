@@ -10,7 +10,8 @@ use tokio::time::{Instant, timeout};
 
 use super::{Invocation, Program};
 use crate::Error;
-use crate::host::{Namespace, NamespaceId, files, on_own_thread};
+use crate::files;
+use crate::netns::{Namespace, NamespaceId, on_own_thread};
 
 /// How long to wait for a process to run out of work. A slow disk can hold it for seconds, and
 /// under a flood it never does.

@@ -1,8 +1,7 @@
 //! One run of a program, to its end.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use net_support::daemon::{CapabilitySet, confined};
@@ -10,7 +9,7 @@ use net_support::process::{Finished, Limits, Running};
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
-use crate::host::{Namespace, on_own_thread};
+use crate::netns::{Namespace, on_own_thread};
 
 /// The deadline is long enough for a wrapper to start a container.
 const LIMITS: Limits = Limits { deadline: Duration::from_secs(60), stdout: None, stderr: 1024 };
@@ -20,11 +19,6 @@ const LIMITS: Limits = Limits { deadline: Duration::from_secs(60), stdout: None,
 const NO_CONTAINER: i32 = 125;
 const NAME_FREED_WITHIN: Duration = Duration::from_secs(10);
 const ENGINE_PAUSE: Duration = Duration::from_millis(200);
-
-pub(super) fn is_script(path: &Path) -> bool {
-    let mut magic = [0; 2];
-    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"#!"
-}
 
 /// A command with an empty environment, since ours may hold the broker's password.
 #[derive(Clone)]

@@ -23,10 +23,13 @@ pub(crate) trait Respawn: Send + Sync + 'static {
     fn respawn(&self) -> impl Future<Output = Result<Process, Error>> + Send;
 }
 
-/// Watches the daemons of one network. `T` is the state behind that network's lock.
-pub(crate) struct Supervisor<T> {
-    /// Dangling if daemons are not to be brought back.
-    pub(crate) lock: Weak<tokio::sync::Mutex<T>>,
+/// A network's lock, whatever is behind it.
+type Lock = Weak<tokio::sync::Mutex<dyn Send>>;
+
+/// Watches the daemons of one network.
+pub(crate) struct Supervisor {
+    /// `None` if daemons are not to be brought back.
+    pub(crate) lock: Option<Lock>,
     pub(crate) respawns: Arc<AtomicU64>,
 }
 
@@ -37,7 +40,7 @@ pub(crate) struct Supervised<D> {
     watch: AbortHandle,
 }
 
-impl<T: Send + 'static> Supervisor<T> {
+impl Supervisor {
     pub(crate) fn watch<D: Respawn>(&self, daemon: Arc<D>, process: Process) -> Supervised<D> {
         let process = Arc::new(Mutex::new(Arc::new(process)));
         let watch = keep_alive(
@@ -69,10 +72,10 @@ fn current(cell: &Mutex<Arc<Process>>) -> Arc<Process> {
 }
 
 /// Returns `None` once there is nothing left to watch.
-async fn keep_alive<D: Respawn, T>(
+async fn keep_alive<D: Respawn>(
     daemon: Arc<D>,
     cell: Weak<Mutex<Arc<Process>>>,
-    lock: Weak<tokio::sync::Mutex<T>>,
+    lock: Option<Lock>,
     respawns: Arc<AtomicU64>,
 ) -> Option<()> {
     let name = daemon.name();
@@ -88,7 +91,7 @@ async fn keep_alive<D: Respawn, T>(
         pause = BACKOFF.delay(deaths);
 
         // An operation that stopped or replaced the daemon has dropped the cell by now.
-        let Some(lock) = lock.upgrade() else {
+        let Some(lock) = lock.as_ref().and_then(Weak::upgrade) else {
             info!("{name} {} has ended", process.pid);
             return None;
         };

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use neutron_types::NetworkId;
 
 use crate::Error;
-use crate::host::files;
+use crate::files;
 use crate::scope::SegmentSlot;
 
 pub(crate) struct Directories {

@@ -3,6 +3,7 @@
 mod directories;
 mod plan;
 mod served;
+mod shared;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -14,44 +15,16 @@ use tracing::{info, warn};
 
 pub(crate) use self::directories::Directories;
 pub(crate) use self::plan::NetworkPlan;
+pub(crate) use self::shared::Host;
 use crate::dnsmasq::{self, DnsmasqPlan, file};
-use crate::host::files::{self, Staged};
-use crate::host::{Device, FoundDevices, Namespace, NamespaceId, NamespaceSpec, Switch, Wiring};
-use crate::metadata::{self, Proxies};
+use crate::files::{self, Staged};
+use crate::host::{Device, FoundDevices, NamespaceSpec, Wiring};
+use crate::metadata;
+use crate::netns::{Namespace, NamespaceId};
+use crate::pass::{CheckDepth, Pass};
 use crate::process::{Daemon, Process, Program, Supervisor};
 use crate::scope::{Omission, SegmentSlot};
-use crate::{Error, Network, Outcome, Settings};
-
-/// What all networks share.
-pub(crate) struct Host {
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) directories: Directories,
-    pub(crate) switch: Switch,
-    pub(crate) proxies: Proxies,
-    pub(crate) has_ipv6: bool,
-}
-
-/// How much a pass checks. A pass is one call that puts one network right.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CheckDepth {
-    /// Only the daemons and their files. The namespace is assumed to be as the last pass left it.
-    FilesOnly,
-    /// The namespace and its devices too.
-    Inspect,
-    /// As `Inspect`, and dnsmasq is replaced in any case.
-    Restart,
-}
-
-/// The circumstances of one pass over one network.
-pub(crate) struct Pass {
-    pub(crate) network: NetworkId,
-    pub(crate) depth: CheckDepth,
-    pub(crate) namespace: Namespace,
-    /// Whether the namespace has no sockets, and so no unknown daemon. This saves a search of
-    /// `/proc`.
-    pub(crate) namespace_is_vacant: bool,
-    pub(crate) supervisor: Supervisor<NetworkRuntime>,
-}
+use crate::{Error, Network, Outcome};
 
 /// The namespace as the last pass left it.
 struct Wired {
@@ -84,7 +57,7 @@ impl NetworkRuntime {
         host: &Host,
         network: NetworkId,
         slot: SegmentSlot,
-        supervisor: &Supervisor<Self>,
+        supervisor: &Supervisor,
     ) -> Result<bool, Error> {
         let directory = host.directories.path(network, slot);
         let pid_file = directory.join(file::PID);
@@ -132,7 +105,7 @@ impl NetworkRuntime {
         host: &Host,
         plan: NetworkPlan,
         depth: CheckDepth,
-        supervisor: Supervisor<Self>,
+        supervisor: Supervisor,
     ) -> Result<Outcome, Error> {
         let network = plan.network;
         // The directory is created first and removed last, so that a half-made network is listed.

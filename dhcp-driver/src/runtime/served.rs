@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use neutron_types::SubnetId;
 
 use super::{Host, NetworkPlan, NetworkRuntime};
-use crate::host::{Namespace, Wiring};
+use crate::host::Wiring;
+use crate::netns::Namespace;
 use crate::scope::ServerScope;
 use crate::{Error, Network, Subnet};
 

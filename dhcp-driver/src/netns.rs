@@ -17,8 +17,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tracing::Span;
 
-use super::files;
-use crate::Error;
+use crate::{Error, files};
 
 const DIRECTORY: &str = "/run/netns";
 
