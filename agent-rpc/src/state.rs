@@ -87,6 +87,19 @@ impl StateClient {
         self.transport.call(&self.target, "has_alive_neutron_server", &json!({})).await
     }
 
+    /// Whether the agent's `admin_state_up` is true. `None` if the server has no such agent. A
+    /// server without version 1.4 of this interface raises `UnsupportedVersion`.
+    pub async fn is_enabled(&self, agent_type: &str, host: &str) -> Result<Option<bool>, Error> {
+        #[derive(Deserialize)]
+        struct Agent {
+            admin_state_up: bool,
+        }
+        let args = json!({"agent_type": agent_type, "host": host});
+        let target = self.target.clone().version(1, 4);
+        let agents: Vec<Agent> = self.transport.call(&target, "get_agents", &args).await?;
+        Ok(agents.first().map(|agent| agent.admin_state_up))
+    }
+
     /// Reports the state. `None` means that the server ignored the report, as it does any that
     /// is dated before its own start.
     pub async fn report(&self, state: &AgentState) -> Result<Option<AgentStatus>, Error> {

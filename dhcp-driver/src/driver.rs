@@ -1,11 +1,13 @@
 //! The interface between a DHCP agent and whatever serves the leases.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
-use neutron_types::{NetworkId, SegmentationId, SubnetId};
+use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 
-use crate::{Error, Network};
+use crate::{Error, IpVersion, Network};
 
 /// Serves DHCP, DNS and metadata for networks on this host.
 ///
@@ -58,6 +60,18 @@ pub trait DhcpDriver: Send + Sync {
         Ok(vec!["the driver cannot say what it would change".into()])
     }
 
+    /// How the host serves each port of `network`, which is what the driver was last given. It
+    /// changes nothing. A driver that cannot tell names no port.
+    async fn ports(&self, _network: &Network) -> Result<BTreeMap<PortId, PortService>, Error> {
+        Ok(BTreeMap::new())
+    }
+
+    /// What is wrong with each supervised daemon that does not answer, or could not be brought
+    /// back. Each probe of the agent calls this, so it must be quick.
+    async fn faults(&self) -> Vec<(NetworkId, String)> {
+        Vec::new()
+    }
+
     /// How many times a daemon has died and been started again. The count never goes down.
     fn respawns(&self) -> u64 {
         0
@@ -88,4 +102,52 @@ pub struct Presence {
     pub dnsmasq: Vec<i32>,
     /// The process id of its metadata proxy.
     pub proxy: Option<i32>,
+}
+
+/// What the host's DHCP servers do for one port.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortService {
+    /// Why each address that is not served is not.
+    pub refusals: BTreeMap<IpAddr, String>,
+    /// When the guest last took or renewed its lease of each address, as far as that is on record.
+    pub leased_at: BTreeMap<IpAddr, SystemTime>,
+    /// What the guest is told besides its address.
+    pub options: Vec<OfferedOption>,
+    /// The values of the port and of its subnets that were left out, each with its reason.
+    pub omissions: Vec<String>,
+}
+
+/// A DHCP option that a guest gets.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OfferedOption {
+    /// Its name or number. Tags may lead it, as in [`ExtraOption`](crate::ExtraOption).
+    pub name: String,
+    /// Its value. An empty one means that the option is withheld.
+    pub value: String,
+    /// Whether it is for DHCPv4 or DHCPv6.
+    pub ip_version: IpVersion,
+    /// Whose choice it is.
+    pub source: OptionSource,
+}
+
+impl OfferedOption {
+    /// An option with this name and value.
+    pub fn new(name: &str, value: &str, ip_version: IpVersion, source: OptionSource) -> Self {
+        Self { name: name.into(), value: value.into(), ip_version, source }
+    }
+}
+
+/// Where an [`OfferedOption`] comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OptionSource {
+    /// The agent's settings.
+    Settings,
+    /// The port's network.
+    Network,
+    /// One of the port's subnets.
+    Subnet(SubnetId),
+    /// The port's `extra_dhcp_opts`.
+    Port,
 }

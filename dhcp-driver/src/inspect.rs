@@ -1,16 +1,17 @@
 //! Looking at the host, and changing nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use neutron_types::NetworkId;
+use neutron_types::{NetworkId, PortId};
 
-use crate::dnsmasq::file;
+use crate::dnsmasq::{Offers, file};
 use crate::host::Wiring;
 use crate::netns::Namespace;
 use crate::process::{Process, Program};
 use crate::runtime::{Host, NetworkPlan};
-use crate::{Error, Network, Presence};
+use crate::scope::ServerScope;
+use crate::{Error, Network, Port, PortService, Presence};
 
 /// Reads only pid files and namespaces, so it never waits for a network's lock.
 pub(crate) fn inventory(host: &Host) -> Result<BTreeMap<NetworkId, Presence>, Error> {
@@ -24,6 +25,40 @@ pub(crate) fn inventory(host: &Host) -> Result<BTreeMap<NetworkId, Presence>, Er
         presence.proxy = host.proxies.find(network)?.map(|process| process.pid);
     }
     Ok(inventory)
+}
+
+/// Like [`inventory`], this waits for no lock, so it answers while a pass is stuck.
+pub(crate) async fn ports(
+    host: &Host,
+    network: &Network,
+) -> Result<BTreeMap<PortId, PortService>, Error> {
+    let mut omissions = Vec::new();
+    let plan = NetworkPlan::new(&host.settings, host.has_ipv6, network, &mut omissions)?;
+    let namespace = Namespace::open(network.id)?;
+    let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
+    let (found, scopes) = (wiring.found_devices().await?, ServerScope::all(network)?);
+
+    let mut servers = Vec::new();
+    for (scope, (server, device)) in scopes.iter().zip(plan.servers.iter().zip(&plan.spec.devices))
+    {
+        let fault = match wiring.is_plugged(device, &found).await? {
+            false => Some("is not plugged"),
+            true => host.switch.is_dead(device).then_some("has not been wired by the OVS agent"),
+        };
+        let fault = fault.map(|fault| format!("the DHCP port {} {fault}", device.port));
+        servers.push(Offers::read(scope, &server.instance, fault)?);
+    }
+
+    let service = |port: &Port| {
+        let mut service = PortService::default();
+        let unreached = "no server on this host has its subnet";
+        service.refusals.extend(port.fixed_ips.iter().map(|ip| (ip.ip_address, unreached.into())));
+        servers.iter().for_each(|server| server.add_to(&mut service, port));
+        let own = omissions.iter().filter(|omission| omission.concerns(port));
+        service.omissions = Vec::from_iter(BTreeSet::from_iter(own.map(ToString::to_string)));
+        (port.id, service)
+    };
+    Ok(network.ports.iter().map(service).collect())
 }
 
 pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String>, Error> {

@@ -20,7 +20,7 @@ pub use async_trait::async_trait;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use dnsmasq::fuzzing;
-pub use driver::{DhcpDriver, Outcome, Presence};
+pub use driver::{DhcpDriver, OfferedOption, OptionSource, Outcome, PortService, Presence};
 pub use error::Error;
 pub use host::DeviceManager;
 pub use ipnet::IpNet;

@@ -151,23 +151,41 @@ impl Network {
 /// A tenant's value that was left out, because it could not be written safely.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Omission {
-    owner: String,
+    owner: Owner,
     what: String,
     reason: &'static str,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Owner {
+    Port(PortId),
+    Subnet(SubnetId),
+}
+
 impl Omission {
     pub(crate) fn of_port(port: PortId, what: &str, reason: &'static str) -> Self {
-        Self { owner: format!("port {port}"), what: what.chars().take(64).collect(), reason }
+        Self { owner: Owner::Port(port), what: what.chars().take(64).collect(), reason }
     }
 
     pub(crate) fn of_subnet(subnet: SubnetId, what: &str, reason: &'static str) -> Self {
-        Self { owner: format!("subnet {subnet}"), what: what.into(), reason }
+        Self { owner: Owner::Subnet(subnet), what: what.into(), reason }
+    }
+
+    /// Whether the value is the port's own, or one of its subnets'.
+    pub(crate) fn concerns(&self, port: &Port) -> bool {
+        match self.owner {
+            Owner::Port(id) => id == port.id,
+            Owner::Subnet(id) => port.addresses_in(id).next().is_some(),
+        }
     }
 }
 
 impl fmt::Display for Omission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "left out {:?} of {}: {}", self.what, self.owner, self.reason)
+        let Self { owner, what, reason } = self;
+        match owner {
+            Owner::Port(id) => write!(f, "left out {what:?} of port {id}: {reason}"),
+            Owner::Subnet(id) => write!(f, "left out {what:?} of subnet {id}: {reason}"),
+        }
     }
 }

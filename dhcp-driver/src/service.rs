@@ -1,12 +1,11 @@
 //! The dnsmasq driver. It runs one call at a time for each network.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, panic};
 
 use async_trait::async_trait;
-use neutron_types::{NetworkId, SegmentationId, SubnetId};
+use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span, debug, info_span};
@@ -15,10 +14,10 @@ use crate::host::{Switch, has_ipv6};
 use crate::metadata::Proxies;
 use crate::netns::on_own_thread;
 use crate::pass::CheckDepth;
-use crate::process::Supervisor;
+use crate::process::{Roster, Supervisor};
 use crate::runtime::{Directories, Host, NetworkRuntime};
 use crate::scope::SegmentSlot;
-use crate::{DhcpDriver, Error, Network, Outcome, Presence, Settings, inspect};
+use crate::{DhcpDriver, Error, Network, Outcome, PortService, Presence, Settings, inspect};
 
 /// How many networks are inspected, plugged or removed at once, which bounds threads, child
 /// processes and descriptors. Reloads and respawns do not queue behind them.
@@ -37,7 +36,7 @@ struct Inner {
     host: Host,
     runtimes: Mutex<HashMap<NetworkId, NetworkLock>>,
     heavy: Semaphore,
-    respawns: Arc<AtomicU64>,
+    roster: Arc<Roster>,
 }
 
 impl Dnsmasq {
@@ -56,7 +55,7 @@ impl Dnsmasq {
             host,
             runtimes: Mutex::default(),
             heavy,
-            respawns: Arc::default(),
+            roster: Arc::default(),
         })))
     }
 
@@ -68,10 +67,10 @@ impl Dnsmasq {
         self.runtimes().entry(network).or_default().clone()
     }
 
-    fn supervisor(&self, lock: &NetworkLock) -> Supervisor {
+    fn supervisor(&self, network: NetworkId, lock: &NetworkLock) -> Supervisor {
         let lock = Arc::downgrade(lock);
         let lock = self.0.host.settings.respawn.then_some(lock as _);
-        Supervisor { lock, respawns: self.0.respawns.clone() }
+        Supervisor { network, lock, roster: self.0.roster.clone() }
     }
 
     async fn converge(&self, network: &Network, mut depth: CheckDepth) -> Result<Outcome, Error> {
@@ -85,7 +84,7 @@ impl Dnsmasq {
         if depth == CheckDepth::FilesOnly && !runtime.is_wired_for(&plan)? {
             depth = CheckDepth::Inspect;
         }
-        let supervisor = self.supervisor(&lock);
+        let supervisor = self.supervisor(network.id, &lock);
 
         run_detached(span, async move {
             let _permit = match depth {
@@ -168,7 +167,7 @@ impl DhcpDriver for Dnsmasq {
             let lock = self.network_lock(network);
             let mut runtime = lock.lock().await;
             let _span = span(network).entered();
-            match runtime.watch_existing(host, network, slot, &self.supervisor(&lock)) {
+            match runtime.watch_existing(host, network, slot, &self.supervisor(network, &lock)) {
                 Ok(runs) => served.extend(runs.then_some(network)),
                 // The first call for the network gets the same error, and returns it.
                 Err(error) => debug!("{error}"),
@@ -187,8 +186,17 @@ impl DhcpDriver for Dnsmasq {
         inspect::preview(&self.0.host, network).await
     }
 
+    async fn ports(&self, network: &Network) -> Result<BTreeMap<PortId, PortService>, Error> {
+        inspect::ports(&self.0.host, network).await
+    }
+
+    async fn faults(&self) -> Vec<(NetworkId, String)> {
+        let roster = self.0.roster.clone();
+        on_own_thread(move || Ok(roster.faults())).await.unwrap_or_default()
+    }
+
     fn respawns(&self) -> u64 {
-        self.0.respawns.load(Ordering::Relaxed)
+        self.0.roster.respawns()
     }
 }
 

@@ -131,6 +131,7 @@ impl Backends {
         let Instruments { rpc_time, serve_time, .. } = &self.instruments;
         let (histogram, label) = match &job {
             Job::Sync => (rpc_time, "sync"),
+            Job::AskAdminState(_) => (rpc_time, "admin_state"),
             Job::Report(_) => (rpc_time, "ready"),
             Job::Step(_, Step::Fetch(_)) => (rpc_time, "fetch"),
             Job::Step(_, Step::ChangePort(_) | Step::Release(_)) => (rpc_time, "dhcp_port"),
@@ -151,6 +152,10 @@ impl Backends {
             Job::Sync => {
                 let listing = catch_panic(self.neutron.networks()).await;
                 JobResult::Synced(listing.unwrap_or_else(|| Err(panicked())))
+            }
+            Job::AskAdminState(asked) => {
+                let answer = catch_panic(self.neutron.is_enabled()).await;
+                JobResult::AdminState(asked, answer.unwrap_or_else(|| Err(panicked())))
             }
             Job::Report(batch) => {
                 let result = catch_panic(self.neutron.ports_ready(&batch.ports)).await;

@@ -9,6 +9,7 @@ pub mod fuzzing;
 mod metrics;
 mod neutron;
 mod operator;
+mod ports;
 mod rpc;
 mod serve;
 mod settings;

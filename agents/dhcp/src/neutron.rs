@@ -13,6 +13,9 @@ pub(crate) trait Neutron: Send + Sync {
     /// Every network that this host should serve.
     async fn networks(&self) -> Result<Listing, ServerError>;
 
+    /// Whether this agent's `admin_state_up` is true, if the server can say.
+    async fn is_enabled(&self) -> Result<Option<bool>, ServerError>;
+
     /// One network, wherever it is scheduled. `None` if it has been deleted.
     async fn network(&self, id: NetworkId) -> Result<Option<Snapshot>, ServerError>;
 
@@ -107,6 +110,8 @@ pub(crate) enum Event {
     DevicesDisturbed(HashSet<PortId>),
     /// The server has had its first heartbeat.
     Registered,
+    /// This agent was enabled or disabled.
+    AdminStateChanged(bool),
     /// The set of networks may have changed in any way.
     Resync,
     /// The subscription is established, for the first time or again. Events may have been lost, and

@@ -12,8 +12,13 @@ use serde_json::json;
 
 use crate::agent::{AdminQuery, now};
 use crate::metrics::Instruments;
+use crate::ports::Selection;
 use crate::state::{Phase, State, Summary};
 use crate::switch::SwitchWatch;
+
+const DISABLED: &str = "it is disabled: its admin_state_up is false, so it is given no networks";
+
+type Networks = BTreeMap<NetworkId, Summary>;
 
 /// A question for the running agent.
 #[derive(Debug, clap::Subcommand, Serialize, Deserialize)]
@@ -21,6 +26,8 @@ use crate::switch::SwitchWatch;
 pub(crate) enum Query {
     /// List the networks on this host, what runs for each, and why any is failing
     Networks,
+    /// Say whether ports are served, with which options, and when each last took a lease
+    Ports(Selection),
 }
 
 /// All that an answer needs, besides the main loop's state.
@@ -76,14 +83,31 @@ impl Operator {
                     .broker(&self.transport, self.subscription.clone())
                     .server(Some(heartbeat))
                     .check("switch", self.switch.health());
-                let instruments = self.instruments.clone();
-                Box::new(move |state: &State| responder.send(complete(status, state, &instruments)))
+                let (instruments, driver) = (self.instruments.clone(), self.driver.clone());
+                Box::new(move |state: &State| {
+                    let (status, networks) =
+                        (complete(status, state, &instruments), state.summaries());
+                    tokio::spawn(async move {
+                        let networks = with_faults(networks, &*driver).await;
+                        responder.send(add_networks(status, networks, &instruments));
+                    });
+                })
+            }
+            Call::Query(Query::Ports(selection), responder) => {
+                let driver = self.driver.clone();
+                Box::new(move |state: &State| match selection.find(state) {
+                    Err(error) => responder.send(Err(error)),
+                    Ok(found) => drop(tokio::spawn(async move {
+                        responder.send(Ok(selection.answer(found, &*driver).await));
+                    })),
+                })
             }
             Call::Query(Query::Networks, responder) => {
                 let driver = self.driver.clone();
                 Box::new(move |state: &State| {
                     let networks = state.summaries();
                     tokio::spawn(async move {
+                        let networks = with_faults(networks, &*driver).await;
                         let inventory = driver.inventory().await.map_err(|error| error.to_string());
                         responder.send(inventory.map(|inventory| list(networks, inventory)));
                     });
@@ -103,31 +127,43 @@ impl Operator {
 
 /// Adds what only the main loop knows, and brings the gauges up to date.
 fn complete(status: Status, state: &State, instruments: &Instruments) -> Status {
-    let networks = state.summaries();
+    for (queue, depth) in state.queue_depths() {
+        instruments.queue_depth.set(queue, depth);
+    }
+    let sync = state.sync_failure().map(|cause| ("sync".to_owned(), cause.to_owned()));
+    let disabled = state.is_disabled().then(|| ("agent".to_owned(), DISABLED.to_owned()));
+    let (age, interval) = state.freshness(now());
+    status
+        .check("first_sync", state.first_sync())
+        .in_step(age, interval)
+        .failing(disabled)
+        .failing(sync)
+}
+
+/// Counts a network as failing if one of its daemons is.
+async fn with_faults(mut networks: Networks, driver: &dyn DhcpDriver) -> Networks {
+    for (id, fault) in driver.faults().await {
+        networks.entry(id).and_modify(|network| {
+            let errors = Vec::from_iter(network.error.take().into_iter().chain([fault]));
+            (network.phase, network.error) = (Phase::Failing, Some(errors.join("; ")));
+        });
+    }
+    networks
+}
+
+fn add_networks(status: Status, networks: Networks, instruments: &Instruments) -> Status {
     for phase in Phase::ALL {
         let these = || networks.values().filter(|network| network.phase == phase);
         instruments.networks.set(phase.name(), these().count());
         instruments.ports.set(phase.name(), these().map(|network| network.ports).sum());
     }
-    for (queue, depth) in state.queue_depths() {
-        instruments.queue_depth.set(queue, depth);
-    }
-    let sync = state.sync_failure().map(|cause| ("sync".to_owned(), cause.to_owned()));
     let failing = networks
         .into_iter()
         .filter_map(|(id, network)| Some((format!("network {id}"), network.error?)));
-    let (age, interval) = state.freshness(now());
-    status
-        .check("first_sync", state.first_sync())
-        .in_step(age, interval)
-        .failing(sync)
-        .failing(failing)
+    status.failing(failing)
 }
 
-fn list(
-    networks: BTreeMap<NetworkId, Summary>,
-    mut inventory: BTreeMap<NetworkId, Presence>,
-) -> Reply {
+fn list(networks: Networks, mut inventory: BTreeMap<NetworkId, Presence>) -> Reply {
     let mut table =
         Table::new(["NETWORK", "STATE", "NAMESPACE", "DNSMASQ", "PROXY", "PORTS", "LAST ERROR"]);
     let pids = |pids: &[i32]| match pids {

@@ -1,8 +1,11 @@
 //! The real server, by way of `agent-rpc`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
 use agent_rpc::dhcp::{IpRequest, PortUpdate};
 use agent_rpc::resources::PortStatus;
-use agent_rpc::{DhcpClient, DhcpEvent, Listing as Items, api};
+use agent_rpc::{DhcpClient, DhcpEvent, Listing as Items, StateClient, Transport, api};
 use async_trait::async_trait;
 use dhcp_driver::{
     DnsAssignment, ExtraOption, FixedIp, HostRoute, IpVersion, Ipv6Mode, Network, Port, Segment,
@@ -20,15 +23,27 @@ use crate::neutron::{
 /// A port write costs the server a good part of a second. Hundreds at once would all time
 /// out, and still take effect.
 const WRITES_AT_ONCE: usize = 16;
+const ADMIN_STATE_DEADLINE: Duration = Duration::from_secs(30);
+pub(crate) const AGENT_TYPE: &str = "DHCP agent";
 
 pub(crate) struct NeutronRpc {
     client: DhcpClient,
     writes: Semaphore,
+    host: String,
+    agents: StateClient,
+    /// Cleared by an older server, which logs an error for each such question.
+    tells_admin_state: AtomicBool,
 }
 
 impl NeutronRpc {
-    pub(crate) fn new(client: DhcpClient) -> Self {
-        Self { client, writes: Semaphore::new(WRITES_AT_ONCE) }
+    pub(crate) fn new(transport: &Transport, host: &str) -> Self {
+        Self {
+            client: DhcpClient::new(transport, host),
+            writes: Semaphore::new(WRITES_AT_ONCE),
+            host: host.into(),
+            agents: StateClient::new(transport, ADMIN_STATE_DEADLINE),
+            tells_admin_state: true.into(),
+        }
     }
 }
 
@@ -42,6 +57,19 @@ impl From<agent_rpc::Error> for ServerError {
 impl Neutron for NeutronRpc {
     async fn networks(&self) -> Result<Listing, ServerError> {
         listing(self.client.active_networks().await?)
+    }
+
+    async fn is_enabled(&self) -> Result<Option<bool>, ServerError> {
+        if !self.tells_admin_state.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        match self.agents.is_enabled(AGENT_TYPE, &self.host).await {
+            Err(error) if error.is_remote("UnsupportedVersion") => {
+                self.tells_admin_state.store(false, Ordering::Relaxed);
+                Ok(None)
+            }
+            reply => Ok(reply?),
+        }
     }
 
     async fn network(&self, id: NetworkId) -> Result<Option<Snapshot>, ServerError> {
@@ -104,7 +132,8 @@ pub(crate) fn event(event: agent_rpc::Event<DhcpEvent>) -> Option<Event> {
             Event::PortChanged(port.network_id, Box::new(port_record(*port)))
         }
         DhcpEvent::PortDeleted { id, network_id: Some(network) } => Event::PortDeleted(network, id),
-        // The agent's own record changed, or something did in a network that is not named.
+        DhcpEvent::AgentUpdated { admin_state_up } => Event::AdminStateChanged(admin_state_up),
+        // Something changed in a network that is not named.
         _ => Event::Resync,
     })
 }

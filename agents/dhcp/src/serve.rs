@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent_rpc::{
-    AgentState, DhcpClient, Heartbeat, HeartbeatEvent, SettingsError, Transport, dhcp,
-};
+use agent_rpc::{AgentState, Heartbeat, HeartbeatEvent, SettingsError, Transport, dhcp};
 use agent_runtime::admin::Admin;
 use agent_runtime::{Capability, CapabilityError, Daemon};
 use dhcp_driver::DhcpDriver;
@@ -88,7 +86,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
 
     let transport = Transport::connect(broker)?;
     let messages = dhcp::subscribe(&transport, host);
-    let mut report = AgentState::new(PROGRAM.name, "DHCP agent", dhcp::TOPIC, host);
+    let mut report = AgentState::new(PROGRAM.name, rpc::AGENT_TYPE, dhcp::TOPIC, host);
     report.availability_zone = Some(availability_zone);
     report.configurations = configurations(state.load());
     let heartbeat = Heartbeat::start(&transport, report, common.report_interval, None);
@@ -131,7 +129,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let inputs = stream::select(inputs, devices.map(Input::Event));
 
     let backends = Backends {
-        neutron: Arc::new(rpc::NeutronRpc::new(DhcpClient::new(&transport, host))),
+        neutron: Arc::new(rpc::NeutronRpc::new(&transport, host)),
         driver,
         instruments,
         missed,

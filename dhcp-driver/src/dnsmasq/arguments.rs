@@ -19,7 +19,7 @@ const NO_DNS: &str = "--port=0";
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Coverage {
     ranges: Vec<(SubnetId, IpNet)>,
-    mtu: u32,
+    pub(super) mtu: u32,
 }
 
 impl Coverage {

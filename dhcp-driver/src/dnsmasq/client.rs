@@ -50,7 +50,7 @@ pub(super) fn request(device: &Device, clients: &[(MacAddr, Ipv4Addr)]) -> Resul
 }
 
 /// The device's address in the same subnet, unless that is behind a relay.
-fn neighbour(device: &Device, address: IpAddr) -> Option<IpAddr> {
+pub(super) fn neighbour(device: &Device, address: IpAddr) -> Option<IpAddr> {
     device.addresses.iter().find(|cidr| cidr.contains(&address)).map(|cidr| cidr.addr())
 }
 

@@ -11,3 +11,5 @@ pub(super) const LEASES: &str = "leases";
 pub(super) const UNREAD: &str = ".unread";
 /// dnsmasq's pid, its start in milliseconds after boot, and a digest of its configuration file.
 pub(super) const STARTED: &str = ".started";
+/// When guests took their leases: a [`History`](super::history::History).
+pub(super) const LEASED: &str = ".leased";

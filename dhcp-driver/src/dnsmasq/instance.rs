@@ -1,14 +1,17 @@
 //! Starting dnsmasq, and telling whether one that runs was started the same way.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use net_support::daemon::Signal;
 use neutron_types::NetworkId;
 use tokio::time::sleep;
 use tracing::warn;
 
 use super::arguments::{self, Coverage, Pool};
+use super::history::History;
 use super::leases::{self, Lease, Reassigned};
 use super::provenance::Provenance;
 use super::{file, log};
@@ -17,6 +20,8 @@ use crate::netns::Namespace;
 use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn, Supervised};
 use crate::scope::SegmentSlot;
 use crate::{Error, Settings};
+
+const NAME: &str = Program::Dnsmasq.name();
 
 /// The pauses between looks for a RELEASE's effect. A busy kernel delivers even a local packet late.
 const RELEASE_PAUSES_MS: [u64; 5] = [0, 2, 20, 100, 400];
@@ -29,7 +34,7 @@ pub(crate) struct Instance {
     pub(crate) directory: PathBuf,
     network: NetworkId,
     pub(super) pool: Pool,
-    settings: Arc<Settings>,
+    pub(super) settings: Arc<Settings>,
 }
 
 impl Instance {
@@ -89,6 +94,22 @@ impl Instance {
         self.read(file::UNREAD).map(|text| Reassigned::parse(&text))
     }
 
+    /// The record of guests' leases, brought up to date from this lease file. The driver has asked
+    /// for the leases of `own`.
+    pub(super) fn history(&self, leases: &str, own: &[IpAddr]) -> Result<History, Error> {
+        let duration = self.settings.dnsmasq.lease_duration;
+        let mut history = History::parse(&self.read(file::LEASED)?, duration);
+        history.update(leases, &self.read(file::HOST)?, &self.reassigned()?, own);
+        Ok(history)
+    }
+
+    /// Only operators read the record, so its loss must not stop anything.
+    pub(super) fn keep_history(&self, history: Result<History, Error>) {
+        let path = self.directory.join(file::LEASED);
+        let kept = history.and_then(|history| files::replace(&path, &history.to_string()));
+        kept.unwrap_or_else(|error| warn!("{error}"));
+    }
+
     /// Whether these leases, which have just been released, leave dnsmasq's lease file.
     pub(super) async fn drops_leases(
         &self,
@@ -98,7 +119,8 @@ impl Instance {
         for pause in RELEASE_PAUSES_MS {
             sleep(Duration::from_millis(pause)).await;
             let Ok(held) = process.when_idle(|| self.read(file::LEASES)).await else { break };
-            if !leases::all(&held?).any(|lease| ended.contains(&lease)) {
+            let is_ended = |held: Lease| ended.iter().any(|it| it.is_same_grant(&held));
+            if !leases::all(&held?).any(is_ended) {
                 return Ok(true);
             }
         }
@@ -142,7 +164,7 @@ impl Instance {
     pub(super) async fn test_config(&self, namespace: &Namespace) -> Result<(), Error> {
         let Some(program) = Program::Dnsmasq.unwrapped() else {
             let wrapped = Program::Dnsmasq.is_wrapped().then_some(());
-            return wrapped.ok_or_else(|| Error::process(self.name(), "is not installed"));
+            return wrapped.ok_or_else(|| Error::process(NAME, "is not installed"));
         };
         let args = ["--test"].into_iter().chain(self.daemon.args.iter().map(String::as_str));
         Invocation::new(program, args).run(Some(namespace)).await
@@ -162,6 +184,8 @@ impl Instance {
     pub(super) async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
         let (leases, host) = (self.read(file::LEASES)?, self.read(file::HOST)?);
         let seed = leases::seed(&leases, &host, &self.pool, &self.reassigned()?);
+        let mut history = self.history(&leases, &[]);
+        history.iter_mut().for_each(|it| it.set_duration(self.settings.dnsmasq.lease_duration));
         let store = || files::replace(&self.directory.join(file::LEASES), &seed);
         let stored = store();
         // On a full disk, this is the room for the seed and the pid file.
@@ -173,16 +197,19 @@ impl Instance {
         let digest = self.provenance().digest();
         let process = self.daemon.start(namespace).await?;
         self.provenance().record(&process, &digest);
+        self.keep_history(history);
         if process.when_idle(|| ()).await == Err(NotIdle::Lost) {
-            return Err(Error::process(self.name(), "died while reading its files"));
+            return Err(Error::process(NAME, "died while reading its files"));
         }
         Ok(process)
     }
 }
 
 impl Respawn for Instance {
-    fn name(&self) -> &'static str {
-        self.daemon.program.name()
+    async fn kill(&self, process: &Process) -> Result<(), Error> {
+        process
+            .signal(Signal::KILL, self.kill_scripts(), Namespace::open(self.network)?.as_ref())
+            .await
     }
 
     async fn respawn(&self) -> Result<Process, Error> {

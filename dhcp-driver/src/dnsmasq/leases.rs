@@ -17,6 +17,8 @@ use super::text::hex_bytes;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Lease {
     pub(super) address: IpAddr,
+    /// Its end in seconds since 1970, or 0 for none.
+    pub(super) expiry: u64,
     /// The hardware address for IPv4, and the IAID for IPv6.
     pub(super) holder: String,
     /// Empty if the client sent none.
@@ -25,16 +27,31 @@ pub(super) struct Lease {
 
 impl Lease {
     fn parse(line: &str) -> Option<Self> {
-        let [_expiry, holder, address, _name, client_id] = Vec::from_iter(line.split(' '))[..]
+        let [expiry, holder, address, _name, client_id] = Vec::from_iter(line.split(' '))[..]
         else {
             return None;
         };
         let client_id = hex_bytes(client_id).unwrap_or_default();
-        Some(Self { address: address.parse().ok()?, holder: holder.into(), client_id })
+        let (address, expiry) = (address.parse().ok()?, expiry.parse().unwrap_or(0));
+        Some(Self { address, expiry, holder: holder.into(), client_id })
     }
 
     pub(super) fn mac(&self) -> Option<MacAddr> {
         self.holder.parse().ok()
+    }
+
+    /// Whether the other is this lease, or a renewal of it.
+    pub(super) fn is_same_grant(&self, other: &Self) -> bool {
+        (self.address, &self.holder, &self.client_id)
+            == (other.address, &other.holder, &other.client_id)
+    }
+
+    /// Whether the lease belongs to the present owner of its address.
+    pub(super) fn is_held_by(&self, owner: &Entry, reassigned: &Reassigned) -> bool {
+        match self.address {
+            IpAddr::V4(_) => self.mac() == Some(owner.mac) || owner.has_client_id(&self.client_id),
+            IpAddr::V6(_) => !reassigned.0.contains(&self.address),
+        }
     }
 }
 
@@ -47,7 +64,7 @@ pub(super) fn server_duid(leases: &str) -> Option<Vec<u8>> {
     whole_lines(leases).find_map(|line| hex_bytes(line.strip_prefix("duid ")?))
 }
 
-fn by_address(host: &str) -> HashMap<IpAddr, Entry<'_>> {
+pub(super) fn by_address(host: &str) -> HashMap<IpAddr, Entry<'_>> {
     entries(host).map(|entry| (entry.address, entry)).collect()
 }
 
@@ -88,14 +105,8 @@ pub(super) fn all(leases: &str) -> impl Iterator<Item = Lease> {
 /// The leases that must end under this `host` file.
 pub(super) fn stale(leases: &str, host: &str, reassigned: &Reassigned) -> Vec<Lease> {
     let owners = by_address(host);
-    let is_valid = |lease: &Lease| {
-        owners.get(&lease.address).is_some_and(|entry| match lease.address {
-            IpAddr::V4(_) => {
-                lease.mac() == Some(entry.mac) || entry.has_client_id(&lease.client_id)
-            }
-            IpAddr::V6(_) => !reassigned.0.contains(&lease.address),
-        })
-    };
+    let is_valid =
+        |it: &Lease| owners.get(&it.address).is_some_and(|owner| it.is_held_by(owner, reassigned));
     all(leases).filter(|lease| !is_valid(lease)).collect()
 }
 

@@ -5,10 +5,12 @@ mod client;
 pub(crate) mod file;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod history;
 mod hosts;
 mod instance;
 mod leases;
 mod log;
+mod offers;
 mod options;
 mod plan;
 mod provenance;
@@ -18,4 +20,5 @@ mod tests;
 mod text;
 
 pub(crate) use instance::{Instance, Running};
+pub(crate) use offers::Offers;
 pub(crate) use plan::DnsmasqPlan;

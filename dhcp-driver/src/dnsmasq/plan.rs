@@ -1,5 +1,6 @@
 //! Makes one dnsmasq serve what is wanted: by doing nothing, by a reload, or by a restart.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -275,7 +276,16 @@ impl DnsmasqPlan {
             }
             let (device, is_last) = (self.device.clone(), lacking.len() <= client::AT_ONCE);
             lacking.truncate(client::AT_ONCE);
+            let addresses = lacking.iter().map(|&(_, address)| IpAddr::V4(address));
+            let relayed =
+                Vec::from_iter(addresses.filter(|&it| client::neighbour(&device, it).is_none()));
             namespace.enter(move || client::request(&device, &lacking)).await?;
+            // In a relayed subnet the lease has an end, and would pass for one that the guest took.
+            if !relayed.is_empty()
+                && let Ok(held) = process.when_idle(|| instance.read(file::LEASES)).await
+            {
+                instance.keep_history(instance.history(&held?, &relayed));
+            }
             if is_last {
                 break;
             }

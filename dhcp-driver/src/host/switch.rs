@@ -50,6 +50,13 @@ impl Switch {
         Ok(shows_it(&self.0.client().replica()) || shows_it(&self.replica(&name).await?))
     }
 
+    /// Whether the device's port is on the dead VLAN, where no guest reaches it.
+    pub(crate) fn is_dead(&self, device: &Device) -> bool {
+        let replica = self.0.client().replica();
+        let port = replica.port_named(&switch_name(&device.name));
+        port.is_some_and(|port| port.tag == Some(LocalVlan::DEAD_TAG))
+    }
+
     /// Adds the port on the dead VLAN, where it stays until the L2 agent knows its network.
     /// On return an internal port's device exists.
     pub(super) async fn add(&self, device: &Device) -> Result<(), Error> {

@@ -45,8 +45,14 @@ fn remove_files(daemon: &Daemon) -> Result<(), Error> {
 }
 
 impl Respawn for Instance {
-    fn name(&self) -> &'static str {
-        self.daemon.program.name()
+    async fn kill(&self, process: &Process) -> Result<(), Error> {
+        process
+            .signal(
+                Signal::KILL,
+                self.settings.kill_scripts_path.as_deref(),
+                Namespace::open(self.network)?.as_ref(),
+            )
+            .await
     }
 
     async fn respawn(&self) -> Result<Process, Error> {

@@ -33,7 +33,7 @@ pub(crate) struct Process {
     pub(crate) namespace: NamespaceId,
     /// Whether we started it.
     pub(crate) is_ours: bool,
-    program: Program,
+    pub(super) program: Program,
     handle: Handle,
 }
 
@@ -109,11 +109,16 @@ impl Process {
         self.handle.is_alive()
     }
 
+    /// Whether a signal such as SIGSTOP has stopped it. A tracer's brief stops do not count.
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.detail("status").contains("\nState:\tT")
+    }
+
     pub(super) async fn exited(&self) {
         self.handle.exited().await;
     }
 
-    fn detail(&self, name: &str) -> String {
+    pub(super) fn detail(&self, name: &str) -> String {
         let bytes = fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&bytes).into_owned()
     }

@@ -4,10 +4,11 @@ mod daemon;
 mod handle;
 mod invocation;
 mod program;
+mod pulse;
 mod supervised;
 
 pub(crate) use daemon::Daemon;
 pub(crate) use handle::{NotIdle, Process};
 pub(crate) use invocation::Invocation;
 pub(crate) use program::Program;
-pub(crate) use supervised::{Respawn, Supervised, Supervisor};
+pub(crate) use supervised::{Respawn, Roster, Supervised, Supervisor};

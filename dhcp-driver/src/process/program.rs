@@ -13,7 +13,7 @@ pub(crate) enum Program {
 }
 
 impl Program {
-    pub(crate) fn name(self) -> &'static str {
+    pub(crate) const fn name(self) -> &'static str {
         match self {
             Self::Dnsmasq => "dnsmasq",
             Self::Haproxy => "haproxy",

@@ -4,6 +4,7 @@ mod bundle;
 mod check;
 mod comparisons;
 mod conntrack;
+mod dhcp;
 mod explain;
 mod habits;
 mod health;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use dhcp_driver::Port;
 use neutron_types::NetworkId;
 
-use super::{ExistingNetwork, HostIdentity, Pacing, State, Step, Summary};
+use super::{ExistingNetwork, HostIdentity, NetworkPorts, Pacing, State, Step, Summary};
 use crate::neutron::Snapshot;
 
 impl State {
@@ -26,6 +27,18 @@ impl State {
 
     pub(crate) fn summaries(&self) -> BTreeMap<NetworkId, Summary> {
         self.networks.iter().map(|(&id, network)| (id, network.summary())).collect()
+    }
+
+    /// The ports that are `wanted`, in each network that has any.
+    pub(crate) fn ports(&self, wanted: impl Fn(NetworkId, &Port) -> bool) -> Vec<NetworkPorts> {
+        let all = self.networks.iter().map(|(&id, it)| it.ports(|port| wanted(id, port)));
+        let mut found = Vec::from_iter(all.filter(|network| !network.ports.is_empty()));
+        found.sort_by_key(|network| network.id);
+        found
+    }
+
+    pub(crate) fn is_disabled(&self) -> bool {
+        self.admin_state.is_disabled
     }
 
     /// Whether the first sync is complete, or what it waits for. Once complete, it stays complete.

@@ -2,12 +2,14 @@
 //!
 //! [`State`] takes in events and the results of jobs, and gives out the next jobs.
 
+mod admin_state;
 mod cache;
 mod dhcp_port;
 mod early_fetch;
 mod inspect;
 mod load;
 mod network;
+mod ports;
 mod queue;
 mod ready;
 mod shared;
@@ -21,8 +23,9 @@ use std::time::{Duration, Instant};
 use agent_runtime::Periodic;
 use net_support::Backoff;
 use neutron_types::{NetworkId, PortId};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
+use self::admin_state::AdminState;
 use self::cache::Stamp;
 pub(crate) use self::dhcp_port::{HostIdentity, PortChange};
 use self::early_fetch::EarlyFetches;
@@ -30,6 +33,7 @@ pub(crate) use self::early_fetch::ExistingNetwork;
 use self::load::LoadTotals;
 use self::network::NetworkState;
 pub(crate) use self::network::{Step, StepResult};
+pub(crate) use self::ports::{KnownPort, NetworkPorts};
 #[cfg(test)]
 pub(crate) use self::queue::BACKLOG_WINDOW;
 use self::queue::{Priority, WorkQueue};
@@ -57,6 +61,7 @@ pub(crate) struct Pacing {
 #[derive(Debug)]
 pub(crate) enum Job {
     Sync,
+    AskAdminState(Stamp),
     Step(NetworkId, Step),
     Report(Batch),
 }
@@ -64,6 +69,7 @@ pub(crate) enum Job {
 #[derive(Debug)]
 pub(crate) enum JobResult {
     Synced(Result<Listing, ServerError>),
+    AdminState(Stamp, Result<Option<bool>, ServerError>),
     Stepped(NetworkId, Box<StepResult>),
     Reported(Batch, Result<(), ServerError>),
 }
@@ -106,6 +112,7 @@ pub(crate) struct State {
     /// When the last sync started during which the subscription stayed up.
     in_sync_at: Option<Instant>,
     missed: u64,
+    admin_state: AdminState,
 }
 
 impl State {
@@ -134,6 +141,7 @@ impl State {
             next_comparison: None,
             in_sync_at: None,
             missed: 0,
+            admin_state: AdminState::default(),
         }
     }
 
@@ -162,6 +170,10 @@ impl State {
         let id = match event {
             Event::Registered => return self.registered = true,
             Event::DevicesDisturbed(ports) => return self.inspect(&ports),
+            Event::AdminStateChanged(is_enabled) => {
+                self.admin_state.learn(is_enabled, shared.clock.advance());
+                return self.resync(&event);
+            }
             Event::Resync | Event::Connected => return self.resync(&event),
             Event::NetworkChanged(id) | Event::PortChanged(id, _) => {
                 self.networks.entry(id).or_insert_with(|| NetworkState::new(id, false, shared));
@@ -188,7 +200,11 @@ impl State {
             Event::SubnetDeleted(_) => network.subnets_changed(shared),
             Event::PortChanged(_, record) => network.port_changed(*record, now, shared),
             Event::PortDeleted(_, port) => network.port_deleted(port, now, shared),
-            Event::DevicesDisturbed(_) | Event::Registered | Event::Resync | Event::Connected => {}
+            Event::DevicesDisturbed(_)
+            | Event::AdminStateChanged(_)
+            | Event::Registered
+            | Event::Resync
+            | Event::Connected => {}
         }
         self.queue.request(id, Priority::Event);
     }
@@ -216,6 +232,9 @@ impl State {
     pub(crate) fn next_job(&mut self, now: Instant) -> Option<Job> {
         if let Some(batch) = self.shared.ready.next_batch(now) {
             return Some(Job::Report(batch));
+        }
+        if mem::take(&mut self.admin_state.is_due) {
+            return Some(Job::AskAdminState(self.shared.clock.advance()));
         }
         if self.sync_due(now) == Some(now) {
             let is_comparison = !mem::take(&mut self.shared.sync_needed);
@@ -279,6 +298,7 @@ impl State {
     pub(crate) fn wakes_at(&self, now: Instant) -> Option<Instant> {
         let times = [
             self.shared.ready.wakes_at(now),
+            self.admin_state.is_due.then_some(now),
             self.sync_due(now),
             self.early_fetch_due(now),
             self.queue.wakes_at(now),
@@ -317,6 +337,11 @@ impl State {
                 let wait = self.sync_retry.failed(now);
                 warn!("cannot fetch this host's networks: {error}; trying again in {wait:.1?}");
             }
+            JobResult::AdminState(asked, Ok(Some(is))) => self.admin_state.learn(is, asked),
+            JobResult::AdminState(_, Ok(None)) => {}
+            JobResult::AdminState(_, Err(error)) => {
+                debug!("cannot ask whether this agent is enabled: {error}");
+            }
             JobResult::Stepped(id, result) => {
                 if let Some(network) = self.networks.get_mut(&id) {
                     network.finished(*result, now, &mut self.shared);
@@ -341,6 +366,7 @@ impl State {
         };
         self.sync_retry.reset();
         self.sync_failure = None;
+        self.admin_state.is_due = true;
         self.early_fetches = EarlyFetches::default();
         let distrusted = mem::replace(&mut self.catching_up, !is_gap_free);
         self.in_sync_at = is_gap_free.then_some(time).or(self.in_sync_at);

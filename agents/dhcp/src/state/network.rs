@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dhcp_driver::{Network, Outcome, Port, Server};
@@ -12,6 +13,7 @@ use tracing::{debug, info, warn};
 
 use super::cache::{Cache, Stamp, is_in};
 use super::dhcp_port::{DhcpPortSpec, PortChange, port_specs};
+use super::ports::{self, NetworkPorts};
 use super::shared::Shared;
 use super::summary::{Phase, Summary};
 use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
@@ -26,7 +28,7 @@ pub(crate) enum Step {
     ChangePort(PortChange),
     /// With `inspect`, the driver checks the namespace and devices too.
     Serve {
-        network: Box<Network>,
+        network: Arc<Network>,
         inspect: bool,
     },
     Disable,
@@ -75,6 +77,8 @@ pub(super) struct NetworkState {
     inspect: bool,
     /// Whether the driver may have anything for this network.
     on_host: bool,
+    /// What the driver was last given.
+    view: Option<Arc<Network>>,
     /// The ports that the driver was last told to serve through.
     serving: Vec<PortId>,
     /// The device ids under which the server may hold a port for us.
@@ -106,6 +110,7 @@ impl NetworkState {
             dirty: false,
             inspect: true,
             on_host,
+            view: None,
             serving: Vec::new(),
             device_ids: BTreeSet::new(),
             tried: Vec::new(),
@@ -144,6 +149,13 @@ impl NetworkState {
         };
         let error = self.last_error.clone().filter(|_| self.is_failing());
         Summary { phase, ports: self.cache.ports().len(), error }
+    }
+
+    pub(super) fn ports(&self, wanted: impl Fn(&Port) -> bool) -> NetworkPorts {
+        let (info, error) = (self.cache.info(), self.summary().error);
+        let ports = self.cache.ports().filter(|port| wanted(port));
+        let ports = ports::judge(ports, info, self.view.as_deref(), error.as_deref());
+        NetworkPorts { id: self.id, view: self.view.clone(), ports }
     }
 
     pub(super) fn load(&self) -> Option<Load> {
@@ -343,6 +355,7 @@ impl NetworkState {
         }
         if specs.is_empty() {
             self.dirty = false;
+            self.view = None;
             self.serving.clear();
             return self.on_host.then_some(Step::Disable);
         }
@@ -361,7 +374,8 @@ impl NetworkState {
             return None;
         }
         self.serving = servers.iter().map(|server| server.port).collect();
-        let network = Box::new(self.cache.view(servers, &covered)?);
+        let network = Arc::new(self.cache.view(servers, &covered)?);
+        self.view = Some(network.clone());
         self.dirty = false;
         self.on_host = true;
         Some(Step::Serve { network, inspect: mem::take(&mut self.inspect) })

@@ -48,6 +48,8 @@ pub(super) struct World {
     pub(super) served: BTreeMap<NetworkId, Network>,
     /// Whether the next agent finds every dnsmasq dead.
     pub(super) rebooted: bool,
+    /// What the server says of the agent's `admin_state_up`, if it can.
+    pub(super) is_enabled: Option<bool>,
     pub(super) reported: Vec<PortId>,
     pub(super) load: watch::Sender<Load>,
     /// Each call, when it began, and for which network.
@@ -306,6 +308,12 @@ impl Neutron for Fakes {
         }
         sleep(delay).await;
         Ok(listing)
+    }
+
+    async fn is_enabled(&self) -> Reply<Option<bool>> {
+        let (answer, delay) = (self.world().is_enabled, self.world().delays.get("admin").copied());
+        pass(delay.unwrap_or(0.001)).await;
+        Ok(answer)
     }
 
     async fn network(&self, id: NetworkId) -> Reply<Option<Snapshot>> {

@@ -4,6 +4,7 @@ mod convergence;
 mod dhcp_ports;
 mod events;
 mod fakes;
+mod operator;
 mod pacing;
 mod reports;
 mod syncs;

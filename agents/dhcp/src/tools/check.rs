@@ -3,7 +3,7 @@
 //! It neither registers nor subscribes, and never asks for the list of networks, since that call
 //! schedules some.
 
-use agent_rpc::{DhcpClient, Transport};
+use agent_rpc::Transport;
 use agent_runtime::admin::Findings;
 use dhcp_driver::DhcpDriver;
 use futures_util::{StreamExt, stream};
@@ -41,8 +41,7 @@ async fn predict(settings: &Settings, findings: &mut Findings) -> Result<(), Err
         if replica.bridge_named(bridge).is_none() {
             findings.problems.push(format!("the switch has no bridge {bridge}"));
         }
-        let server =
-            rpc::NeutronRpc::new(DhcpClient::new(&transport, settings.common.host.as_str()));
+        let server = rpc::NeutronRpc::new(&transport, settings.common.host.as_str());
         let (server, driver) = (&server, &*driver);
         let previews = networks
             .into_iter()
