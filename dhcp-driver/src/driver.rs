@@ -72,6 +72,35 @@ pub trait DhcpDriver: Send + Sync {
         Vec::new()
     }
 
+    /// Stores `seal`, which is one word, beside what the host has for the network. By that word the
+    /// agent names what the driver was last given, so that it can trust a saved copy.
+    ///
+    /// A driver that implements this also implements [`unseal`](Self::unseal) and
+    /// [`seals`](Self::seals).
+    async fn seal(&self, _network: NetworkId, _seal: &str) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Withdraws the network's seal, if it has one. The agent calls this before it gives the driver
+    /// anything newer, and gives nothing if it fails, so it should work on a full disk.
+    async fn unseal(&self, _network: NetworkId) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// The seal of each network that has not changed since it was sealed. An agent that knows
+    /// nothing of seals may have run meanwhile, and the driver must notice its work.
+    ///
+    /// A driver that cannot show this returns `None`, and the agent then saves no state.
+    async fn seals(&self) -> Result<Option<BTreeMap<NetworkId, String>>, Error> {
+        Ok(None)
+    }
+
+    /// Like [`enable`](Self::enable), for a network that comes from saved state. What `network` does
+    /// not account for may be newer than that state, and should be left in place.
+    async fn restore(&self, network: &Network) -> Result<Outcome, Error> {
+        self.enable(network).await
+    }
+
     /// How many times a daemon has died and been started again. The count never goes down.
     fn respawns(&self) -> u64 {
         0

@@ -1,6 +1,6 @@
 //! Files that a reader sees whole or not at all.
 //!
-//! Nothing is synced to disk: after a reboot every file is made again from the server's data.
+//! No content is synced to disk: after a reboot every file is checked, and made again if need be.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -116,6 +116,11 @@ pub(crate) fn list(path: &Path) -> Result<Vec<String>, Error> {
 
 pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     optional(fs::remove_file(path)).map(drop).map_err(|cause| Error::file("remove", path, cause))
+}
+
+/// Waits until the names in a directory, and the lack of others, are on the disk.
+pub(crate) fn sync_directory(path: &Path) -> Result<(), Error> {
+    File::open(path).and_then(|it| it.sync_all()).map_err(|cause| Error::file("sync", path, cause))
 }
 
 pub(crate) fn remove_directory(path: &Path) -> Result<(), Error> {

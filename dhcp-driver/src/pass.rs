@@ -12,6 +12,8 @@ pub(crate) enum CheckDepth {
     FilesOnly,
     /// The namespace and its devices too.
     Inspect,
+    /// As `Inspect`, but a device that the network does not account for stays.
+    Restore,
     /// As `Inspect`, and dnsmasq is replaced in any case.
     Restart,
 }

@@ -80,7 +80,8 @@ impl Dnsmasq {
         let (inner, span) = (self.0.clone(), span(network.id));
         let lock = self.network_lock(network.id);
         let mut runtime = lock.clone().lock_owned().await;
-        let plan = span.in_scope(|| runtime.plan(&inner.host, network))?;
+        let mut plan = span.in_scope(|| runtime.plan(&inner.host, network))?;
+        plan.keeps_strangers = depth == CheckDepth::Restore;
         if depth == CheckDepth::FilesOnly && !runtime.is_wired_for(&plan)? {
             depth = CheckDepth::Inspect;
         }
@@ -89,7 +90,7 @@ impl Dnsmasq {
         run_detached(span, async move {
             let _permit = match depth {
                 CheckDepth::FilesOnly => None,
-                CheckDepth::Inspect | CheckDepth::Restart => inner.heavy.acquire().await.ok(),
+                _ => inner.heavy.acquire().await.ok(),
             };
             runtime.converge(&inner.host, plan, depth, supervisor).await
         })
@@ -193,6 +194,25 @@ impl DhcpDriver for Dnsmasq {
     async fn faults(&self) -> Vec<(NetworkId, String)> {
         let roster = self.0.roster.clone();
         on_own_thread(move || Ok(roster.faults())).await.unwrap_or_default()
+    }
+
+    async fn seal(&self, network: NetworkId, seal: &str) -> Result<(), Error> {
+        // A respawn replaces a file that the seal describes.
+        let _runtime = self.network_lock(network).lock_owned().await;
+        self.0.host.directories.seal(network, seal)
+    }
+
+    async fn unseal(&self, network: NetworkId) -> Result<(), Error> {
+        let _runtime = self.network_lock(network).lock_owned().await;
+        self.0.host.directories.unseal(network, self.0.host.settings.durable_seals).await
+    }
+
+    async fn seals(&self) -> Result<Option<BTreeMap<NetworkId, String>>, Error> {
+        self.0.host.directories.seals().map(Some)
+    }
+
+    async fn restore(&self, network: &Network) -> Result<Outcome, Error> {
+        self.converge(network, CheckDepth::Restore).await
     }
 
     fn respawns(&self) -> u64 {

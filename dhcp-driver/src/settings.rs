@@ -19,6 +19,9 @@ pub struct Settings {
     pub kill_scripts_path: Option<PathBuf>,
     /// Whether a child that dies is started again at once. If not, the next call starts it.
     pub respawn: bool,
+    /// Whether the withdrawal of a seal must survive a power failure, as it must where
+    /// `offline_start_max_age` is set.
+    pub durable_seals: bool,
     /// `integration_bridge`: where devices are plugged.
     pub integration_bridge: String,
     /// `ovs_use_veth`: plug with a veth pair, not an internal port.
@@ -41,6 +44,7 @@ impl Settings {
             external_pids: state_path.join("external/pids"),
             kill_scripts_path: Some("/etc/neutron/kill_scripts".into()),
             respawn: true,
+            durable_seals: false,
             integration_bridge: "br-int".into(),
             use_veth: false,
             userspace_datapath: false,

@@ -14,6 +14,14 @@ pub(crate) fn networks(input: &[u8]) -> bool {
     !networks.is_empty() && networks.iter().all(confines_tenants)
 }
 
+/// The input is the agent's part of its state file, with no checksum around it to break.
+pub(crate) fn saved(input: &[u8]) -> bool {
+    let networks = neutron_dhcp_agent::fuzzing::saved(input);
+    let removes = |network: &Network| network.servers.is_empty();
+    assert!(!networks.iter().any(removes), "the file's word would remove a network");
+    !networks.is_empty() && networks.iter().all(confines_tenants)
+}
+
 /// Puts the input where a tenant's text goes, with no JSON around it to break.
 pub(crate) fn tenant_text(input: &[u8]) -> bool {
     static NETWORK: LazyLock<Network> =

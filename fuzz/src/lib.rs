@@ -26,6 +26,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("admin_socket", admin::socket),
     ("config", config::files),
     ("dhcp_networks", dnsmasq::networks),
+    ("dhcp_saved", dnsmasq::saved),
     ("dhcp_text", dnsmasq::tenant_text),
     ("guest_dhcp", guests::dhcp),
     ("guest_dns", guests::dns),

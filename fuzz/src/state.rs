@@ -1,16 +1,17 @@
-//! What the DHCP driver reads back: leases, dnsmasq's tables and command line, `.unread`, and
-//! haproxy's configuration.
+//! What the DHCP driver reads back: leases, dnsmasq's tables and command line, `.unread`,
+//! `.leased`, and haproxy's configuration.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use dhcp_driver::Settings;
-use dhcp_driver::fuzzing::{self, same_proxy, same_table, successor, unread};
+use dhcp_driver::fuzzing::{self, history, same_proxy, same_table, successor, unread};
 
 const CAPACITY: u32 = 4;
 
 /// The sections are a lease file, and the old and the new `host` file. The first two are also
-/// read as configurations of haproxy, and the first as `.unread` and as dnsmasq's arguments.
+/// read as configurations of haproxy, the first as `.unread` and as dnsmasq's arguments, and the
+/// second as `.leased`.
 pub(crate) fn files(input: &[u8]) -> bool {
     let [leases, previous, host] = crate::sections(input);
     let read = |leases: &str| {
@@ -40,6 +41,8 @@ pub(crate) fn files(input: &[u8]) -> bool {
     let mark = unread(&leases, &host);
     assert!(!mark.is_empty(), "the mark would hold no room on a full disk");
     assert_eq!(unread(&mark, &host), mark, "a restart changed the reassigned addresses");
+    let times = history(&previous, &leases, &host);
+    assert_eq!(history(&times, "", &host), times, "a restart changed when leases were taken");
     command_line(&leases) | !seed.is_empty()
 }
 

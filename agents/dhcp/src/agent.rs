@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent_runtime::Daemon;
-use dhcp_driver::{DhcpDriver, Network};
-use futures_util::{FutureExt, Stream, StreamExt};
+use dhcp_driver::{DhcpDriver, Error};
+use futures_util::future::join;
+use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt};
 use neutron_types::NetworkId;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep_until, timeout};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use crate::metrics::Instruments;
 use crate::neutron::{Event, Load, Neutron, PortRecord, ServerError};
-use crate::state::{Job, JobResult, PortChange, State, Step, StepResult};
+use crate::saved::Keeper;
+use crate::state::{Depth, Job, JobResult, PortChange, Service, State, Step, StepResult};
 
 /// Waiting events are read together so that they merge, but no more than this at a time.
 const EVENTS_PER_ITERATION: usize = 1024;
@@ -60,6 +62,7 @@ pub(crate) fn now() -> Instant {
 pub(crate) async fn run(
     mut state: State,
     backends: Backends,
+    mut keeper: Keeper,
     inputs: impl Stream<Item = Input>,
     load: watch::Sender<Load>,
     daemon: &Daemon,
@@ -90,7 +93,7 @@ pub(crate) async fn run(
         progress.note(&state, daemon);
         tokio::task::yield_now().await;
 
-        let wake = state.wakes_at(start);
+        let wake = state.wakes_at(start).into_iter().chain(keeper.advance(&mut state, start)).min();
         tokio::select! {
             biased;
             () = daemon.shutdown().cancelled() => break,
@@ -98,12 +101,13 @@ pub(crate) async fn run(
             Some(input) = inputs.next() => input.deliver(&mut state, now()),
             Some(Ok(result)) = on_host.join_next() => state.finished(result, now()),
             Some(Ok(result)) = on_server.join_next() => state.finished(result, now()),
+            () = keeper.finished() => {}
             () = sleep_until(wake.unwrap_or(start).into()), if wake.is_some() => {}
         }
     }
     drop(on_server);
     // The next start repairs any work that this cuts short.
-    let _ = timeout(STOP_GRACE, on_host.join_all()).await;
+    let _ = timeout(STOP_GRACE, join(on_host.join_all(), keeper.close(&mut state, now()))).await;
 }
 
 /// Logs the end of each sync, and tells systemd.
@@ -135,8 +139,8 @@ impl Backends {
             Job::Report(_) => (rpc_time, "ready"),
             Job::Step(_, Step::Fetch(_)) => (rpc_time, "fetch"),
             Job::Step(_, Step::ChangePort(_) | Step::Release(_)) => (rpc_time, "dhcp_port"),
-            Job::Step(_, Step::Serve { inspect: true, .. }) => (serve_time, "inspect"),
-            Job::Step(_, Step::Serve { inspect: false, .. }) => (serve_time, "update"),
+            Job::Step(_, Step::Serve(it)) if it.depth == Depth::Reload => (serve_time, "update"),
+            Job::Step(_, Step::Serve(_)) => (serve_time, "inspect"),
             Job::Step(_, Step::Disable) => (serve_time, "remove"),
         };
         let start = now();
@@ -190,16 +194,22 @@ impl Backends {
         }
     }
 
-    async fn serve(&self, network: &Network, inspect: bool) -> StepResult {
-        let result = match inspect {
-            true => self.driver.enable(network).await,
-            false => self.driver.reload_allocations(network).await,
+    async fn serve(&self, Service { network, depth, seal, is_newer }: &Service) -> StepResult {
+        if *is_newer && let Err(error) = self.driver.unseal(network.id).await {
+            return StepResult::Served(Err(error));
+        }
+        let result = match depth {
+            Depth::Reload => self.driver.reload_allocations(network).await,
+            Depth::Inspect => self.driver.enable(network).await,
+            Depth::Restore => self.driver.restore(network).await,
         };
+        // Even after a failure, the host has nothing newer than this network.
+        if let Err(error) = self.driver.seal(network.id, &seal.to_string()).await {
+            debug!(network = %network.id, "the saved state will not be used: {error}");
+        }
         match result {
             Ok(outcome) => StepResult::Served(Ok(outcome)),
-            Err(error @ dhcp_driver::Error::Metadata { .. }) => {
-                StepResult::PartlyServed(error, BTreeSet::new())
-            }
+            Err(error @ Error::Metadata { .. }) => StepResult::PartlyServed(error, BTreeSet::new()),
             Err(error) => {
                 let served = self.driver.served_subnets(network).await;
                 if served.is_empty() {
@@ -220,8 +230,10 @@ impl Backends {
                 let result = self.change_port(id, &change).await;
                 StepResult::PortChanged(change, result)
             }
-            Step::Serve { network, inspect } => self.serve(&network, inspect).await,
-            Step::Disable => StepResult::Disabled(driver.disable(id).await),
+            Step::Serve(service) => self.serve(&service).await,
+            Step::Disable => {
+                StepResult::Disabled(driver.unseal(id).and_then(|()| driver.disable(id)).await)
+            }
             Step::Release(device_id) => {
                 let result = neutron.release_port(id, &device_id).await;
                 StepResult::Released(device_id, result)

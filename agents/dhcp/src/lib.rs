@@ -11,6 +11,7 @@ mod neutron;
 mod operator;
 mod ports;
 mod rpc;
+mod saved;
 mod serve;
 mod settings;
 mod state;

@@ -1,6 +1,7 @@
 //! The agent's metrics.
 
 use agent_runtime::admin::{Counter, Gauge, Histogram, Metrics};
+use agent_runtime::saved::Indicator;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Instruments {
@@ -12,6 +13,7 @@ pub(crate) struct Instruments {
     pub(crate) missed: Counter,
     pub(crate) reconnects: Counter,
     pub(crate) child_restarts: Counter,
+    pub(crate) saved_state: Indicator,
 }
 
 impl Instruments {
@@ -32,6 +34,7 @@ impl Instruments {
             ),
             reconnects: all.counter("reconnects", "Connections made again", "peer", &peers),
             child_restarts: all.counter("child_restarts", "Dead children brought back", "", &[""]),
+            saved_state: Indicator::new(&mut all),
         };
         (instruments, all)
     }

@@ -114,6 +114,8 @@ pub(crate) enum Event {
     AdminStateChanged(bool),
     /// The set of networks may have changed in any way.
     Resync,
+    /// The subscription has broken.
+    Interrupted,
     /// The subscription is established, for the first time or again. Events may have been lost, and
     /// old events may be replayed.
     Connected,

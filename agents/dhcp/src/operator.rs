@@ -16,7 +16,7 @@ use crate::ports::Selection;
 use crate::state::{Phase, State, Summary};
 use crate::switch::SwitchWatch;
 
-const DISABLED: &str = "it is disabled: its admin_state_up is false, so it is given no networks";
+const DISABLED: &str = "it is disabled: its admin_state_up is false";
 
 type Networks = BTreeMap<NetworkId, Summary>;
 
@@ -133,7 +133,7 @@ fn complete(status: Status, state: &State, instruments: &Instruments) -> Status 
     let sync = state.sync_failure().map(|cause| ("sync".to_owned(), cause.to_owned()));
     let disabled = state.is_disabled().then(|| ("agent".to_owned(), DISABLED.to_owned()));
     let (age, interval) = state.freshness(now());
-    status
+    (instruments.saved_state.show(status, state.saved_age(now())))
         .check("first_sync", state.first_sync())
         .in_step(age, interval)
         .failing(disabled)

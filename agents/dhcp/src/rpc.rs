@@ -114,14 +114,14 @@ impl Neutron for NeutronRpc {
     }
 }
 
-/// What a message from the broker means to the agent, if anything.
-pub(crate) fn event(event: agent_rpc::Event<DhcpEvent>) -> Option<Event> {
+/// What a message from the broker means to the agent.
+pub(crate) fn event(event: agent_rpc::Event<DhcpEvent>) -> Event {
     let message = match event {
-        agent_rpc::Event::Established => return Some(Event::Connected),
+        agent_rpc::Event::Established => return Event::Connected,
+        agent_rpc::Event::Interrupted(_) => return Event::Interrupted,
         agent_rpc::Event::Message(message) => message,
-        _ => return None,
     };
-    Some(match message {
+    match message {
         DhcpEvent::NetworkCreated(id)
         | DhcpEvent::NetworkUpdated { id, .. }
         | DhcpEvent::SubnetCreated { network_id: id, .. }
@@ -135,7 +135,7 @@ pub(crate) fn event(event: agent_rpc::Event<DhcpEvent>) -> Option<Event> {
         DhcpEvent::AgentUpdated { admin_state_up } => Event::AdminStateChanged(admin_state_up),
         // Something changed in a network that is not named.
         _ => Event::Resync,
-    })
+    }
 }
 
 pub(crate) fn listing(listed: Items<api::Network>) -> Result<Listing, ServerError> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use agent_rpc::{AgentState, Heartbeat, HeartbeatEvent, SettingsError, Transport, dhcp};
 use agent_runtime::admin::Admin;
+use agent_runtime::saved::StateFile;
 use agent_runtime::{Capability, CapabilityError, Daemon};
 use dhcp_driver::DhcpDriver;
 use futures_util::{StreamExt, stream};
@@ -17,7 +18,8 @@ use crate::agent::{self, Backends, Input};
 use crate::metrics::Instruments;
 use crate::neutron::{Event, Load};
 use crate::operator::{Operator, Query};
-use crate::state::{ExistingNetwork, HostIdentity, State};
+use crate::saved::{self, Keeper};
+use crate::state::{ExistingNetwork, HostIdentity, Pacing, State};
 use crate::switch::SwitchWatch;
 use crate::{PROGRAM, Settings, devices, rpc};
 
@@ -80,9 +82,10 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
     let devices = devices::watch(&switch);
     let (instruments, metrics) = Instruments::new();
     let bridge = driver.integration_bridge.clone();
+    let file = saved::file(&common, chosen_driver.name, &driver);
     let driver = (chosen_driver.build)(driver, switch.clone())?;
     let switch = SwitchWatch::start(switch, bridge, instruments.reconnects.clone());
-    let state = State::new(HostIdentity::new(host), pacing, &find_networks(&*driver).await?);
+    let (state, keeper) = resume(HostIdentity::new(host), pacing, file, &*driver).await?;
 
     let transport = Transport::connect(broker)?;
     let messages = dhcp::subscribe(&transport, host);
@@ -104,7 +107,7 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
                 message = messages.next() => {
                     let message = message?;
                     operator.notice(&message);
-                    rpc::event(message).map(Input::Event)
+                    Some(Input::Event(rpc::event(message)))
                 }
                 beat = heartbeat.next() => Some(Input::Event(match beat {
                     HeartbeatEvent::Registered => Event::Registered,
@@ -135,21 +138,29 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
         missed,
     };
     daemon.ready();
-    agent::run(state, backends, inputs, load, &daemon).await;
+    agent::run(state, backends, keeper, inputs, load, &daemon).await;
     if tokio::time::timeout(CLOSE_DEADLINE, transport.close()).await.is_err() {
         warn!("the broker did not answer; this agent's queues are left to expire");
     }
     Ok(())
 }
 
-async fn find_networks(driver: &dyn DhcpDriver) -> Result<Vec<ExistingNetwork>, Error> {
+/// The first state: the networks that are on the host, and what was saved of them.
+pub(crate) async fn resume(
+    identity: HostIdentity,
+    pacing: Pacing,
+    file: StateFile,
+    driver: &dyn DhcpDriver,
+) -> Result<(State, Keeper), Error> {
+    let (keeper, saved) = Keeper::open(file, driver, agent::now()).await?;
     let existing = driver.existing_networks().await?;
-    let served = driver.supervise_existing().await?;
+    let mut served = driver.supervise_existing().await?;
+    served.extend(saved.iter().map(|saved| saved.network.id));
     info!("found {} networks in the state directory", existing.len());
-    Ok(existing
-        .into_iter()
-        .map(|network| ExistingNetwork { network, is_served: served.contains(&network) })
-        .collect())
+    let found = |network| ExistingNetwork { network, is_served: served.contains(&network) };
+    let mut state = State::new(identity, pacing, &Vec::from_iter(existing.into_iter().map(found)));
+    state.restore(saved, keeper.age);
+    Ok((state, keeper))
 }
 
 pub(crate) fn require_capabilities(driver: &dhcp_driver::Settings) -> Result<(), CapabilityError> {

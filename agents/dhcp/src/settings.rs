@@ -182,6 +182,7 @@ impl Settings {
         driver.external_pids = full_path(config, "external_pids", agent.external_pids)?;
         driver.kill_scripts_path = agent.kill_scripts_path;
         driver.respawn = agent.check_child_processes_interval > 0;
+        driver.durable_seals = !common.offline_start_max_age.is_zero();
         driver.use_veth = agent.ovs_use_veth;
         driver.integration_bridge = switch.integration_bridge;
         driver.userspace_datapath = switch.datapath_type == "netdev";

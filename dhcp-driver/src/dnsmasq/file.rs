@@ -13,3 +13,5 @@ pub(super) const UNREAD: &str = ".unread";
 pub(super) const STARTED: &str = ".started";
 /// When guests took their leases: a [`History`](super::history::History).
 pub(super) const LEASED: &str = ".leased";
+/// The agent's name for what the directory serves: a [`Seal`](super::Seal).
+pub(super) const SEALED: &str = ".sealed";

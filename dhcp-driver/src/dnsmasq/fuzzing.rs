@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::arguments::{self, Coverage, Pool};
+use super::history::History;
 use super::leases;
 use super::tables::{self, Tables};
 use crate::scope::ServerScope;
@@ -50,6 +51,13 @@ pub fn same_proxy(one: &str, other: &str) -> bool {
 /// An `.unread` file, as it is written again after a change that reassigns nothing.
 pub fn unread(file: &str, host: &str) -> String {
     leases::Reassigned::parse(file).after(host, host).to_string()
+}
+
+/// A `.leased` file, as it is written again once it has taken in a lease file.
+pub fn history(file: &str, leases: &str, host: &str) -> String {
+    let mut history = History::parse(file, Some(600));
+    history.update(leases, host, &leases::Reassigned::default(), &[]);
+    history.to_string()
 }
 
 /// The arguments for the successor of a dnsmasq that was found running with these.

@@ -14,7 +14,7 @@ use super::arguments::{self, Coverage, Pool};
 use super::history::History;
 use super::leases::{self, Lease, Reassigned};
 use super::provenance::Provenance;
-use super::{file, log};
+use super::{Seal, file, log};
 use crate::files;
 use crate::netns::Namespace;
 use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn, Supervised};
@@ -187,11 +187,16 @@ impl Instance {
         let mut history = self.history(&leases, &[]);
         history.iter_mut().for_each(|it| it.set_duration(self.settings.dnsmasq.lease_duration));
         let store = || files::replace(&self.directory.join(file::LEASES), &seed);
+        let seal = Seal::read(&self.directory);
         let stored = store();
         // On a full disk, this is the room for the seed and the pid file.
         files::remove(&self.directory.join(file::UNREAD))?;
         if let Err(error) = stored.or_else(|_| store()) {
             warn!("starting dnsmasq with the leases that it had: {error}");
+        }
+        // A respawn serves nothing new. A caller that does has withdrawn the seal.
+        if let Some(Err(error)) = seal.map(|seal| seal.store(&self.directory)) {
+            warn!("{error}");
         }
         self.claim_logs();
         let digest = self.provenance().digest();

@@ -14,6 +14,7 @@ mod offers;
 mod options;
 mod plan;
 mod provenance;
+mod seal;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -22,3 +23,4 @@ mod text;
 pub(crate) use instance::{Instance, Running};
 pub(crate) use offers::Offers;
 pub(crate) use plan::DnsmasqPlan;
+pub(crate) use seal::Seal;

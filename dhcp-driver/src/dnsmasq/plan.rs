@@ -203,7 +203,7 @@ impl DnsmasqPlan {
             Some("that was asked for")
         } else if process.namespace != pass.namespace.id() {
             Some(ELSEWHERE)
-        } else if pass.depth == CheckDepth::Inspect
+        } else if pass.depth != CheckDepth::FilesOnly
             && self.instance.provenance().has_changed_since(&process)
         {
             Some(RECONFIGURED)

@@ -2,6 +2,7 @@
 
 mod directories;
 mod plan;
+mod seals;
 mod served;
 mod shared;
 

@@ -16,6 +16,8 @@ pub(crate) struct NetworkPlan {
     pub(crate) spec: NamespaceSpec,
     /// The devices of others, such as an operator's probe, that may stay in the namespace.
     pub(super) foreign_devices: Vec<String>,
+    /// Whether any other device may stay too, since the network may be out of date.
+    pub(crate) keeps_strangers: bool,
     pub(crate) servers: Vec<DnsmasqPlan>,
     pub(crate) proxy: Option<Proxy>,
     /// A copy of a network with several servers, to plan again if only some get their device.
@@ -39,17 +41,27 @@ impl NetworkPlan {
             .collect::<Result<_, _>>()?;
         let foreign_devices = NamespaceSpec::foreign_devices(network, settings);
         let divisible = (network.servers.len() > 1).then(|| network.clone());
-        Ok(Self { network: network.id, spec, foreign_devices, servers, proxy, divisible })
+        Ok(Self {
+            network: network.id,
+            spec,
+            foreign_devices,
+            keeps_strangers: false,
+            servers,
+            proxy,
+            divisible,
+        })
     }
 
     /// Whether a device may stay in the namespace.
     pub(crate) fn keeps(&self, name: &str) -> bool {
-        self.spec
-            .devices
-            .iter()
-            .map(|it| &it.name)
-            .chain(&self.foreign_devices)
-            .any(|it| it == name)
+        self.keeps_strangers
+            || self
+                .spec
+                .devices
+                .iter()
+                .map(|it| &it.name)
+                .chain(&self.foreign_devices)
+                .any(|it| it == name)
     }
 
     /// The plan for only the servers whose device exists, if there are any. The plan is made again,

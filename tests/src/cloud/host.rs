@@ -26,6 +26,8 @@ pub enum Agent {
     Dhcp,
     /// The last release's `ovs-agent`, which `scripts/setup-released` builds.
     ReleasedOvs,
+    /// The last release's `dhcp-agent`.
+    ReleasedDhcp,
     /// Upstream's OVS agent.
     UpstreamOvs,
     /// Upstream's DHCP agent.
@@ -39,7 +41,7 @@ impl Agent {
     pub fn name(self) -> &'static str {
         match self {
             Self::Ovs | Self::ReleasedOvs | Self::UpstreamOvs => "ovs-agent",
-            Self::Dhcp | Self::UpstreamDhcp => "dhcp-agent",
+            Self::Dhcp | Self::ReleasedDhcp | Self::UpstreamDhcp => "dhcp-agent",
             Self::UpstreamL3 => "l3-agent",
         }
     }
@@ -48,7 +50,7 @@ impl Agent {
     fn registers_as(self) -> &'static str {
         match self {
             Self::Ovs | Self::ReleasedOvs | Self::UpstreamOvs => "neutron-openvswitch-agent",
-            Self::Dhcp | Self::UpstreamDhcp => "neutron-dhcp-agent",
+            Self::Dhcp | Self::ReleasedDhcp | Self::UpstreamDhcp => "neutron-dhcp-agent",
             Self::UpstreamL3 => "neutron-l3-agent",
         }
     }
@@ -56,7 +58,9 @@ impl Agent {
     fn program(self) -> PathBuf {
         match self {
             Self::Ovs | Self::Dhcp => binary(self.name()),
-            Self::ReleasedOvs => venv().with_file_name("released").join(self.name()),
+            Self::ReleasedOvs | Self::ReleasedDhcp => {
+                venv().with_file_name("released").join(self.name())
+            }
             _ => venv().join("bin").join(self.registers_as()),
         }
     }

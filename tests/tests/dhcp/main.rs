@@ -3,6 +3,7 @@
 mod drivers;
 mod events;
 mod failures;
+mod outages;
 mod restarts;
 mod scheduling;
 mod upstream;

@@ -7,7 +7,8 @@ use std::net::IpAddr;
 use dhcp_driver::{Network, Port, Server};
 use neutron_types::{PortId, SubnetId};
 
-use super::ready::Lane;
+use super::ready::{Lane, ReadyQueue};
+use super::view::Reported;
 use crate::neutron::{NetworkInfo, PortRecord, Snapshot};
 
 /// A reading of the logical clock that orders fetches and events.
@@ -223,6 +224,28 @@ impl Cache {
             network.ports.push(port);
         }
         Some(network)
+    }
+
+    /// The ACTIVE ports that need no report.
+    pub(super) fn reported(&self, queue: &ReadyQueue) -> Reported {
+        let is_reported = |id: PortId, cached: &CachedPort| {
+            let record = &cached.record;
+            let has_no_report = cached.pending_report.is_none() && !queue.contains(id);
+            record.active && Lane::of(record, false).is_some() && has_no_report
+        };
+        let reported = self.ports.iter().filter(|(id, cached)| is_reported(**id, cached));
+        reported.map(|(&id, cached)| (id, cached.record.revision)).collect()
+    }
+
+    /// Drops the reports of ACTIVE ports that have not changed since an earlier run reported them.
+    pub(super) fn spare_reports(&mut self, reported: Reported) {
+        for (id, revision) in reported {
+            if let Some(cached) =
+                self.ports.get_mut(&id).filter(|it| it.record.revision == revision)
+            {
+                cached.pending_report.take_if(|lane| *lane == Lane::Active);
+            }
+        }
     }
 
     /// Takes the pending reports of the ports that the last view serves, except ports in

@@ -12,8 +12,10 @@ mod network;
 mod ports;
 mod queue;
 mod ready;
+mod saving;
 mod shared;
 mod summary;
+mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -38,8 +40,10 @@ pub(crate) use self::ports::{KnownPort, NetworkPorts};
 pub(crate) use self::queue::BACKLOG_WINDOW;
 use self::queue::{Priority, WorkQueue};
 use self::ready::Batch;
+pub(crate) use self::saving::Age;
 use self::shared::Shared;
 pub(crate) use self::summary::{Phase, Summary};
+pub(crate) use self::view::{Depth, Reported, SavedNetwork, Seal, Service};
 use crate::neutron::{Event, Listing, Load, ServerError};
 
 /// How many early fetches run at a time. The limit leaves the server free for the sync.
@@ -98,6 +102,10 @@ pub(crate) struct State {
     /// Set from a break in the subscription to the end of the next sync. Old events are replayed
     /// meanwhile, so no event is trusted about where a network is scheduled.
     catching_up: bool,
+    /// Whether the subscription is down.
+    is_interrupted: bool,
+    /// Set if the agent has started from saved state.
+    restored: Option<Age>,
     sync: Option<RunningSync>,
     sync_retry: Backoff,
     sync_throttle: Duration,
@@ -131,6 +139,8 @@ impl State {
             shared,
             registered: false,
             catching_up: true,
+            is_interrupted: false,
+            restored: None,
             sync: None,
             sync_throttle: pacing.resync_throttle,
             next_sync: None,
@@ -169,6 +179,7 @@ impl State {
         let (shared, trusted) = (&mut self.shared, !self.catching_up);
         let id = match event {
             Event::Registered => return self.registered = true,
+            Event::Interrupted => return self.is_interrupted = true,
             Event::DevicesDisturbed(ports) => return self.inspect(&ports),
             Event::AdminStateChanged(is_enabled) => {
                 self.admin_state.learn(is_enabled, shared.clock.advance());
@@ -202,6 +213,7 @@ impl State {
             Event::PortDeleted(_, port) => network.port_deleted(port, now, shared),
             Event::DevicesDisturbed(_)
             | Event::AdminStateChanged(_)
+            | Event::Interrupted
             | Event::Registered
             | Event::Resync
             | Event::Connected => {}
@@ -222,7 +234,7 @@ impl State {
         self.shared.sync_needed = true;
         self.sync_retry.reset();
         if matches!(event, Event::Connected) {
-            self.catching_up = true;
+            (self.catching_up, self.is_interrupted) = (true, false);
             if let Some(sync) = &mut self.sync {
                 sync.is_gap_free = false;
             }
@@ -349,7 +361,10 @@ impl State {
                 let priority = self.queue.end(id);
                 self.queue.request(id, priority);
             }
-            JobResult::Reported(batch, Ok(())) => self.shared.ready.delivered(batch, now),
+            JobResult::Reported(batch, Ok(())) => {
+                self.shared.ready.delivered(batch, now);
+                self.shared.is_unsaved = true;
+            }
             JobResult::Reported(batch, Err(error)) => {
                 let ports = batch.ports.len();
                 let wait = self.shared.ready.failed(batch, now);
@@ -367,6 +382,7 @@ impl State {
         self.sync_retry.reset();
         self.sync_failure = None;
         self.admin_state.is_due = true;
+        self.shared.is_unsaved = true;
         self.early_fetches = EarlyFetches::default();
         let distrusted = mem::replace(&mut self.catching_up, !is_gap_free);
         self.in_sync_at = is_gap_free.then_some(time).or(self.in_sync_at);

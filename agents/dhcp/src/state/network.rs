@@ -3,10 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::mem;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dhcp_driver::{Network, Outcome, Port, Server};
+use dhcp_driver::{Outcome, Port, Server};
 use net_support::Backoff;
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use tracing::{debug, info, warn};
@@ -16,6 +15,7 @@ use super::dhcp_port::{DhcpPortSpec, PortChange, port_specs};
 use super::ports::{self, NetworkPorts};
 use super::shared::Shared;
 use super::summary::{Phase, Summary};
+use super::view::{Depth, Reported, SavedNetwork, Service, View};
 use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
 
 /// After this many failures in a row, a fault counts as lasting.
@@ -26,18 +26,14 @@ const LASTING_FAILURES: u32 = 3;
 pub(crate) enum Step {
     Fetch(Stamp),
     ChangePort(PortChange),
-    /// With `inspect`, the driver checks the namespace and devices too.
-    Serve {
-        network: Arc<Network>,
-        inspect: bool,
-    },
+    Serve(Service),
     Disable,
     Release(String),
 }
 
 impl Step {
     pub(crate) fn is_on_host(&self) -> bool {
-        matches!(self, Self::Serve { .. } | Self::Disable)
+        matches!(self, Self::Serve(_) | Self::Disable)
     }
 }
 
@@ -77,8 +73,9 @@ pub(super) struct NetworkState {
     inspect: bool,
     /// Whether the driver may have anything for this network.
     on_host: bool,
-    /// What the driver was last given.
-    view: Option<Arc<Network>>,
+    view: Option<View>,
+    /// What the last run had reported, until the first fetch shows what has changed since.
+    reported: Reported,
     /// The ports that the driver was last told to serve through.
     serving: Vec<PortId>,
     /// The device ids under which the server may hold a port for us.
@@ -111,6 +108,7 @@ impl NetworkState {
             inspect: true,
             on_host,
             view: None,
+            reported: Reported::new(),
             serving: Vec::new(),
             device_ids: BTreeSet::new(),
             tried: Vec::new(),
@@ -121,6 +119,31 @@ impl NetworkState {
             last_error: None,
             is_served: false,
         }
+    }
+
+    /// The saved view stays out of the cache, from which alone ports are changed and reported, and
+    /// networks removed.
+    pub(super) fn restore(&mut self, SavedNetwork { network, seal, reported }: SavedNetwork) {
+        self.serving = network.servers.iter().map(|server| server.port).collect();
+        (self.view, self.reported) = (Some(View::restored(network, seal)), reported);
+    }
+
+    pub(super) fn save(&self, shared: &Shared) -> Option<SavedNetwork> {
+        Some(self.view.as_ref()?.save(match self.cache.info() {
+            Some(_) => self.cache.reported(&shared.ready),
+            None => self.reported.clone(),
+        }))
+    }
+
+    /// The view, while the server has yet to describe the network.
+    fn saved_view(&self) -> Option<&View> {
+        self.view.as_ref().filter(|_| self.cache.info().is_none())
+    }
+
+    /// Whether what is served is known to lag behind the server.
+    pub(super) fn is_outdated(&self) -> bool {
+        let cannot_fetch = self.stale.is_some() && self.server_retry.has_failed();
+        self.view.as_ref().is_some_and(|view| view.is_saved || cannot_fetch)
     }
 
     /// Whether nothing is left of the network, so that it can be forgotten.
@@ -143,19 +166,27 @@ impl NetworkState {
         let phase = match self.scheduled {
             _ if self.is_failing() => Phase::Failing,
             Scheduled::No => Phase::Leaving,
+            _ if self.is_served && self.view.as_ref().is_some_and(|it| it.is_saved) => Phase::Saved,
             _ if self.is_served => Phase::Served,
             _ if self.on_host || self.dirty || self.cache.info().is_none() => Phase::Waiting,
             _ => Phase::Idle,
         };
         let error = self.last_error.clone().filter(|_| self.is_failing());
-        Summary { phase, ports: self.cache.ports().len(), error }
+        Summary { phase, ports: self.known_ports().count(), error }
+    }
+
+    fn known_ports(&self) -> impl Iterator<Item = &Port> {
+        let saved = self.saved_view().map(|view| &view.network.ports);
+        let cached = saved.is_none().then(|| self.cache.ports());
+        saved.into_iter().flatten().chain(cached.into_iter().flatten())
     }
 
     pub(super) fn ports(&self, wanted: impl Fn(&Port) -> bool) -> NetworkPorts {
         let (info, error) = (self.cache.info(), self.summary().error);
-        let ports = self.cache.ports().filter(|port| wanted(port));
-        let ports = ports::judge(ports, info, self.view.as_deref(), error.as_deref());
-        NetworkPorts { id: self.id, view: self.view.clone(), ports }
+        let view = self.view.as_ref().map(|view| view.network.clone());
+        let ports = self.known_ports().filter(|port| wanted(port));
+        let ports = ports::judge(ports, info, view.as_deref(), error.as_deref());
+        NetworkPorts { id: self.id, view, ports }
     }
 
     pub(super) fn load(&self) -> Option<Load> {
@@ -199,6 +230,7 @@ impl NetworkState {
         if self.scheduled == Scheduled::No {
             return;
         }
+        shared.is_unsaved |= self.view.is_some();
         let cache = mem::take(&mut self.cache);
         for port in cache.ports() {
             shared.ready.forget(port.id);
@@ -221,7 +253,12 @@ impl NetworkState {
 
     /// Merges a sync's version of the network, and requests no inspection of the host. Returns
     /// whether that version had a change that no event had announced.
-    pub(super) fn compared(&mut self, snapshot: Snapshot, started: Stamp, shared: &Shared) -> bool {
+    pub(super) fn compared(
+        &mut self,
+        snapshot: Snapshot,
+        started: Stamp,
+        shared: &mut Shared,
+    ) -> bool {
         if !matches!(self.scheduled, Scheduled::Unconfirmed(since) if since > started) {
             self.scheduled = Scheduled::Yes;
         }
@@ -282,6 +319,10 @@ impl NetworkState {
         self.may_replace |=
             freed.into_iter().flatten().any(|ip| !ours().any(|port| is_in(port, ip.subnet_id)));
         self.cache.remove(id);
+        // A deletion holds however old its event is. Any other change waits for the fetch.
+        if let Some(view) = self.view.as_mut().filter(|view| view.is_saved) {
+            shared.is_unsaved |= view.remove_port(id);
+        }
         self.mark_dirty();
     }
 
@@ -291,8 +332,10 @@ impl NetworkState {
         self.host_retry.hasten();
     }
 
-    fn merge(&mut self, snapshot: Snapshot, started: Stamp, shared: &Shared) {
+    fn merge(&mut self, snapshot: Snapshot, started: Stamp, shared: &mut Shared) {
         self.cache.merge(snapshot, started, &shared.deleted);
+        self.cache.spare_reports(mem::take(&mut self.reported));
+        shared.is_unsaved = true;
         self.stale = self.stale.filter(|since| *since > started);
         self.tried.clear();
         self.dirty = true;
@@ -301,7 +344,13 @@ impl NetworkState {
     /// The next call to make: fetch, get our ports right, serve, and release what is left over.
     pub(super) fn next_step(&mut self, now: Instant, shared: &mut Shared) -> Option<Step> {
         if self.scheduled == Scheduled::No {
-            return self.host_step(&[], now).or_else(|| self.release_step(&[], now));
+            return self.host_step(&[], now, shared).or_else(|| self.release_step(&[], now));
+        }
+        if self.saved_view().is_some_and(|view| self.inspect || view.is_newer)
+            && self.host_retry.is_ready(now)
+        {
+            self.inspect = false;
+            return Some(Step::Serve(self.view.as_mut()?.serve(Depth::Restore)));
         }
         let waited = self.repair_after.take_if(|until| *until <= now).is_some();
         if waited || self.stale.is_none() && self.cache.has_gaps() {
@@ -346,16 +395,21 @@ impl NetworkState {
             }
             None => {}
         }
-        self.host_step(&specs, now).or_else(|| self.release_step(&specs, now))
+        self.host_step(&specs, now, shared).or_else(|| self.release_step(&specs, now))
     }
 
-    fn host_step(&mut self, specs: &[DhcpPortSpec], now: Instant) -> Option<Step> {
+    fn host_step(
+        &mut self,
+        specs: &[DhcpPortSpec],
+        now: Instant,
+        shared: &mut Shared,
+    ) -> Option<Step> {
         if !self.host_retry.is_ready(now) {
             return None;
         }
         if specs.is_empty() {
             self.dirty = false;
-            self.view = None;
+            shared.is_unsaved |= self.view.take().is_some();
             self.serving.clear();
             return self.on_host.then_some(Step::Disable);
         }
@@ -374,11 +428,15 @@ impl NetworkState {
             return None;
         }
         self.serving = servers.iter().map(|server| server.port).collect();
-        let network = Arc::new(self.cache.view(servers, &covered)?);
-        self.view = Some(network.clone());
+        let network = self.cache.view(servers, &covered)?;
+        let mut view = View::after(self.view.take(), network);
+        let depth = if mem::take(&mut self.inspect) { Depth::Inspect } else { Depth::Reload };
+        let service = view.serve(depth);
+        shared.is_unsaved |= service.is_newer;
+        self.view = Some(view);
         self.dirty = false;
         self.on_host = true;
-        Some(Step::Serve { network, inspect: mem::take(&mut self.inspect) })
+        Some(Step::Serve(service))
     }
 
     /// A DHCP port is released only once the driver has stopped using it.
@@ -511,6 +569,8 @@ impl NetworkState {
 
     fn host_failed(&mut self, action: &str, cause: impl Display, now: Instant) {
         (self.dirty, self.inspect) = (true, true);
+        // The failure may have been the withdrawal of the older seal.
+        self.view.iter_mut().for_each(|view| view.is_newer = true);
         let wait = self.host_retry.failed(now);
         self.note_failure(action, cause, wait);
     }

@@ -107,6 +107,10 @@ impl ReadyQueue {
         self.pending.len()
     }
 
+    pub(super) fn contains(&self, port: PortId) -> bool {
+        self.pending.contains_key(&port)
+    }
+
     pub(super) fn push(&mut self, port: PortId, lane: Lane, now: Instant) {
         let lane = self.forget(port).map_or(lane, |earlier| earlier.min(lane));
         self.tickets += 1;

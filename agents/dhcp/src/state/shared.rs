@@ -15,12 +15,22 @@ pub(super) struct Shared {
     pub(super) deleted: Tombstones,
     pub(super) ready: ReadyQueue,
     pub(super) sync_needed: bool,
+    /// Whether something may have changed that belongs in the saved state.
+    pub(super) is_unsaved: bool,
 }
 
 impl Shared {
     pub(super) fn new(identity: HostIdentity, resync_interval: Duration) -> Self {
         let (clock, deleted, ready) = Default::default();
-        Self { identity, resync_interval, clock, deleted, ready, sync_needed: false }
+        Self {
+            identity,
+            resync_interval,
+            clock,
+            deleted,
+            ready,
+            sync_needed: false,
+            is_unsaved: false,
+        }
     }
 
     /// A fresh back-off, for a sync or for a network's calls.

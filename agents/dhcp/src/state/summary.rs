@@ -4,6 +4,8 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     Served,
+    /// It is served from saved state.
+    Saved,
     /// The fetch, the DHCP port or the first call to the driver is still to come.
     Waiting,
     /// Some step is being retried. The rest may well be served.
@@ -14,12 +16,13 @@ pub(crate) enum Phase {
 }
 
 impl Phase {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Served, Self::Waiting, Self::Failing, Self::Idle, Self::Leaving];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Served, Self::Saved, Self::Waiting, Self::Failing, Self::Idle, Self::Leaving];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Served => "served",
+            Self::Saved => "saved",
             Self::Waiting => "waiting",
             Self::Failing => "failing",
             Self::Idle => "idle",

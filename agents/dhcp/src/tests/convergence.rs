@@ -9,7 +9,7 @@ use super::fakes::{Bench, RESERVED, address, device_id, pass};
 use crate::neutron::Event;
 
 #[derive(Debug, Clone, Copy)]
-enum Change {
+pub(super) enum Change {
     /// Creates a port on one of a few addresses, deleting the port that has it.
     Create(u16),
     Delete(u16),
@@ -24,9 +24,9 @@ enum Change {
 
 /// A change to one of two networks, the milliseconds that its port events are delayed by, and
 /// those until the next change.
-type Step = (Change, usize, u16, u16);
+pub(super) type Step = (Change, usize, u16, u16);
 
-fn step() -> impl Strategy<Value = Step> {
+pub(super) fn step() -> impl Strategy<Value = Step> {
     let host = || 1..5u16;
     let calls = ["sync", "fetch", "write", "release", "ready", "enable", "reload", "disable"];
     let change = prop_oneof![
@@ -111,26 +111,36 @@ async fn converges(steps: Vec<Step>) {
     bench.world().delays.extend(calls);
     bench.start();
 
-    for (change, network, delay, pause) in steps {
-        if matches!(change, Change::ToggleScheduling) {
-            // The server says nothing of an unscheduled network, so nothing could correct an
-            // event that is later than this.
-            pass(1.0).await;
-        }
-        for (index, event) in (1u8..).zip(apply(&bench, networks[network], change)) {
-            if matches!(event, Event::PortChanged(..) | Event::PortDeleted(..)) {
-                let sender = bench.sender();
-                tokio::spawn(async move {
-                    // A deletion's event is overtaken by that of the creation after it.
-                    pass(f64::from(delay) / 1000.0 / f64::from(index)).await;
-                    sender.send(event)
-                });
-            } else {
-                bench.send(event);
-            }
-        }
-        pass(f64::from(pause) / 1000.0).await;
+    for step in steps {
+        take(&bench, networks, step).await;
     }
+    assert_converges(&bench, networks).await;
+}
+
+pub(super) async fn take(bench: &Bench, networks: [NetworkId; 2], step: Step) {
+    let (change, network, delay, pause) = step;
+    if matches!(change, Change::ToggleScheduling) {
+        // The server says nothing of an unscheduled network, so nothing could correct an
+        // event that is later than this.
+        pass(1.0).await;
+    }
+    for (index, event) in (1u8..).zip(apply(bench, networks[network], change)) {
+        if matches!(event, Event::PortChanged(..) | Event::PortDeleted(..)) {
+            let sender = bench.sender();
+            tokio::spawn(async move {
+                // A deletion's event is overtaken by that of the creation after it.
+                pass(f64::from(delay) / 1000.0 / f64::from(index)).await;
+                sender.send(event)
+            });
+        } else {
+            bench.send(event);
+        }
+    }
+    pass(f64::from(pause) / 1000.0).await;
+}
+
+/// Cures every fault, and checks what the agent then comes to.
+pub(super) async fn assert_converges(bench: &Bench, networks: [NetworkId; 2]) {
     bench.world().failing.clear();
     pass(300.0).await;
 

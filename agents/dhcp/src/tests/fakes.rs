@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use agent_runtime::Daemon;
+use agent_runtime::saved::StateFile;
+use agent_runtime::{Args, Config, Daemon};
 use async_trait::async_trait;
 use dhcp_driver::{DhcpDriver, Error, FixedIp, Network, Outcome, Port, Segment, Subnet};
 use futures_util::{StreamExt, stream};
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, SubnetId};
+use tempfile::TempDir;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
@@ -21,7 +24,8 @@ use crate::neutron::{
     Event, Listing, Load, NetworkInfo, Neutron, PortRecord, PortRequest, ServerError, Snapshot,
     WantedAddress,
 };
-use crate::state::{ExistingNetwork, HostIdentity, Pacing, State};
+use crate::serve::resume;
+use crate::state::{HostIdentity, Pacing, State};
 
 pub(super) const RESERVED: &str = "reserved_dhcp_port";
 const HOST: &str = "node1";
@@ -50,6 +54,8 @@ pub(super) struct World {
     pub(super) rebooted: bool,
     /// What the server says of the agent's `admin_state_up`, if it can.
     pub(super) is_enabled: Option<bool>,
+    /// `None` for a driver that keeps no seals.
+    pub(super) seals: Option<BTreeMap<NetworkId, String>>,
     pub(super) reported: Vec<PortId>,
     pub(super) load: watch::Sender<Load>,
     /// Each call, when it began, and for which network.
@@ -65,6 +71,8 @@ pub(super) struct World {
     pub(super) largest_batch: usize,
     pub(super) most_at_once: usize,
     busy: BTreeSet<NetworkId>,
+    /// What the driver was last given, which it may have put into effect in any part.
+    given: BTreeMap<NetworkId, Network>,
     ever_served: BTreeSet<PortId>,
     /// Broken rules. The agent contains panics, so they are asserted when the test ends.
     violations: Vec<String>,
@@ -263,7 +271,20 @@ impl Fakes {
         Ok(change(&mut world))
     }
 
+    async fn change_seals(
+        &self,
+        call: &'static str,
+        id: NetworkId,
+        change: impl FnOnce(&mut BTreeMap<NetworkId, String>) -> Option<String>,
+    ) -> Result<(), Error> {
+        if self.world().seals.is_none() {
+            return Ok(());
+        }
+        self.on_host(call, id, |world| drop(world.seals.as_mut().map(change))).await
+    }
+
     async fn serve(&self, call: &'static str, network: &Network) -> Result<Outcome, Error> {
+        self.world().given.insert(network.id, network.clone());
         let serve = |world: &mut World| {
             let held = || network.ports.iter().flat_map(|port| &port.fixed_ips);
             if held().map(|ip| ip.ip_address).collect::<BTreeSet<_>>().len() != held().count() {
@@ -311,7 +332,8 @@ impl Neutron for Fakes {
     }
 
     async fn is_enabled(&self) -> Reply<Option<bool>> {
-        let (answer, delay) = (self.world().is_enabled, self.world().delays.get("admin").copied());
+        let answer = self.world().is_enabled;
+        let delay = self.world().delays.get("admin").copied();
         pass(delay.unwrap_or(0.001)).await;
         Ok(answer)
     }
@@ -377,6 +399,7 @@ impl DhcpDriver for Fakes {
     }
 
     async fn disable(&self, id: NetworkId) -> Result<Vec<SegmentationId>, Error> {
+        self.world().given.remove(&id);
         let remove = |world: &mut World| {
             let servers = world.served.remove(&id).into_iter().flat_map(|network| network.servers);
             servers.filter_map(|server| server.segment?.segmentation_id).collect()
@@ -387,6 +410,40 @@ impl DhcpDriver for Fakes {
     async fn existing_networks(&self) -> Result<BTreeSet<NetworkId>, Error> {
         Ok(self.world().served.keys().copied().collect())
     }
+
+    async fn supervise_existing(&self) -> Result<BTreeSet<NetworkId>, Error> {
+        let world = self.world();
+        Ok(world.served.keys().copied().filter(|_| !world.rebooted).collect())
+    }
+
+    async fn seal(&self, id: NetworkId, seal: &str) -> Result<(), Error> {
+        self.change_seals("seal", id, |seals| seals.insert(id, seal.into())).await
+    }
+
+    async fn unseal(&self, id: NetworkId) -> Result<(), Error> {
+        self.change_seals("unseal", id, |seals| seals.remove(&id)).await
+    }
+
+    async fn seals(&self) -> Result<Option<BTreeMap<NetworkId, String>>, Error> {
+        Ok(self.world().seals.clone())
+    }
+
+    /// Saved state may differ from what the host was given only by ports that the server has deleted.
+    async fn restore(&self, network: &Network) -> Result<Outcome, Error> {
+        {
+            let (mut world, id) = (self.world(), network.id);
+            let mut had = world.given.get(&id).cloned();
+            let is_kept = |port: &Port| {
+                network.ports.iter().any(|it| it.id == port.id)
+                    || world.networks[&id].ports.contains_key(&port.id)
+            };
+            had.iter_mut().for_each(|had| had.ports.retain(is_kept));
+            if had.as_ref() != Some(network) {
+                world.violations.push(format!("{network:#?} was restored over {had:#?}"));
+            }
+        }
+        self.serve("restore", network).await
+    }
 }
 
 /// The fakes, and the agent between them.
@@ -396,6 +453,10 @@ pub(super) struct Bench {
     pub(super) parallel: Option<NonZeroUsize>,
     /// Without it, no comparison comes in a test's time.
     pub(super) comparison_interval: Option<Duration>,
+    state_path: Option<TempDir>,
+    /// The number of the present boot.
+    pub(super) boot: u32,
+    pub(super) offline_start_max_age: u32,
     queries: Option<mpsc::UnboundedSender<Input>>,
     agent: Option<(mpsc::UnboundedSender<Event>, Daemon, JoinHandle<()>)>,
 }
@@ -414,6 +475,39 @@ impl Bench {
 
     pub(super) fn world(&self) -> MutexGuard<'_, World> {
         self.fakes.world()
+    }
+
+    /// Gives the driver seals, and the agent a place for its file.
+    pub(super) fn saving() -> Self {
+        let mut bench = Self::default();
+        bench.state_path = Some(tempfile::tempdir().unwrap());
+        bench.world().seals = Some(BTreeMap::new());
+        bench
+    }
+
+    pub(super) fn file(&self) -> StateFile {
+        let path =
+            self.state_path.as_ref().map_or(PathBuf::from("/nowhere"), |it| it.path().into());
+        let environment = [
+            ("OS_DEFAULT__HOST", HOST.into()),
+            ("OS_DEFAULT__STATE_PATH", path.display().to_string()),
+            ("OS_AGENT__OFFLINE_START_MAX_AGE", self.offline_start_max_age.to_string()),
+        ];
+        let environment = environment.map(|(name, value): (_, String)| (name.into(), value.into()));
+        let args = Args::default().config_file("/dev/null");
+        let config = Config::load_with_environment(&crate::PROGRAM, &args, environment).unwrap();
+        let settings = dhcp_driver::Settings::new(HOST, path);
+        crate::saved::file(&config.read().unwrap(), "fake", &settings)
+            .in_boot(self.boot.to_string())
+    }
+
+    /// Ends the agent wherever it is, and its calls with it.
+    pub(super) async fn kill(&mut self) {
+        let (_events, _, task) = self.agent.take().unwrap();
+        task.abort();
+        assert!(task.await.unwrap_err().is_cancelled());
+        tokio::task::yield_now().await;
+        self.world().busy.clear();
     }
 
     pub(super) fn start(&mut self) {
@@ -435,14 +529,12 @@ impl Bench {
             resync_throttle: Duration::from_secs(1),
             parallel: self.parallel,
         };
-        let is_served = !self.world().rebooted;
+        let file = self.file();
         let task = tokio::spawn({
             let daemon = daemon.clone();
             async move {
-                let existing = fakes.existing_networks().await.unwrap();
-                let found =
-                    existing.into_iter().map(|network| ExistingNetwork { network, is_served });
-                let state = State::new(HostIdentity::new(HOST), pacing, &Vec::from_iter(found));
+                let resumed = resume(HostIdentity::new(HOST), pacing, file, &*fakes).await;
+                let (state, keeper) = resumed.unwrap();
                 let (instruments, _) = Instruments::new();
                 let backends = Backends {
                     neutron: fakes.clone(),
@@ -453,7 +545,8 @@ impl Bench {
                 let events = stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Input::Event);
                 let queries = stream::poll_fn(move |cx| admin_queries.poll_recv(cx));
                 let load = fakes.world().load.clone();
-                agent::run(state, backends, stream::select(events, queries), load, &daemon).await;
+                let inputs = stream::select(events, queries);
+                agent::run(state, backends, keeper, inputs, load, &daemon).await;
             }
         });
         self.agent = Some((sender, daemon, task));

@@ -5,6 +5,7 @@ mod dhcp_ports;
 mod events;
 mod fakes;
 mod operator;
+mod outages;
 mod pacing;
 mod reports;
 mod syncs;

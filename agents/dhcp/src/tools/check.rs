@@ -71,7 +71,7 @@ async fn preview(
     };
     let identity = HostIdentity::new(settings.common.host.as_str());
     Ok(match State::first_step(identity, settings.pacing, snapshot, now()) {
-        Some(Step::Serve { network, .. }) => driver.preview(&network).await?,
+        Some(Step::Serve(service)) => driver.preview(&service.network).await?,
         Some(Step::ChangePort(change)) => {
             vec![format!("its DHCP port would be {}, and the host made to match", change.verb())]
         }
