@@ -1,6 +1,6 @@
 //! Whether an administrator has disabled this agent.
 //!
-//! The server lists no networks for a disabled agent and says no more, so after each sync it is asked.
+//! The server lists no networks for a disabled agent and says no more, so it is asked with each sync.
 
 use tracing::{info, warn};
 

@@ -253,6 +253,7 @@ impl State {
             self.next_comparison = Some(Periodic::new(self.comparison_interval, now));
             self.next_sync = Some(now + self.sync_throttle);
             self.early_fetches.sync_started(now);
+            self.admin_state.is_due = true;
             let started = self.shared.clock.advance();
             self.sync = Some(RunningSync {
                 started,
@@ -381,7 +382,6 @@ impl State {
         };
         self.sync_retry.reset();
         self.sync_failure = None;
-        self.admin_state.is_due = true;
         self.shared.is_unsaved = true;
         self.early_fetches = EarlyFetches::default();
         let distrusted = mem::replace(&mut self.catching_up, !is_gap_free);
