@@ -37,6 +37,11 @@ impl Network {
             servers: Vec::new(),
         }
     }
+
+    /// The local subnets, and then the others.
+    pub fn all_subnets(&self) -> impl Iterator<Item = &Subnet> {
+        self.subnets.iter().chain(&self.non_local_subnets)
+    }
 }
 
 /// One DHCP server on this host.
@@ -115,6 +120,13 @@ impl Subnet {
             segment_id: None,
         }
     }
+
+    /// Whether a port's address in it derives from the port's MAC address.
+    pub fn derives_addresses(&self) -> bool {
+        [self.ipv6_address_mode, self.ipv6_ra_mode]
+            .iter()
+            .any(|mode| matches!(mode, Some(Ipv6Mode::Slaac | Ipv6Mode::Stateless)))
+    }
 }
 
 /// A way to configure IPv6 guests.
@@ -184,6 +196,16 @@ impl Port {
             extra_dhcp_opts: Vec::new(),
             dns_assignment: Vec::new(),
         }
+    }
+
+    /// Whether it is a DHCP agent's port, on any host.
+    pub fn is_dhcp(&self) -> bool {
+        self.device_owner == "network:dhcp"
+    }
+
+    /// Its addresses in one subnet.
+    pub fn addresses_in(&self, subnet: SubnetId) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().filter(move |ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
     }
 
     /// Whether the port gets leases and names. Neutron's own service ports do not.

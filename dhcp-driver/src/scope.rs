@@ -1,7 +1,6 @@
 //! A network as one of its servers sees it.
 
 use std::fmt;
-use std::net::IpAddr;
 
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 
@@ -105,14 +104,6 @@ impl<'a> ServerScope<'a> {
 }
 
 impl Port {
-    pub(crate) fn addresses_in(&self, subnet: SubnetId) -> impl Iterator<Item = IpAddr> {
-        self.fixed_ips.iter().filter(move |ip| ip.subnet_id == subnet).map(|ip| ip.ip_address)
-    }
-
-    pub(crate) fn is_dhcp(&self) -> bool {
-        self.device_owner == "network:dhcp"
-    }
-
     pub(crate) fn is_router_interface(&self) -> bool {
         matches!(
             self.device_owner.strip_prefix("network:"),

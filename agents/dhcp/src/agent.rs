@@ -151,19 +151,14 @@ impl Backends {
 
     /// A panic, which the panic hook has logged, fails only its own job.
     async fn attempt(&self, job: Job) -> JobResult {
-        let panicked = || ServerError::Other("the attempt panicked".to_owned());
         match job {
-            Job::Sync => {
-                let listing = catch_panic(self.neutron.networks()).await;
-                JobResult::Synced(listing.unwrap_or_else(|| Err(panicked())))
-            }
+            Job::Sync => JobResult::Synced(call(self.neutron.networks()).await),
             Job::AskAdminState(asked) => {
-                let answer = catch_panic(self.neutron.is_enabled()).await;
-                JobResult::AdminState(asked, answer.unwrap_or_else(|| Err(panicked())))
+                JobResult::AdminState(asked, call(self.neutron.is_enabled()).await)
             }
             Job::Report(batch) => {
-                let result = catch_panic(self.neutron.ports_ready(&batch.ports)).await;
-                JobResult::Reported(batch, result.unwrap_or_else(|| Err(panicked())))
+                let result = call(self.neutron.ports_ready(&batch.ports)).await;
+                JobResult::Reported(batch, result)
             }
             Job::Step(network, step) => {
                 let step = self.step(network, step);
@@ -215,7 +210,7 @@ impl Backends {
                 if served.is_empty() {
                     return StepResult::Served(Err(error));
                 }
-                let subnets = network.subnets.iter().chain(&network.non_local_subnets);
+                let subnets = network.all_subnets();
                 let unserved = subnets.filter(|it| it.enable_dhcp && !served.contains(&it.id));
                 StepResult::PartlyServed(error, unserved.map(|subnet| subnet.id).collect())
             }
@@ -240,6 +235,12 @@ impl Backends {
             }
         }
     }
+}
+
+async fn call<T>(call: impl Future<Output = Result<T, ServerError>>) -> Result<T, ServerError> {
+    catch_panic(call)
+        .await
+        .unwrap_or_else(|| Err(ServerError::Other("the attempt panicked".into())))
 }
 
 async fn catch_panic<T>(work: impl Future<Output = T>) -> Option<T> {

@@ -119,9 +119,7 @@ impl DnsmasqPlan {
             return Ok(outcome);
         };
         info!("restarting dnsmasq {}: {reason}", process.pid);
-        process
-            .end(&[Signal::TERM, Signal::KILL], instance.kill_scripts(), Some(namespace))
-            .await?;
+        process.stop(instance.kill_scripts(), Some(namespace)).await?;
         self.start(running, pass).await.map(|()| Outcome::Restarted)
     }
 

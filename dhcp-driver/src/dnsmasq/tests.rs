@@ -33,7 +33,7 @@ fn add_port<'a>(network: &'a mut Network, number: u8, owner: &str, ips: &[&str])
         Port::new(PortId::from_u128(number.into()), MacAddr::new([2, 0, 0, 0, 0, number]));
     port.device_owner = owner.into();
     for address in ips.iter().map(|text| ip(text)) {
-        let mut subnets = network.subnets.iter().chain(&network.non_local_subnets);
+        let mut subnets = network.all_subnets();
         let subnet = subnets.find(|subnet| subnet.cidr.contains(&address)).unwrap();
         port.fixed_ips.push(FixedIp::new(subnet.id, address));
     }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use neutron_types::{MacAddr, PortId};
 
 use crate::scope::ServerScope;
-use crate::{Ipv6Mode, Network, Settings, Subnet};
+use crate::{Network, Settings, Subnet};
 
 /// The devices of a namespace, one for each server and in the same order.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -92,9 +92,6 @@ impl NamespaceSpec {
 
 fn usable_gateway(subnet: &Subnet) -> Option<IpAddr> {
     let prefix = subnet.cidr.prefix_len();
-    let derives_addresses = [subnet.ipv6_address_mode, subnet.ipv6_ra_mode]
-        .iter()
-        .any(|mode| matches!(mode, Some(Ipv6Mode::Slaac | Ipv6Mode::Stateless)));
-    let odd_prefix = !(1..=126).contains(&prefix) || (derives_addresses && prefix != 64);
+    let odd_prefix = !(1..=126).contains(&prefix) || (subnet.derives_addresses() && prefix != 64);
     subnet.gateway_ip.filter(|_| !(subnet.prefix_delegation || (subnet.is_ipv6() && odd_prefix)))
 }

@@ -235,6 +235,6 @@ impl Proxies {
             info!("stopping haproxy {}", process.pid);
         }
         let kill_scripts = self.settings.kill_scripts_path.as_deref();
-        process.end(&[Signal::TERM, Signal::KILL], kill_scripts, namespace).await
+        process.stop(kill_scripts, namespace).await
     }
 }

@@ -46,10 +46,10 @@ impl Proxy {
     ) -> Option<Self> {
         let first = scopes.first()?;
         let network = first.network;
-        let subnets = || network.subnets.iter().chain(&network.non_local_subnets);
-        let for_router =
-            settings.metadata_network && subnets().any(|it| LINK_LOCAL.contains(&it.cidr));
-        let needed = for_router || subnets().any(|it| it.enable_dhcp && network.isolates(it));
+        let for_router = settings.metadata_network
+            && network.all_subnets().any(|it| LINK_LOCAL.contains(&it.cidr));
+        let needed =
+            for_router || network.all_subnets().any(|it| it.enable_dhcp && network.isolates(it));
         if network.ovn_metadata_port().is_some()
             || !(settings.force || (settings.isolated && needed))
         {

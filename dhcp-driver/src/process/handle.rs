@@ -43,8 +43,15 @@ fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
 
 /// If a process with this `/proc` status is asleep, a text that changes each time it falls asleep.
 fn sleep_marker(status: &str) -> Option<&str> {
-    let count = status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"));
-    status.contains("\nState:\tS").then(|| count.unwrap_or_default())
+    status.contains("\nState:\tS").then(|| sleep_count(status))
+}
+
+pub(super) fn sleep_count(status: &str) -> &str {
+    status.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).unwrap_or_default()
+}
+
+pub(super) fn shows_stop(status: &str) -> bool {
+    status.contains("\nState:\tT")
 }
 
 impl Process {
@@ -111,7 +118,7 @@ impl Process {
 
     /// Whether a signal such as SIGSTOP has stopped it. A tracer's brief stops do not count.
     pub(crate) fn is_stopped(&self) -> bool {
-        self.detail("status").contains("\nState:\tT")
+        shows_stop(&self.detail("status"))
     }
 
     pub(super) async fn exited(&self) {
@@ -167,7 +174,7 @@ impl Process {
         let start = Instant::now();
         while self.is_alive() {
             let status = self.detail("status");
-            if status.contains("\nCoreDumping:\t1") || status.contains("\nState:\tT") {
+            if status.contains("\nCoreDumping:\t1") || shows_stop(&status) {
                 if start.elapsed() > STUCK_LIMIT {
                     break;
                 }
@@ -214,8 +221,17 @@ impl Process {
         if self.is_alive() { sent } else { Ok(()) }
     }
 
+    /// Ends the process, by SIGKILL if it ignores SIGTERM.
+    pub(crate) async fn stop(
+        &self,
+        kill_scripts: Option<&Path>,
+        namespace: Option<&Namespace>,
+    ) -> Result<(), Error> {
+        self.end(&[Signal::TERM, Signal::KILL], kill_scripts, namespace).await
+    }
+
     /// Sends each signal in turn until the process has ended.
-    pub(crate) async fn end(
+    pub(super) async fn end(
         &self,
         signals: &[Signal],
         kill_scripts: Option<&Path>,

@@ -4,6 +4,7 @@
 
 use std::fs;
 
+use super::handle::{shows_stop, sleep_count};
 use super::{Process, Program};
 
 /// DNS, DHCP and DHCPv6.
@@ -29,15 +30,14 @@ impl Pulse {
     /// Whether the process is stopped, or has left requests unread since the last look.
     pub(super) fn is_absent(&mut self, process: &Process) -> bool {
         let status = process.detail("status");
-        if status.contains("\nState:\tT") {
+        if shows_stop(&status) {
             return true;
         }
         if process.program != Program::Dnsmasq {
             return false;
         }
-        let sleeps = status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"));
         let before = self.backlog.take();
-        if replace(&mut self.sleeps, sleeps.unwrap_or_default().into()) {
+        if replace(&mut self.sleeps, sleep_count(&status).into()) {
             return false;
         }
         // The table of sockets is slow to read, so an idle network is spared that.

@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use net_support::daemon::Signal;
 use neutron_types::NetworkId;
 use tracing::{info, warn};
 
@@ -176,7 +175,7 @@ impl NetworkRuntime {
             if server.slot == servers[0].slot {
                 first = running.as_ref().map(|running| running.process());
             }
-            result = result.and_then(|so_far| done.map(|done| done.max(so_far)));
+            result = worst(result, done);
         }
         result
     }
@@ -197,7 +196,7 @@ impl NetworkRuntime {
         {
             let removed = self.remove_server(host, plan.network, slot, &wiring).await;
             let removed = removed.and_then(|()| host.directories.remove(plan.network, slot));
-            result = result.and_then(|so_far| removed.map(|()| so_far));
+            result = worst(result, removed.map(|()| Outcome::Unchanged));
         }
 
         let found = wiring.found_devices().await?;
@@ -212,8 +211,7 @@ impl NetworkRuntime {
                 wiring.configure(device, plan.spec.mtu, host.settings.userspace_datapath).await?;
                 Ok(outcome)
             };
-            let done: Result<Outcome, Error> = done.await;
-            result = result.and_then(|so_far| done.map(|done| done.max(so_far)));
+            result = worst(result, done.await);
         }
         let outcome = result?;
         let spec = plan.spec.clone();
@@ -252,7 +250,7 @@ impl NetworkRuntime {
         if let Some(process) = &process {
             info!("stopping dnsmasq {}: its device must be plugged again", process.pid);
             let kill_scripts = host.settings.kill_scripts_path.as_deref();
-            process.end(&[Signal::TERM, Signal::KILL], kill_scripts, Some(namespace)).await?;
+            process.stop(kill_scripts, Some(namespace)).await?;
         }
         *running = None;
         if host.proxies.is_bound_to(pass.network, &device.name)? {
@@ -278,7 +276,7 @@ impl NetworkRuntime {
         let known = self.servers.remove(&slot).flatten().map(|running| running.process());
         let found = Process::from_pid_file(&pid_file, Program::Dnsmasq, &pid_file)?.map(Arc::new);
         for process in known.into_iter().chain(found) {
-            process.end(&[Signal::TERM, Signal::KILL], kill_scripts, wiring.namespace).await?;
+            process.stop(kill_scripts, wiring.namespace).await?;
         }
         let daemon = Daemon { program: Program::Dnsmasq, args: Vec::new(), pid_file, key };
         daemon.evict(kill_scripts, wiring.namespace).await?;
@@ -314,6 +312,11 @@ impl NetworkRuntime {
         }
         Ok(slots)
     }
+}
+
+/// The first error, or else the more disturbing outcome.
+fn worst(one: Result<Outcome, Error>, other: Result<Outcome, Error>) -> Result<Outcome, Error> {
+    Ok(one?.max(other?))
 }
 
 fn recorded_device(directory: &Path) -> Result<Option<String>, Error> {

@@ -172,8 +172,7 @@ impl Cache {
     /// with one address. Only data from events counts, so a fetch always clears the gap.
     pub(super) fn has_gaps(&self) -> bool {
         let Some(NetworkInfo { network, .. }) = &self.info else { return false };
-        let known: HashSet<SubnetId> =
-            network.subnets.iter().chain(&network.non_local_subnets).map(|s| s.id).collect();
+        let known: HashSet<SubnetId> = network.all_subnets().map(|s| s.id).collect();
         let owners = self.owners();
         self.ports.values().any(|cached| {
             let Port { id, fixed_ips, .. } = &cached.record.port;
@@ -202,8 +201,7 @@ impl Cache {
         let mut network = self.info.as_ref()?.network.clone();
         // A port on a segment with its own DHCP port is reported by that segment's agent. Any other
         // segment reaches this host through a relay.
-        let dhcp_ports =
-            Vec::from_iter(self.ports().filter(|it| it.device_owner == "network:dhcp"));
+        let dhcp_ports = Vec::from_iter(self.ports().filter(|it| it.is_dhcp()));
         let is_relayed = |id| !dhcp_ports.iter().any(|port| is_in(port, id));
         let local = network.subnets.iter().filter(|s| !s.enable_dhcp || covered.contains(&s.id));
         let others =
@@ -271,5 +269,5 @@ fn is_served_alike(one: &Port, other: &Port) -> bool {
 }
 
 pub(super) fn is_in(port: &Port, subnet: SubnetId) -> bool {
-    port.fixed_ips.iter().any(|ip| ip.subnet_id == subnet)
+    port.addresses_in(subnet).next().is_some()
 }

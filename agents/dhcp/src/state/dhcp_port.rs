@@ -1,6 +1,6 @@
 //! Which DHCP ports this host should have on a network, and how to get them.
 
-use dhcp_driver::{Ipv6Mode, Port, Segment, Subnet};
+use dhcp_driver::{Port, Segment, Subnet};
 use neutron_types::{NetworkId, SegmentationId, SubnetId};
 use uuid::Uuid;
 
@@ -11,7 +11,6 @@ use crate::neutron::{NetworkInfo, PortRequest, WantedAddress};
 const RESERVED: &str = "reserved_dhcp_port";
 /// The suffix of the device id of a duplicate port, which waits to be released.
 const SPARE: &str = "-spare";
-const OWNER: &str = "network:dhcp";
 
 /// Makes this host's device ids. The server computes the same ones.
 #[derive(Debug, Clone, Copy)]
@@ -33,8 +32,7 @@ impl HostIdentity {
     /// The device ids of this host's DHCP ports among `cache`.
     pub(super) fn owned(self, network: NetworkId, cache: &Cache) -> impl Iterator<Item = String> {
         let stem = self.device_id(network, None);
-        let ours =
-            move |port: &&Port| port.device_owner == OWNER && port.device_id.starts_with(&stem);
+        let ours = move |port: &&Port| port.is_dhcp() && port.device_id.starts_with(&stem);
         cache.ports().filter(ours).map(|port| port.device_id.clone())
     }
 }
@@ -114,7 +112,7 @@ impl DhcpPortSpec {
     /// and the choice between them must be stable.
     pub(super) fn port<'a>(&self, cache: &'a Cache) -> Option<&'a Port> {
         let ours = cache.ports().filter(|port| port.device_id == self.device_id);
-        ours.min_by_key(|port| (port.device_owner != OWNER, port.id))
+        ours.min_by_key(|port| (!port.is_dhcp(), port.id))
     }
 
     /// The spec's subnets in which `port` has an address.
@@ -140,7 +138,7 @@ impl DhcpPortSpec {
 
         let Some(port) = self.port(cache) else {
             let mut reserved: Vec<&Port> = cache.ports().filter(|p| self.can_claim(p)).collect();
-            reserved.sort_by_key(|port| port.device_owner != OWNER);
+            reserved.sort_by_key(|port| !port.is_dhcp());
             let claim = |port: &Port| PortRequest::Rename { port: port.id, device_id: device_id() };
             let mut claims = reserved.into_iter().map(|port| change(None, claim(port)));
             let claim = claims.find(|claim| !tried.contains(claim));
@@ -169,7 +167,7 @@ impl DhcpPortSpec {
     /// lacks.
     fn spares(&self, cache: &Cache, kept: &Port) -> impl Iterator<Item = PortChange> {
         let is_spare = move |port: &&Port| {
-            port.device_id == self.device_id && port.device_owner == OWNER && port.id != kept.id
+            port.device_id == self.device_id && port.is_dhcp() && port.id != kept.id
         };
         cache.ports().filter(is_spare).map(|port| {
             let device_id = format!("{}{SPARE}", self.device_id);
@@ -195,16 +193,10 @@ impl DhcpPortSpec {
         let mut wanted = Vec::new();
         for subnet in &self.subnets {
             // A new port cannot choose an address that derives from its MAC.
-            let derived = [subnet.ipv6_address_mode, subnet.ipv6_ra_mode]
-                .iter()
-                .any(|mode| matches!(mode, Some(Ipv6Mode::Slaac | Ipv6Mode::Stateless)));
-            let old = old.filter(|_| self.updatable || !derived);
-            let held = old.into_iter().flat_map(|port| &port.fixed_ips);
+            let old = old.filter(|_| self.updatable || !subnet.derives_addresses());
+            let held = old.into_iter().flat_map(|port| port.addresses_in(subnet.id));
             let before = wanted.len();
-            wanted.extend(
-                held.filter(|ip| ip.subnet_id == subnet.id)
-                    .map(|ip| (subnet.id, Some(ip.ip_address))),
-            );
+            wanted.extend(held.map(|ip| (subnet.id, Some(ip))));
             if wanted.len() == before {
                 wanted.push((subnet.id, None));
             }

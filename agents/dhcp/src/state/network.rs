@@ -191,7 +191,7 @@ impl NetworkState {
 
     pub(super) fn load(&self) -> Option<Load> {
         let network = self.cache.info().map(|info| &info.network);
-        let subnets = network.map_or(0, |n| n.subnets.len() + n.non_local_subnets.len());
+        let subnets = network.map_or(0, |network| network.all_subnets().count());
         self.on_host.then(|| Load { networks: 1, subnets, ports: self.cache.ports().len() })
     }
 

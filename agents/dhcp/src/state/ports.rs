@@ -33,8 +33,10 @@ pub(super) fn judge<'a>(
     let given = view.into_iter().flat_map(|view| &view.ports);
     let given: HashMap<_, _> = given.map(|port| (port.id, port)).collect();
     let has_dhcp = |network: &Network, ip: &FixedIp| {
-        let mut subnets = network.subnets.iter().chain(&network.non_local_subnets);
-        subnets.find(|subnet| subnet.id == ip.subnet_id).map(|subnet| subnet.enable_dhcp)
+        network
+            .all_subnets()
+            .find(|subnet| subnet.id == ip.subnet_id)
+            .map(|subnet| subnet.enable_dhcp)
     };
     let refusal = |port: &Port, ip: &FixedIp| {
         let given = given.get(&port.id);
