@@ -135,6 +135,7 @@ fn a_start_without_broker_server_or_switch_waits_and_disturbs_nothing() {
 
     // As in a container, dnsmasq dies with the agent. It is back though no sync ever ends.
     host.stop(AGENT, Signal::SIGKILL);
+    remove_saved_state(&host);
     host.sh(&format!("kill -9 {}", file(&host, &network.id, "pid")));
     eventually("dnsmasq to die", || dnsmasq(&host, &network.id).is_none());
     proxy.tamper(Direction::Out, "get_active_networks_info", "get_active_networks_infX");

@@ -60,6 +60,12 @@ fn file(host: &Host, server: &str, name: &str) -> String {
     fs::read_to_string(host.state_path().join("dhcp").join(server).join(name)).unwrap_or_default()
 }
 
+/// Leaves the next agent with no saved state.
+fn remove_saved_state(host: &Host) {
+    // A killed agent may not have saved yet.
+    let _ = fs::remove_file(host.state_path().join("dhcp-agent.state"));
+}
+
 /// The pid and arguments of each `program` whose arguments mention `text`.
 fn processes(host: &Host, program: &str, text: &str) -> Vec<String> {
     let listed = host.sh(&format!("pgrep -ax {program} || true"));

@@ -81,6 +81,7 @@ fn a_dnsmasq_that_dies_before_the_broker_is_reached_comes_back() {
     start(&host, &options().through(&proxy));
     let network = served_network(&host, "10.0.0.0/24");
     host.stop(AGENT, Signal::SIGTERM);
+    remove_saved_state(&host);
     let old = wait_dnsmasq(&host, &network.id);
     let (pid, arguments) = old.split_once(' ').unwrap();
 
@@ -125,6 +126,7 @@ fn a_restart_that_kills_the_children_too_brings_them_back_before_it_is_in_sync()
     let (before, ports) = (running(), dhcp_ports(&cloud, &network));
 
     host.stop(AGENT, Signal::SIGKILL);
+    remove_saved_state(&host);
     for process in before.concat() {
         host.sh(&format!("kill -KILL {}", process.split(' ').next().unwrap()));
     }

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, thread};
 
-use dhcp_driver::{FixedIp, Ipv6Mode, Outcome, Subnet};
+use dhcp_driver::{DhcpDriver, FixedIp, Ipv6Mode, Outcome, Subnet};
 use neutron_lab::dhcp::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
 use neutron_lab::{Guest, PATIENCE, eventually};
 use neutron_types::SubnetId;
@@ -12,6 +12,14 @@ use neutron_types::SubnetId;
 use crate::fixture::{
     Host, SERVER, add_port, add_subnet, as_is, mac, on_host, remove_port, with_kill_scripts,
 };
+
+/// Whether the driver says that a guest has taken a lease of this address, which must be served.
+fn has_leased(host: &Host, address: &str) -> bool {
+    let address = address.parse().unwrap();
+    let ports = host.agent.runtime.block_on(host.agent.driver.ports(&host.network)).unwrap();
+    assert!(ports.values().all(|port| !port.refusals.contains_key(&address)), "{ports:#?}");
+    ports.values().any(|port| port.leased_at.contains_key(&address))
+}
 
 fn add_ipv6(host: &mut Host) {
     add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
@@ -158,6 +166,7 @@ fn an_ipv6_lease_renews_after_a_restart_and_rebinds_after_a_move() {
 
         host.network.mtu = 1300;
         assert_eq!(host.reload(), Outcome::Restarted);
+        assert!(has_leased(host, "fd01::5") && !has_leased(host, "10.0.0.5"));
         let renewed = client.ask(Client6::RENEW, Some("fd01::5"), Some(&server));
         assert_eq!(granted(&renewed).unwrap(), "fd01::5");
 
@@ -225,10 +234,12 @@ fn a_subnet_behind_a_relay_is_served_and_its_addresses_change_hands() {
              dnsmasq --conf-file=/dev/null --pid-file --port=0 --dhcp-relay=10.9.0.1,{SERVER}"
         ));
         assert_eq!(Client4::new(&guest, 8).lease().address, "10.9.0.5");
+        eventually("the lease to be on record", || has_leased(host, "10.9.0.5"));
 
         remove_port(&mut host.network, 8);
         give(host, 9);
         assert_eq!(host.reload(), Outcome::Reloaded);
+        assert!(!has_leased(host, "10.9.0.5"), "the driver's own request counted");
         let rebooting = [(50, v4("10.9.0.5"))];
         let reply = Client4::new(&guest, 9).send(REQUEST, None, &rebooting, PATIENCE / 6);
         assert_eq!(reply.unwrap().kind, ACK);
