@@ -117,12 +117,13 @@ fn rules(saved: &str) -> Vec<String> {
 }
 
 /// dnsmasq's files and arguments, and haproxy's configuration. Leases are dnsmasq's own.
+/// The hidden files record one run's processes, leases and seals.
 fn dhcp(host: &Host) -> Result<Vec<String>, String> {
     let listing = host.output(&format!(
         "cd {}
          pgrep --list-full --exact dnsmasq | cut -d' ' -f2-
-         find dhcp ns-metadata-proxy
-         grep -r '' --exclude=leases --exclude=pid dhcp ns-metadata-proxy",
+         find dhcp ns-metadata-proxy ! -name '.*'
+         grep -r '' --exclude=leases --exclude=pid --exclude='.*' dhcp ns-metadata-proxy",
         host.state_path().display()
     ));
     match listing.status.success() {
