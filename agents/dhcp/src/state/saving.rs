@@ -41,8 +41,8 @@ impl State {
 
     /// Whether what is served is the server's state at this moment, as far as the agent can know.
     pub(crate) fn is_current(&self) -> bool {
-        !(self.catching_up || self.is_interrupted || self.sync_failure.is_some())
-            && !self.networks.values().any(|network| network.is_outdated())
+        let has_gap = self.catching_up || self.is_interrupted || self.sync_failure.is_some();
+        !has_gap && !self.networks.values().any(|network| network.is_outdated())
     }
 
     /// Whether [`save`](Self::save) may give something new, since the last time that this was asked.

@@ -493,7 +493,7 @@ impl Bench {
             ("OS_DEFAULT__STATE_PATH", path.display().to_string()),
             ("OS_AGENT__OFFLINE_START_MAX_AGE", self.offline_start_max_age.to_string()),
         ];
-        let environment = environment.map(|(name, value): (_, String)| (name.into(), value.into()));
+        let environment = environment.map(|(name, value): (_, String)| (name.into(), value));
         let args = Args::default().config_file("/dev/null");
         let config = Config::load_with_environment(&crate::PROGRAM, &args, environment).unwrap();
         let settings = dhcp_driver::Settings::new(HOST, path);
