@@ -14,6 +14,7 @@ mod iptables;
 mod log;
 mod openflow;
 mod oslo;
+mod ovs_state;
 mod ovsdb;
 mod state;
 
@@ -40,6 +41,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("oslo_notifications", oslo::notifications),
     ("oslo_objects", oslo::objects),
     ("ovs_control", control::replies),
+    ("ovs_saved_state", ovs_state::file),
     ("ovsdb", ovsdb::frames),
     ("ovsdb_tables", ovsdb::tables),
     ("state_files", state::files),

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::config::Settings;
 use crate::host::Host;
 use crate::operator::Operator;
-use crate::reconciler::{EventLoop, Reconciler, now};
+use crate::reconciler::{EventLoop, Keeper, Reconciler, now};
 use crate::server::{Broker, Session};
 use crate::switch::Switch;
 use crate::tools::metrics::Instruments;
@@ -45,25 +45,34 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
     let (wait_reason, mut watchdog) = (RefCell::new(String::new()), daemon.watchdog());
     let start = async {
         let listener = Switch::claim(settings, &wait_reason).await;
+        let database = settings.ovsdb.connect();
+        let read_seal = async || Switch::read_seal(&database, &settings.layout, &wait_reason).await;
+        let keeper = Keeper::start(settings.state_file.clone(), &mut host, read_seal).await;
         // Subscribing any sooner would take another agent's messages.
         let broker = Broker::subscribe(transport, settings, &host, &instruments);
         let mut session = Session::new(broker, settings, instruments.clone());
-        let connect =
-            Switch::connect(settings, listener, host.wants_packets(), &instruments, &wait_reason);
+        let connect = Switch::connect(
+            settings,
+            (listener, database),
+            host.wants_packets(),
+            &instruments,
+            &wait_reason,
+        );
         let switch = tokio::select! {
             switch = connect => switch?,
             never = session.attend(&mut host) => match never {},
         };
-        Ok::<_, Error>((switch, session))
+        Ok::<_, Error>((switch, session, keeper))
     };
-    let (switch, session) = tokio::select! {
+    let (switch, session, keeper) = tokio::select! {
         started = start => started?,
         never = operator.stand_by(|| wait_reason.borrow().clone()) => never,
         never = async { loop { watchdog.feed().await } } => never,
         () = daemon.shutdown().cancelled() => return Ok(()),
     };
 
-    let mut agent = EventLoop::new(Reconciler::new(settings, switch, host, instruments), session);
+    let reconciler = Reconciler::new(settings, switch, host, instruments);
+    let mut agent = EventLoop::new(reconciler, session, keeper);
     let mut is_ready = false;
     while !daemon.shutdown().is_cancelled() {
         agent.work().await?;
@@ -83,7 +92,7 @@ async fn serve(settings: &Settings, daemon: &Daemon, transport: Transport) -> Re
             operator.answer(request, &agent).await;
         }
     }
-    agent.reconciler.stop().await;
+    agent.stop().await;
     agent.reconciler.dataplane.stop().await;
     Ok(())
 }

@@ -130,12 +130,13 @@ impl Operator {
         let faults: Vec<_> = switch.faults().into_iter().chain(failure.map(String::from)).collect();
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
-        let sync = match host.is_synced() {
+        let sync = match host.is_synced() && !host.is_provisional() {
             true => Ok("complete".into()),
             false => Err("the server has yet to answer for every port".into()),
         };
         let pulls = session.pull_failure().filter(|_| host.waits_for_server());
-        host.feature_status(session.status())
+        let age = host.is_provisional().then(|| agent.keeper.age());
+        host.feature_status(self.instruments.saved_state.show(session.status(), age))
             .check("switch", switch)
             .check("first_sync", sync)
             .failing(pulls.map(|cause| ("fetching details".to_owned(), cause.to_owned())))

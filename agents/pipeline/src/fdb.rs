@@ -5,7 +5,7 @@
 //! the request are therefore played again on top of the dump.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use neutron_types::MacAddr;
 
@@ -118,6 +118,17 @@ impl Fdb {
     /// Every endpoint that the segment needs a tunnel to.
     pub fn endpoints(&self) -> BTreeSet<IpAddr> {
         self.flood.iter().chain(self.endpoints.values()).copied().collect()
+    }
+
+    /// Entries that would make an equal database. IPv6 addresses are not kept, so a port that has
+    /// no other comes with the unspecified one.
+    pub fn entries(&self) -> impl Iterator<Item = (IpAddr, Entry)> {
+        let with_ipv4: BTreeSet<_> = self.arp.values().collect();
+        let others = self.endpoints.keys().filter(move |mac| !with_ipv4.contains(mac));
+        let ports = (self.arp.iter().map(|(&address, &mac)| (mac, address.into())))
+            .chain(others.map(|&mac| (mac, Ipv6Addr::UNSPECIFIED.into())))
+            .filter_map(|(mac, address)| Some((self.endpoint_of(mac)?, Entry::Port(mac, address))));
+        self.flood_endpoints().map(|endpoint| (endpoint, Entry::Flood)).chain(ports)
     }
 
     /// Whether any remote port is known.

@@ -1,8 +1,10 @@
 //! A compute or network node.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -15,7 +17,7 @@ use crate::node::Node;
 use crate::paths::{binary, venv};
 use crate::proxy::Proxy;
 use crate::switch::Switch;
-use crate::wait::eventually;
+use crate::wait::{eventually, settled};
 
 /// A program that a [`Host`] can run. Ours and upstream's read the same files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +127,39 @@ impl Host {
     /// The agents' `state_path`.
     pub fn state_path(&self) -> PathBuf {
         self.dir().join("state")
+    }
+
+    /// Our OVS agent's state file, as seen from outside.
+    pub fn state_file(&self) -> PathBuf {
+        self.path(&self.state_path().join("ovs-agent.state").to_string_lossy())
+    }
+
+    /// Waits until the switch has the seal of that file and keeps it, and returns the file.
+    #[track_caller]
+    pub fn wait_saved(&self) -> String {
+        let read =
+            || self.vsctl("--if-exists get Controller br-int external_ids:neutron-saved-state");
+        eventually("the state to be saved and sealed", || {
+            let seal = settled(Duration::from_millis(500), read);
+            let file = fs::read_to_string(self.state_file()).ok()?;
+            (file.lines().next()?.rsplit(' ').next() == Some(seal.trim_matches('"')))
+                .then_some(file)
+        })
+    }
+
+    /// Makes it seem to have rebooted, to the programs that start from now on.
+    pub fn change_boot_id(&self) {
+        let file = self.write("boot-id", format!("{}\n", uuid::Uuid::new_v4()));
+        self.sh(&format!("mount --bind {} /proc/sys/kernel/random/boot_id", file.display()));
+    }
+
+    /// Whether a subcommand of our agent succeeds with the files that it last had, and what it prints.
+    pub fn subcommand(&self, agent: Agent, arguments: &str) -> (bool, String) {
+        let own = self.dir().join(format!("{}.ini", agent.name()));
+        let files = [self.cloud.controller().common_config(), own];
+        let flags = files.map(|file| format!("--config-file {}", file.display())).join(" ");
+        let output = self.output(&format!("{} {flags} {arguments}", agent.program().display()));
+        (output.status.success(), String::from_utf8_lossy(&output.stdout).into())
     }
 
     /// Writes an agent's configuration, and returns the flags that name its files.

@@ -2,6 +2,7 @@
 
 mod extensions;
 mod fdb;
+mod outages;
 mod policy;
 mod qos;
 mod routing;

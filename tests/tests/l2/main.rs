@@ -26,6 +26,7 @@ mod l2population;
 mod learning;
 mod lifecycle;
 mod options;
+mod outages;
 mod physical;
 mod reporting;
 mod restarts;

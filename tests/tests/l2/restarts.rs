@@ -43,10 +43,12 @@ fn a_restart_catches_up_and_only_then_sweeps(driver: &str) {
     let host = &scene.host;
     let [arriving, leaving] = [(); 2].map(|()| host.vm(&scene.network, json!({})));
     scene.cloud.boot([&leaving]);
+    host.wait_saved();
 
-    // The agent dies while it wires one port, and misses the loss of another.
+    // The agent dies while it wires one port, loses its saved state, and misses the loss of another.
     arriving.plug_isolated();
     host.stop(AGENT, Signal::SIGKILL);
+    std::fs::remove_file(host.state_file()).unwrap();
     scene.cloud.delete("port", leaving.id());
     let bridges = ["br-int", "br-tun", "br-phys1"];
     for bridge in bridges {

@@ -13,6 +13,7 @@ use std::time::Duration;
 use agent_pipeline::firewall::{self, Driver};
 use agent_pipeline::tables::int;
 use agent_runtime::admin::Endpoints;
+use agent_runtime::saved::StateFile;
 use agent_runtime::{Capability, CommonOptions, Config, ConfigError, OvsdbSettings};
 use ovs_lib::control::Control;
 use ovs_lib::{Bridge, openflow, ovsdb};
@@ -47,6 +48,10 @@ const DRIVERS: [(Driver, &[&str]); 3] = [
     ),
 ];
 
+/// The format of what the agent saves.
+pub(crate) const STATE_VERSION: u32 = 1;
+pub(crate) const STATE_NAME: &str = "ovs-agent";
+
 /// Everything that the agent is told by its files, flags and environment.
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -76,6 +81,7 @@ pub struct Settings {
     pub(crate) respawn_interval: Duration,
     pub(crate) quit_timeout: Duration,
     pub(crate) admin: Endpoints,
+    pub(crate) state_file: StateFile,
 }
 
 impl Settings {
@@ -128,6 +134,7 @@ impl Settings {
         configurations.extend(fields.map(|(name, value)| (name.into(), value)));
 
         Ok(Self {
+            state_file: state_file(&common, &configurations, &firewall, options.trunk_enabled),
             host: common.host.to_string(),
             broker: broker?,
             report_interval: common.report_interval,
@@ -202,6 +209,31 @@ impl Settings {
     pub(crate) fn uses_iptables(&self) -> bool {
         self.firewall.driver == Driver::Hybrid && self.firewall.enable_security_group
     }
+}
+
+/// Saved state is tied to the settings that decide what is fetched, and where a segment leads.
+fn state_file(
+    common: &CommonOptions,
+    configurations: &Map<String, Value>,
+    firewall: &firewall::Settings,
+    trunk_enabled: bool,
+) -> StateFile {
+    let reported = [
+        "baremetal_smartnic",
+        "bridge_mappings",
+        "enable_distributed_routing",
+        "extensions",
+        "integration_bridge",
+        "l2_population",
+        "tunnel_types",
+        "tunneling_ip",
+    ];
+    let driver = DRIVERS.iter().find(|it| it.0 == firewall.driver).map(|(_, names)| names[0]);
+    let file = StateFile::new(common, STATE_NAME, STATE_VERSION)
+        .tied_to("firewall_driver", json!(driver))
+        .tied_to("enable_security_group", json!(firewall.enable_security_group))
+        .tied_to("trunk_enabled", json!(trunk_enabled));
+    reported.iter().fold(file, |file, &name| file.tied_to(name, configurations[name].clone()))
 }
 
 /// Bounds on how long a switch may say nothing before it counts as down. Unlike upstream's

@@ -2,6 +2,7 @@
 
 pub(crate) mod bridges;
 mod link_ports;
+pub(crate) mod seal;
 pub(crate) mod shaping;
 mod tables;
 mod topology;

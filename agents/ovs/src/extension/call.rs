@@ -120,6 +120,10 @@ impl Call {
 }
 
 impl Reply {
+    pub(crate) fn is_success(&self) -> bool {
+        self.output.is_some()
+    }
+
     /// The call, and its output unless it failed. A reply to another type of call is given back.
     pub fn of<R: Rpc>(self) -> Result<(R, Option<R::Output>), Self> {
         if !(&*self.call.0 as &dyn Any).is::<R>() {

@@ -17,7 +17,7 @@ use ovs_lib::openflow::PacketIn;
 use ovs_lib::ovsdb::{Batch, Replica, Vif};
 use serde_json::{Map, Value};
 
-use super::{Call, Failure, Plan, Reply, View};
+use super::{Call, Failure, Plan, Reply, Saved, View};
 
 /// A part of the agent with its own state, calls, timers, packets and flows.
 ///
@@ -107,6 +107,19 @@ pub trait Feature: Debug {
     /// Whether it knows enough for the first sync, which would delete any of its flows that it left out.
     fn is_ready(&self) -> bool {
         true
+    }
+
+    /// What it has fetched, for a later process to work from while the server is away. It must read
+    /// an [`Input`](super::Input) that changes whenever the result does, and hold no secret.
+    fn save(&self) -> Option<Saved> {
+        None
+    }
+
+    /// Takes back what it saved, just after it has started. It then counts as
+    /// [ready](Self::is_ready), but must still fetch everything again. While the view is
+    /// [provisional](View::is_provisional), it must report nothing to the server and delete no port.
+    fn restore(&mut self, view: &View, saved: &Saved) -> Result<(), Failure> {
+        Ok(())
     }
 
     /// Whether its flows send packets [to the agent](to_agent).

@@ -10,6 +10,7 @@
 
 mod call;
 mod feature;
+mod saved;
 
 use std::fmt::Debug;
 
@@ -25,6 +26,7 @@ pub use ovs_lib::openflow::{Meter, MeterUnit, PacketIn};
 
 pub use self::call::{Call, Fetch, Reply, Rpc};
 pub use self::feature::{Feature, Handling, PacketOut, to_agent};
+pub use self::saved::Saved;
 use crate::config::BridgeId;
 pub use crate::host::{Input, View};
 

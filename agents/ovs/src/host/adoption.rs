@@ -32,6 +32,10 @@ pub(super) struct PullFailures {
 }
 
 impl PullFailures {
+    pub(super) fn is_overdue(&self) -> bool {
+        self.is_overdue
+    }
+
     pub(super) fn note(&mut self, succeeded: bool, now: Instant) {
         match self.first {
             None => self.first = (!succeeded).then_some(now),
@@ -51,14 +55,17 @@ pub(crate) struct Installed {
 }
 
 impl Host {
-    /// Whether the server has told all about every port that may be carrying traffic.
+    /// Whether the server has told all about every port that may be carrying traffic. One that
+    /// sealed state does not know was not wired by this agent.
     pub(crate) fn can_sync(&self) -> bool {
         let plugs = self.view.vifs.plugs().iter();
         let mut tagged = plugs.filter(|(_, plug)| access_vlan(&plug.vif.vlan).is_some());
-        self.features.iter().all(|feature| feature.is_ready())
-            && tagged.all(|(&id, _)| {
-                self.view.world.is_complete(id)
-                    || self.pull_failures.is_overdue && self.view.record(id) != Lookup::Unknown
+        let is_restored = |name| self.restoration.as_ref().is_some_and(|it| it.covers(name));
+        !self.is_held()
+            && self.features.named().all(|(name, feature)| feature.is_ready() || is_restored(name))
+            && tagged.all(|(&id, _)| match self.view.record(id) {
+                Lookup::Unknown => self.is_provisional(),
+                _ => self.view.world.is_complete(id) || self.pull_failures.is_overdue,
             })
     }
 
@@ -90,6 +97,9 @@ impl Host {
         self.recover_peers(replica, tunnel_flows);
         self.switching.stale.inherit(&self.view, tunnel_flows);
         self.is_synced = true;
+        if !self.is_provisional() {
+            info!("the first sync is complete, with {} ports", self.port_count());
+        }
     }
 
     /// After the first plan, frees the VLANs that no port took up.

@@ -61,6 +61,6 @@ impl Host {
 
     /// Whether every pull that a resync or a comparison called for has been answered.
     pub(crate) fn is_in_step(&self) -> bool {
-        self.is_synced && self.view.world.cache.is_settled()
+        self.is_synced && !self.is_provisional() && self.view.world.cache.is_settled()
     }
 }

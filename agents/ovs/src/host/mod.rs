@@ -14,6 +14,7 @@ mod port;
 mod recompute;
 mod reports;
 mod requests;
+mod saved;
 mod switching;
 mod tracker;
 mod view;
@@ -49,6 +50,8 @@ pub(crate) use self::port::{
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};
+use self::saved::Restoration;
+pub(crate) use self::saved::SavedState;
 use self::switching::Switching;
 pub(crate) use self::switching::Unlearning;
 use self::tracker::{Step, Tracker};
@@ -73,6 +76,8 @@ pub(crate) struct Host {
 
     /// Whether the first complete sync has happened. Nothing is deleted before it.
     is_synced: bool,
+    restoration: Option<Restoration>,
+    is_unsaved: bool,
     pull_failures: PullFailures,
     is_recompute_due: bool,
     missed: Vec<Missed>,
@@ -108,6 +113,8 @@ impl Host {
             absentees: Absentees::default(),
             ledgers: settings.layout.bridges.map(|_| Ledger::default()),
             is_synced: false,
+            restoration: None,
+            is_unsaved: true,
             pull_failures: PullFailures::default(),
             is_recompute_due: false,
             missed: Vec::new(),
@@ -119,11 +126,15 @@ impl Host {
     pub(crate) fn absorb(&mut self, now: Instant) -> bool {
         self.view.tracker.set_time(now);
         self.features.each(|feature| feature.audit(&self.view, self.firewall.policy()));
-        let changes = self.view.world.take_changes();
-        self.firewall.absorb(&self.view.world.cache, &changes, now);
+        self.review_restoration();
+        if !self.is_held() {
+            let changes = self.view.world.take_changes();
+            self.firewall.absorb(&self.view.world.cache, &changes, now);
+        }
         self.view.world.peers.expire(now);
         self.reports.follow_up(&self.view);
-        if !self.is_synced {
+        self.is_unsaved |= !self.view.tracker.take(Step::Save).is_empty();
+        if !self.is_synced || self.is_held() {
             return true;
         }
         self.reports.announce_arrivals(&self.view);
@@ -142,7 +153,8 @@ impl Host {
             self.view.world.peers.next_deadline(now),
             self.reports.next_deadline(now),
             self.features.next_deadline(now),
-            self.firewall.next_deadline(),
+            self.firewall.next_deadline().filter(|_| !self.is_held()),
+            self.next_review(now),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -181,7 +193,7 @@ impl Host {
         topology
     }
 
-    /// Before the first sync, the one safe edit: an untagged VIF is a trunk for every local VLAN.
+    /// While no port can be decided on, the one safe edit: an untagged VIF is a trunk for every local VLAN.
     pub(crate) fn park_untagged(&self, batch: &mut Batch) {
         let untagged = self.view.vifs.all().filter(|vif| vif.vlan.tag.is_none());
         untagged.for_each(|vif| port::park(batch, vif));

@@ -26,6 +26,8 @@ pub(crate) enum Request {
     /// A call of the feature at this place in the list.
     Feature(usize, Call),
     Compare(Comparison),
+    /// The comparison of restored ports.
+    Revalidate(Comparison),
     /// The ports of these networks that changed within this time.
     Neighbours(Vec<NetworkId>, Duration),
     /// The ports that the server has active on this host.
@@ -44,6 +46,7 @@ pub(crate) enum Answer {
     },
     Feature(usize, Reply),
     Compare(Comparison, Result<Summary, agent_rpc::Error>),
+    Revalidate(Comparison, Option<Summary>),
     Neighbours(Vec<api::Port>),
     ActivePorts(Option<Vec<api::Port>>),
 }
@@ -52,7 +55,7 @@ impl Request {
     /// Its label in the metrics.
     pub(crate) fn kind(&self) -> &'static str {
         match self {
-            Self::Pull(_) => "pull",
+            Self::Pull(_) | Self::Revalidate(_) => "pull",
             Self::TunnelSync(..) => "tunnel_sync",
             Self::Report(..) => "status",
             Self::Feature(_, call) => call.kind(),
@@ -82,14 +85,19 @@ impl Host {
         self.features.iter().for_each(|feature| feature.describe(configurations));
     }
 
-    pub(crate) fn notify(&mut self, notification: Notification) {
+    pub(crate) fn notify(&mut self, notification: Notification, now: Instant) {
+        self.restoration.iter_mut().for_each(|it| it.hear(now));
         self.features.each(|feature| feature.notify(&notification));
         self.view.world.notify(notification);
     }
 
     /// Asks the server for everything again. What is known stays in use until the answers come.
-    pub(crate) fn resync(&mut self) {
-        self.view.world.cache.invalidate();
+    /// Returns a call to start at once, if it needs one.
+    pub(crate) fn resync(&mut self) -> Option<Request> {
+        let revalidation = self.start_revalidation();
+        if revalidation.is_none() {
+            self.view.world.cache.invalidate();
+        }
         self.view.world.peers.invalidate();
         self.features.each(|feature| feature.refresh());
         self.reports.doubt_all();
@@ -97,6 +105,7 @@ impl Host {
         self.pull_failures = PullFailures::default();
         // The first plan is a full one itself.
         self.is_recompute_due = self.is_synced;
+        revalidation
     }
 
     /// The pulls that are due.
@@ -107,6 +116,9 @@ impl Host {
     /// The features' calls that are due.
     pub(crate) fn start_feature_calls(&mut self) -> Vec<Request> {
         let calls = self.features.calls(&self.view).into_iter();
+        if let Some(restoration) = &mut self.restoration {
+            *restoration.feature_calls.get_or_insert(0) += calls.len();
+        }
         calls.map(|(index, call)| Request::Feature(index, call)).collect()
     }
 
@@ -121,6 +133,9 @@ impl Host {
             requests.push(Request::TunnelSync(kind, local_ip));
         }
         requests.extend(self.start_feature_calls());
+        if self.is_provisional() {
+            return requests;
+        }
         while let Some((report, segments)) = self.reports.start(&mut self.view, limit) {
             requests.push(Request::Report(report, segments));
         }
@@ -130,6 +145,7 @@ impl Host {
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Instant) {
         self.view.tracker.set_time(now);
+        self.restoration.iter_mut().for_each(|it| it.note(&answer, now));
         let world = &mut self.view.world;
         match answer {
             Answer::Pull(request, result) => {
@@ -137,10 +153,12 @@ impl Host {
                 world.cache.apply_pull(request, result);
             }
             Answer::TunnelSync(kind, endpoints) => world.peers.finish_sync(kind, endpoints, now),
-            Answer::Compare(comparison, Ok(summary)) => {
+            Answer::Compare(comparison, Ok(summary))
+            | Answer::Revalidate(comparison, Some(summary)) => {
                 world.cache.apply_comparison(&comparison, &summary)
             }
             Answer::Compare(_, Err(_)) => {}
+            Answer::Revalidate(_, None) => world.cache.invalidate(),
             Answer::Neighbours(ports) => self.compare_neighbours(&ports),
             Answer::ActivePorts(ports) => self.report_absentees(ports),
             Answer::Feature(index, reply) => self.features.answer(&self.view, index, reply),

@@ -31,6 +31,8 @@ pub(crate) enum Step {
     Tag,
     /// Makes the features' edits to the database. It runs in every round.
     Edit,
+    /// Copies what the server has said, for the state file. It runs between rounds.
+    Save,
 }
 
 /// One decision about the host, a segment or a port.

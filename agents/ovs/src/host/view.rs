@@ -32,6 +32,7 @@ pub struct View {
     firewall_driver: Driver,
 
     pub(super) world: World,
+    pub(super) is_provisional: Input<bool>,
 
     pub(super) vifs: Vifs,
     pub(super) links: Input<PerBridge<Ends>>,
@@ -54,6 +55,7 @@ impl View {
                 false => Driver::Noop,
             },
             world: World::new(settings, tracker),
+            is_provisional: Input::new(tracker.source("the confirmation"), false),
             vifs: Vifs::new(tracker),
             links: Input::new(tracker.source("links"), no_links),
             stray_links: Input::new(tracker.source("stray links"), Vec::new()),
@@ -87,6 +89,11 @@ impl View {
     /// Whether a time has come. A plan that is told no is made again at that time.
     pub fn has_passed(&self, time: Instant) -> bool {
         self.tracker.has_passed(time)
+    }
+
+    /// Whether it is saved state that the server has yet to confirm.
+    pub fn is_provisional(&self) -> bool {
+        *self.is_provisional.get()
     }
 
     /// Neutron's record of a port that is plugged here, bound here, or attached by a feature.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use agent_pipeline::Ledger;
 use agent_pipeline::firewall::{Changes, Policy};
+use agent_runtime::saved::Seal;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::WriteError;
 use ovs_lib::flow::{Flow, OfPort};
@@ -94,6 +95,9 @@ pub(crate) trait LiveDataplane: Dataplane {
     async fn maintain(&mut self, host: &Host) -> bool;
 
     async fn send(&mut self, packets: Vec<PacketOut>);
+
+    /// Stores the state file's seal, or withdraws any.
+    async fn set_seal(&mut self, seal: Option<&Seal>, is_durable: bool) -> Result<(), Error>;
 }
 
 #[derive(Debug)]

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use net_support::Backoff;
 use tracing::warn;
 
-use super::{DataplaneEvent, LiveDataplane, Progress, Reconciler, now};
+use super::{DataplaneEvent, Keeper, LiveDataplane, Progress, Reconciler, now};
 use crate::Error;
 use crate::server::{Server, Session};
 
@@ -17,6 +17,7 @@ use crate::server::{Server, Session};
 pub(crate) struct EventLoop<D, S> {
     pub(crate) reconciler: Reconciler<D>,
     pub(crate) session: Session<S>,
+    pub(crate) keeper: Keeper,
     /// Whether something has happened, other than a change to the host's inputs, that calls for a pass.
     is_due: bool,
     retry: Backoff,
@@ -25,8 +26,8 @@ pub(crate) struct EventLoop<D, S> {
 }
 
 impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
-    pub(crate) fn new(reconciler: Reconciler<D>, session: Session<S>) -> Self {
-        Self { reconciler, session, is_due: true, retry: Backoff::default(), failure: None }
+    pub(crate) fn new(reconciler: Reconciler<D>, session: Session<S>, keeper: Keeper) -> Self {
+        Self { reconciler, session, keeper, is_due: true, retry: Backoff::default(), failure: None }
     }
 
     /// Why the last pass failed.
@@ -36,16 +37,41 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
 
     /// Starts the calls that are due, and runs a pass if one is. It fails only if the agent must not go on.
     pub(crate) async fn work(&mut self) -> Result<(), Error> {
-        let host = &mut self.reconciler.host;
-        self.is_due |= host.absorb(now()) || self.retry.has_failed() && self.retry.is_ready(now());
-        self.session.start_calls(host);
+        self.is_due |= self.absorb().await || self.retry.has_failed() && self.retry.is_ready(now());
+        self.session.start_calls(&mut self.reconciler.host);
         if std::mem::take(&mut self.is_due) {
             self.pass().await?;
             self.session.start_calls(&mut self.reconciler.host);
+            self.unseal().await;
         }
+        let Reconciler { dataplane, host, .. } = &mut self.reconciler;
+        self.keeper.save(host, dataplane, self.session.is_current(host)).await;
         let stall = self.failure.as_ref().filter(|(_, stalls_all)| *stalls_all);
         self.session.report_obstacle(&self.reconciler.host, stall.map(|(cause, _)| cause.as_str()));
         Ok(())
+    }
+
+    /// Leaves the switch fit for whichever agent starts next.
+    pub(crate) async fn stop(&mut self) {
+        self.reconciler.stop().await;
+        self.absorb().await;
+        self.keeper.flush(&self.reconciler.host, &mut self.reconciler.dataplane).await;
+    }
+
+    /// Digests the server's news, none of which may reach the switch before this. Returns whether a
+    /// round is due.
+    async fn absorb(&mut self) -> bool {
+        let is_due = self.reconciler.host.absorb(now());
+        self.unseal().await;
+        is_due
+    }
+
+    /// A host that has heard nothing wires nothing new, so it leaves the file to a later start.
+    async fn unseal(&mut self) {
+        let Reconciler { dataplane, host, .. } = &mut self.reconciler;
+        if self.session.has_answered() || host.is_synced() || host.is_provisional() {
+            self.keeper.unseal(host, dataplane).await;
+        }
     }
 
     /// Waits for anything to happen. Returns the output of `other`, if that is what did.
@@ -68,6 +94,7 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
                 news.into_iter().for_each(|news| self.session.take_in(news, host));
             }
             sent = poll_fn(|context| host.poll(context, now())) => packets = sent,
+            () = self.keeper.finish_save() => {}
             () = sleep_until(deadline) => {}
         }
         // Whatever woke the loop, the later sources get a turn too, so that no flood starves them.
@@ -84,7 +111,13 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
     fn next_deadline(&self) -> Option<Instant> {
         let now = now();
         let retry = self.retry.has_failed().then(|| self.retry.pending(now).unwrap_or(now));
-        let others = [retry, self.reconciler.host.next_deadline(now), self.session.next_deadline()];
+        let host = &self.reconciler.host;
+        let others = [
+            retry,
+            host.next_deadline(now),
+            self.session.next_deadline(),
+            self.keeper.next_deadline(host),
+        ];
         others.into_iter().flatten().chain(self.is_due.then_some(now)).min()
     }
 
@@ -127,6 +160,7 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
                 never = self.session.attend(host) => match never {},
                 surveyed = dataplane.survey() => drop(surveyed?),
             }
+            self.absorb().await;
         }
         Ok(())
     }

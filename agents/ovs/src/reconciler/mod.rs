@@ -7,6 +7,7 @@
 
 mod dataplane;
 mod event_loop;
+mod keeper;
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -20,6 +21,7 @@ use tracing::{info, warn};
 
 pub(crate) use self::dataplane::{Dataplane, DataplaneEvent, FlowError, LiveDataplane};
 pub(crate) use self::event_loop::EventLoop;
+pub(crate) use self::keeper::Keeper;
 use crate::Error;
 use crate::config::{BridgeId, Layout, Settings};
 use crate::database::{LinkPorts, Topology, bridge_row};
@@ -107,7 +109,15 @@ impl<D: Dataplane> Reconciler<D> {
             return Ok(Progress::Done);
         };
         let topology = self.host.observe(&replica, now());
-        if !self.host.is_synced() && !self.first_sync(&replica, &topology, has_heard).await? {
+        if !self.host.is_synced() {
+            self.first_sync(&replica, &topology, has_heard).await?;
+        }
+        if !self.host.is_synced() || self.host.is_held() {
+            let mut batch = Batch::new();
+            self.host.park_untagged(&mut batch);
+            if !batch.is_empty() {
+                self.dataplane.apply(batch).await?;
+            }
             return Ok(Progress::Done);
         }
         self.unmute().await?;
@@ -176,27 +186,23 @@ impl<D: Dataplane> Reconciler<D> {
         }
     }
 
-    /// Adopts the switch if the server has said enough. Until then, only does what cannot disturb
+    /// Adopts the switch if the server, or saved state, has said enough. Until then, only does what cannot disturb
     /// traffic.
     async fn first_sync(
         &mut self,
         replica: &Replica,
         topology: &Topology,
         has_heard: bool,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         if self.may_unfilter {
             let installed = self.dataplane.installed_filters(self.host.policy()).await?;
             self.host.refuse_to_unfilter(&installed)?;
             self.may_unfilter = false;
         }
         let can_read_tunnels = self.dataplane.prepare(topology).await?;
-        if !(has_heard && can_read_tunnels && self.host.can_sync()) {
-            let mut batch = Batch::new();
-            self.host.park_untagged(&mut batch);
-            if !batch.is_empty() {
-                self.dataplane.apply(batch).await?;
-            }
-            return Ok(false);
+        if !((has_heard || self.host.is_provisional()) && can_read_tunnels && self.host.can_sync())
+        {
+            return Ok(());
         }
         let tunnel_flows = match &self.layout.overlay {
             Some(overlay) => self.dataplane.dump(overlay.bridge).await?,
@@ -204,8 +210,7 @@ impl<D: Dataplane> Reconciler<D> {
         };
         let installed = self.dataplane.installed_filters(self.host.policy()).await?;
         self.host.adopt(replica, &installed, &tunnel_flows);
-        info!("the first sync is complete, with {} ports", self.host.port_count());
-        Ok(true)
+        Ok(())
     }
 
     /// Writes every bridge that can be reached. The outer error is the integration bridge's, without

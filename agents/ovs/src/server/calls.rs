@@ -28,6 +28,11 @@ pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) ->
             let result = plugin.compare(&comparison).await.inspect_err(cannot_compare);
             Answer::Compare(comparison, result)
         }
+        Request::Revalidate(comparison) => {
+            // The pulls that follow a failure log their own.
+            let summary = plugin.compare(&comparison).await.ok();
+            Answer::Revalidate(comparison, summary)
+        }
         Request::Neighbours(networks, period) => {
             let ports = plugin.changed_ports(&networks, period).await.inspect_err(cannot_compare);
             Answer::Neighbours(ports.map(|ports| ports.items).unwrap_or_default())

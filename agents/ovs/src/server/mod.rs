@@ -92,6 +92,12 @@ impl<S: Server> Session<S> {
         self.has_answered
     }
 
+    /// Whether the host has all that the server has said, and would hear of any change.
+    pub(crate) fn is_current(&self, host: &Host) -> bool {
+        let is_listening = self.subscription.is_ok() && self.failing_since.is_none();
+        is_listening && host.is_synced() && !host.is_provisional()
+    }
+
     /// Why the last pull failed, if it did.
     pub(crate) fn pull_failure(&self) -> Option<&str> {
         self.pull_failure.as_deref()
@@ -181,7 +187,7 @@ impl<S: Server> Session<S> {
             News::Interrupted(cause) => {
                 (self.subscription, self.was_subscribed) = (Err(cause), true)
             }
-            News::Notification(notification) => host.notify(notification),
+            News::Notification(notification) => host.notify(notification, now()),
             News::Answer(answer) => {
                 self.note_outcome(&answer);
                 host.answer(answer, now());
@@ -198,7 +204,7 @@ impl<S: Server> Session<S> {
 
     fn resync(&mut self, host: &mut Host) {
         self.freshness.resyncing(now());
-        host.resync();
+        host.resync().into_iter().for_each(|request| self.server.start(request));
     }
 
     fn note_outcome(&mut self, answer: &Answer) {

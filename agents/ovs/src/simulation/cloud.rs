@@ -69,6 +69,8 @@ pub(super) struct Cloud {
     /// Sent and not yet received. Pushes may overtake each other.
     pub(super) pushes: Vec<Push>,
     pub(super) transit: Transit,
+    /// Whether an agent that starts now cannot reach it.
+    pub(super) is_away: bool,
     pub(super) trunk: Trunk,
     /// It is `None` on a server that cannot list them.
     pub(super) logs: Option<Vec<Log>>,
@@ -104,8 +106,9 @@ impl Cloud {
             rules_made: 0,
             pushes: Vec::new(),
             transit: Transit::default(),
+            is_away: false,
             trunk: from_value(
-                json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": [], "sub_ports": []}),
+                json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": []}),
             )
             .unwrap(),
             logs: Some(Vec::new()),
@@ -250,6 +253,10 @@ impl Cloud {
             // No comparison succeeds, so none hides a change that the agent has missed.
             Request::Compare(comparison) => {
                 Answer::Compare(comparison, Err(agent_rpc::Error::Closed))
+            }
+            // An answer that lists no revision has every port pulled.
+            Request::Revalidate(comparison) => {
+                Answer::Revalidate(comparison, (!fails).then(Default::default))
             }
             Request::Neighbours(..) => Answer::Neighbours(Vec::new()),
             Request::ActivePorts => Answer::ActivePorts(Some(Vec::new())),

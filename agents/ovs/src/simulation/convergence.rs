@@ -20,7 +20,7 @@ use crate::server::News;
 const PORTS: u8 = PARENT + 1;
 
 #[derive(Debug, Clone)]
-enum Step {
+pub(super) enum Step {
     Boot(u8),
     Bind(u8, Option<u8>),
     SetGroups(u8, u8),
@@ -65,10 +65,12 @@ enum Step {
     /// Ends every fault, and checks the host once it is at rest.
     Settle,
     LoseNotifications,
+    /// Starts another agent, without or with the saved state.
     Restart,
+    Kill,
 }
 
-fn step() -> impl Strategy<Value = Step> {
+pub(super) fn step() -> impl Strategy<Value = Step> {
     let (port, group, flag) = (|| 0..PORTS, || 0..GROUPS, any::<bool>);
     let maybe = |below: u8| proptest::option::weighted(0.8, 0..below);
     let links = proptest::sample::select(&["patch-tun", "patch-int", "int-br-phys", "phy-br-phys"]);
@@ -111,7 +113,7 @@ fn step() -> impl Strategy<Value = Step> {
         5 => (0..4usize).prop_map(Step::Answer),
         10 => proptest::sample::select(&[1, 1, 300, 12_000]).prop_map(Step::Run),
         6 => Just(Step::Settle),
-        1 => prop_oneof![Just(Step::LoseNotifications), Just(Step::Restart)],
+        1 => prop_oneof![Just(Step::LoseNotifications), Just(Step::Restart), Just(Step::Kill)],
     ]
 }
 
@@ -119,11 +121,12 @@ fn take<T>(items: &mut Vec<T>, index: usize) -> Option<T> {
     (!items.is_empty()).then(|| items.remove(index % items.len()))
 }
 
-fn apply(sim: &mut Simulation, step: Step) {
+pub(super) fn apply(sim: &mut Simulation, step: Step) {
     match step {
         Step::Run(milliseconds) => return sim.run(Duration::from_millis(milliseconds)),
         Step::Settle => return settle_and_check(sim, A_WHILE),
         Step::Restart => return sim.restart(),
+        Step::Kill => return sim.kill(),
         _ => {}
     }
     let (cloud, switch) = (&mut *sim.cloud(), &mut *sim.switch());
@@ -214,11 +217,11 @@ fn apply(sim: &mut Simulation, step: Step) {
             cloud.transit.inbox.extend(take(&mut cloud.transit.answers, index).map(News::Answer))
         }
         Step::LoseNotifications => cloud.lose_notifications(),
-        Step::Run(_) | Step::Settle | Step::Restart => unreachable!(),
+        Step::Run(_) | Step::Settle | Step::Restart | Step::Kill => unreachable!(),
     }
 }
 
-fn settle_and_check(sim: &mut Simulation, time: Duration) {
+pub(super) fn end_faults(sim: &Simulation) {
     for bridge in sim.settings.layout.bridges.ids() {
         if !sim.switch().is_reachable[bridge] {
             sim.switch().set_reachable(bridge, true);
@@ -226,6 +229,10 @@ fn settle_and_check(sim: &mut Simulation, time: Duration) {
     }
     sim.switch().fails_after = None;
     sim.switch().is_iptables_broken = false;
+}
+
+fn settle_and_check(sim: &mut Simulation, time: Duration) {
+    end_faults(sim);
     sim.settle_for(time);
     check_ports(sim);
 
@@ -265,7 +272,7 @@ fn check_ports(sim: &Simulation) {
 }
 
 /// Between them, they turn every feature on.
-const MODES: [&str; 5] = [
+pub(super) const MODES: [&str; 5] = [
     "l2_population = true\nenable_distributed_routing = true\nextensions = qos\nexplicitly_egress_direct = true\n\
      [securitygroup]\nfirewall_driver = iptables_hybrid",
     "l2_population = true\nenable_distributed_routing = true\nextensions = qos\n\
@@ -276,7 +283,7 @@ const MODES: [&str; 5] = [
 ];
 
 /// A host at rest that has some of everything.
-fn busy_host() -> Vec<Step> {
+pub(super) fn busy_host() -> Vec<Step> {
     use Step::*;
     let mut steps =
         vec![AddRule(0, 1, Some(0)), SetQosRules(1), ToggleSubport(0), Bind(7, Some(1))];
@@ -299,14 +306,14 @@ fn history() -> impl Strategy<Value = (usize, Vec<Step>)> {
 }
 
 /// Runs a history, and checks the host that it leaves.
-fn live_through((mode, steps): (usize, Vec<Step>)) -> Simulation {
+pub(super) fn live_through((mode, steps): (usize, Vec<Step>)) -> Simulation {
     let mut sim = Simulation::new(MODES[mode]);
     steps.into_iter().for_each(|step| apply(&mut sim, step));
     settle_and_check(&mut sim, A_WHILE);
     sim
 }
 
-fn assert_equal_to_a_fresh_start(mut sim: Simulation) {
+pub(super) fn assert_equal_to_a_fresh_start(mut sim: Simulation) {
     settle_and_check(&mut sim, FOR_GOOD);
     let flows = sim.switch().flows.clone();
     let contents = sim.switch().contents();
@@ -317,6 +324,9 @@ fn assert_equal_to_a_fresh_start(mut sim: Simulation) {
     assert!(!sim.switch().has_corrected_a_recompute, "a full recompute differed");
     sim.restart();
     assert_eq!(sim.settle_for(FOR_GOOD), 0, "a restart changed flows");
+    sim.kill();
+    assert!(sim.host().is_provisional(), "the saved state is not used");
+    assert_eq!(sim.settle_for(A_WHILE), 0, "a restart from saved state changed flows");
 
     // With nothing but the database to start from, everything is computed from the server's state.
     sim.settings.layout.bridges.ids().for_each(|bridge| sim.switch().lose_flows(bridge));

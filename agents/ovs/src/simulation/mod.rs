@@ -9,16 +9,19 @@ mod drops;
 mod extensions;
 mod limits;
 mod log;
+mod outages;
 mod server;
 mod switch;
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use neutron_types::LocalVlan;
 use ovs_lib::flow::Flow;
+use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, timeout_at};
 
@@ -28,7 +31,7 @@ use self::switch::{SimulatedSwitch, Switch};
 use crate::config::{BridgeId, Settings};
 use crate::extension::Extension;
 use crate::host::{Host, PortState};
-use crate::reconciler::{EventLoop, Reconciler, now};
+use crate::reconciler::{EventLoop, Keeper, Reconciler, now};
 use crate::server::Session;
 use crate::tools::metrics::Instruments;
 
@@ -55,6 +58,9 @@ struct Simulation {
     cloud: Rc<RefCell<Cloud>>,
     switch: Rc<RefCell<Switch>>,
     agent: Agent,
+    /// Every state file that has been sealed, by its seal.
+    files: BTreeMap<String, Vec<u8>>,
+    _state_path: TempDir,
 }
 
 impl Simulation {
@@ -64,17 +70,28 @@ impl Simulation {
 
     fn with_extensions(options: &str, extensions: Vec<Arc<dyn Extension>>) -> Self {
         fastrand::seed(0);
+        let state_path = TempDir::new().unwrap();
+        let state = format!("[DEFAULT]\nstate_path = {}\n", state_path.path().display());
         let base = "[ovs]\nlocal_ip = 192.0.2.10\nbridge_mappings = physnet1:br-phys\n\
             [securitygroup]\nfirewall_driver = noop\n\
             [agent]\ntunnel_types = vxlan,gre\narp_responder = true\n";
         let settings =
-            crate::config::tests::settings_with(&format!("{base}{options}"), extensions).unwrap();
+            crate::config::tests::settings_with(&format!("{state}{base}{options}"), extensions)
+                .unwrap();
         let mut builder = tokio::runtime::Builder::new_current_thread();
         let runtime = builder.enable_time().start_paused(true).build().unwrap();
         let (cloud, switch) = (Rc::new(RefCell::new(Cloud::new())), Switch::new(&settings));
         let switch = Rc::new(RefCell::new(switch));
         let agent = runtime.block_on(start(&settings, &cloud, &switch));
-        Self { runtime, settings, cloud, switch, agent }
+        Self {
+            runtime,
+            settings,
+            cloud,
+            switch,
+            agent,
+            files: BTreeMap::new(),
+            _state_path: state_path,
+        }
     }
 
     fn cloud(&self) -> RefMut<'_, Cloud> {
@@ -91,6 +108,12 @@ impl Simulation {
 
     /// Replaces the agent with one that remembers nothing.
     fn restart(&mut self) {
+        self.switch().seal = None;
+        self.kill();
+    }
+
+    /// Replaces the agent with one that has whatever it had saved.
+    fn kill(&mut self) {
         self.agent = self.runtime.block_on(start(&self.settings, &self.cloud, &self.switch));
     }
 
@@ -103,6 +126,10 @@ impl Simulation {
                     return;
                 }
                 self.agent.work().await.unwrap();
+                if let Some(seal) = self.switch.borrow().seal.clone() {
+                    let read = || std::fs::read(self.settings.state_file.path()).unwrap();
+                    self.files.entry(seal).or_insert_with(read);
+                }
             }
             panic!("the loop never comes to rest");
         });
@@ -171,10 +198,12 @@ async fn start(
     switch: &Rc<RefCell<Switch>>,
 ) -> Agent {
     let (instruments, _) = Instruments::new();
-    let (host, dataplane) = (Host::new(settings, now()), SimulatedSwitch::connect(switch));
+    let (mut host, dataplane) = (Host::new(settings, now()), SimulatedSwitch::connect(switch));
+    let read_seal = async || switch.borrow().seal.clone();
+    let keeper = Keeper::start(settings.state_file.clone(), &mut host, read_seal).await;
     let session = Session::new(SimulatedServer::connect(cloud), settings, instruments.clone());
-    let mut agent =
-        EventLoop::new(Reconciler::new(settings, dataplane, host, instruments), session);
+    let reconciler = Reconciler::new(settings, dataplane, host, instruments);
+    let mut agent = EventLoop::new(reconciler, session, keeper);
     agent.work().await.unwrap();
     agent
 }

@@ -45,6 +45,14 @@ impl Cloud {
         self.transit.inbox.extend([News::Interrupted("simulated".into()), News::Subscribed]);
     }
 
+    /// Lets the agent subscribe. What was sent before is lost.
+    pub(super) fn come_back(&mut self) {
+        self.is_away = false;
+        self.pushes.clear();
+        let inbox = [News::Subscribed, News::Heartbeat { is_revival: false }].into();
+        self.transit = Transit { inbox, ..Transit::default() };
+    }
+
     fn deliver_if_prompt(&mut self) {
         if !self.transit.is_prompt {
             return;
@@ -65,10 +73,11 @@ impl SimulatedServer {
     /// A new process hears nothing that was meant for the last.
     pub(super) fn connect(cloud: &Rc<RefCell<Cloud>>) -> Self {
         let mut shared = cloud.borrow_mut();
-        shared.pushes.clear();
         shared.reports.clear();
-        let inbox = [News::Subscribed, News::Heartbeat { is_revival: false }].into();
-        shared.transit = Transit { inbox, ..Transit::default() };
+        shared.transit = Transit::default();
+        if !shared.is_away {
+            shared.come_back();
+        }
         Self(cloud.clone())
     }
 }

@@ -9,6 +9,7 @@ use agent_pipeline::firewall::iptables::filters;
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::integration::gate;
 use agent_pipeline::tables::int;
+use agent_runtime::saved::Seal;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::{Flow, FlowKey, FlowMod, MeterId, OfPort};
 use ovs_lib::openflow::{self, Meter, PacketIn};
@@ -44,6 +45,9 @@ pub(super) struct Switch {
     chains: BTreeSet<PortId>,
     is_in_step: PerBridge<bool>,
     pub(super) datapath: DatapathState,
+    pub(super) seal: Option<String>,
+    /// The seal that a kill during the last change of flows would have left.
+    pub(super) seal_at_last_write: Option<String>,
     events: VecDeque<DataplaneEvent>,
 
     pub(super) is_reachable: PerBridge<bool>,
@@ -73,6 +77,8 @@ impl Switch {
             chains: BTreeSet::new(),
             is_in_step: layout.bridges.map(|_| false),
             datapath: DatapathState::default(),
+            seal: None,
+            seal_at_last_write: None,
             events: VecDeque::new(),
             is_reachable: layout.bridges.map(|_| true),
             fails_after: None,
@@ -306,6 +312,9 @@ impl Dataplane for SimulatedSwitch {
         }
         switch.is_in_step[bridge] = true;
         switch.flow_changes += changes.len();
+        if !changes.is_empty() {
+            switch.seal_at_last_write = switch.seal.clone();
+        }
         for change in &changes {
             match change {
                 FlowMod::Add(flow) => {
@@ -399,6 +408,15 @@ impl LiveDataplane for SimulatedSwitch {
 
     async fn maintain(&mut self, _: &Host) -> bool {
         !is_sabotaged("iptables")
+    }
+
+    async fn set_seal(&mut self, seal: Option<&Seal>, _: bool) -> Result<(), Error> {
+        let switch = &mut *self.switch.borrow_mut();
+        if switch.is_failing() {
+            return Err(ovsdb::Error::Disconnected.into());
+        }
+        switch.seal = seal.map(Seal::to_string);
+        Ok(())
     }
 
     async fn send(&mut self, packets: Vec<PacketOut>) {

@@ -6,6 +6,7 @@ use agent_pipeline::dvr::Routing;
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::tables::{COOKIE, REG_VLAN, int, tun};
 use agent_pipeline::{Ledger, physical, tunnel};
+use agent_runtime::saved::Seal;
 use futures_util::future::{join_all, select_all};
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::{Flow, FlowFilter, FlowMod, Match, OfPort};
@@ -239,6 +240,10 @@ impl LiveDataplane for Switch {
 
     async fn maintain(&mut self, host: &Host) -> bool {
         self.iptables.maintain(host).await
+    }
+
+    async fn set_seal(&mut self, seal: Option<&Seal>, is_durable: bool) -> Result<(), Error> {
+        Ok(self.write_seal(seal, is_durable).await?)
     }
 
     async fn send(&mut self, packets: Vec<PacketOut>) {

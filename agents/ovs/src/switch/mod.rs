@@ -5,6 +5,7 @@ mod conntrack;
 mod dataplane;
 mod iptables;
 mod links;
+mod seal;
 pub(crate) mod snooping;
 mod support;
 mod upgrade;
@@ -76,12 +77,12 @@ impl Switch {
     /// Meanwhile, `wait_reason` says what it is waiting for.
     pub(crate) async fn connect(
         settings: &Settings,
-        listener: Listener,
+        (listener, database): (Listener, ovsdb::Client),
         wants_packets: bool,
         instruments: &Instruments,
         wait_reason: &RefCell<String>,
     ) -> Result<Self, Error> {
-        let (layout, database) = (settings.layout.clone(), settings.ovsdb.connect());
+        let layout = settings.layout.clone();
         wait_for(wait_reason, "Open vSwitch", async || {
             database.connected().await?;
             database.apply(Batch::new()).await

@@ -2,6 +2,7 @@
 
 use agent_pipeline::firewall::drops::Reason;
 use agent_runtime::admin::{Counter, Gauge, Histogram, Metrics};
+use agent_runtime::saved::Indicator;
 
 use crate::refusals::Refusals;
 use crate::uplinks;
@@ -23,6 +24,7 @@ pub(crate) struct Instruments {
     pub(crate) dropped_packets: Counter,
     pub(crate) drops: Counter,
     pub(crate) refusals: Refusals,
+    pub(crate) saved_state: Indicator,
 }
 
 impl Instruments {
@@ -85,6 +87,7 @@ impl Instruments {
                 "reason",
                 &Reason::ALL.map(Reason::name),
             ),
+            saved_state: Indicator::new(&mut metrics),
             refusals: Refusals::new(metrics.counter(
                 "refused_connections",
                 "New connections that the connection tracker had no room for",

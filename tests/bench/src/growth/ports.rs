@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use neutron_lab::{Ini, Signal};
+use neutron_lab::{Agent, Ini, Signal, Vm};
 
-use super::compute::{AGENT, Compute, PLUG_MARGIN};
+use super::compute::{AGENT, Compute, PLUG_MARGIN, Witness};
 use super::server::numbers;
 use super::{Rig, tenfold};
 use crate::figure::{Figure, Target, Unit};
@@ -52,7 +52,34 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
         scale.record_growing(Figure::time("Restart agent CPU", cpu(&host, AGENT)));
         let restarted = memory(&host, AGENT);
         scale.record_growing(Figure::new("Memory after a restart", Unit::Mebibytes, restarted));
+
+        let offline = start_offline(&host, &witness, &newcomer);
+        let twice_the_floor = Target::OverFloor(offline.floor.unwrap_or_default());
+        scale.record(offline.target(twice_the_floor));
     });
+}
+
+/// Starts the agent on a switch that has lost its flows, with no broker. A bridge gets its flows in
+/// one bundle, so every port forwards and is filtered when one does.
+fn start_offline(host: &Compute<'_>, witness: &Witness, guest: &Vm) -> Figure {
+    host.stop(AGENT, Signal::SIGTERM);
+    let flows = host.flow_count();
+    host.restart_vswitchd(Signal::SIGKILL);
+    host.settle_switch();
+    let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch").set(
+        "DEFAULT",
+        "transport_url",
+        "rabbit://127.0.0.1:1/",
+    );
+    host.configure(Agent::Ovs, &options);
+    let stream = witness.listen_for(guest);
+    let (busy, start) = (host.switch_time(), Instant::now());
+    host.start_again(AGENT);
+    let time = first_datagram(&stream, start);
+    let floor = host.switch_time() - busy;
+    // The switch has learned a few more, or has yet to.
+    assert!(host.flow_count().abs_diff(flows) < 20, "the flows did not all come back");
+    Figure::time("Start with no broker to all forwarding", time).floor(floor)
 }
 
 /// The server takes 5 ms over each port, and never answers the tenth report.

@@ -36,7 +36,7 @@ use super::responder::frame::{self, Body};
 use super::responder::mirror::{Mirror, Mirrored, Version};
 use super::responder::{self, Outcomes};
 use crate::extension::{
-    Call, Datagram, Extension, Failure, Feature, Handling, PacketIn, PacketOut, Plan, Reply,
+    Call, Datagram, Extension, Failure, Feature, Handling, PacketIn, PacketOut, Plan, Reply, Saved,
     Transport, View, WiredPort,
 };
 
@@ -236,6 +236,14 @@ impl Feature for Dhcp {
 
     fn is_ready(&self) -> bool {
         self.subnets.is_ready()
+    }
+
+    fn save(&self) -> Option<Saved> {
+        self.subnets.save()
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        self.subnets.restore(saved)
     }
 
     fn wants_packets(&self) -> bool {

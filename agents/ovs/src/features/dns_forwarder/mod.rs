@@ -39,7 +39,7 @@ use super::responder::frame::{self, Body, Envelope};
 use super::responder::mirror::Mirror;
 use super::responder::{self, Outcomes};
 use crate::extension::{
-    Call, Datagram, Extension, Failure, Feature, Handling, PacketIn, PacketOut, Plan, Reply,
+    Call, Datagram, Extension, Failure, Feature, Handling, PacketIn, PacketOut, Plan, Reply, Saved,
     Transport, View, WiredPort,
 };
 
@@ -262,6 +262,14 @@ impl Feature for Forwarder {
     fn next_call(&self, now: Instant) -> Option<Instant> {
         let timers = self.connections.values().filter_map(Connection::deadline);
         timers.filter(|&due| due > now).chain(self.hosts.next_call(now)).min()
+    }
+
+    fn save(&self) -> Option<Saved> {
+        self.hosts.save()
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        self.hosts.restore(saved)
     }
 
     fn wants_packets(&self) -> bool {

@@ -8,6 +8,7 @@ use hickory_proto::op::Query;
 use hickory_proto::rr::rdata::PTR;
 use hickory_proto::rr::{Name, RData, RecordType};
 use neutron_types::{NetworkId, PortId};
+use serde::{Deserialize, Serialize};
 
 use crate::features::responder::mirror::{Mirrored, Version};
 use crate::features::responder::naming::{self, CloudDomain};
@@ -16,7 +17,7 @@ use crate::features::responder::naming::{self, CloudDomain};
 const MOST_RECORDS: usize = 256;
 
 /// What DNS needs of a port.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Host {
     /// In lower case, or empty.
     pub(super) dns_name: Box<str>,

@@ -13,7 +13,7 @@ use neutron_types::{LocalVlan, MacAddr};
 use serde_json::{Map, Value};
 
 use crate::config::Settings;
-use crate::extension::{Call, Failure, Feature, Fetch, Input, Plan, Reply, Rpc, View};
+use crate::extension::{Call, Failure, Feature, Fetch, Input, Plan, Reply, Rpc, Saved, View};
 
 #[derive(Debug)]
 struct Dvr {
@@ -85,6 +85,17 @@ impl Feature for Dvr {
 
     fn is_ready(&self) -> bool {
         self.has_answer
+    }
+
+    fn save(&self) -> Option<Saved> {
+        Saved::new(&(self.own.get(), self.all.get()))
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        let (own, all) = saved.read()?;
+        self.own.set(own);
+        self.all.set(all);
+        Ok(())
     }
 
     fn describe(&self, configurations: &mut Map<String, Value>) {

@@ -8,7 +8,7 @@ use agent_rpc::plugin::Filter;
 use agent_rpc::resources::{LocalIp, LocalIpAssociation, Push, Resource, ResourceId};
 use neutron_types::{MacAddr, PortId};
 
-use crate::extension::{Fetch, Input, Rpc, View};
+use crate::extension::{Failure, Fetch, Input, Rpc, Saved, View};
 
 /// After so many failed pulls the first sync goes ahead, since wiring matters more than local IPs.
 const ATTEMPTS_AT_START: u32 = 5;
@@ -49,6 +49,17 @@ impl Associations {
     /// The MAC address of the port that really has a local IP.
     pub(super) fn owner(&self, local_ip: &LocalIp) -> Option<MacAddr> {
         self.owners.get().get(&local_ip.local_port_id).copied()
+    }
+
+    pub(super) fn save(&self) -> Option<Saved> {
+        Saved::new(&(self.by_port.get(), self.owners.get()))
+    }
+
+    pub(super) fn restore(&mut self, saved: &Saved) -> Result<(), Failure> {
+        let (by_port, owners) = saved.read()?;
+        self.by_port.set(by_port);
+        self.owners.set(owners);
+        Ok(())
     }
 
     pub(super) fn follow(&mut self, ports: BTreeSet<PortId>) {

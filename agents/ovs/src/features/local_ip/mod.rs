@@ -23,7 +23,7 @@ use self::associations::{Associations, Pull};
 use self::flows::{Endpoint, Mode, Service};
 use super::Offer;
 use crate::extension::{
-    Call, Datagram, Extension, Failure, Feature, Handling, Plan, Reply, View, WiredPort,
+    Call, Datagram, Extension, Failure, Feature, Handling, Plan, Reply, Saved, View, WiredPort,
 };
 use crate::host::has_linux_bridge;
 
@@ -113,6 +113,14 @@ impl Feature for LocalIps {
 
     fn next_call(&self, now: Instant) -> Option<Instant> {
         self.associations.retry_at(now)
+    }
+
+    fn save(&self) -> Option<Saved> {
+        self.associations.save()
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        self.associations.restore(saved)
     }
 
     fn is_ready(&self) -> bool {

@@ -109,6 +109,14 @@ impl Logs {
         Self { index, fetch: Fetch::default(), is_fetching: false, has_succeeded: None }
     }
 
+    pub(super) fn all(&self) -> Vec<&Log> {
+        self.index.get().0.values().flat_map(BTreeMap::values).collect()
+    }
+
+    pub(super) fn replace(&mut self, logs: Vec<Log>) {
+        self.index.set(Index::new(logs));
+    }
+
     /// The logs that want an event of a port.
     pub(super) fn of<'a>(&'a self, view: &'a View, port: PortId, event: Event) -> Vec<&'a Log> {
         self.covering(view, port).filter(|log| wants(log, event)).collect()
@@ -157,7 +165,7 @@ impl Logs {
         (self.is_fetching, self.has_succeeded) = (false, Some(logs.is_some()));
         match logs {
             Some(logs) => {
-                self.index.set(Index::new(logs));
+                self.replace(logs);
                 self.fetch.succeeded();
             }
             None => self.fetch.failed(now),

@@ -38,7 +38,7 @@ use self::recorder::Recorder;
 use super::Offer;
 use crate::extension::{
     Call, Datagram, Extension, Failure, Feature, Handling, Meter, MeterUnit, PacketIn, PacketOut,
-    Plan, Reply, View, to_agent,
+    Plan, Reply, Saved, View, to_agent,
 };
 use crate::host::Wiring;
 
@@ -184,6 +184,14 @@ impl Feature for Logger {
 
     fn is_ready(&self) -> bool {
         self.logs.has_tried()
+    }
+
+    fn save(&self) -> Option<Saved> {
+        Saved::new(&self.logs.all())
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        saved.read().map(|logs| self.logs.replace(logs))
     }
 
     fn wants_packets(&self) -> bool {

@@ -14,9 +14,11 @@ use agent_rpc::notify::Notification;
 use agent_rpc::plugin::Filter;
 use agent_rpc::resources::{Push, Resource, ResourceId};
 use neutron_types::NetworkId;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::extension::{Call, Fetch, Input, Reply, Rpc, View};
+use crate::extension::{Call, Failure, Fetch, Input, Reply, Rpc, Saved, View};
 
 /// How many deletions are remembered, against a push or an answer that one has overtaken.
 const TOMBSTONES: usize = 1024;
@@ -24,8 +26,10 @@ const TOMBSTONES: usize = 1024;
 const PATIENCE: u32 = 3;
 
 /// What is kept of one object.
-pub(crate) trait Mirrored: Debug + Sized + Send + Sync + 'static {
-    type Id: Debug + Copy + Ord + Send + Sync;
+pub(crate) trait Mirrored:
+    Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+    type Id: Debug + Copy + Ord + Serialize + DeserializeOwned + Send + Sync;
 
     /// The objects' name, for the metrics and the log.
     const KIND: &str;
@@ -38,7 +42,8 @@ pub(crate) trait Mirrored: Debug + Sized + Send + Sync + 'static {
 }
 
 /// An object at one revision.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(bound = "")]
 pub(crate) struct Version<T: Mirrored> {
     pub(crate) id: T::Id,
     pub(crate) network: NetworkId,
@@ -85,13 +90,14 @@ impl<T: Mirrored> Mirror<T> {
         Some(holding.objects.values().map(|version| &version.value))
     }
 
-    /// Follows the networks that guests are plugged into now, and no others.
+    /// Follows the networks that guests are plugged into. One is kept for as long as a port of it is
+    /// bound here, since that guest may come back while the server is away.
     pub(crate) fn follow(&mut self, view: &View) {
         let records = Vec::from_iter(view.vifs().map(|(id, _)| view.record(id)));
         self.awaits_records = records.iter().any(|record| matches!(record, Lookup::Unknown));
         let guests = records.into_iter().filter_map(Lookup::found).filter(|it| super::is_guest(it));
         let wanted = BTreeSet::from_iter(guests.map(|record| record.network_id));
-        self.networks.retain(|network, _| wanted.contains(network));
+        self.networks.retain(|&id, _| wanted.contains(&id) || view.network(id).found().is_some());
         for network in wanted {
             let holding = self.networks.entry(network).or_insert_with(Holding::new);
             // A change to a subnet raises its network's revision, which the agent compares with
@@ -102,6 +108,21 @@ impl<T: Mirrored> Mirror<T> {
                 holding.fetch.outdate();
             }
         }
+    }
+
+    pub(crate) fn save(&self) -> Option<Saved> {
+        self.generation.get();
+        let complete = self.networks.iter().filter(|(_, holding)| holding.is_complete);
+        let lists = complete.map(|(id, holding)| (id, Vec::from_iter(holding.objects.values())));
+        Saved::new(&BTreeMap::from_iter(lists))
+    }
+
+    pub(crate) fn restore(&mut self, saved: &Saved) -> Result<(), Failure> {
+        for (network, versions) in saved.read::<BTreeMap<NetworkId, Vec<Version<T>>>>()? {
+            let objects = versions.into_iter().map(|version| (version.id, version)).collect();
+            self.networks.insert(network, Holding { objects, is_complete: true, ..Holding::new() });
+        }
+        Ok(())
     }
 
     pub(crate) fn notify(&mut self, notification: &Notification) {

@@ -19,7 +19,7 @@ use tracing::{info, warn};
 
 use crate::config::{BridgeId, Settings};
 use crate::database::bridge_row;
-use crate::extension::{Call, Feature, Fetch, Input, PacketOut, Reply, Rpc, View};
+use crate::extension::{Call, Failure, Feature, Fetch, Input, PacketOut, Reply, Rpc, Saved, View};
 
 const VNIC_TYPE: &str = "smart-nic";
 /// The key of an Interface's `external_ids` that says that it is a representor. Without it, that of a
@@ -108,7 +108,9 @@ impl Feature for SmartNic {
         let Some(bridge) = bridge_row(replica, view.layout(), BridgeId::INTEGRATION) else {
             return;
         };
-        for vif in replica.vifs(bridge).filter(|vif| is_obsolete(view, vif)) {
+        for vif in
+            replica.vifs(bridge).filter(|vif| !view.is_provisional() && is_obsolete(view, vif))
+        {
             info!("removing {}: it is no longer the representor of port {}", vif.name, vif.id);
             batch.delete_port(vif.port);
         }
@@ -164,6 +166,14 @@ impl Feature for SmartNic {
 
     fn next_call(&self, now: Instant) -> Option<Instant> {
         self.fetch.retry_at(now)
+    }
+
+    fn save(&self) -> Option<Saved> {
+        Saved::new(self.ports.get())
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        saved.read().map(|ports| self.ports.set(ports))
     }
 
     fn poll(&mut self, _: &View, context: &mut Context<'_>) -> Poll<Vec<PacketOut>> {

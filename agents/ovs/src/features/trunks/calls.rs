@@ -94,6 +94,7 @@ impl Dialogue {
         }
         let step = match record {
             _ if self.fetch.start(view.now()) => Step::Fetch,
+            _ if view.is_provisional() => return None,
             Lookup::Found(record) if destination.is_some_and(|host| host == view.host()) => {
                 self.update(view, parent, record).inspect(|_| self.fetch.start_other())?
             }

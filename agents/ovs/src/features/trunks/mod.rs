@@ -21,7 +21,7 @@ use self::calls::Dialogue;
 pub(crate) use self::calls::{Step, TrunkCall, TrunkReply};
 use self::patches::{Member, Wanted};
 use crate::config::Settings;
-use crate::extension::{Call, Feature, Input, Reply, View};
+use crate::extension::{Call, Failure, Feature, Input, Reply, Saved, View};
 
 /// The plugger makes a trunk's bridge and then adds its VIF, so an empty one may not be abandoned.
 const EMPTY_BRIDGE_GRACE: Duration = Duration::from_secs(60);
@@ -29,6 +29,11 @@ const EMPTY_BRIDGE_GRACE: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 struct Trunks {
     by_parent: BTreeMap<PortId, LocalTrunk>,
+    /// The last record of each parent's trunk. It outlasts the VIF, whose guest may come back while
+    /// the server is away.
+    known: Input<BTreeMap<PortId, Trunk>>,
+    /// Whether a push may have been lost for a known trunk that has no VIF, and so is not fetched.
+    is_doubted: bool,
     /// Trunk bridges that have no VIF, and when each is to be deleted.
     empty: BTreeMap<RowId<BridgeRow>, Instant>,
 }
@@ -41,8 +46,10 @@ struct LocalTrunk {
     dialogue: Dialogue,
 }
 
-pub(super) fn start(settings: &Settings, _: &View) -> Option<Box<dyn Feature>> {
-    let trunks = Trunks { by_parent: BTreeMap::new(), empty: BTreeMap::new() };
+pub(super) fn start(settings: &Settings, view: &View) -> Option<Box<dyn Feature>> {
+    let known = view.input("known trunks", BTreeMap::new());
+    let trunks =
+        Trunks { by_parent: BTreeMap::new(), known, is_doubted: false, empty: BTreeMap::new() };
     settings.trunk_enabled.then(|| Box::new(trunks) as _)
 }
 
@@ -62,16 +69,22 @@ impl Feature for Trunks {
         let plugged: BTreeMap<_, _> =
             plugged.into_iter().map(|((id, vif), bridge)| (id, (vif, bridge))).collect();
 
+        let is_doubted = !view.is_provisional() && std::mem::take(&mut self.is_doubted);
+        self.forget(|parent, _| is_doubted || view.record(parent).found().is_none());
         let mut before = std::mem::take(&mut self.by_parent);
         for (id, (vif, bridge)) in plugged {
             let local = match before.remove(&id).filter(|it| it.vif.interface == vif.interface) {
                 Some(known) => LocalTrunk { vif, ..known },
-                None => LocalTrunk {
-                    vif,
-                    bridge: bridge.clone(),
-                    record: view.input("trunks", Lookup::Unknown),
-                    dialogue: Dialogue::default(),
-                },
+                None => {
+                    let is_on_bridge = |it: &&Trunk| patches::bridge_name(it.id) == *bridge;
+                    let known = self.known.get().get(&id).filter(is_on_bridge).cloned();
+                    LocalTrunk {
+                        vif,
+                        bridge: bridge.clone(),
+                        record: view.input("trunks", known.map_or(Lookup::Unknown, Lookup::Found)),
+                        dialogue: Dialogue::default(),
+                    }
+                }
             };
             self.by_parent.insert(id, local);
         }
@@ -108,10 +121,12 @@ impl Feature for Trunks {
             });
             let named = self.by_parent.values_mut().filter(|local| local.bridge == name);
             named.for_each(|local| local.dialogue.fetch.outdate());
+            self.forget(|_, trunk| patches::bridge_name(trunk.id) == name);
         }
     }
 
     fn refresh(&mut self) {
+        self.is_doubted = true;
         self.by_parent.values_mut().for_each(|local| local.dialogue.fetch.restart());
     }
 
@@ -126,6 +141,10 @@ impl Feature for Trunks {
             && let Some(local) = self.by_parent.get_mut(&call.parent)
         {
             local.dialogue.finish(&mut local.record, reply, view.now());
+            self.known.update(|known| match local.record.get() {
+                Lookup::Found(trunk) => _ = known.insert(call.parent, trunk.clone()),
+                _ => _ = known.remove(&call.parent),
+            });
         }
     }
 
@@ -133,9 +152,28 @@ impl Feature for Trunks {
         self.by_parent.values().filter_map(|local| local.dialogue.fetch.retry_at(now)).min()
     }
 
+    fn save(&self) -> Option<Saved> {
+        Saved::new(self.known.get())
+    }
+
+    fn restore(&mut self, _: &View, saved: &Saved) -> Result<(), Failure> {
+        saved.read().map(|known| self.known.set(known))
+    }
+
     fn preview(&self, findings: &mut Findings) {
         if !(self.by_parent.is_empty() && self.empty.is_empty()) {
             findings.unpredictable.push("trunks' patch ports".into());
+        }
+    }
+}
+
+impl Trunks {
+    /// Forgets known trunks that have no VIF.
+    fn forget(&mut self, is_stale: impl Fn(PortId, &Trunk) -> bool) {
+        let goes =
+            |id: &PortId, trunk: &Trunk| !self.by_parent.contains_key(id) && is_stale(*id, trunk);
+        if self.known.get().iter().any(|(id, trunk)| goes(id, trunk)) {
+            self.known.update(|known| known.retain(|id, trunk| !goes(id, trunk)));
         }
     }
 }

@@ -20,7 +20,7 @@ use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::extension::{Call, Extension, Failure, Feature, PacketOut, Plan, Reply, View};
-use crate::extension::{Datagram, Handling};
+use crate::extension::{Datagram, Handling, Saved};
 
 /// An extension as a feature whose plans are checked and whose panics are caught.
 #[derive(Debug)]
@@ -142,6 +142,15 @@ impl Feature for Contained {
 
     fn is_ready(&self) -> bool {
         !contain(&*self.extension, || !self.feature.is_ready())
+    }
+
+    fn save(&self) -> Option<Saved> {
+        contain(&*self.extension, || self.feature.save())
+    }
+
+    fn restore(&mut self, view: &View, saved: &Saved) -> Result<(), Failure> {
+        let restored = contain(&*self.extension, || Some(self.feature.restore(view, saved)));
+        restored.ok_or("it panicked")?
     }
 
     fn wants_packets(&self) -> bool {

@@ -59,12 +59,22 @@ impl Features {
         self.running.iter_mut().for_each(|(_, feature)| visit(&mut **feature));
     }
 
+    pub(super) fn named(&self) -> impl Iterator<Item = (&'static str, &dyn Feature)> {
+        self.running.iter().map(|(name, feature)| (*name, &**feature))
+    }
+
+    pub(super) fn named_mut(
+        &mut self,
+    ) -> impl Iterator<Item = (&'static str, &mut Box<dyn Feature>)> {
+        self.running.iter_mut().map(|(name, feature)| (*name, feature))
+    }
+
     pub(super) fn name(&self, index: usize) -> &'static str {
         self.running[index].0
     }
 
     pub(super) fn extensions(&self) -> impl Iterator<Item = (&'static str, &dyn Feature)> {
-        self.running[self.first_extension..].iter().map(|(name, feature)| (*name, &**feature))
+        self.named().skip(self.first_extension)
     }
 
     /// Shows them the switch's database. Returns their attachments.

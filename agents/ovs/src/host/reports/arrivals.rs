@@ -18,6 +18,9 @@ pub(super) type Announced = BTreeSet<(PortId, RowId<InterfaceRow>)>;
 
 impl Reports {
     pub(crate) fn announce_arrivals(&mut self, view: &View) {
+        if view.is_provisional() {
+            return;
+        }
         let is_expected = |id| {
             let presence = view.record(id).found().map(|record| presence_of(record, &view.host));
             presence == Some(Ok(Presence::Arriving))

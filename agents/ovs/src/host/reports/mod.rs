@@ -222,6 +222,7 @@ fn health(
         is_registered && path.bridge().is_none_or(&is_usable)
     };
     match view.state(id) {
+        _ if view.is_provisional() => Health::Pending,
         Some(PortState::Dead(dead)) if dead.is_failure() || *dead == Dead::AdminDown => {
             Health::Broken
         }

@@ -104,12 +104,14 @@ impl Switching {
         }
     }
 
-    /// The peers that need a tunnel port.
+    /// The peers that need a tunnel port. None loses its port on saved state's word.
     pub(super) fn wanted_tunnels(&self, view: &View) -> BTreeSet<Peer> {
         let mappings = view.vlans.manager.iter();
         let in_use: BTreeSet<_> = mappings.flat_map(|mapping| &mapping.tunnel_ports).collect();
         let tunnels = view.tunnels.all().iter();
-        let kept = tunnels.filter(|(_, port)| in_use.contains(&TunnelPort(port.get())));
+        let keeps_all = view.is_provisional();
+        let kept =
+            tunnels.filter(|(_, port)| keeps_all || in_use.contains(&TunnelPort(port.get())));
         let unreached = self.tunnel_segments.values().flat_map(|segment| &segment.unreached);
         kept.map(|(peer, _)| peer)
             .chain(unreached)

@@ -5,13 +5,13 @@ mod peers;
 use std::collections::BTreeSet;
 
 use agent_pipeline::firewall::Driver;
-use agent_rpc::cache::{Changes, Lookup, ResourceCache};
+use agent_rpc::cache::{Changes, Lookup, ResourceCache, Snapshot};
 use agent_rpc::notify::Notification;
 use agent_rpc::resources::{Network, Port, QosPolicy, SecurityGroup};
 use neutron_types::{NetworkId, PortId, QosPolicyId, SecurityGroupId};
 use vlan_manager::Segment;
 
-pub(super) use self::peers::{Peers, TunnelNetwork};
+pub(super) use self::peers::{Peers, SavedPeers, TunnelNetwork};
 use super::tracker::{Source, Tracker};
 use crate::config::Settings;
 
@@ -21,6 +21,7 @@ pub(super) struct World {
     pub(super) cache: ResourceCache,
     pub(super) peers: Peers,
     watched: BTreeSet<PortId>,
+    resources: Source,
     ports: Source,
     networks: Source,
     security_groups: Source,
@@ -44,6 +45,7 @@ impl World {
             cache,
             peers: Peers::new(settings.layout.overlay.clone(), tracker),
             watched: BTreeSet::new(),
+            resources: tracker.source("resources"),
             ports: tracker.source("ports"),
             networks: tracker.source("networks"),
             security_groups: tracker.source("security groups"),
@@ -81,7 +83,21 @@ impl World {
         changes.networks.iter().for_each(|id| self.networks.changed(id));
         changes.security_groups.iter().for_each(|id| self.security_groups.changed(id));
         changes.qos_policies.iter().for_each(|id| self.qos_policies.changed(id));
+        if !changes.is_empty() {
+            self.resources.changed(());
+        }
+        self.peers.forget_unless(|id| self.cache.network(id) != Lookup::Unknown);
         changes
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        self.resources.read_all();
+        self.cache.snapshot()
+    }
+
+    pub(super) fn restore(&mut self, snapshot: Snapshot) {
+        self.watched = snapshot.ports().collect();
+        self.cache.restore(snapshot);
     }
 
     pub(super) fn port(&self, id: PortId) -> Lookup<&Port> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use agent_pipeline::fdb::{Entry, Fdb};
 use agent_rpc::notify::{self, FdbChange, FdbNetwork};
 use neutron_types::{LocalVlan, MacAddr, NetworkId, NetworkType, SegmentationId, TunnelType};
+use serde::{Deserialize, Serialize};
 
 use crate::config::Overlay;
 use crate::database::Peer;
@@ -28,11 +29,23 @@ pub(crate) struct Peers {
     /// The types for which the server has confirmed our own endpoint, and listed the others.
     registered: Inputs<TunnelType, ()>,
     segments: BTreeMap<LocalVlan, Joined>,
-    /// What l2population has said of each segment.
-    fdbs: Inputs<LocalVlan, Fdb>,
+    /// What l2population has said of each segment. That outlasts the segment's last VIF, whose guest
+    /// may come back while the server is away.
+    fdbs: Inputs<TunnelNetwork, Fdb>,
     /// Entries read back from the switch, until their segment joins.
     recovered: BTreeMap<LocalVlan, Fdb>,
+    is_restored: bool,
 }
+
+/// The peers' part of the saved state.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedPeers {
+    endpoints: BTreeMap<TunnelType, Vec<SavedEntry>>,
+    segments: Vec<(TunnelNetwork, Vec<SavedEntry>)>,
+}
+
+/// An endpoint, and a port there. With no port, it stands for the endpoint's need of broadcasts.
+type SavedEntry = (IpAddr, Option<(MacAddr, IpAddr)>);
 
 /// The `tunnel_sync` of one tunnel type.
 #[derive(Debug, Default)]
@@ -43,7 +56,7 @@ struct Mesh {
 }
 
 /// How l2population's messages name a segment.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct TunnelNetwork {
     pub(crate) id: NetworkId,
     pub(crate) kind: TunnelType,
@@ -73,15 +86,49 @@ impl Peers {
             segments: BTreeMap::new(),
             fdbs: Inputs::new(tracker.source("forwarding entries")),
             recovered: BTreeMap::new(),
+            is_restored: false,
         }
     }
 
-    /// Starts from what the switch forwards by, which serves until the server says otherwise.
+    pub(crate) fn save(&self) -> SavedPeers {
+        let entries = |fdb: &Fdb| {
+            Vec::from_iter(fdb.entries().map(|(endpoint, entry)| match entry {
+                Entry::Port(mac, address) => (endpoint, Some((mac, address))),
+                _ => (endpoint, None),
+            }))
+        };
+        SavedPeers {
+            endpoints: self.endpoints.all().iter().map(|(&it, fdb)| (it, entries(fdb))).collect(),
+            segments: self.fdbs.all().iter().map(|(&it, fdb)| (it, entries(fdb))).collect(),
+        }
+    }
+
+    pub(crate) fn restore(&mut self, saved: SavedPeers) {
+        let presume = |fdb: &mut Fdb, entries: Vec<SavedEntry>| {
+            for (endpoint, port) in entries {
+                fdb.presume(endpoint, port.map_or(Entry::Flood, |(mac, ip)| Entry::Port(mac, ip)));
+            }
+        };
+        for (kind, entries) in saved.endpoints {
+            self.endpoints.edit(kind, |fdb| presume(fdb, entries));
+        }
+        for (network, entries) in saved.segments {
+            self.fdbs.set(network, Some(Fdb::default()));
+            self.fdbs.edit(network, |fdb| presume(fdb, entries));
+        }
+        self.is_restored = true;
+    }
+
+    /// Starts from what the switch forwards by, which serves until the server says otherwise. Saved
+    /// state is better, since the switch may have drifted.
     pub(crate) fn recover(
         &mut self,
         tunnels: impl Iterator<Item = Peer>,
         fdbs: BTreeMap<LocalVlan, Fdb>,
     ) {
+        if self.is_restored {
+            return;
+        }
         for (kind, endpoint) in tunnels {
             if !self.is_registered(kind) {
                 self.endpoints.edit(kind, |fdb| fdb.presume(endpoint, Entry::Flood));
@@ -107,16 +154,25 @@ impl Peers {
             let joined = |network| Joined { network, needs_dump, dump_deadline, was_silent: false };
             self.segments.remove(&vlan);
             self.segments.extend(network.map(|network| (vlan, joined(network))));
-            self.fdbs.set(vlan, network.map(|_| self.recovered.remove(&vlan).unwrap_or_default()));
+            if let Some(network) = network.filter(|&network| !self.fdbs.contains(network)) {
+                self.fdbs.set(network, Some(self.recovered.remove(&vlan).unwrap_or_default()));
+            }
         }
         before
     }
 
-    pub(crate) fn fdb(&self, vlan: LocalVlan) -> Option<&Fdb> {
-        match self.is_populated() {
-            true => self.fdbs.get(vlan),
-            false => self.endpoints.get(self.segments.get(&vlan)?.network.kind),
+    /// Forgets the entries of segments that have no VLAN, unless a port of theirs may come back.
+    pub(super) fn forget_unless(&mut self, is_known: impl Fn(NetworkId) -> bool) {
+        for network in self.networks_where(|network| !is_known(network.id)) {
+            if self.segments.values().all(|joined| joined.network != network) {
+                self.fdbs.set(network, None);
+            }
         }
+    }
+
+    pub(crate) fn fdb(&self, vlan: LocalVlan) -> Option<&Fdb> {
+        let network = self.segments.get(&vlan)?.network;
+        if self.is_populated() { self.fdbs.get(network) } else { self.endpoints.get(network.kind) }
     }
 
     /// The peers that a segment sends to.
@@ -143,13 +199,14 @@ impl Peers {
 
     /// Asks again for dumps that are overdue, or gives up on them.
     pub(crate) fn expire(&mut self, now: Instant) {
-        for (&vlan, joined) in &mut self.segments {
+        for joined in self.segments.values_mut() {
             if joined.dump_deadline.take_if(|deadline| *deadline <= now).is_none() {
                 continue;
             }
-            let is_empty = self.fdbs.get(vlan).is_none_or(|fdb| fdb.endpoints().is_empty());
+            let is_empty =
+                self.fdbs.get(joined.network).is_none_or(|fdb| fdb.endpoints().is_empty());
             if std::mem::take(&mut joined.was_silent) || is_empty {
-                self.fdbs.edit(vlan, |fdb| fdb.apply_dump([]));
+                self.fdbs.edit(joined.network, |fdb| fdb.apply_dump([]));
             } else {
                 (joined.needs_dump, joined.was_silent) = (true, true);
             }
@@ -171,12 +228,8 @@ impl Peers {
         self.overlay.as_ref().is_some_and(|overlay| overlay.l2_population)
     }
 
-    fn vlans(&self, is_wanted: impl Fn(TunnelNetwork) -> bool) -> Vec<LocalVlan> {
-        self.segments
-            .iter()
-            .filter(|(_, it)| is_wanted(it.network))
-            .map(|(&vlan, _)| vlan)
-            .collect()
+    fn networks_where(&self, is_wanted: impl Fn(TunnelNetwork) -> bool) -> Vec<TunnelNetwork> {
+        self.fdbs.all().keys().copied().filter(|&network| is_wanted(network)).collect()
     }
 }
 
@@ -219,8 +272,8 @@ impl Peers {
     pub(super) fn remove_host(&mut self, (kind, endpoint): Peer) {
         self.endpoints.edit(kind, |fdb| fdb.remove(endpoint, Entry::Flood));
         self.meshes.entry(kind).and_modify(|mesh| mesh.hosts.retain(|_, at| *at != Some(endpoint)));
-        for vlan in self.vlans(|network| network.kind == kind) {
-            self.fdbs.edit(vlan, |fdb| _ = fdb.remove_endpoint(endpoint));
+        for network in self.networks_where(|network| network.kind == kind) {
+            self.fdbs.edit(network, |fdb| _ = fdb.remove_endpoint(endpoint));
         }
     }
 }
@@ -229,11 +282,13 @@ impl Peers {
 impl Peers {
     pub(super) fn add_entries(&mut self, message: &notify::Fdb) {
         for network in &message.networks {
-            let Some((vlan, joined)) = self.addressee(network) else { continue };
-            if message.direct {
+            let Some(addressee) = addressee(network) else { continue };
+            for joined in
+                self.segments.values_mut().filter(|it| message.direct && it.network == addressee)
+            {
                 (joined.dump_deadline, joined.was_silent) = (None, false);
             }
-            self.fdbs.edit(vlan, |fdb| match message.direct {
+            self.fdbs.edit(addressee, |fdb| match message.direct {
                 true => fdb.apply_dump(entries(network)),
                 false => entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry)),
             });
@@ -242,16 +297,16 @@ impl Peers {
 
     pub(super) fn remove_entries(&mut self, message: &notify::Fdb) {
         for network in &message.networks {
-            let Some((vlan, _)) = self.addressee(network) else { continue };
-            self.fdbs.edit(vlan, |fdb| {
+            let Some(addressee) = addressee(network) else { continue };
+            self.fdbs.edit(addressee, |fdb| {
                 entries(network).for_each(|(endpoint, entry)| fdb.remove(endpoint, entry))
             });
         }
     }
 
     pub(super) fn change_addresses(&mut self, change: &FdbChange) {
-        for vlan in self.vlans(|network| network.id == change.network) {
-            self.fdbs.edit(vlan, |fdb| {
+        for network in self.networks_where(|network| network.id == change.network) {
+            self.fdbs.edit(network, |fdb| {
                 for old in &change.before {
                     fdb.remove_address(change.endpoint, old.mac, old.ip);
                 }
@@ -275,25 +330,18 @@ impl Peers {
     pub(crate) fn start_dump(&mut self, vlan: LocalVlan) {
         if let Some(joined) = self.segments.get_mut(&vlan) {
             (joined.needs_dump, joined.dump_deadline) = (false, None);
-            self.fdbs.edit(vlan, Fdb::begin_refresh);
+            self.fdbs.edit(joined.network, Fdb::begin_refresh);
         }
     }
 
     /// The server has answered the request for a dump. The dump itself may come before or after.
     pub(crate) fn dump_requested(&mut self, vlan: LocalVlan, succeeded: bool, now: Instant) {
-        let is_awaited = self.fdbs.get(vlan).is_some_and(Fdb::is_refreshing);
-        if let Some(joined) = self.segments.get_mut(&vlan).filter(|_| is_awaited) {
+        let is_awaited =
+            |it: &&mut Joined| self.fdbs.get(it.network).is_some_and(Fdb::is_refreshing);
+        if let Some(joined) = self.segments.get_mut(&vlan).filter(is_awaited) {
             joined.needs_dump |= !succeeded;
             joined.dump_deadline = (!joined.needs_dump).then(|| now + DUMP_TIMEOUT);
         }
-    }
-
-    /// The segment that a message is about, if this host carries it.
-    fn addressee(&mut self, about: &FdbNetwork) -> Option<(LocalVlan, &mut Joined)> {
-        let NetworkType::Tunnel(kind) = about.network_type else { return None };
-        let network = TunnelNetwork { id: about.id, kind, key: about.segmentation_id? };
-        let found = self.segments.iter_mut().find(|(_, joined)| joined.network == network);
-        found.map(|(&vlan, joined)| (vlan, joined))
     }
 }
 
@@ -314,9 +362,9 @@ impl Peers {
         host: Option<&str>,
     ) -> Option<bool> {
         let is_populated = self.is_populated();
-        let (&vlan, joined) = self.segments.iter_mut().find(|(_, it)| it.network.id == network)?;
+        let joined = self.segments.values_mut().find(|it| it.network.id == network)?;
         let kind = joined.network.kind;
-        let (mesh, fdb) = (self.meshes.get_mut(&kind)?, self.fdbs.get(vlan)?);
+        let (mesh, fdb) = (self.meshes.get_mut(&kind)?, self.fdbs.get(joined.network)?);
         if !is_populated {
             return Some(mesh.has_missed(host?, self.endpoints.get(kind)?));
         }
@@ -343,6 +391,12 @@ impl Mesh {
         self.sync.outdate();
         endpoints.endpoints().len() <= self.hosts.values().flatten().count()
     }
+}
+
+/// The segment that a message is about.
+fn addressee(about: &FdbNetwork) -> Option<TunnelNetwork> {
+    let NetworkType::Tunnel(kind) = about.network_type else { return None };
+    Some(TunnelNetwork { id: about.id, kind, key: about.segmentation_id? })
 }
 
 fn entries(network: &FdbNetwork) -> impl Iterator<Item = (IpAddr, Entry)> {
