@@ -48,6 +48,8 @@ pub(super) struct Switch {
     pub(super) seal: Option<String>,
     /// The seal that a kill during the last change of flows would have left.
     pub(super) seal_at_last_write: Option<String>,
+    /// Those that could not be withdrawn, so that the agent deleted their files instead.
+    pub(super) stuck_seals: BTreeSet<String>,
     events: VecDeque<DataplaneEvent>,
 
     pub(super) is_reachable: PerBridge<bool>,
@@ -79,6 +81,7 @@ impl Switch {
             datapath: DatapathState::default(),
             seal: None,
             seal_at_last_write: None,
+            stuck_seals: BTreeSet::new(),
             events: VecDeque::new(),
             is_reachable: layout.bridges.map(|_| true),
             fails_after: None,
@@ -413,6 +416,7 @@ impl LiveDataplane for SimulatedSwitch {
     async fn set_seal(&mut self, seal: Option<&Seal>, _: bool) -> Result<(), Error> {
         let switch = &mut *self.switch.borrow_mut();
         if switch.is_failing() {
+            switch.stuck_seals.extend(switch.seal.clone());
             return Err(ovsdb::Error::Disconnected.into());
         }
         switch.seal = seal.map(Seal::to_string);
