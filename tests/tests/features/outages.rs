@@ -21,8 +21,8 @@ fn an_empty_switch_gets_every_features_flows_back() {
         .set("dns_forwarder", "client_dns_server_ports", "169.254.0.53:53");
     let proxy = host.start_proxied(&options);
 
-    let native = cloud.network_with("vxlan", CIDR, json!({}), json!({"enable_dhcp": true}));
-    let (tagged, group) = (cloud.network("vlan", "10.1.0.0/24"), group_allowing(&cloud, OPEN));
+    let native = cloud.network_with("gre", CIDR, json!({}), json!({"enable_dhcp": true}));
+    let (tagged, group) = (cloud.network("vxlan", "10.1.0.0/24"), group_allowing(&cloud, OPEN));
     let addresses = json!({"addresses": ["192.0.2.0/24"]});
     let addresses = cloud.create("address_group", addresses);
     let rule = json!({"security_group_id": group, "direction": "ingress", "remote_address_group_id": id(&addresses)});

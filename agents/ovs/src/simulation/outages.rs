@@ -142,11 +142,11 @@ fn each_kind_of_news_unseals_the_file_and_is_then_saved() {
         (1, ToggleSubport(0)),
         (1, AddHost(3)),
         (2, AddHost(3)),
-        (4, Bind(0, Some(2))),
+        (4, Bind(5, Some(2))),
     ];
     for (mode, step) in news {
         let outcome = |sabotage, wait, death| {
-            let mut sim = live_through((mode, busy_host()));
+            let mut sim = live_through((mode, [busy_host(), vec![Boot(1)]].concat()));
             SABOTAGED.set(sabotage);
             apply(&mut sim, step.clone());
             sim.settle_for(Duration::from_millis(wait));
