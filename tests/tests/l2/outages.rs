@@ -5,11 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime};
 
 use neutron_lab::{
-    Agent, Cloud, Direction, Host, Ini, Proxy, Signal, Switch, Vm, eventually, id, poll, throughout,
+    Agent, Cloud, Direction, Host, Ini, Proxy, Signal, Switch, Vm, eventually, id, throughout,
 };
 use serde_json::json;
 
-use crate::scene::Scene;
+use crate::scene::{Scene, provoke_upstream_sweep};
 use crate::{AGENT, CIDR, STALE_FLOW, firewall, has_stale_flow};
 
 const IN_USE: &str = "working from saved state";
@@ -212,13 +212,12 @@ fn a_revocation_outlasts_a_spell_under(other: Agent) {
     site.host.stop(AGENT, Signal::SIGTERM);
     site.cloud.delete("security_group_rule", &site.rule);
     site.host.start_agent(other, &site.options);
+    if other == Agent::UpstreamOvs {
+        provoke_upstream_sweep(&site.host);
+    }
     eventually("the other agent to revoke the rule", || {
-        // Upstream's deletes our flows only on a pass that has work.
-        site.host.stranger().plug_isolated();
-        let is_ours = |flow: &String| flow.contains(&format!("tp_dst={REVOKED}"));
-        poll(Duration::from_secs(3), || !site.host.flows("br-int", "").iter().any(is_ours))
+        site.is_open(KEPT) && !site.is_open(REVOKED)
     });
-    site.wait_open(KEPT);
     site.host.stop(AGENT, Signal::SIGKILL);
     site.assert_revocation_stays();
 }
