@@ -10,7 +10,7 @@ use serde_json::Value;
 
 const EVERY_FEATURE: &str = "
 [DEFAULT]
-host = host1
+host = host129
 [ovs]
 local_ip = 192.0.2.1
 resource_provider_default_hypervisor = host1

@@ -133,6 +133,10 @@ impl ResourceCache {
 
     /// Has whatever differs pulled again.
     pub fn apply_comparison(&mut self, comparison: &Comparison, summary: &Summary) {
+        if comparison.is_revalidation && std::mem::take(&mut self.has_restored_revisions) {
+            let revision = |id: PortId| summary.revisions.get(&id.as_u128());
+            self.ports.forget_revisions(|port| revision(port.id) != Some(&port.revision));
+        }
         let subjects = comparison.filters.iter().flat_map(subjects);
         let outdated = subjects.filter(|&subject| match self.revision_of(subject) {
             (_, Lookup::Unknown) => false,

@@ -120,6 +120,8 @@ pub struct ResourceCache {
     /// The ports that were found but not complete when changes were last taken.
     incomplete: BTreeSet<PortId>,
     review_due: bool,
+    /// Whether the ports' revisions are a snapshot's, which the server has yet to confirm.
+    has_restored_revisions: bool,
     compared: ComparisonState,
 }
 
@@ -142,6 +144,7 @@ impl ResourceCache {
             subnets: Table::new(200),
             incomplete: BTreeSet::new(),
             review_due: false,
+            has_restored_revisions: false,
             compared: ComparisonState::default(),
         }
     }
@@ -199,6 +202,13 @@ impl ResourceCache {
     /// give the old data until the answers come. Requests under way no longer count.
     pub fn invalidate(&mut self) {
         self.invalidate_all_but_ports();
+        self.invalidate_ports();
+    }
+
+    fn invalidate_ports(&mut self) {
+        if take(&mut self.has_restored_revisions) {
+            self.ports.forget_revisions(|_| true);
+        }
         self.ports.tracker.invalidate(self.clock.now());
     }
 

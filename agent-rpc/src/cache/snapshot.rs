@@ -6,13 +6,15 @@ use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGrou
 use serde::{Deserialize, Serialize};
 
 use super::ResourceCache;
+use super::table::{Revised, Table};
 use crate::resources::{
     AddressGroup, Member, Membership, Network, Port, QosPolicy, SecurityGroup, Subnet,
 };
 
 /// All that the server has told a cache. An object that is `None` is one that it does not have.
 ///
-/// Equal caches give the same bytes, and later releases go on reading them.
+/// Equal caches give the same bytes, and later releases go on reading them. Only ports keep their
+/// revisions, and only to be compared: a server whose database was put back has lower ones.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     ports: BTreeMap<PortId, Option<Port>>,
@@ -30,7 +32,6 @@ pub struct Snapshot {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct SavedMember {
-    revision: u64,
     groups: Box<[SecurityGroupId]>,
     member: Member,
 }
@@ -46,17 +47,15 @@ impl ResourceCache {
     /// A copy of what it holds.
     pub fn snapshot(&self) -> Snapshot {
         let remotes = &self.members.tracker;
-        let member = |Membership { id, revision, groups, member }| {
-            (id, SavedMember { revision, groups, member })
-        };
+        let member = |Membership { id, groups, member, .. }| (id, SavedMember { groups, member });
         Snapshot {
             ports: self.ports.snapshot(),
             ports_are_settled: self.ports.tracker.is_settled(),
-            networks: self.networks.snapshot(),
-            security_groups: self.groups.snapshot(),
-            address_groups: self.address_groups.snapshot(),
-            qos_policies: self.qos_policies.snapshot(),
-            subnets: self.subnets.snapshot(),
+            networks: without_revisions(&self.networks),
+            security_groups: without_revisions(&self.groups),
+            address_groups: without_revisions(&self.address_groups),
+            qos_policies: without_revisions(&self.qos_policies),
+            subnets: without_revisions(&self.subnets),
             remote_groups: remotes.keys().filter(|&group| remotes.knows(group)).collect(),
             members: self.members.all().map(member).collect(),
         }
@@ -91,12 +90,19 @@ impl ResourceCache {
         for group in snapshot.remote_groups {
             self.members.tracker.restored(group);
         }
-        for (id, SavedMember { revision, groups, member }) in snapshot.members {
-            self.members.observe(&Membership { id, revision, groups, member }, self.clock.now());
+        for (id, SavedMember { groups, member }) in snapshot.members {
+            self.members.observe(&Membership { id, revision: 0, groups, member }, self.clock.now());
         }
+        self.has_restored_revisions = true;
         if !snapshot.ports_are_settled {
-            self.ports.tracker.invalidate(self.clock.now());
+            self.invalidate_ports();
         }
         self.review_due = true;
     }
+}
+
+fn without_revisions<V: Revised + Clone>(table: &Table<V>) -> BTreeMap<V::Id, Option<V>> {
+    let mut objects = table.snapshot();
+    objects.values_mut().flatten().for_each(|object| object.set_revision(0));
+    objects
 }

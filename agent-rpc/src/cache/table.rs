@@ -100,6 +100,12 @@ impl<V: Revised> Table<V> {
         self.slots.iter().map(|(&id, slot)| (id, slot.value.clone())).collect()
     }
 
+    /// Lets any answer replace these objects.
+    pub(super) fn forget_revisions(&mut self, is_doubted: impl Fn(&V) -> bool) {
+        let values = self.slots.values_mut().filter_map(|slot| slot.value.as_mut());
+        values.filter(|value| is_doubted(value)).for_each(|value| value.set_revision(0));
+    }
+
     /// Takes an object from a snapshot in the place of its first pull.
     pub(super) fn restore(&mut self, id: V::Id, value: Option<V>) -> Option<Replaced<V>> {
         self.tracker.restored(id);

@@ -62,9 +62,6 @@ fn an_empty_switch_gets_every_features_flows_back() {
     eventually("the tunnel to work", || near.reaches(&far));
     proxy.cut();
     let before = settled(|| (host.all_flows(), meters(host)));
-    if let Some(path) = std::env::var_os("KEEP_SAMPLE") {
-        std::fs::write(path, host.wait_saved()).unwrap();
-    }
     host.stop(AGENT, Signal::SIGTERM);
     host.restart_vswitchd(Signal::SIGKILL);
     host.start_again(AGENT);

@@ -27,7 +27,8 @@ fn an_agent_that_restarts_in_an_outage_can_do_all_that_it_could(driver: &str) {
     let (traffic, watch) = (scene.traffic(), host.watch_flows());
     host.restart(AGENT, Signal::SIGKILL);
     eventually("the tools to answer", || {
-        host.subcommand(Agent::Ovs, "ports").1.matches(" up ").count() == 4
+        let (_, listing) = host.subcommand(Agent::Ovs, "ports");
+        listing.split_whitespace().filter(|&word| word == "up").count() == 4
     });
     let (is_ready, status) = host.subcommand(Agent::Ovs, "status");
     assert!(!is_ready && status.contains(IN_USE) && status.contains(" s old"), "{status}");

@@ -80,6 +80,7 @@ fn a_restored_cache_pulls_only_the_ports_that_changed_and_ends_as_a_new_one() {
     let mut server = cloud();
     join(&mut server, 1);
     (2..=3).for_each(|n| server.change_port(n, |port| port.bindings = vec![Binding::new(HOST)]));
+    server.change_port(2, |_| {});
     let mut old = settled(&server);
     server.deliver(&mut old);
     let saved = serde_json::to_string(&old.snapshot()).unwrap();
@@ -89,7 +90,9 @@ fn a_restored_cache_pulls_only_the_ports_that_changed_and_ends_as_a_new_one() {
     assert!(cache.is_complete(port(0)) && cache.is_settled());
     assert_eq!(cache.snapshot(), old.snapshot());
 
-    server.change_port(2, |port| port.admin_state_up = false);
+    // The server's database has been put back, so one port and the group are older than before.
+    server.change_port(2, |port| (port.admin_state_up, port.revision) = (false, 1));
+    server.change_group(0, |group| (group.stateful, group.revision) = (false, 1));
     server.delete_port(3);
     server.delete_port(1);
     join(&mut server, 4);

@@ -47,6 +47,8 @@ pub(crate) trait Mirrored:
 pub(crate) struct Version<T: Mirrored> {
     pub(crate) id: T::Id,
     pub(crate) network: NetworkId,
+    /// It is not saved, so that any answer replaces what was restored.
+    #[serde(skip)]
     pub(crate) revision: u64,
     pub(crate) value: T,
 }
