@@ -1,6 +1,5 @@
 //! `explain`, against real packets, over random clouds with two hosts and upstream's routers.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use fastrand::Rng;
@@ -8,14 +7,25 @@ use neutron_lab::{Agent, Cloud, Host, Network, PATIENCE, Vm, eventually, id, pol
 use serde_json::{Value, json};
 
 use crate::site::{
-    CLOSED, OPEN, allow, attach, external_network, floating_ip, guest, router, schedule,
+    self, CLOSED, OPEN, allow, attach, external_network, floating_ip, guest, router, schedule,
     start_l3_agent, udp,
 };
 use crate::{Tool, firewall, mentions};
 
 const NETWORKS: usize = 4;
 const GUESTS: usize = 6;
-const PACKETS: usize = 24;
+const RANDOM_PACKETS: usize = 14;
+/// These guests, one behind each router, have a floating IP and let anyone in at the open port.
+const SERVERS: [usize; 2] = [0, 2];
+
+#[derive(Debug, Clone, Copy)]
+struct Packet {
+    from: usize,
+    to: usize,
+    port: u16,
+    /// Whether it goes to the receiver's floating IP, if that has one.
+    is_floated: bool,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -65,16 +75,21 @@ impl Scene {
             allow(cloud, group, OPEN, json!({"remote_ip_prefix": prefix}));
             allow(cloud, group, CLOSED, json!({"remote_group_id": groups[rng.usize(..3)]}));
         }
+        let public = site::group(cloud);
         let homes = (0..GUESTS).map(|n| if n < NETWORKS { n } else { rng.usize(..NETWORKS) });
         let homes: Vec<_> = homes.collect();
-        let guests = homes
-            .iter()
-            .enumerate()
-            .map(|(n, &home)| guest(&hosts[n % 2], &networks[home], &groups[rng.usize(..3)]));
+        let guests = homes.iter().enumerate().map(|(n, &home)| {
+            guest(
+                &hosts[n % 2],
+                &networks[home],
+                if SERVERS.contains(&n) { &public } else { &groups[rng.usize(..3)] },
+            )
+        });
         let guests: Vec<_> = guests.collect();
         cloud.boot(&guests);
-        let floating = guests.iter().zip(&homes).map(|(vm, &home)| {
-            (owners[home].is_some() && rng.bool()).then(|| floating_ip(cloud, &external, vm))
+        let floating = guests.iter().enumerate().map(|(n, vm)| {
+            let has_one = SERVERS.contains(&n) || owners[homes[n]].is_some() && rng.bool();
+            has_one.then(|| floating_ip(cloud, &external, vm))
         });
         let floating = floating.collect();
 
@@ -97,14 +112,16 @@ impl Scene {
         Self { guests, floating }
     }
 
-    /// Asks about one random packet until `explain` and the packet agree. Returns the answer.
-    fn check(&self, tool: &Tool, rng: &mut Rng) -> Value {
-        let from = rng.usize(..GUESTS);
-        let to = (from + rng.usize(1..GUESTS)) % GUESTS;
-        let (sender, target, port) =
-            (&self.guests[from], &self.guests[to], [OPEN, CLOSED][rng.usize(..2)]);
+    /// Asks about a packet until `explain` and the real one agree. Returns the answer.
+    fn check(
+        &self,
+        tool: &Tool,
+        Packet { from, to, port, is_floated }: Packet,
+        rng: &mut Rng,
+    ) -> Value {
+        let (sender, target) = (&self.guests[from], &self.guests[to]);
         let probe = sender.probe(target).port(port);
-        let (probe, name) = match self.floating[to].filter(|_| rng.bool()) {
+        let (probe, name) = match self.floating[to].filter(|_| is_floated) {
             Some(floating) => (probe.translated(floating), floating.to_string()),
             None => (probe, [target.id(), target.mac(), target.tap()][rng.usize(..3)].to_owned()),
         };
@@ -143,21 +160,22 @@ fn agrees_with_packets(kind: Kind, driver: &str, seed: u64) {
                  select id from networks where project_id = '{}')) order by id",
         cloud.project_id()
     );
-    let (before, mut seen) = (cloud.sql(&state), BTreeSet::new());
-    for _ in 0..PACKETS {
-        let answer = scene.check(&tools[rng.usize(..2)], &mut rng);
-        let outcome = answer["stage"].as_str().or(answer["verdict"].as_str()).unwrap().to_owned();
-        seen.extend(
-            ["routes it", "floating IP"]
-                .map(|way| (outcome.clone(), mentions(&answer["path"], way).then_some(way))),
-        );
+    let before = cloud.sql(&state);
+    // Whatever the seed, these are routed, turned round, and sent from one router to the other.
+    for (from, to, is_floated) in [(1, 0, false), (1, 0, true), (1, 2, true), (2, 0, true)] {
+        let packet = Packet { from, to, port: OPEN, is_floated };
+        let (sender, target) = (&scene.guests[from], &scene.guests[to]);
+        let address = scene.floating[to].filter(|_| is_floated).unwrap_or(target.ip());
+        eventually(&format!("{packet:?}"), || sender.probe(target).translated(address).udp());
+        assert_eq!(scene.check(&tools[to / 2], packet, &mut rng)["verdict"], "allow");
+    }
+    for _ in 0..RANDOM_PACKETS {
+        let (from, port) = (rng.usize(..GUESTS), [OPEN, CLOSED][rng.usize(..2)]);
+        let to = (from + rng.usize(1..GUESTS)) % GUESTS;
+        let packet = Packet { from, to, port, is_floated: rng.bool() };
+        scene.check(&tools[rng.usize(..2)], packet, &mut rng);
     }
     assert_eq!(cloud.sql(&state), before, "asking changed a port");
-    for (outcome, way) in
-        [("allow", "routes it"), ("allow", "floating IP"), ("ingress", "routes it")]
-    {
-        assert!(seen.contains(&(outcome.into(), Some(way))), "{seen:?}");
-    }
 }
 
 #[test]
