@@ -30,7 +30,7 @@ pub(super) fn compose(account: Account, traced: &[Traced], mut differences: Vec<
         let details: Vec<_> = by.chain(step.details.iter().cloned()).collect();
         lines.push(step.text.clone());
         lines.extend(details.iter().map(|detail| format!("  {detail}")));
-        path.push([&[step.text.clone()], &details[..]].concat().join("; "));
+        path.push([vec![step.text.clone()], details].concat().join("; "));
     }
     lines.extend(others.iter().map(|traced| traced.summary.clone()));
     lines.extend(account.unseen.iter().map(|what| format!("not seen from here: {what}")));
