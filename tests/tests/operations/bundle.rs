@@ -94,7 +94,8 @@ fn a_bundle_holds_the_hosts_state_and_no_secret() {
         assert_holds(&files, &shared);
         assert_eq!(files["missing.txt"], "");
         if agent == Agent::Ovs {
-            assert_holds(&files, &[("ports.txt", vm.id()), ("flows.txt", vm.id())]);
+            let own = [("ports.txt", vm.id()), ("flows.txt", vm.id()), ("drops.json", "drops")];
+            assert_holds(&files, &own);
         }
     }
 }

@@ -9,6 +9,7 @@ mod explain;
 mod habits;
 mod health;
 mod listings;
+mod monitoring;
 mod routed;
 mod site;
 mod tickets;
