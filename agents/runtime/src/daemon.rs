@@ -143,6 +143,7 @@ async fn supervise(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let mut main = Box::pin(main);
+    tokio::spawn(crate::heap::keep_trim());
     loop {
         let name = tokio::select! {
             outcome = &mut main => return outcome,

@@ -8,6 +8,7 @@ mod common;
 mod config;
 mod daemon;
 mod display;
+mod heap;
 mod logging;
 mod ovsdb;
 mod periodic;

@@ -79,6 +79,34 @@ pub(super) fn removal(rig: &Rig, sheet: &mut Sheet<'_>) {
     sheet.record(Figure::time("The members' flows gone", gone - start));
 }
 
+/// A port that names a very large group comes and goes.
+pub(super) fn release(rig: &Rig, sheet: &mut Sheet<'_>) {
+    const MEMBERS: usize = 50_000;
+    let host = Compute::boot(rig, &Ini::new());
+    host.populate(&host.tenants_ports(20));
+    let at_rest = || {
+        host.settle();
+        // The agent trims its heap every two seconds.
+        std::thread::sleep(Duration::from_secs(5));
+        memory(&host, AGENT)
+    };
+    let (before, flows) = (at_rest(), host.flow_count());
+    sheet.record(Figure::new("Memory before", Unit::Mebibytes, before));
+
+    let (group, remote) = (fresh(), remote_group(rig, MEMBERS));
+    rig.server.world().rules.insert(group, Rule::usual(remote));
+    let port = host.new_port(fresh()).in_group(group);
+    let guest = host.wired_guest(&port);
+    sheet.record(Figure::new("Memory with the group", Unit::Mebibytes, at_rest()));
+
+    guest.unplug();
+    rig.server.world().remove(&port);
+    rig.server.publish(Message::deleted(Type::Port, &port.id()));
+    when("the members' flows to go", Duration::from_millis(100), || host.flow_count() < 2 * flows);
+    let after = Figure::new("Memory after it", Unit::Mebibytes, at_rest());
+    sheet.record(after.target(Target::AtMost(1.2 * before)));
+}
+
 /// The port is alone in its group, and is plugged just before an ordinary one.
 pub(super) fn pairs(rig: &Rig, sheet: &mut Sheet<'_>) {
     const PAIRS: u32 = 10_000;

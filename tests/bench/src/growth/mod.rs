@@ -43,6 +43,8 @@ enum Case {
     Members,
     /// Removing a port whose group names one of 2,000 members.
     Removal,
+    /// Memory after a group of 50,000 members has come and gone.
+    Release,
     /// A port with 10,000 allowed address pairs.
     Pairs,
     /// 1,000 ports reported to a slow server that loses a call.
@@ -82,6 +84,7 @@ pub(crate) fn run(args: &Args, report: &mut Report) {
             Case::Flood => ("100,000 pushes for other hosts", &flood::run),
             Case::Members => ("1,000 rules, 400 ports, 10,000 members", &groups::members),
             Case::Removal => ("Removing a port that names 2,000 members", &groups::removal),
+            Case::Release => ("A group of 50,000 comes and goes", &groups::release),
             Case::Pairs => ("A port with 10,000 pairs", &groups::pairs),
             Case::Reports => ("1,000 ports and a slow server", &ports::reports),
             Case::Resync => ("10,000 DHCP ports and a slow server", &dhcp::resync),

@@ -1,0 +1,35 @@
+//! Gives freed memory back to the kernel.
+//!
+//! glibc returns only the top of its heap by itself. So one small allocation above a large group
+//! that has gone would keep all of that group's memory resident.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// Less work than this cannot have freed much.
+const NOTABLE_WORK: Duration = Duration::from_millis(20);
+
+/// Trims the heap whenever the daemon has been at work.
+pub(crate) async fn keep_trim() -> Infallible {
+    let (metrics, mut trimmed_at) = (Handle::current().metrics(), Duration::ZERO);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let busy = metrics.worker_total_busy_duration(0);
+        if busy - trimmed_at > NOTABLE_WORK {
+            trimmed_at = busy;
+            trim();
+        }
+    }
+}
+
+#[expect(unsafe_code, reason = "neither nix nor rustix wraps malloc_trim")]
+fn trim() {
+    // SAFETY: it takes no pointer, locks each arena itself, and touches only free chunks.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::malloc_trim(0)
+    };
+}
