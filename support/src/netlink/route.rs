@@ -55,6 +55,8 @@ pub struct Link {
     pub mac: Option<MacAddr>,
     /// Whether the device is one end of a veth pair.
     pub is_veth: bool,
+    /// Whether it is a dummy device, which only holds addresses.
+    pub is_dummy: bool,
     /// The index of the bridge or bond that the device is a port of.
     pub master: Option<u32>,
     /// The index of the device that it is stacked on, as a VLAN device is. A veth has its peer here.
@@ -354,6 +356,7 @@ fn read_link(message: Message) -> Option<Link> {
             LinkAttribute::PhysPortName(name) => link.port_name = Some(name),
             LinkAttribute::LinkInfo(info) => {
                 link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
+                link.is_dummy = info.contains(&LinkInfo::Kind(InfoKind::Dummy));
             }
             _ => {}
         }

@@ -118,7 +118,8 @@ impl<'a> Survey<'a> {
             let onward = carrier.working.join(" and ");
             let by = if onward.is_empty() { onward } else { format!(", by {onward}") };
             carrier.working = vec![format!("{local_ip} on {}{by}", device.name)];
-            carrier.narrow(Some((device.mtu, device.name.clone())));
+            // On a routed fabric no packet passes through the device that has the address.
+            carrier.narrow((!device.is_dummy).then(|| (device.mtu, device.name.clone())));
         }
         carrier
     }
@@ -140,12 +141,19 @@ impl<'a> Survey<'a> {
                 let peer = interface.options.get("peer");
                 let far = peer.and_then(|it| self.bridge_of(self.replica.interface_named(it)?));
                 uplinks.extend(far.map(|far| self.uplinks(far, seen)).unwrap_or_default());
-            } else if !(is_ours || is_vif || is_internal(interface)) {
+            } else if !(is_ours || is_vif || is_internal(interface) || self.is_capture(interface)) {
                 uplinks.push(interface);
             }
         }
         uplinks.sort_by_key(|interface| &interface.name);
         uplinks
+    }
+
+    /// Whether it is named as the mirror port that `ovs-tcpdump` adds while it runs.
+    fn is_capture(&self, interface: &InterfaceRow) -> bool {
+        let mirrored = interface.name.strip_prefix("mi");
+        interface.name.starts_with("ovsmi")
+            || mirrored.is_some_and(|name| self.replica.port_named(name).is_some())
     }
 
     fn interfaces(
