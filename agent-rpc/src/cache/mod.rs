@@ -384,6 +384,20 @@ impl ResourceCache {
             && self.subnets.tracker.is_settled()
     }
 
+    /// Whether it is [settled](Self::is_settled) but for pulls that have failed before, none of which
+    /// is for a port that it holds.
+    pub fn awaits_only_retries(&self) -> bool {
+        !self.compared.is_revalidating
+            && self.ports().all(|port| !self.ports.tracker.is_outstanding(port.id))
+            && self.ports.tracker.awaits_only_retries()
+            && self.networks.tracker.awaits_only_retries()
+            && self.groups.tracker.awaits_only_retries()
+            && self.members.tracker.awaits_only_retries()
+            && self.address_groups.tracker.awaits_only_retries()
+            && self.qos_policies.tracker.awaits_only_retries()
+            && self.subnets.tracker.awaits_only_retries()
+    }
+
     /// A port that is watched or concerns this host.
     pub fn port(&self, id: PortId) -> Lookup<&Port> {
         self.ports.lookup(id)

@@ -100,6 +100,12 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
         self.under_way.is_empty() && self.lanes.iter().all(BTreeSet::is_empty)
     }
 
+    /// Whether every key that is due or under way has failed before.
+    pub(super) fn awaits_only_retries(&self) -> bool {
+        self.under_way.iter().all(|&(_, lane)| lane == Lane::Retry)
+            && [Lane::First, Lane::Refresh].iter().all(|&it| self.lanes[it as usize].is_empty())
+    }
+
     pub(super) fn keys(&self) -> impl Iterator<Item = K> {
         self.entries.keys().copied()
     }

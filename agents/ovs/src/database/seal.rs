@@ -59,6 +59,11 @@ pub(crate) fn withdraw() -> Transaction {
     transaction
 }
 
+/// Whether the row is one that no seal has been placed in since its probe was last set.
+pub(crate) fn is_broken(replica: &Replica, layout: &Layout) -> bool {
+    row(replica, layout).is_some_and(|row| !is_marked(row.inactivity_probe))
+}
+
 fn row<'a>(replica: &'a Replica, layout: &Layout) -> Option<&'a ControllerRow> {
     replica.controllers_of(bridge_row(replica, layout, BridgeId::INTEGRATION)?).next()
 }

@@ -63,9 +63,10 @@ impl Host {
         let is_restored = |name| self.restoration.as_ref().is_some_and(|it| it.covers(name));
         !self.is_held()
             && self.features.named().all(|(name, feature)| feature.is_ready() || is_restored(name))
-            && tagged.all(|(&id, _)| match self.view.record(id) {
-                Lookup::Unknown => self.is_provisional(),
-                _ => self.view.world.is_complete(id) || self.pull_failures.is_overdue,
+            && tagged.all(|(&id, _)| {
+                self.is_provisional()
+                    || self.view.world.is_complete(id)
+                    || self.pull_failures.is_overdue && self.view.record(id) != Lookup::Unknown
             })
     }
 

@@ -145,7 +145,13 @@ impl Host {
 
     pub(crate) fn answer(&mut self, answer: Answer, now: Instant) {
         self.view.tracker.set_time(now);
-        self.restoration.iter_mut().for_each(|it| it.note(&answer, now));
+        // The failures of an outage say nothing of any one pull.
+        if self.restoration.as_mut().is_some_and(|it| it.note(&answer, now)) {
+            self.pull_failures = PullFailures::default();
+        }
+        if matches!(&answer, Answer::Compare(comparison, Ok(_)) if !comparison.is_empty()) {
+            self.pull_failures.note(true, now);
+        }
         let world = &mut self.view.world;
         match answer {
             Answer::Pull(request, result) => {

@@ -32,6 +32,7 @@ pub(super) struct Restoration {
     has_revalidated: bool,
     /// Whether the server has said anything. Until it has, no state can be newer than the file's.
     has_news: bool,
+    has_pulled: bool,
     /// The features' calls that are under way, once they have had the chance to start any.
     pub(super) feature_calls: Option<usize>,
     /// Until when the switch is left as it is. The server's answers come piece by piece, and a mix
@@ -51,20 +52,26 @@ impl Restoration {
         }
     }
 
-    /// Only a pull brings the end nearer, so only a pull prolongs the hold.
-    pub(super) fn note(&mut self, answer: &Answer, now: Instant) {
+    /// Only a pull brings the end nearer, so only a pull prolongs the hold. Returns whether this is
+    /// the first.
+    pub(super) fn note(&mut self, answer: &Answer, now: Instant) -> bool {
         if let (Answer::Feature(..), Some(count)) = (answer, &mut self.feature_calls) {
             *count -= 1;
         }
         match answer {
             Answer::Revalidate(comparison, _) if comparison.is_empty() => {}
             Answer::Pull(_, Ok(_)) | Answer::Revalidate(_, Some(_)) => {
-                (self.has_news, self.held_until) = (true, Some(now + PATIENCE));
+                let is_first = !std::mem::replace(&mut self.has_pulled, true);
+                if is_first || self.held_until.is_some() {
+                    (self.has_news, self.held_until) = (true, Some(now + PATIENCE));
+                }
+                return is_first;
             }
             Answer::Feature(_, reply) if reply.is_success() => self.hear(now),
             Answer::TunnelSync(_, Some(_)) => self.hear(now),
             _ => {}
         }
+        false
     }
 }
 
@@ -130,13 +137,14 @@ impl Host {
         self.is_confirmed().then_some(now).or(self.restoration.as_ref()?.held_until)
     }
 
-    /// Whether the server has answered for all that was restored. As at any start, one pull that
-    /// keeps failing does not stall the host for good.
+    /// Whether the server has answered for all that was restored. One tenant's object that cannot be
+    /// pulled must not keep every port from being reported, so after the hold the ports suffice.
     fn is_confirmed(&self) -> bool {
-        self.restoration.as_ref().is_some_and(|restoration| {
-            restoration.feature_calls == Some(0) && self.view.world.cache.is_settled()
-                || self.pull_failures.is_overdue()
-        })
+        let Some(restoration) = &self.restoration else { return false };
+        let cache = &self.view.world.cache;
+        let has_waited = restoration.has_pulled && restoration.held_until.is_none();
+        restoration.feature_calls == Some(0) && cache.is_settled()
+            || has_waited && (cache.awaits_only_retries() || self.pull_failures.is_overdue())
     }
 
     /// Ends the hold, or the whole restoration, if it is time.

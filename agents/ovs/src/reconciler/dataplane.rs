@@ -98,6 +98,9 @@ pub(crate) trait LiveDataplane: Dataplane {
 
     /// Stores the state file's seal, or withdraws any.
     async fn set_seal(&mut self, seal: Option<&Seal>, is_durable: bool) -> Result<(), Error>;
+
+    /// Whether any seal that was stored is surely gone, as when its row was replaced.
+    fn has_lost_seal(&self) -> bool;
 }
 
 #[derive(Debug)]

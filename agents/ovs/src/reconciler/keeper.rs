@@ -19,8 +19,9 @@ pub(crate) struct Keeper {
     /// Whether the switch may have a seal, and whether there may be a file that it names.
     may_be_sealed: bool,
     may_have_file: bool,
-    /// The seal of a file that is up to date, until the switch has it.
-    unplaced: Option<Seal>,
+    /// The file's seal while it is up to date, and whether the switch has been given that.
+    seal: Option<Seal>,
+    is_placed: bool,
     retry: Backoff,
     /// How old the state was at some moment.
     age: (Duration, Instant),
@@ -53,7 +54,8 @@ impl Keeper {
             saver,
             may_be_sealed: true,
             may_have_file: true,
-            unplaced: None,
+            seal: None,
+            is_placed: false,
             retry: Backoff::default(),
             age: (first_age, now()),
             next_confirmation: None,
@@ -73,7 +75,7 @@ impl Keeper {
             return;
         }
         self.saver.changed();
-        self.unplaced = None;
+        self.seal = None;
         #[cfg(test)]
         if crate::simulation::is_sabotaged("unsealing") {
             return;
@@ -109,6 +111,7 @@ impl Keeper {
         if host.can_save() && self.saver.due().is_some_and(|due| due <= now()) {
             self.start_save(host);
         }
+        self.is_placed &= !switch.has_lost_seal();
         if self.retry.is_ready(now()) {
             self.place_seal(switch).await;
         }
@@ -116,7 +119,7 @@ impl Keeper {
 
     /// Waits for a save to end. It is cancel safe.
     pub(super) async fn finish_save(&mut self) {
-        self.unplaced = self.saver.finished().await;
+        (self.seal, self.is_placed) = (self.saver.finished().await, false);
     }
 
     /// Saves at once, for a daemon that stops.
@@ -133,23 +136,28 @@ impl Keeper {
     }
 
     pub(super) fn next_deadline(&self, host: &Host) -> Option<Instant> {
-        let seal = self.unplaced.as_ref().map(|_| self.retry.pending(now()).unwrap_or_else(now));
+        let seal = self.unplaced().map(|_| self.retry.pending(now()).unwrap_or_else(now));
         let save = self.saver.due().filter(|_| host.can_save());
         [seal, save, self.next_confirmation].into_iter().flatten().min()
     }
 
+    fn unplaced(&self) -> Option<&Seal> {
+        self.seal.as_ref().filter(|_| !self.is_placed)
+    }
+
     fn start_save(&mut self, host: &Host) {
-        (self.may_have_file, self.unplaced) = (true, None);
+        (self.may_have_file, self.seal) = (true, None);
         self.saver.start(host.save(), self.age());
     }
 
     async fn place_seal(&mut self, switch: &mut impl LiveDataplane) {
-        let Some(seal) = &self.unplaced else { return };
+        let Some(seal) = self.unplaced() else { return };
+        let placed = switch.set_seal(Some(seal), false).await;
         self.may_be_sealed = true;
-        match switch.set_seal(Some(seal), false).await {
+        match placed {
             Ok(()) => {
                 debug!("the state is saved and sealed");
-                self.unplaced = None;
+                self.is_placed = true;
                 self.retry.reset();
             }
             Err(error) => {

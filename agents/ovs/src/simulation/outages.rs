@@ -5,10 +5,11 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use agent_rpc::plugin::Filter;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::cloud::{PARENT, SUBPORTS, group_id};
+use super::cloud::{PARENT, SUBPORTS, group_id, port_id};
 use super::convergence::{
     MODES, Step, apply, assert_equal_to_a_fresh_start, busy_host, end_faults, live_through, step,
 };
@@ -235,6 +236,33 @@ fn a_server_that_falls_silent_holds_a_repair_up_only_for_a_while() {
     assert!(sim.flows() != flows);
     sim.run(A_WHILE);
     assert!(sim.flows() == flows && sim.is_working_from_file());
+}
+
+#[test]
+fn a_group_that_cannot_be_pulled_keeps_no_port_from_being_reported() {
+    let mut sim = live_through((1, busy_host()));
+    sim.cloud().fails = |filter| matches!(filter, Filter::Members(_));
+    sim.kill();
+    apply(&mut sim, Step::Boot(1));
+    sim.settle_for(A_WHILE);
+    assert!(!sim.host().is_provisional() && sim.forwards(0));
+    assert!(sim.cloud().reports.iter().any(|&(_, port)| port == port_id(1)));
+}
+
+#[test]
+fn a_port_whose_new_group_never_came_keeps_no_other_from_being_repaired() {
+    let mut sim = live_through((1, busy_host()));
+    sim.cloud().fails = |filter| matches!(filter, Filter::SecurityGroups(_));
+    apply(&mut sim, Step::SetGroups(0, 0b100));
+    sim.settle_for(A_WHILE);
+    assert!(die(&mut sim, Death::Killed) && sim.forwards(0));
+}
+
+#[test]
+fn a_seal_that_is_lost_is_put_back() {
+    let mut sim = live_through((1, busy_host()));
+    sim.switch().seal = None;
+    assert!(die(&mut sim, Death::Killed));
 }
 
 #[test]

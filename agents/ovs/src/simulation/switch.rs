@@ -423,6 +423,10 @@ impl LiveDataplane for SimulatedSwitch {
         Ok(())
     }
 
+    fn has_lost_seal(&self) -> bool {
+        self.switch.borrow().seal.is_none()
+    }
+
     async fn send(&mut self, packets: Vec<PacketOut>) {
         self.switch.borrow_mut().sent.extend(packets);
     }

@@ -18,7 +18,7 @@ use tracing::{debug, info, warn};
 use super::Switch;
 use crate::Error;
 use crate::config::{BridgeId, Role};
-use crate::database::Topology;
+use crate::database::{Topology, seal};
 use crate::extension::PacketOut;
 use crate::host::{DatapathState, Host, Installed, Protection, Unlearning, Zones};
 use crate::hybrid;
@@ -244,6 +244,10 @@ impl LiveDataplane for Switch {
 
     async fn set_seal(&mut self, seal: Option<&Seal>, is_durable: bool) -> Result<(), Error> {
         Ok(self.write_seal(seal, is_durable).await?)
+    }
+
+    fn has_lost_seal(&self) -> bool {
+        seal::is_broken(&self.database.replica(), &self.layout)
     }
 
     async fn send(&mut self, packets: Vec<PacketOut>) {

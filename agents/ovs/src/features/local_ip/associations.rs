@@ -21,7 +21,8 @@ type Pulled = (Vec<LocalIpAssociation>, Owners);
 pub(super) struct Associations {
     by_port: Input<BTreeMap<PortId, Vec<LocalIpAssociation>>>,
     owners: Input<Owners>,
-    /// The ports that have a VIF.
+    /// The ports that have a VIF, and those with an association whose guest may come back while the
+    /// server is away.
     ports: BTreeSet<PortId>,
     fetch: Fetch,
     attempts_left: u32,
@@ -62,7 +63,10 @@ impl Associations {
         Ok(())
     }
 
-    pub(super) fn follow(&mut self, ports: BTreeSet<PortId>) {
+    pub(super) fn follow(&mut self, view: &View) {
+        let associated = self.by_port.get().keys().copied();
+        let bound = associated.filter(|&id| view.record(id).found().is_some());
+        let ports: BTreeSet<_> = view.vifs().map(|(id, _)| id).chain(bound).collect();
         if !ports.is_subset(&self.ports) {
             self.fetch.outdate();
         }

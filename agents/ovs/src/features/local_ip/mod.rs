@@ -84,7 +84,7 @@ impl Feature for LocalIps {
     }
 
     fn observe(&mut self, view: &View, _: &Replica) {
-        self.associations.follow(view.vifs().map(|(id, _)| id).collect());
+        self.associations.follow(view);
     }
 
     fn resource_types(&self) -> &[ResourceType] {

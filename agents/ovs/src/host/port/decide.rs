@@ -14,7 +14,7 @@ use super::binding::{moves_with_its_router, presence_of};
 use super::{Dead, Path, PortState, Presence, Wiring};
 use crate::host::View;
 use crate::host::firewall::address_pair;
-use crate::host::vifs::Plug;
+use crate::host::vifs::{Plug, access_vlan};
 
 /// How long a wired port keeps its old groups while a new one is fetched. After that it is filtered
 /// by what is known, so that a server that does not answer cannot put off a revocation for good.
@@ -82,10 +82,14 @@ pub(super) fn decide(
     }
     let path = Path::of(&segment, &view.layout)?;
     let is_complete = view.world.is_complete(id);
-    if !is_complete && !matches!(before, Some(PortState::Unprotected(_))) {
+    // The state was saved while the port's new groups were on their way. Its old ones are not known.
+    let is_resumed =
+        before.is_none() && view.is_provisional() && access_vlan(&plug.vif.vlan).is_some();
+    if !(is_complete || is_resumed || matches!(before, Some(PortState::Unprotected(_)))) {
         return Ok(Decision::Wait);
     }
-    let deadline = history.grace_until.unwrap_or(view.now() + GRACE);
+    let grace = if is_resumed { Duration::ZERO } else { GRACE };
+    let deadline = history.grace_until.unwrap_or(view.now() + grace);
     let network = view.network(record.network_id).found();
     let qos_policy = record.qos_policy_id.or(network.and_then(|network| network.qos_policy_id));
     Ok(Decision::Wire(PortPlan {
