@@ -46,9 +46,18 @@ pub(crate) fn external_network(cloud: &Cloud, cidr: &str) -> Network {
     cloud.network_with("flat", cidr, fields, json!({}))
 }
 
-/// A router that has the gateway address of each of `networks`, and runs nowhere yet.
+/// A router that has the gateway address of each of `networks`.
 pub(crate) fn router(cloud: &Cloud, fields: Value, networks: &[&Network]) -> String {
     let router = id(&cloud.create("router", fields)).to_owned();
+    networks.iter().for_each(|it| attach(cloud, &router, json!({"subnet_id": it.subnet_id})));
+    router
+}
+
+/// A legacy router on `host`. It is put there before it has a port, since the server then gives it
+/// to any live L3 agent, which may be another test's.
+pub(crate) fn router_on(host: &Host, networks: &[&Network]) -> String {
+    let (cloud, router) = (host.cloud(), router(host.cloud(), json!({}), &[]));
+    schedule(host, &router);
     networks.iter().for_each(|it| attach(cloud, &router, json!({"subnet_id": it.subnet_id})));
     router
 }

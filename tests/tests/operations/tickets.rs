@@ -6,8 +6,8 @@ use neutron_lab::{Agent, Cloud, Direction, Ini, Proxy, Signal, eventually, id, s
 use serde_json::json;
 
 use crate::site::{
-    CLOSED, OPEN, attach, external_network, floating_ip, group, guest, router, schedule,
-    start_l3_agent, udp,
+    CLOSED, OPEN, attach, external_network, floating_ip, group, guest, router_on, start_l3_agent,
+    udp,
 };
 use crate::{Tool, firewall, mentions};
 
@@ -78,9 +78,8 @@ fn two_networks_are_on_separate_routers() {
     let proxy = host.broker_proxy();
     let tool = Tool::ready(&host, Agent::Ovs, &filtering().through(&proxy));
     let networks = [0, 1, 2].map(|n| cloud.network("vxlan", &format!("10.{n}.0.0/24")));
-    let running = router(&cloud, json!({}), &[&networks[0], &networks[1]]);
-    schedule(&host, &running);
-    router(&cloud, json!({}), &[&networks[2]]);
+    let running = router_on(&host, &[&networks[0], &networks[1]]);
+    router_on(&host, &[&networks[2]]);
     let group = group(&cloud);
     let [a, b, apart] = networks.each_ref().map(|network| guest(&host, network, &group));
     cloud.boot([&a, &b, &apart]);
@@ -95,13 +94,17 @@ fn two_networks_are_on_separate_routers() {
     tool.text(&udp(a.id(), apart.ip(), OPEN));
 
     // The server would bind the new port, were it asked about the router now.
-    host.stop(Agent::UpstreamL3.name(), Signal::SIGKILL);
+    host.signal_group(Agent::UpstreamL3.name(), Signal::SIGKILL);
     let port = cloud.create("port", json!({"network_id": networks[2].id}));
     attach(&cloud, &running, json!({"port_id": id(&port)}));
-    proxy.forget();
-    let answer = tool.wait_verdict(&udp(a.id(), b.id(), OPEN), "unknown");
-    assert!(proxy.requests(Direction::Out, "sync_routers").is_empty(), "{answer:#}");
-    assert_eq!(cloud.get(&format!("ports/{}", id(&port)))["binding:host_id"], "");
+    // The dead agent's last calls may still be waiting at the server, and would bind it too.
+    eventually("explain to leave the port unbound", || {
+        cloud.update("port", id(&port), json!({"binding:host_id": ""}));
+        proxy.forget();
+        mentions(&tool.json(&udp(a.id(), b.id(), OPEN))["unseen"], "not all bound")
+            && proxy.requests(Direction::Out, "sync_routers").is_empty()
+            && cloud.get(&format!("ports/{}", id(&port)))["binding:host_id"] == ""
+    });
 }
 
 #[test]
@@ -162,11 +165,10 @@ fn a_floating_ips_bridge_loses_its_uplink() {
     let (network, external) =
         (cloud.network("vxlan", "10.0.0.0/24"), external_network(&cloud, "198.51.100.0/24"));
     let fields = json!({"external_gateway_info": {"network_id": external.id}});
-    let router = router(&cloud, fields, &[&network]);
+    cloud.update("router", &router_on(&gateway, &[&network]), fields);
     let vm = guest(&compute, &network, &group(&cloud));
     cloud.boot([&vm]);
     let floating = floating_ip(&cloud, &external, &vm);
-    schedule(&gateway, &router);
     let outsider = cloud.outsider(2);
     outsider.add_address("198.51.100.1/24");
     let (probe, question) =
