@@ -22,14 +22,16 @@ fn a_flood_costs_no_other_port_a_line_and_is_counted(driver: &str) {
     scene.logs(&[&port_of(quiet), &to_port(9)], || sender.probe(quiet).port(9).udp());
 
     let socket = sender.netns().enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
-    for _ in 0..ROUNDS {
+    let logged = |vm| scene.lines(&[&port_of(vm), &to_port(CLOSED)]).len();
+    for round in 1..=ROUNDS {
         for target in [flooded; BURST].into_iter().chain([quiet]) {
             socket.send_to(b"", (target.ip(), CLOSED)).unwrap();
         }
         // The round trips empty the queues on the way, so that every datagram meets the filter.
         assert!(connections.iter().all(|connection| connection.is_alive()));
+        // On the kernel datapath they pass the queues to the agent by, so this empties those.
+        eventually("the quiet port's line", || logged(quiet) == round);
     }
-    let logged = |vm| scene.lines(&[&port_of(vm), &to_port(CLOSED)]).len();
     let left_out = |vm| -> usize {
         let count = |line: &String| line.split_once("left_out=")?.1.split(' ').next()?.parse().ok();
         scene.lines(&["event=DROP", &port_of(vm)]).iter().filter_map::<usize, _>(count).sum()

@@ -18,6 +18,7 @@ use tracing::warn;
 
 use super::Stream;
 use super::recorder::{Loss, Recorder};
+use super::transit::Transit;
 use crate::extension::Failure;
 use crate::features::headers;
 use crate::hybrid::log::{self as iptables, Listener, Reports};
@@ -54,7 +55,8 @@ enum News {
     Opened(SideLog),
     Listening,
     Reports(Reports),
-    Counted(Excess),
+    /// With the packets that each meter has passed.
+    Counted(Excess, BTreeMap<Stream, u64>),
     Failed(Job, String),
 }
 
@@ -72,6 +74,7 @@ pub(super) struct Background {
     excess: Option<Excess>,
     /// The reports of each stream in this period.
     received: BTreeMap<Stream, u32>,
+    transit: Transit,
     may_have_excess: bool,
     period_ends: Option<Instant>,
 
@@ -92,6 +95,7 @@ impl Background {
             uses_iptables: false,
             excess: None,
             received: BTreeMap::new(),
+            transit: Transit::default(),
             may_have_excess: false,
             period_ends: None,
             started: Vec::new(),
@@ -122,18 +126,26 @@ impl Background {
             None if sources.is_empty() => self.excess = Some(Excess::new()),
             None => (self.may_have_excess, self.period_ends) = (true, Some(now)),
             // A limit that has been replaced counts from zero.
-            Some(old) => self.excess.iter_mut().for_each(|excess| {
-                excess.retain(|stream, _| old.get(stream) == sources.get(stream));
-            }),
+            Some(old) => {
+                let is_kept = |stream: &Stream| old.get(stream) == sources.get(stream);
+                self.excess.iter_mut().for_each(|it| it.retain(|stream, _| is_kept(stream)));
+                self.transit.retain(|stream| is_kept(stream) && sources.contains_key(stream));
+            }
         }
         self.uses_iptables = sources.values().any(|source| source.has_iptables);
         self.faults.retain(|&job, _| job != Job::Listen || self.uses_iptables);
         self.sources = Some(sources);
     }
 
+    /// As [`count`](Self::count), for a report from the switch.
+    pub(super) fn count_metered(&mut self, stream: Stream, now: Instant) {
+        self.transit.arrive(stream);
+        self.count(stream, now);
+    }
+
     /// Notes a report. A limit leaves nothing out until it has passed a burst, and that burst is in
     /// one period or two. So a quiet host's counters are never read.
-    pub(super) fn count(&mut self, stream: Stream, now: Instant) {
+    fn count(&mut self, stream: Stream, now: Instant) {
         let received = self.received.entry(stream).or_default();
         *received += 1;
         self.may_have_excess |= *received >= self.limit.burst / 2;
@@ -171,6 +183,9 @@ impl Background {
 
     fn end_period(&mut self, recorder: &mut Recorder, now: Instant) {
         self.received.clear();
+        for (stream, packets) in self.transit.take_lost() {
+            recorder.leave_out(Some(stream), Loss::Queue, packets);
+        }
         if self.started.contains(&Job::Count) {
             self.period_ends = Some(now + PERIOD);
         } else if std::mem::take(&mut self.may_have_excess) {
@@ -212,7 +227,10 @@ impl Background {
                     }
                 }
             }
-            News::Counted(excess) => {
+            News::Counted(excess, passed) => {
+                if self.transit.read(passed, self.excess.is_none()) {
+                    self.period_ends = Some(now + PERIOD);
+                }
                 self.started.retain(|&job| job != Job::Count);
                 self.faults.remove(&Job::Count);
                 self.add_up(excess, recorder, now);
@@ -274,7 +292,7 @@ fn find(sources: &Sources, device: Device, event: Event) -> Option<Stream> {
 }
 
 async fn count(bridge: PathBuf, sources: Sources) -> Result<News, Failure> {
-    let mut parts = Vec::new();
+    let (mut parts, mut passed) = (Vec::new(), BTreeMap::new());
     if sources.values().any(|source| source.has_iptables) {
         for ((device, event), packets) in iptables::counts().await?.unlogged {
             parts.extend(find(&sources, device, event).map(|stream| (stream, packets)));
@@ -286,10 +304,13 @@ async fn count(bridge: PathBuf, sources: Sources) -> Result<News, Failure> {
         let connection = openflow::Options::default().connect_unix(bridge).await?;
         for stats in connection.meter_stats().await? {
             let packets = stats.exceeded.iter().map(|band| band.packets).sum();
-            parts.extend(meters.get(&stats.meter).map(|&stream| (stream, packets)));
+            if let Some(&stream) = meters.get(&stats.meter) {
+                parts.push((stream, packets));
+                passed.insert(stream, stats.offered.packets.saturating_sub(packets));
+            }
         }
     }
     let mut excess = Excess::new();
     parts.into_iter().for_each(|(stream, packets)| *excess.entry(stream).or_default() += packets);
-    Ok(News::Counted(excess))
+    Ok(News::Counted(excess, passed))
 }

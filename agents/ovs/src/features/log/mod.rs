@@ -14,6 +14,7 @@ mod background;
 mod line;
 mod logs;
 mod recorder;
+mod transit;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -200,7 +201,7 @@ impl Feature for Logger {
 
     fn receive(&mut self, view: &View, packet: &PacketIn) -> Vec<PacketOut> {
         if let Some((port, event)) = read_userdata(&packet.userdata) {
-            self.background.count((port, event), view.now());
+            self.background.count_metered((port, event), view.now());
             self.recorder.take_in(port, read_report(event, packet), &packet.frame);
         }
         Vec::new()
