@@ -126,9 +126,11 @@ impl Simulation {
                     return;
                 }
                 self.agent.work().await.unwrap();
-                if let Some(seal) = self.switch.borrow().seal.clone() {
-                    let read = || std::fs::read(self.settings.state_file.path()).unwrap();
-                    self.files.entry(seal).or_insert_with(read);
+                if let Some(seal) = self.switch.borrow().seal.clone()
+                    && !self.files.contains_key(&seal)
+                    && let Ok(file) = std::fs::read(self.settings.state_file.path())
+                {
+                    self.files.insert(seal, file);
                 }
             }
             panic!("the loop never comes to rest");

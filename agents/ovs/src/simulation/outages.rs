@@ -54,6 +54,15 @@ impl Simulation {
         self.host().is_provisional() && self.host().is_synced()
     }
 
+    /// Lets the server answer once a second. Pulls that always fail would not let a prompt one rest.
+    fn settle_slowly(&mut self) {
+        for _ in 0..A_WHILE.as_secs() {
+            self.cloud().set_prompt(true);
+            self.cloud().set_prompt(false);
+            self.run(Duration::from_secs(1));
+        }
+    }
+
     fn flows(&self) -> Tables {
         self.switch().flows.clone()
     }
@@ -244,7 +253,7 @@ fn a_group_that_cannot_be_pulled_keeps_no_port_from_being_reported() {
     sim.cloud().fails = |filter| matches!(filter, Filter::Members(_));
     sim.kill();
     apply(&mut sim, Step::Boot(1));
-    sim.settle_for(A_WHILE);
+    sim.settle_slowly();
     assert!(!sim.host().is_provisional() && sim.forwards(0));
     assert!(sim.cloud().reports.iter().any(|&(_, port)| port == port_id(1)));
 }
@@ -254,7 +263,7 @@ fn a_port_whose_new_group_never_came_keeps_no_other_from_being_repaired() {
     let mut sim = live_through((1, busy_host()));
     sim.cloud().fails = |filter| matches!(filter, Filter::SecurityGroups(_));
     apply(&mut sim, Step::SetGroups(0, 0b100));
-    sim.settle_for(A_WHILE);
+    sim.settle_slowly();
     assert!(die(&mut sim, Death::Killed) && sim.forwards(0));
 }
 
