@@ -1,6 +1,6 @@
 //! The rules that count a port's drops, and report its verdicts through NFLOG.
 //!
-//! Each [`Outcome`] has a chain, which the port's rules go to in place of their verdict. It stays as
+//! Each outcome has a chain, which the port's rules go to in place of their verdict. It stays as
 //! it is while they change, and so keeps its token buckets and its counters.
 
 use std::collections::BTreeMap;
