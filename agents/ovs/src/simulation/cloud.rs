@@ -274,10 +274,13 @@ impl Cloud {
     fn take_report(&mut self, id: PortId, report: Status) {
         self.reports.push((report, id));
         let status = if report == Status::Down { PortStatus::Down } else { PortStatus::Active };
-        let Some(port) = self.ports.get(&id).filter(|port| host_of(port) == Some(0)) else {
+        let Some(port) = self.ports.get(&id) else { return };
+        let is_here = host_of(port) == Some(0);
+        // A distributed router's port is on every host, and so gets any of them a dump.
+        if !is_here && !port.device_owner.ends_with("_distributed") {
             return;
-        };
-        let (network, is_news) = (port.network_id, port.status != status);
+        }
+        let (network, is_news) = (port.network_id, is_here && port.status != status);
         if is_news && self.blocked != Some(id) {
             self.change_port(number(id), |port| port.status = status);
         }
