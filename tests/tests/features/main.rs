@@ -38,6 +38,7 @@ fn group_allowing(cloud: &Cloud, port: u16) -> String {
 /// Restarts our agent with these options, and waits until it has taken the switch over.
 fn restart(host: &Host, options: &Ini) {
     host.replace_agent(Signal::SIGKILL, Agent::Ovs, options);
+    host.wait_log(AGENT, "the first sync is complete");
     host.wait_log(AGENT, "pass 1:");
 }
 

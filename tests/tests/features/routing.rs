@@ -263,6 +263,7 @@ fn a_cold_boot_with_no_server_never_joins_the_uplinks() {
     host.stop(AGENT, Signal::SIGKILL);
     proxy.cut();
     host.restart_vswitchd(Signal::SIGKILL);
+    host.change_boot_id();
     host.start_again(AGENT);
     eventually("the physical bridges to switch", || {
         assert!(is_apart());

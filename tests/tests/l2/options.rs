@@ -123,6 +123,8 @@ fn drop_flows_on_start_does_not_wait_for_the_server() {
     let vm = host.boot_vm(&cloud.network("flat", CIDR), json!({}));
     let outsider = cloud.outsider(1);
     host.stop(AGENT, Signal::SIGTERM);
+    // Saved state would bring the flows back at once.
+    std::fs::remove_file(host.state_file()).unwrap();
     let bridges = ["br-int", "br-tun", "br-phys1"];
     for bridge in bridges {
         host.ofctl(&format!("add-flow {bridge} {STALE_FLOW}"));

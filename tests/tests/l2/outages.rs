@@ -173,8 +173,11 @@ fn the_servers_word_wins_and_drops_nothing_that_both_states_allow() {
     assert_eq!(stream.finish().lost, 0);
     assert_eq!(site.proxy.requests(Direction::Out, "update_device_list").len(), 0);
     let pulls = site.proxy.requests(Direction::Out, "bulk_pull");
-    let first = pulls.iter().find(|pull| pull["resource_type"] == "Port").unwrap();
-    assert_eq!(first["filter_kwargs"]["id"], json!([site.server.id()]));
+    let ports = pulls.iter().filter(|pull| pull["resource_type"] == "Port");
+    let ids = Vec::from_iter(ports.map(|pull| pull["filter_kwargs"]["id"].as_array().unwrap()));
+    // Only the port that changed is pulled, and perhaps one as a sample of the server's versions.
+    assert!(ids.contains(&&vec![json!(site.server.id())]), "{ids:?}");
+    assert!(ids.iter().all(|ids| ids.len() == 1), "{ids:?}");
 }
 
 #[test]

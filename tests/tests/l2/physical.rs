@@ -129,6 +129,7 @@ fn uplinks_stay_apart_from_a_cold_boot(options: &Ini) {
     proxy.cut();
     host.stop(AGENT, Signal::SIGKILL);
     host.restart_vswitchd(Signal::SIGKILL);
+    host.change_boot_id();
     host.start_again(AGENT);
     throughout(Duration::from_secs(2), "a reboot with no server", apart);
     eventually("base flows", || !host.flows("br-phys1", "").is_empty());
