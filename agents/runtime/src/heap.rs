@@ -12,6 +12,17 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// Less work than this cannot have freed much.
 const NOTABLE_WORK: Duration = Duration::from_millis(20);
 
+/// Has every thread use one arena. The others are mostly idle, and each arena keeps its own slack.
+/// Call it before any thread starts.
+#[expect(unsafe_code, reason = "neither nix nor rustix wraps mallopt")]
+pub(crate) fn share_one_arena() {
+    // SAFETY: it takes no pointer, and only sets a limit that later allocations read.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1)
+    };
+}
+
 /// Trims the heap whenever the daemon has been at work.
 pub(crate) async fn keep_trim() -> Infallible {
     let (metrics, mut trimmed_at) = (Handle::current().metrics(), Duration::ZERO);

@@ -86,6 +86,11 @@ impl<O: FlowOwner> Ledger<O> {
 
     /// The flow changes to send a switch that was up to date at the last call, in key order.
     pub fn take_changes(&mut self) -> Vec<FlowMod> {
+        // The room that a very large group took is given back once the group has gone.
+        if self.claims.len() < self.claims.capacity() / 8 {
+            self.claims.shrink_to_fit();
+            self.keys.shrink_to_fit();
+        }
         let journal = std::mem::take(&mut self.journal).into_iter();
         let change = |(key, before): (Arc<FlowKey>, _)| match self.actions(&key) {
             now if now == before => None,

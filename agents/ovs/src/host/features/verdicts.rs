@@ -48,7 +48,8 @@ impl Verdicts {
         let verdict = match (plan, self.verdicts.remove(&slot)) {
             (Ok(plan), _) if plan == Plan::default() => None,
             (Ok(plan), Some(Verdict::Refused(old))) if plan == old => Some(Verdict::Refused(old)),
-            (Ok(plan), _) => Some(Verdict::Accepted(plan)),
+            // A copy has no spare capacity, and this one is kept for as long as its port.
+            (Ok(plan), _) => Some(Verdict::Accepted(plan.clone())),
             (Err(failure), old) => {
                 let verdict = Some(Verdict::Failed(failure.to_string()));
                 if verdict != old {

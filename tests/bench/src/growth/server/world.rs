@@ -140,6 +140,11 @@ impl World {
         if let Some(groups) = filters.get("security_groups") {
             return list(self.members(numbers(groups)).map(shapes::api_port));
         }
+        if let Some(ids) = filters.get("id") {
+            return list(
+                numbers(ids).iter().filter_map(|n| self.ports.get(n)).map(shapes::api_port),
+            );
+        }
         let host = filters["binding:host_id"][0].as_str();
         let host = host.unwrap_or_else(|| panic!("the stand-in cannot filter ports by {filters}"));
         list(self.ports.values().filter(|port| port.host == host).map(shapes::api_port))
