@@ -13,6 +13,22 @@ pub const GATE_PRIORITY: u16 = u16::MAX - 1;
 
 /// The path of a packet that no feature claims, down to ordinary switching.
 pub fn base() -> Vec<Flow> {
+    base_ending_in(normal(int::DISPATCH, 1, any()))
+}
+
+/// The same path where [flows switch everything](crate::firewall::Settings::flows_switch_everything).
+/// It ends in a drop, so a VIF that the agent has not seen reaches nothing.
+pub fn closed_base() -> Vec<Flow> {
+    base_ending_in(drop(int::DISPATCH, 1, any()))
+}
+
+/// Past a [`closed_base`], leaves a port that is not Neutron's to ordinary switching, unless it is on
+/// a segment.
+pub fn foreign_port(port: OfPort) -> Flow {
+    normal(int::DISPATCH, 2, from(port))
+}
+
+fn base_ending_in(last: Flow) -> Vec<Flow> {
     vec![
         drop(int::CLASSIFY, u16::MAX, any().vlan(LocalVlan::DEAD_TAG)),
         goto(int::CLASSIFY, 0, any(), int::PACKET_RATE),
@@ -23,13 +39,13 @@ pub fn base() -> Vec<Flow> {
         goto(int::LOCAL_IP, 0, any(), int::PACKET_RATE),
         goto(int::PACKET_RATE, 0, any(), int::BANDWIDTH),
         goto(int::BANDWIDTH, 0, any(), int::DISPATCH),
-        normal(int::DISPATCH, 1, any()),
+        last,
         normal(int::DIRECT_UPLINK, 3, any()),
     ]
 }
 
-/// Drops all that a VIF sends. It stands until the switch has confirmed the VIF's local VLAN, so
-/// a VIF never sends with a filter and a tag that do not belong together.
+/// Drops all that a VIF sends. Where a VIF's tag matters, it stands until the switch has confirmed
+/// that tag, so a VIF never sends with a filter and a tag that do not belong together.
 pub fn gate(vif: OfPort) -> Flow {
     refuse_sent(int::CLASSIFY, GATE_PRIORITY, from(vif), Reason::DeadPort)
 }

@@ -32,6 +32,7 @@ mod reporting;
 mod restarts;
 mod scene;
 mod tunnels;
+mod untagged;
 mod upgrade;
 
 use neutron_lab::{Direction, Host, Ini, Proxy, Switch};

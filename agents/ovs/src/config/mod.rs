@@ -311,6 +311,7 @@ fn read_firewall(
     settings.permitted_ethertypes =
         options.permitted_ethertypes.iter().map(ethertype).collect::<Result<BTreeSet<_>, _>>()?;
     settings.filter_flooded_traffic = options.filter_flooded_traffic;
+    settings.igmp_snooping = options.igmp_snooping_enable;
     settings.explicitly_egress_direct = options.explicitly_egress_direct;
     Ok(settings)
 }

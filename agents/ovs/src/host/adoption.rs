@@ -94,7 +94,7 @@ impl Host {
             warn!("some pulls keep failing; the ports that need them stay dead until they succeed");
         }
         self.keep_drivers(installed);
-        self.restore_vlans();
+        self.restore_vlans(installed);
         self.recover_peers(replica, tunnel_flows);
         self.switching.stale.inherit(&self.view, tunnel_flows);
         self.is_synced = true;
@@ -156,7 +156,7 @@ impl Host {
         self.placer.leaving_iptables.set(parents);
     }
 
-    fn restore_vlans(&mut self) {
+    fn restore_vlans(&mut self, installed: &Installed) {
         let (view, mut claims) = (&mut self.view, Vec::new());
         for (&id, plug) in view.vifs.plugs() {
             let recorded = |key| plug.vif.other_config.get(key);
@@ -186,7 +186,8 @@ impl Host {
                 Err(conflict) => warn!("port {id} cannot keep local VLAN {vlan}: {conflict}"),
             }
         }
-        for vlan in view.vifs.all().filter_map(|vif| access_vlan(&vif.vlan)) {
+        let tags = view.vifs.all().filter_map(|vif| access_vlan(&vif.vlan));
+        for vlan in tags.chain(OpenFlowFirewall::vlans_used_by(&installed.flows)) {
             if vlans.by_vlan(vlan).is_none() {
                 vlans.reserve(vlan);
             }

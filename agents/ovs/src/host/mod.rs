@@ -43,10 +43,10 @@ use self::firewall::Firewall;
 pub(crate) use self::firewall::{DatapathState, Zones, address_pair, raw_rule};
 pub use self::input::Input;
 use self::input::Inputs;
-use self::port::Placer;
 pub(crate) use self::port::{
     Dead, Path, PortState, Protection, Wiring, filtered_port, has_linux_bridge, is_bound_to,
 };
+use self::port::{Placer, Tagger};
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};
@@ -56,7 +56,7 @@ use self::switching::Switching;
 pub(crate) use self::switching::Unlearning;
 use self::tracker::{Step, Tracker};
 pub use self::view::View;
-use self::vifs::access_vlan;
+use self::vifs::{access_vlan, port_id};
 use crate::config::{BridgeId, PerBridge, Settings};
 use crate::database::{Peer, Topology, shaping};
 use crate::extension::PacketOut;
@@ -67,6 +67,7 @@ pub(crate) struct Host {
     datapath: DatapathState,
 
     placer: Placer,
+    tagger: Tagger,
     firewall: Firewall,
     switching: Switching,
     features: Features,
@@ -106,6 +107,7 @@ impl Host {
             protections: Inputs::new(tracker.source("iptables rules")),
             datapath: DatapathState::default(),
             placer: Placer::new(&tracker),
+            tagger: Tagger::default(),
             firewall: Firewall::new(settings.firewall.clone()),
             switching: Switching::default(),
             features,
@@ -195,7 +197,9 @@ impl Host {
 
     /// While no port can be decided on, the one safe edit: an untagged VIF is a trunk for every local VLAN.
     pub(crate) fn park_untagged(&self, batch: &mut Batch) {
-        let untagged = self.view.vifs.all().filter(|vif| vif.vlan.tag.is_none());
+        let is_open =
+            |vif| port_id(vif).and_then(|id| self.view.state(id)).is_some_and(PortState::is_open);
+        let untagged = self.view.vifs.all().filter(|vif| vif.vlan.tag.is_none() && !is_open(vif));
         untagged.for_each(|vif| port::park(batch, vif));
     }
 
@@ -225,7 +229,7 @@ impl Host {
             let state = tracker.run(task, || {
                 let tag = self.view.vif(id).and_then(|vif| access_vlan(&vif.vlan));
                 let protection = self.protections.get(id).copied().unwrap_or(Protection::Missing);
-                Some(port::advance(self.placer.placed.get(id)?, tag, protection))
+                Some(port::advance(&self.view, self.placer.placed.get(id)?, tag, protection))
             });
             match &state {
                 Some(state) => self.note_transition(id, state),
@@ -266,10 +270,16 @@ impl Host {
         self.summary.first_seen.extend(first_seen);
     }
 
-    /// Adds the edits for the VIFs and the features. Returns the ports that thereby cease to be
-    /// trunks for the dead VLAN.
-    pub(crate) fn edit(&mut self, batch: &mut Batch, replica: &Replica) -> BTreeSet<OfPort> {
-        let (view, untrunked) = (&self.view, port::tag_ports(&self.view, batch));
+    /// Adds the edits for the VIFs and the features. Returns the ports that must be muted while they
+    /// leave the dead VLAN.
+    pub(crate) fn edit(
+        &mut self,
+        batch: &mut Batch,
+        replica: &Replica,
+        now: Instant,
+    ) -> BTreeSet<OfPort> {
+        self.view.tracker.set_time(now);
+        let (view, untrunked) = (&self.view, self.tagger.tag_ports(&self.view, batch));
         view.tracker.take(Step::Edit);
         view.tracker.run((Step::Edit, Subject::Host), || self.features.edit(view, replica, batch));
         if let Some(shaping_of) = self.features.shaping() {
@@ -302,6 +312,11 @@ impl Host {
 impl Host {
     pub(crate) fn is_synced(&self) -> bool {
         self.is_synced
+    }
+
+    /// When the ports that carry traffic without their tags will get them, if there are any.
+    pub(crate) fn tags_due(&self) -> Option<Instant> {
+        self.tagger.due()
     }
 
     pub(crate) fn policy(&self) -> &Policy {
@@ -338,7 +353,7 @@ impl Host {
 
     /// The VLANs that were just allocated, and must be purged before any port is tagged with them.
     pub(crate) fn fresh_vlans(&self) -> BTreeSet<LocalVlan> {
-        self.view.vlans.fresh.clone()
+        self.view.vlans.fresh.get().clone()
     }
 
     /// The VLANs that were reclaimed, and must be purged before they are used again.
@@ -347,7 +362,7 @@ impl Host {
     }
 
     pub(crate) fn confirm_cleared(&mut self, fresh: LocalVlan) {
-        self.view.vlans.fresh.remove(&fresh);
+        self.view.vlans.fresh.update(|all| _ = all.remove(&fresh));
     }
 
     pub(crate) fn confirm_purged(&mut self, freed: LocalVlan) {

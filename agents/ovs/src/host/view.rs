@@ -30,6 +30,7 @@ pub struct View {
     pub(super) host: String,
     pub(super) layout: Layout,
     firewall_driver: Driver,
+    pub(super) flows_switch_everything: bool,
 
     pub(super) world: World,
     pub(super) is_provisional: Input<bool>,
@@ -54,6 +55,7 @@ impl View {
                 true => settings.firewall.driver,
                 false => Driver::Noop,
             },
+            flows_switch_everything: settings.firewall.flows_switch_everything(),
             world: World::new(settings, tracker),
             is_provisional: Input::new(tracker.source("the confirmation"), false),
             vifs: Vifs::new(tracker),

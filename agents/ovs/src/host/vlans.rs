@@ -6,7 +6,7 @@ use agent_pipeline::Subject;
 use neutron_types::{LocalVlan, PortId};
 use vlan_manager::{Error, Segment, TunnelPort, VlanManager};
 
-use super::input::Inputs;
+use super::input::{Input, Inputs};
 use super::tracker::{Source, Tracker};
 
 #[derive(Debug)]
@@ -15,7 +15,7 @@ pub(super) struct Vlans {
     pub(super) manager: VlanManager,
     /// Newly allocated VLANs. Their connections and learned flows are deleted before any port joins
     /// them, because a crash, or Neutron's agent, frees a VLAN without doing so.
-    pub(super) fresh: BTreeSet<LocalVlan>,
+    pub(super) fresh: Input<BTreeSet<LocalVlan>>,
     segments: Inputs<LocalVlan, Segment>,
     /// Which ports each VLAN has, and whether one without any is free.
     members: Source,
@@ -26,7 +26,7 @@ impl Vlans {
     pub(super) fn new(tracker: &Tracker) -> Self {
         Self {
             manager: VlanManager::new(),
-            fresh: BTreeSet::new(),
+            fresh: Input::new(tracker.source("new VLANs"), BTreeSet::new()),
             segments: Inputs::new(tracker.source("segments")),
             members: tracker.source("segments' ports"),
             tracker: tracker.clone(),
@@ -57,7 +57,9 @@ impl Vlans {
         // Any other port's move may end the failure.
         let attached =
             self.manager.attach(port, segment).inspect_err(|_| self.members.read_all())?;
-        self.fresh.extend(attached.is_new.then_some(attached.vlan));
+        if attached.is_new {
+            self.fresh.update(|fresh| _ = fresh.insert(attached.vlan));
+        }
         let before = before.map(|(vlan, _)| vlan);
         for vlan in before.into_iter().chain([attached.vlan]) {
             self.publish(vlan, before != Some(attached.vlan));

@@ -53,6 +53,10 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
 
     /// Leaves the switch fit for whichever agent starts next.
     pub(crate) async fn stop(&mut self) {
+        if let Some(due) = self.reconciler.host.tags_due() {
+            sleep_until(Some(due)).await;
+            _ = self.work().await;
+        }
         self.reconciler.stop().await;
         self.absorb().await;
         self.keeper.flush(&self.reconciler.host, &mut self.reconciler.dataplane).await;
@@ -78,6 +82,7 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
     pub(crate) async fn wait<T>(&mut self, other: impl Future<Output = T>) -> Option<T> {
         let (deadline, has_answered) = (self.next_deadline(), self.session.has_answered());
         let Reconciler { dataplane, host, .. } = &mut self.reconciler;
+        let head_start = self.session.head_start(host);
         let (mut other, mut output, mut packets) = (pin!(other), None, Vec::new());
         // The switch comes before the server, so that a flood of pushes holds up no plug.
         tokio::select! {
@@ -90,7 +95,7 @@ impl<D: LiveDataplane, S: Server> EventLoop<D, S> {
                 }
             },
             value = &mut other => output = Some(value),
-            news = self.session.server.next() => {
+            news = self.session.next(head_start) => {
                 news.into_iter().for_each(|news| self.session.take_in(news, host));
             }
             sent = poll_fn(|context| host.poll(context, now())) => packets = sent,

@@ -3,7 +3,8 @@
 //! [`Reconciler::round`] is the one place that orders the steps, for the daemon, `check` and the
 //! tests alike. That order is what keeps a port from ever being unfiltered: iptables, then flows
 //! with the port's gate shut, then its tag. The next round finds the tag confirmed, opens the gate,
-//! and only then has the port reported up.
+//! and only then has the port reported up. Where flows switch everything, the gate need not wait
+//! for the tag, but the report still does.
 
 mod dataplane;
 mod event_loop;
@@ -149,7 +150,7 @@ impl<D: Dataplane> Reconciler<D> {
         }
         let is_built = veths.is_ok() && batch.is_empty();
         self.host.report(|it| is_built && is_guarded(it) && topology.links[it].is_joined);
-        let untrunked = self.host.edit(&mut batch, &replica);
+        let untrunked = self.host.edit(&mut batch, &replica, now());
         if !batch.is_empty() {
             self.did_work = true;
             self.mute(&untrunked).await?;

@@ -22,6 +22,9 @@ use crate::tools::metrics::Instruments;
 /// tenant's object that cannot be pulled.
 const PULL_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How long a host with saved state may take to wire that, before it listens to the server all the same.
+const HEAD_START: Duration = Duration::from_secs(5);
+
 /// Neutron through the broker, or the tests' simulation of it.
 pub(crate) trait Server {
     /// Waits for news. It is cancel safe.
@@ -65,6 +68,7 @@ pub(crate) struct Session<S> {
     subscription: Result<(), String>,
     was_subscribed: bool,
     has_answered: bool,
+    started_at: Instant,
     pull_failure: Option<String>,
     /// Since when no pull or comparison has succeeded, if any has failed.
     failing_since: Option<Instant>,
@@ -80,6 +84,7 @@ impl<S: Server> Session<S> {
             subscription: Err("not connected yet".into()),
             was_subscribed: false,
             has_answered: false,
+            started_at: now(),
             pull_failure: None,
             failing_since: None,
             freshness: Freshness::new(settings.comparison_interval, now()),
@@ -118,9 +123,24 @@ impl<S: Server> Session<S> {
         self.freshness.due().filter(|_| self.subscription.is_ok())
     }
 
+    /// Until when news must wait, if it must. From the server's first answer to its last the switch
+    /// is left as it is, so saved state that came second would be of no use.
+    pub(crate) fn head_start(&self, host: &Host) -> Option<Instant> {
+        let is_about_to_wire = host.is_provisional() && !host.is_synced() && host.can_sync();
+        Some(self.started_at + HEAD_START).filter(|&end| is_about_to_wire && now() < end)
+    }
+
+    /// Waits for the end of any [head start](Self::head_start), and then for news. It is cancel safe.
+    pub(crate) async fn next(&mut self, head_start: Option<Instant>) -> Option<News> {
+        if let Some(end) = head_start {
+            tokio::time::sleep_until(end.into()).await;
+        }
+        self.server.next().await
+    }
+
     /// Waits for news and gives it to the host, with all else that is waiting. It is cancel safe.
     async fn listen(&mut self, host: &mut Host) {
-        if let Some(news) = self.server.next().await {
+        if let Some(news) = self.next(self.head_start(host)).await {
             self.take_in(news, host);
         }
         self.drain(host);
@@ -137,7 +157,9 @@ impl<S: Server> Session<S> {
 
     /// Gives the host the news that is waiting.
     pub(crate) fn drain(&mut self, host: &mut Host) {
-        self.server.drain().into_iter().for_each(|news| self.take_in(news, host));
+        if self.head_start(host).is_none() {
+            self.server.drain().into_iter().for_each(|news| self.take_in(news, host));
+        }
     }
 
     /// Starts the calls that the host needs.

@@ -40,6 +40,27 @@ fn a_port_is_reported_only_after_its_tag_is_confirmed() {
 }
 
 #[test]
+fn a_port_waits_only_for_its_flows_unless_the_switch_does_some_of_the_switching() {
+    for (snooping, is_early) in [(false, true), (true, false)] {
+        let mut sim =
+            Simulation::new(&format!("{OPENFLOW}\n[ovs]\nigmp_snooping_enable = {snooping}"));
+        sim.boot(&[0]);
+        sim.cloud().bind(NETWORKS, Some(0));
+        sim.settle();
+        sim.switch().plug(NETWORKS);
+        let rows = sim.switch().contents();
+        sim.round();
+        assert_eq!((sim.forwards(NETWORKS), sim.switch().contents() == rows), (is_early, is_early));
+        assert_eq!(sim.cloud().reports, []);
+
+        // An agent that stops leaves no port without its tag.
+        sim.runtime.block_on(sim.agent.stop());
+        let tag = sim.vlan(0).map(LocalVlan::get);
+        assert!(sim.switch().vifs().iter().all(|vif| vif.vlan.tag == tag));
+    }
+}
+
+#[test]
 fn a_port_that_is_plugged_again_while_passes_fail_is_reported_down_once_and_then_up() {
     let mut sim = Simulation::new(OPENFLOW);
     sim.boot(&[VLAN_NETWORK]);

@@ -53,6 +53,7 @@ fn a_port_with_many_addresses_is_shut_until_it_has_them_all_and_holds_up_no_othe
             sim.round();
             sim.forwards(0)
         }));
+        assert_eq!(sim.settle(), 0);
         sim.restart();
         assert_eq!(sim.settle(), 0, "it was opened with flows missing");
 

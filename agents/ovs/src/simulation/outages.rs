@@ -84,7 +84,7 @@ fn die(sim: &mut Simulation, death: Death) -> bool {
     end_faults(sim);
     sim.switch().wake("the test");
     sim.step();
-    let is_at_rest = sim.host().can_save();
+    let is_at_rest = sim.host().can_save() && sim.host().tags_due().is_none();
     let (flows, rows) = (sim.flows(), sim.switch().contents());
 
     let stuck = sim.switch().stuck_seals.clone();

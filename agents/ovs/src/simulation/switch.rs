@@ -8,10 +8,10 @@ use agent_pipeline::Ledger;
 use agent_pipeline::firewall::iptables::filters;
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::integration::gate;
-use agent_pipeline::tables::int;
+use agent_pipeline::tables::{REG_VLAN, int};
 use agent_runtime::saved::Seal;
 use neutron_types::{LocalVlan, PortId};
-use ovs_lib::flow::{Flow, FlowKey, FlowMod, MeterId, OfPort};
+use ovs_lib::flow::{Action, Flow, FlowKey, FlowMod, Match, MeterId, OfPort};
 use ovs_lib::openflow::{self, Meter, PacketIn};
 use ovs_lib::ovsdb::{self, Batch, Datum, PortSpec, Replica, Vif};
 use ovs_lib::{Culprit, WriteError};
@@ -33,6 +33,7 @@ pub(super) type Tables = PerBridge<BTreeMap<FlowKey, Flow>>;
 pub(super) struct Switch {
     layout: Layout,
     is_hybrid: bool,
+    flows_switch_everything: bool,
     database: Database,
     pub(super) replica: Replica,
     /// Each interface's OpenFlow port. A name keeps its number until it is unplugged.
@@ -44,6 +45,7 @@ pub(super) struct Switch {
     /// The ports whose iptables rules are in place.
     chains: BTreeSet<PortId>,
     is_in_step: PerBridge<bool>,
+    purged: BTreeSet<LocalVlan>,
     pub(super) datapath: DatapathState,
     pub(super) seal: Option<String>,
     /// The seal that a kill during the last change of flows would have left.
@@ -70,6 +72,7 @@ impl Switch {
         let layout = settings.layout.clone();
         let mut switch = Self {
             is_hybrid: settings.uses_iptables(),
+            flows_switch_everything: settings.firewall.flows_switch_everything(),
             database: Database::new(),
             replica: Replica::default(),
             numbers: BTreeMap::new(),
@@ -78,6 +81,7 @@ impl Switch {
             meters: BTreeMap::new(),
             chains: BTreeSet::new(),
             is_in_step: layout.bridges.map(|_| false),
+            purged: BTreeSet::new(),
             datapath: DatapathState::default(),
             seal: None,
             seal_at_last_write: None,
@@ -189,11 +193,24 @@ impl Switch {
     /// The VLAN on which a port carries traffic.
     pub(super) fn open_vlan(&self, n: u8) -> Option<LocalVlan> {
         let mut own = self.vifs().into_iter().filter(|vif| vif.id == port_id(n).to_string());
-        own.find_map(|vif| LocalVlan::new(vif.vlan.tag.filter(|_| !self.is_gated(&vif))?))
+        own.find_map(|vif| {
+            let tag = vif.vlan.tag.and_then(LocalVlan::new);
+            tag.or_else(|| self.vlan_by_flows(&vif)).filter(|_| !self.is_gated(&vif))
+        })
     }
 
     pub(super) fn is_gated(&self, vif: &Vif) -> bool {
         self.flows[BridgeId::INTEGRATION].contains_key(&gate(vif.ofport.unwrap()).key)
+    }
+
+    /// The VLAN that flows put a VIF on whatever its tag, if that VLAN has been rid of any earlier
+    /// segment's connections.
+    fn vlan_by_flows(&self, vif: &Vif) -> Option<LocalVlan> {
+        let own = (int::DISPATCH, &Match::new().in_port(vif.ofport?));
+        let mut flows = self.flows[BridgeId::INTEGRATION].values();
+        let entry = flows.find(|flow| (flow.key.table, &flow.key.matches) == own)?;
+        let mut clean = self.purged.iter().copied().filter(|_| self.flows_switch_everything);
+        clean.find(|&vlan| entry.actions.contains(&Action::set(REG_VLAN, vlan)))
     }
 
     /// The database's rows without their ids, which differ from run to run.
@@ -332,7 +349,8 @@ impl Dataplane for SimulatedSwitch {
             switch.meters.retain(|id, _| !crate::features::drops::METERS.contains(id));
             for vif in switch.vifs().iter().filter(|vif| !switch.is_gated(vif)) {
                 let is_tagged = vif.vlan.tag.and_then(LocalVlan::new).is_some();
-                assert!(is_tagged && !self.lacks_rules(vif, switch), "{} is let through", vif.name);
+                let is_placed = is_tagged || switch.vlan_by_flows(vif).is_some();
+                assert!(is_placed && !self.lacks_rules(vif, switch), "{} is let through", vif.name);
             }
         }
         Ok(changes.len())
@@ -360,7 +378,8 @@ impl Dataplane for SimulatedSwitch {
             switch.vifs().iter().filter(|vif| vif.vlan.tag.and_then(LocalVlan::new).is_some())
         {
             let is_moved = before.iter().all(|old| (old.port, &old.vlan) != (vif.port, &vif.vlan));
-            let is_safe = switch.is_gated(vif) && !self.lacks_rules(vif, switch);
+            let is_safe = (switch.is_gated(vif) || switch.vlan_by_flows(vif).is_some())
+                && !self.lacks_rules(vif, switch);
             assert!(!is_moved || is_safe, "{} is tagged too early", vif.name);
         }
         Ok(())
@@ -376,11 +395,13 @@ impl Dataplane for SimulatedSwitch {
 
     fn set_zones(&mut self, _: &Zones) {}
 
-    async fn purge(&mut self, _: LocalVlan) -> Result<(), Error> {
-        match self.switch.borrow_mut().is_failing() {
-            true => Err(ovsdb::Error::Disconnected.into()),
-            false => Ok(()),
+    async fn purge(&mut self, vlan: LocalVlan) -> Result<(), Error> {
+        let switch = &mut *self.switch.borrow_mut();
+        if switch.is_failing() {
+            return Err(ovsdb::Error::Disconnected.into());
         }
+        switch.purged.insert(vlan);
+        Ok(())
     }
 
     async fn forget_addresses(&mut self, _: impl Fn(LocalVlan) -> bool) {}

@@ -33,13 +33,13 @@ impl Dataplane for Switch {
             self.reconcilers[BridgeId::INTEGRATION].doubt();
         }
         // A switch that restarted may have given its ports other numbers.
-        for (_, reconciler) in self.reconcilers.iter_mut() {
-            self.is_unsettled |= reconciler.refresh();
+        for (id, reconciler) in self.reconcilers.iter_mut() {
+            self.is_reconnected[id] |= reconciler.refresh();
         }
         // Waiting for a switch that has gone would keep the heartbeat and the probes from saying so.
         let is_reachable = self.reconcilers[BridgeId::INTEGRATION].connection().is_ok();
-        if self.is_unsettled && is_reachable {
-            self.commit(Batch::new()).await?;
+        if is_reachable {
+            self.settle().await?;
         }
         for id in self.layout.bridges.ids() {
             self.repair_fail_open(id).await?;

@@ -6,6 +6,7 @@ mod dataplane;
 mod iptables;
 mod links;
 mod seal;
+mod settling;
 pub(crate) mod snooping;
 mod support;
 mod upgrade;
@@ -16,7 +17,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{Driver, Snooping};
-use futures_util::future::OptionFuture;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{self, Connection, Listener};
 use ovs_lib::ovsdb::{self, Batch};
@@ -55,6 +55,8 @@ pub(crate) struct Switch {
     /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
     /// and OpenFlow ports there cannot be trusted.
     is_unsettled: bool,
+    /// The bridges with a new connection, whose ports may have other numbers than the database says.
+    is_reconnected: PerBridge<bool>,
     must_wipe: PerBridge<bool>,
     /// The links whose veth pair is known to be up or, for a patch, known to be gone.
     is_tended: PerBridge<bool>,
@@ -84,8 +86,7 @@ impl Switch {
     ) -> Result<Self, Error> {
         let layout = settings.layout.clone();
         wait_for(wait_reason, "Open vSwitch", async || {
-            database.connected().await?;
-            database.apply(Batch::new()).await
+            settling::wait_for_switch(&database, &settings.control()).await
         })
         .await;
         check_support(&database.replica(), &layout)?;
@@ -133,6 +134,7 @@ impl Switch {
             snooping,
             datapath_changed: wake,
             is_unsettled: false,
+            is_reconnected: layout.bridges.map(|_| false),
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),
             is_tended: layout.bridges.map(|_| false),
             unicast_flows: None,
@@ -244,33 +246,6 @@ impl Switch {
     ) -> Result<T, Error> {
         let id = BridgeId::INTEGRATION;
         async { requests(self.reconcilers[id].connection()?).await }.await.map_err(self.failed(id))
-    }
-
-    /// Commits edits, and waits until the switch has applied them, or has gone.
-    async fn commit(&mut self, batch: Batch) -> Result<(), ovsdb::Error> {
-        let bridge = self.reconcilers[BridgeId::INTEGRATION].connection().ok().cloned();
-        self.apply_while(batch, bridge).await
-    }
-
-    /// Gives up as soon as the database, or `bridge`, is lost.
-    async fn apply_while(
-        &mut self,
-        batch: Batch,
-        bridge: Option<Connection>,
-    ) -> Result<(), ovsdb::Error> {
-        if !self.database.replica().is_connected() {
-            return Err(ovsdb::Error::Disconnected);
-        }
-        let mut replicas = self.database.subscribe();
-        self.is_unsettled = true;
-        tokio::select! {
-            biased;
-            applied = self.database.apply(batch) => drop(applied?),
-            _ = replicas.wait_for(|replica| !replica.is_connected()) => return Err(ovsdb::Error::Disconnected),
-            Some(_) = OptionFuture::from(bridge.as_ref().map(Connection::closed)) => return Err(ovsdb::Error::Disconnected),
-        }
-        self.is_unsettled = false;
-        Ok(())
     }
 }
 

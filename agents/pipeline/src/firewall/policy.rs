@@ -41,6 +41,8 @@ pub struct Settings {
     /// `filter_flooded_traffic`, for the OpenFlow driver. Without it, broadcast, multicast and
     /// unknown unicast reach a guest whatever its ingress rules say.
     pub filter_flooded_traffic: bool,
+    /// `igmp_snooping_enable`. The switch snoops only what it forwards itself.
+    pub igmp_snooping: bool,
     /// Whether verdicts can be [reported](super::log) at all, and how fast.
     pub logging: Option<RateLimit>,
     /// Whether the datapath gives the agent [samples](super::drops::SAMPLING) of what it drops.
@@ -57,9 +59,19 @@ impl Settings {
             permitted_ethertypes: BTreeSet::new(),
             explicitly_egress_direct: false,
             filter_flooded_traffic: true,
+            igmp_snooping: false,
             logging: None,
             samples_drops: true,
         }
+    }
+
+    /// Whether flows switch every frame of every segment, and leave none to the switch's own
+    /// forwarding. A VIF's tag then has no say in what it sends or hears.
+    pub fn flows_switch_everything(&self) -> bool {
+        self.driver == Driver::OpenFlow
+            && self.enable_security_group
+            && self.filter_flooded_traffic
+            && !self.igmp_snooping
     }
 }
 

@@ -124,6 +124,7 @@ impl World {
         settings.permitted_ethertypes.extend([PERMITTED_TYPE, 0x0800]);
         settings.enable_ipset = seed % 4 != 1;
         settings.explicitly_egress_direct = seed % 3 == 1;
+        settings.igmp_snooping = seed % 7 < 3;
         settings.enable_security_group = seed % 32 != 31;
         // Logging must change no verdict.
         settings.logging = (seed % 5 < 2).then_some(RateLimit { rate: 100, burst: 25 });
@@ -294,7 +295,8 @@ impl Trial {
         let elsewhere = &open | &[UPLINK].into();
         let everyone = &those(&|_| true) | &[UPLINK].into();
         // What flows leave to the switch is flooded, as these tests keep it from learning.
-        if dst.is_multicast() || filtered.is_empty() && !(has_flows && is_direct) {
+        let switches_all = has_flows && (is_direct || !settings.igmp_snooping);
+        if dst.is_multicast() || filtered.is_empty() && !switches_all {
             return everyone;
         }
         let owners = those(&|port| port.mac == dst);

@@ -23,7 +23,18 @@ fn allowing(port: i64) -> RawRule<'static> {
 
 /// Ports 1 to 3 may send anything and receive on port 53. Port 4 has no port security.
 fn network() -> Host {
-    let mut policy = Policy::new(Settings::new(Driver::OpenFlow));
+    network_with(Settings::new(Driver::OpenFlow))
+}
+
+/// The same on a switch that snoops, and is therefore left some of the switching.
+fn snooping_network() -> Host {
+    let mut settings = Settings::new(Driver::OpenFlow);
+    settings.igmp_snooping = true;
+    network_with(settings)
+}
+
+fn network_with(settings: Settings) -> Host {
+    let mut policy = Policy::new(settings);
     let rules = vec![allowing(53), RawRule::new(RuleId::from_u128(0), "egress", "IPv4")];
     policy.set_group(group_id(1), Some(Group::new(true, rules)));
     for end in 1..=4 {
@@ -80,7 +91,7 @@ fn no_one_can_draw_off_the_frames_of_a_port_that_stays() {
 
 #[test]
 fn a_vif_that_has_lost_the_last_filter_of_its_segment_is_sent_nothing() {
-    let mut host = network();
+    let mut host = snooping_network();
     (1..=3).for_each(|end| host.policy.set_port(port_id(end), None));
     assert!(heard(&mut switch_of(&mut host), 4, at(1), 54).contains(&1), "the switch floods");
     host.policy.set_bystanders([(LocalVlan::MIN, Bystander::Shut, OfPort::new(1))].into());
@@ -101,7 +112,7 @@ fn a_port_that_is_not_neutrons_is_switched_like_an_open_one() {
 fn snooped_multicast_reaches_listeners_and_routers_through_their_rules() {
     let group = |last| (MacAddr::new([1, 0, 0x5e, 0, 0, last]), IpAddr::from([239, 0, 0, last]));
     let local = (group(5).0, [224, 0, 0, 5].into());
-    let (mut host, mut snooping) = (network(), Snooping::default());
+    let (mut host, mut snooping) = (snooping_network(), Snooping::default());
     snooping.groups.insert((LocalVlan::MIN, group(1).1), [OfPort::new(2), OfPort::new(4)].into());
     snooping.routers.insert((LocalVlan::MIN, OfPort::new(3)));
     let mut send = |snooping: &Snooping, to, port| {
@@ -139,6 +150,30 @@ fn a_broadcast_passes_the_rules_of_a_thousand_ports_within_the_switchs_allowance
     switch.send(1, &udp(1, (MacAddr::BROADCAST, [10, 0, 0, 255].into()), 100));
     let allowed = numbers.step_by(2).map(u32::from).chain([4, UPLINK.into()]);
     assert_eq!(switch.outputs, allowed.collect::<BTreeSet<_>>());
+}
+
+#[test]
+fn a_segment_may_have_more_ports_than_one_flow_has_room_for() {
+    let mut host = network();
+    let numbers = 300..5300_u16;
+    for number in numbers.clone() {
+        let (mut port, [high, low]) = (plain_port(1), number.to_be_bytes());
+        (port.ofport, port.mac) =
+            (OfPort::new(number.into()), MacAddr::new([2, 0, 0, 0, high, low]));
+        port.port_security = false;
+        host.policy.set_port(PortId::from_u128(number.into()), Some(port));
+    }
+    assert!(host.flows().iter().all(|flow| flow.actions.len() < 2000));
+    let mut switch = switch_of(&mut host);
+    let open = BTreeSet::from_iter(numbers.map(u32::from).chain([4, UPLINK.into()]));
+    for to in [(MacAddr::BROADCAST, [10, 0, 0, 255].into()), at(99)] {
+        switch.send(1, &udp(1, to, 54));
+        assert_eq!(switch.outputs, open);
+    }
+    let offer = Datagram::new(ip(false, 4), [255; 4].into(), 17, Transport::Ports(67, 68));
+    switch.send(UPLINK, &Frame::new(mac(9), MacAddr::BROADCAST, Payload::Ip(offer)));
+    let all = open.iter().copied().filter(|&port| port != u32::from(UPLINK)).chain(1..=3);
+    assert_eq!(switch.outputs, all.collect());
 }
 
 /// Each end finds the other in every remote, and only the last rule fits.

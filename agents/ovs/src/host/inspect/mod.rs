@@ -149,7 +149,9 @@ impl Host {
             Some(PortState::Unprotected(_)) => {
                 ("failed", Some("its iptables rules are not in place".into()))
             }
-            Some(PortState::Filtered(_)) => waiting("the switch has yet to confirm its tag"),
+            Some(PortState::Filtered(_) | PortState::Untagged(_)) => {
+                waiting("the switch has yet to confirm its tag")
+            }
             Some(PortState::Open(_)) => ("up", None),
         }
     }

@@ -29,6 +29,8 @@ pub(super) struct History {
     pub(super) kept_driver: Option<Driver>,
     /// Whether its port has been bound here.
     pub(super) was_bound: bool,
+    /// Whether it was carrying traffic, when its port was last placed.
+    pub(super) was_open: bool,
     /// Whether it had no filter to lose, when it was last wired.
     pub(super) was_unfiltered: bool,
     /// Until when it may keep its old groups.

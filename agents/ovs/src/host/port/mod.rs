@@ -3,16 +3,17 @@
 //! ```text
 //!            the server answers        iptables has        the switch confirms
 //!                                       its rules                its tag
-//!  Waiting ─┬────────────────► Unprotected ────────► Filtered ──────────────► Open ─► reported up
-//!           │                    ▲        ◄────────           ◄──────────────
-//!           ├─► Loading ─────────┘        rules are lost       the tag is altered
+//!  Waiting ─┬────────────────► Unprotected ────┬───► Filtered ──────────────► Open ─► reported up
+//!           │                    ▲             └───► Untagged ─────────────────┘
+//!           ├─► Loading ─────────┘
 //!           ├─► Ancillary ─► reported up
 //!           └─► Dead  ◄── from any state
 //! ```
 //!
 //! [`decide`] reads the view and says what should become of a port. [`Placer`] commits that, which
-//! can fail for want of a VLAN or at a limit of the firewall. [`advance`] then takes the port along
-//! the top row. Only an open port has no gate, and only a filtered or open one is given its tag.
+//! can fail for want of a VLAN or at a limit of the firewall. [`advance`] then takes the port to the
+//! right, and back if its rules are lost or its tag is altered. An untagged or open port has no
+//! gate, and only those and a filtered one are given their tags.
 
 mod binding;
 mod decide;
@@ -32,7 +33,8 @@ pub(crate) use self::binding::{Dead, Path, Presence, is_bound_to};
 pub(super) use self::binding::{REPLICATED, is_active_on, presence_of};
 pub(crate) use self::decide::{filtered_port, has_linux_bridge};
 pub(super) use self::place::Placer;
-pub(super) use self::tag::{NETWORK_KEY, SEGMENTATION_KEY, park, tag_ports};
+pub(super) use self::tag::{NETWORK_KEY, SEGMENTATION_KEY, Tagger, park};
+use super::View;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum PortState {
@@ -47,7 +49,9 @@ pub(crate) enum PortState {
     Unprotected(Rc<Wiring>),
     /// Its filter is in place, or will be with the next bundle, and it waits for its tag.
     Filtered(Rc<Wiring>),
-    /// It carries traffic.
+    /// Flows alone carry its traffic, until it has its tag.
+    Untagged(Rc<Wiring>),
+    /// It carries traffic, and has its tag.
     Open(Rc<Wiring>),
 }
 
@@ -83,9 +87,11 @@ impl PortState {
     pub(crate) fn wiring(&self) -> Option<&Rc<Wiring>> {
         match self {
             Self::Waiting | Self::Dead(_) | Self::Ancillary(_) => None,
-            Self::Loading(it) | Self::Unprotected(it) | Self::Filtered(it) | Self::Open(it) => {
-                Some(it)
-            }
+            Self::Loading(it)
+            | Self::Unprotected(it)
+            | Self::Filtered(it)
+            | Self::Untagged(it)
+            | Self::Open(it) => Some(it),
         }
     }
 
@@ -101,23 +107,34 @@ impl PortState {
         }
     }
 
+    /// Whether it carries traffic.
     pub(crate) fn is_open(&self) -> bool {
-        matches!(self, Self::Open(_))
+        matches!(self, Self::Untagged(_) | Self::Open(_))
     }
 }
 
 /// The state of a placed port whose VIF is on the VLAN `tag`.
 pub(super) fn advance(
+    view: &View,
     placed: &PortState,
     tag: Option<LocalVlan>,
     protection: Protection,
 ) -> PortState {
     let is_safe = matches!(protection, Protection::Current | Protection::Outdated);
     match placed {
-        PortState::Unprotected(wiring) if is_safe && tag == Some(wiring.vlan) => {
-            PortState::Open(wiring.clone())
-        }
-        PortState::Unprotected(wiring) if is_safe => PortState::Filtered(wiring.clone()),
+        PortState::Unprotected(wiring) if is_safe => match tag {
+            Some(tag) if tag == wiring.vlan => PortState::Open(wiring.clone()),
+            None if needs_only_flows(view, wiring) => PortState::Untagged(wiring.clone()),
+            _ => PortState::Filtered(wiring.clone()),
+        },
         other => other.clone(),
     }
+}
+
+/// Whether a port may send before the switch's database knows of its wiring. A bandwidth limit is
+/// in that database, and a new VLAN must first be rid of its last segment's connections.
+fn needs_only_flows(view: &View, wiring: &Wiring) -> bool {
+    view.flows_switch_everything
+        && wiring.qos_policy.is_none()
+        && !view.vlans.fresh.get().contains(&wiring.vlan)
 }

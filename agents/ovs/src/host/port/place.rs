@@ -86,13 +86,20 @@ impl Placer {
         }
         for id in present {
             let before = self.placed.get(id).cloned();
+            // Read outside the task, since opening a port is no reason to place it again.
+            if let Some((_, history)) = self.histories.get_mut(&id) {
+                history.was_open = view.state(id).is_some_and(PortState::is_open);
+            }
             let state = tracker.run((Step::Place, Subject::Port(id)), || {
                 let logged = logged(view, id);
                 self.place(view, firewall, id, before, logged)
             });
             self.set_state(&tracker, id, state);
         }
-        let is_shut = |id| view.vif(id).is_some_and(|vif| access_vlan(&vif.vlan).is_none());
+        let is_shut = |id| {
+            view.vif(id).is_some_and(|vif| access_vlan(&vif.vlan).is_none())
+                && !view.state(id).is_some_and(PortState::is_open)
+        };
         for id in firewall.copy_members(&view.world.cache, is_shut) {
             match self.placed.get(id).and_then(PortState::wiring).cloned() {
                 Some(wiring) => self.set_state(&tracker, id, Some(PortState::Loading(wiring))),
@@ -169,10 +176,10 @@ impl Placer {
         filtered.logged = logged;
         wiring.filter = (!history.was_unfiltered).then(|| firewall.policy().driver_of(&filtered));
 
-        let is_loading =
-            access_vlan(&vif.vlan).is_none() && firewall.ration_pairs(id, &mut filtered);
-        // A port that has no VLAN yet is still being given its first policy.
-        let old = access_vlan(&vif.vlan).and_then(|_| firewall.policy().port(id).cloned());
+        let is_live = access_vlan(&vif.vlan).is_some() || history.was_open;
+        let is_loading = !is_live && firewall.ration_pairs(id, &mut filtered);
+        // Any other port is still being given its first policy.
+        let old = firewall.policy().port(id).filter(|_| is_live).cloned();
         match grace_until {
             Some(_) => firewall.set_port_with_old_groups(id, filtered)?,
             None => firewall.set_port(&view.world, id, filtered)?,

@@ -1,6 +1,7 @@
 //! The database edits that put each VIF on its local VLAN, or else on the dead one.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
 use neutron_types::{LocalVlan, PortId};
@@ -17,38 +18,69 @@ use crate::host::vifs::{STEERING_HINT, access_vlan};
 pub(crate) const NETWORK_KEY: &str = "net_uuid";
 pub(crate) const SEGMENTATION_KEY: &str = "segmentation_id";
 
-/// Adds the edits. Returns the ports that thereby cease to be trunks for the dead VLAN.
-pub(crate) fn tag_ports(view: &View, batch: &mut Batch) -> BTreeSet<OfPort> {
-    // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
-    view.vifs.unusable().iter().chain(view.vifs.without_device()).for_each(|vif| park(batch, vif));
-    let mut untrunked = BTreeSet::new();
-    for id in view.tracker.take_ports(Step::Tag) {
-        let task = (Step::Tag, Subject::Port(id));
-        if view.vifs.plug(id).is_none() {
-            view.tracker.forget(task);
-            continue;
-        }
-        untrunked.extend(view.tracker.run(task, || tag_port(view, id, batch)));
-        // The transaction may fail, or its work be undone before the next scan.
-        if !batch.is_empty() {
-            view.tracker.defer(task);
-        }
-    }
-    untrunked
+/// A change to its database makes the switch go over every port, and its userspace datapath forwards
+/// nothing meanwhile. So a port that works without its tag first gets a moment for its first packets,
+/// and shares the change with the ports that come meanwhile. The moment grows with that cost.
+const DELAY: Duration = Duration::from_millis(10);
+const DELAY_PER_PORT: Duration = Duration::from_micros(250);
+const MAX_DELAY: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Default)]
+pub(crate) struct Tagger {
+    /// When the untagged ports get their tags, if any is waiting.
+    due: Option<Instant>,
 }
 
-fn tag_port(view: &View, id: PortId, batch: &mut Batch) -> Option<OfPort> {
+impl Tagger {
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// Adds the edits. Returns the ports that must be muted while they leave the dead VLAN.
+    pub(crate) fn tag_ports(&mut self, view: &View, batch: &mut Batch) -> BTreeSet<OfPort> {
+        // A VIF that kept its tag would be on that VLAN, unfiltered, the moment its device came.
+        let unwired = view.vifs.unusable().iter().chain(view.vifs.without_device());
+        unwired.for_each(|vif| park(batch, vif));
+        let count = view.vifs.plugs().len().try_into().unwrap_or(u32::MAX);
+        let next = view.now() + MAX_DELAY.min(DELAY + DELAY_PER_PORT * count);
+        let mut untrunked = BTreeSet::new();
+        for id in view.tracker.take_ports(Step::Tag) {
+            let task = (Step::Tag, Subject::Port(id));
+            if view.vifs.plug(id).is_none() {
+                view.tracker.forget(task);
+                continue;
+            }
+            let is_due = || view.has_passed(*self.due.get_or_insert(next));
+            untrunked.extend(view.tracker.run(task, || tag_port(view, id, batch, is_due)));
+            // The transaction may fail, or its work be undone before the next scan.
+            if !batch.is_empty() {
+                view.tracker.defer(task);
+            }
+        }
+        self.due.take_if(|due| *due <= view.now());
+        untrunked
+    }
+}
+
+fn tag_port(
+    view: &View,
+    id: PortId,
+    batch: &mut Batch,
+    mut is_due: impl FnMut() -> bool,
+) -> Option<OfPort> {
     let vif = view.vif(id)?;
     match view.state(id)? {
         PortState::Dead(Dead::Evicted) => {
             info!("removing {}: port {id} is now active on another host", vif.name);
             batch.delete_port(vif.port);
         }
-        PortState::Filtered(wiring) | PortState::Open(wiring) => {
+        PortState::Untagged(_) if !is_due() => {}
+        PortState::Filtered(wiring) | PortState::Untagged(wiring) | PortState::Open(wiring) => {
             tag(batch, vif, wiring);
             steer(view, id, vif, batch);
             let is_trunk = access_vlan(&vif.vlan).is_none() && !vif.vlan.trunks.is_empty();
-            return vif.ofport.filter(|_| is_trunk);
+            // Only the switch's own forwarding reads a trunk's VLANs.
+            return vif.ofport.filter(|_| is_trunk && !view.flows_switch_everything);
         }
         _ => park(batch, vif),
     }

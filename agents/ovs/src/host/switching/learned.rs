@@ -63,7 +63,7 @@ impl StaleLearning {
 
     pub(super) fn end_plan(&mut self, view: &View) {
         self.vlans.extend(std::mem::take(&mut self.inherited).into_keys());
-        self.vlans.extend(&view.vlans.fresh);
+        self.vlans.extend(view.vlans.fresh.get());
         let tunnels = view.tunnels.all();
         if self.tunnels != *tunnels {
             let before = std::mem::replace(&mut self.tunnels, tunnels.clone());

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use agent_pipeline::{Ledger, Owner, integration, physical, tunnel};
-use ovs_lib::flow::{Flow, OfPort};
+use ovs_lib::flow::Flow;
 
 use crate::config::{BridgeId, PerBridge, Role};
 use crate::host::View;
@@ -15,6 +15,7 @@ pub(super) fn write(view: &View, ledgers: &mut PerBridge<Ledger>) {
     for (id, bridge) in layout.bridges.iter() {
         let (ends, mut entries) = (view.links()[id], Vec::<Flow>::new());
         let base = match bridge.role {
+            Role::Integration if view.flows_switch_everything => integration::closed_base(),
             Role::Integration => integration::base(),
             Role::Tunnel => {
                 trunks.extend(ends.inner);
@@ -41,12 +42,13 @@ pub(super) fn write(view: &View, ledgers: &mut PerBridge<Ledger>) {
 
     // Any other port that is no VIF may send tagged frames. Only its segments' flows may pass what
     // a physical bridge sends.
-    let is_trunk = |&(port, vlan): &(OfPort, Option<_>)| {
-        (vlan.is_none() && !physical_links.contains(&port)).then_some(port)
-    };
-    trunks.extend(view.vifs.foreign().iter().filter_map(is_trunk));
+    let mut foreign = view.vifs.foreign().to_vec();
+    foreign.retain(|(port, _)| !physical_links.contains(port) && !trunks.contains(port));
+    trunks.extend(foreign.iter().filter(|(_, vlan)| vlan.is_none()).map(|&(port, _)| port));
+    let switched = foreign.iter().filter(|_| view.flows_switch_everything);
+    let switched = switched.map(|&(port, _)| integration::foreign_port(port));
     let ledger = &mut ledgers[BridgeId::INTEGRATION];
     let passes = trunks.into_iter().map(integration::trunk);
-    ledger.set(Owner::Trunks, passes.chain(integration::unknown_trunks()));
+    ledger.set(Owner::Trunks, passes.chain(integration::unknown_trunks()).chain(switched));
     ledger.set(Owner::Links, physical_links.into_iter().map(integration::physical_link));
 }

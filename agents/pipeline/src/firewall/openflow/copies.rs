@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Flow, Match};
 
+use super::outputs::PAGE;
 use super::search::{self, OWN_LOOK_UPS, SHARED_LOOK_UPS};
 use super::state::{
     AUDIENCE, Conditions, EXCEPTION, GENERAL, OTHERWISE, SPECIFIC, Stage, TRACKED, conntrack, track,
@@ -19,9 +20,6 @@ use crate::common::drop;
 use crate::firewall::essential::{MULTICAST, UNTRACKABLE};
 use crate::firewall::{Family, FilteredPort, Policy};
 use crate::tables::{REG_PORT, REG_VLAN, int};
-
-/// The outputs that one flow is given. A larger class is split.
-const MAX_CLASS: usize = 1024;
 
 /// The ports of a segment that a packet is for.
 #[derive(Debug, Clone, Copy)]
@@ -63,7 +61,7 @@ impl Audience {
         let mut by_groups = BTreeMap::<_, Vec<_>>::new();
         ports.iter().for_each(|&port| by_groups.entry(&port.groups).or_default().push(port));
         // What is addressed to a port is counted and logged in that port's own name.
-        let largest = if matches!(self, Self::Holders(_)) { 1 } else { MAX_CLASS };
+        let largest = if matches!(self, Self::Holders(_)) { 1 } else { PAGE };
 
         let mut batches: Vec<(usize, Vec<Action>)> = Vec::new();
         for class in by_groups.values().flat_map(|alike| alike.chunks(largest)) {
@@ -122,7 +120,7 @@ impl Audience {
         crowds.map(|crowd| copies.clone().bits(AUDIENCE, crowd.number()))
     }
 
-    fn number(self) -> u8 {
+    pub(super) fn number(self) -> u8 {
         match self {
             Self::Everyone => 0,
             Self::Holders(_) => 1,

@@ -14,6 +14,7 @@ mod egress;
 mod index;
 pub(super) mod log;
 mod multicast;
+mod outputs;
 mod rules;
 mod search;
 mod state;
@@ -165,6 +166,12 @@ impl OpenFlowFirewall {
         ports.map(OfPort::new).collect()
     }
 
+    /// The local VLANs that a bridge's `flows` switch, which may be no port's tag yet.
+    pub fn vlans_used_by(flows: &[Flow]) -> BTreeSet<LocalVlan> {
+        let entries = flows.iter().filter(|flow| flow.key.table == int::DISPATCH);
+        entries.filter_map(|flow| LocalVlan::new(flow.key.matches.get_vlan()?)).collect()
+    }
+
     fn relink(&mut self, policy: &Policy, id: PortId, stale: &mut Stale, ledger: &mut Ledger) {
         let old = self.ports.remove(&id);
         let new = policy.port(id).map(|port| Links::of(policy, port));
@@ -194,11 +201,12 @@ impl OpenFlowFirewall {
 
     fn update_switching(&mut self, policy: &Policy, stale: &mut Stale, ledger: &mut Ledger) {
         let settings = policy.settings();
-        let is_direct = is_the_hosts_driver(settings) && settings.explicitly_egress_direct;
+        let switches_all = settings.flows_switch_everything()
+            || is_the_hosts_driver(settings) && settings.explicitly_egress_direct;
         for &vlan in &stale.segments {
             let ports: Vec<_> = self.segments.get(&vlan).filter_map(|id| policy.port(id)).collect();
             let is_switched = policy.has_shut_port(vlan)
-                || ports.iter().any(|port| is_direct || is_filtered(policy, port));
+                || ports.iter().any(|port| switches_all || is_filtered(policy, port));
             let is_news =
                 if is_switched { self.switched.insert(vlan) } else { self.switched.remove(&vlan) };
             if is_news {
@@ -305,7 +313,8 @@ fn table_defaults(settings: &Settings) -> Vec<Flow> {
     let output = || [Action::resubmit(int::EGRESS_OUTPUT)];
     flows.push(Flow::new(int::EGRESS_HOOK, 1, any(), output()));
     flows.push(normal(int::EGRESS_OUTPUT, 1, any()));
-    if is_the_hosts_driver(settings) && settings.explicitly_egress_direct {
+    let is_direct = is_the_hosts_driver(settings) && settings.explicitly_egress_direct;
+    if is_direct && !settings.flows_switch_everything() {
         flows.push(Flow::new(int::DISPATCH, 2, any(), output()));
     }
     flows

@@ -34,7 +34,7 @@ const NEVER_SNOOPED: [IpNet; 3] = [
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let at = || Stage::Multicast.matches();
     if !settings.filter_flooded_traffic {
-        return [at(), Stage::Flood.matches()].map(|all| normal(OTHERWISE, all)).into();
+        return [at(), Stage::Flood.matches()].map(|all| unchecked(OTHERWISE, all)).into();
     }
     let mut flows = vec![
         Flow::new(TABLE, OTHERWISE, at(), Stage::Flood.run(TABLE)),
@@ -42,14 +42,14 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     ];
     flows.extend(LINK_ONLY.map(|(first, varying)| {
         let mask = MacAddr::new([0xff, 0xff, 0xff, 0xff, 0xff, !varying]);
-        drop(TABLE, EXCEPTION, at().masked(Field::ETH_DST, MacAddr::new(first), mask))
+        drop(TABLE, EXCEPTION + 2, at().masked(Field::ETH_DST, MacAddr::new(first), mask))
     }));
     let other_types = settings.permitted_ethertypes.iter().chain([&eth_type::ARP]);
-    flows.extend(other_types.map(|&kind| normal(EXCEPTION + 1, at().eth_type(kind))));
+    flows.extend(other_types.map(|&kind| unchecked(EXCEPTION + 1, at().eth_type(kind))));
     for family in Family::BOTH {
         let controls = essential::allowed(Direction::Ingress, family).iter();
         let controls = controls.map(|&control| matching(at().family(family), control));
-        flows.extend(controls.map(|control| normal(EXCEPTION + 1, control)));
+        flows.extend(controls.map(|control| unchecked(EXCEPTION + 1, control)));
     }
     flows
 }
@@ -71,7 +71,7 @@ pub(super) fn segment(segment: &Segment<'_>) -> Vec<Flow> {
 /// flows send other multicast where it would have.
 fn snooped(segment: &Segment<'_>, snooping: &Snooping, flows: &mut Vec<Flow>) {
     let at = || Stage::Multicast.matches().with(REG_VLAN, segment.vlan);
-    flows.extend(LISTENER_REPORTS.map(|kind| normal(EXCEPTION + 1, icmpv6(at(), kind))));
+    flows.extend(LISTENER_REPORTS.map(|kind| unchecked(EXCEPTION + 1, icmpv6(at(), kind))));
     let flooded = NEVER_SNOOPED.map(|groups| at().ip_dst(groups));
     let flooded = flooded.into_iter().chain([at().eth_dst(MacAddr::BROADCAST)]);
     flows.extend(flooded.map(|all| Flow::new(TABLE, SPECIFIC + 1, all, Stage::Flood.run(TABLE))));
@@ -95,6 +95,6 @@ fn snooped(segment: &Segment<'_>, snooping: &Snooping, flows: &mut Vec<Flow>) {
     }
 }
 
-fn normal(priority: u16, matches: Match) -> Flow {
-    Flow::new(TABLE, priority, matches, record().into_iter().chain(Stage::Normal.run(TABLE)))
+fn unchecked(priority: u16, matches: Match) -> Flow {
+    Flow::new(TABLE, priority, matches, record().into_iter().chain(Stage::Unchecked.run(TABLE)))
 }

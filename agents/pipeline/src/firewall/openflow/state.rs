@@ -160,8 +160,10 @@ pub(super) enum Stage {
     Multicast = 0x12,
     /// Going to the whole segment.
     Flood = 0x13,
-    /// Left to the switch's own forwarding.
-    Normal = 0x14,
+    /// Going to the whole segment, past every filter.
+    Unchecked = 0x14,
+    /// Going to a part of a long list of ports, whose number is in the port register.
+    Page = 0x15,
     /// About to be copied to filtered ports, and perhaps to be tracked first.
     Track = 0x20,
     /// Being copied to filtered ports.

@@ -1,14 +1,17 @@
-//! Switching by flows, for a segment that has a filtered port.
+//! Switching by flows.
 //!
 //! The switch's own forwarding (`NORMAL`) hands a frame straight to a port, past its filter, and
-//! floods what it has not seen. So it is left only the control traffic that every port may have.
-//! Other unicast goes where the ports say that its address is, or where that was last heard from.
+//! floods to every VIF that has no tag yet. So by default it is left nothing. If it must snoop, it
+//! gets the segments with no filtered port, and the control traffic that every port may have.
+//!
+//! Unicast goes where the ports say that its address is, or where that was last heard from.
 
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Field, Flow, Learn, Match, OfPort, Subfield, TableId};
 
 use super::copies::Audience;
 use super::drops::refuse;
+use super::outputs::List;
 use super::state::{
     COPIED, Conditions, EXCEPTION, FROM_FILTERED, FROM_LINK, GENERAL, LEARNS, OTHERWISE, SPECIFIC,
     Stage,
@@ -74,7 +77,10 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
             common::multicast(accepted()),
             Stage::Multicast.run(TABLE),
         ),
-        common::normal(TABLE, OTHERWISE, Stage::Normal.matches()),
+        match settings.flows_switch_everything() {
+            true => common::drop(TABLE, OTHERWISE, Stage::Unchecked.matches()),
+            false => common::normal(TABLE, OTHERWISE, Stage::Unchecked.matches()),
+        },
     ];
     flows.extend(access_port(table, Stage::Unfiltered));
     flows.extend(unknown_unicast(settings));
@@ -123,11 +129,17 @@ impl Segment<'_> {
             Stage::Accepted.enter([FROM_LINK, LEARNS]),
             Action::resubmit(int::EGRESS_ACCEPTED),
         ];
-        let normal = [Action::push_vlan(), Action::set_vlan(vlan), Action::NORMAL];
-        let mut flows = vec![
-            Flow::new(int::DISPATCH, OF_SEGMENT, any().vlan(vlan), enter),
-            Flow::new(TABLE, SPECIFIC, at(Stage::Normal).is(FROM_LINK), normal),
-        ];
+        let mut flows = vec![Flow::new(int::DISPATCH, OF_SEGMENT, any().vlan(vlan), enter)];
+        if self.policy.settings().flows_switch_everything() {
+            let all = self.ports.iter().map(|port| port.ofport);
+            let all = all.chain(self.policy.foreign_ports(vlan));
+            let everywhere = List::Control.outputs(vlan, all, &mut flows);
+            let everywhere = everywhere.into_iter().chain(self.by_uplink());
+            flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Unchecked), everywhere));
+        } else {
+            let normal = [Action::push_vlan(), Action::set_vlan(vlan), Action::NORMAL];
+            flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Unchecked).is(FROM_LINK), normal));
+        }
         flows.extend(self.uplink().map(|uplink| {
             let send = record().into_iter().chain(self.by_uplink());
             Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, uplink), send)
@@ -136,7 +148,8 @@ impl Segment<'_> {
 
         let open = self.ports.iter().filter(|port| gets_unknown_unicast(self.policy, port));
         let open = open.map(|port| port.ofport).chain(self.policy.foreign_ports(vlan));
-        let elsewhere = open.map(Action::output).chain(self.by_uplink());
+        let elsewhere =
+            List::Open.outputs(vlan, open, &mut flows).into_iter().chain(self.by_uplink());
         flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Elsewhere), elsewhere));
         flows.extend(multicast::segment(self));
         flows
@@ -155,7 +168,7 @@ impl Segment<'_> {
             ports.partition(|port| is_filtered(self.policy, port));
         let foreign = self.policy.foreign_ports(self.vlan).filter(|&port| wants(port));
         let unfiltered = unfiltered.iter().map(|port| port.ofport).chain(foreign);
-        let mut at_once: Vec<_> = unfiltered.map(Action::output).collect();
+        let mut at_once = List::Unfiltered(audience).outputs(self.vlan, unfiltered, flows);
         at_once.extend(self.by_uplink().filter(|_| self.uplink().is_some_and(&wants)));
         let mut actions = vec![COPIED.set()];
         if !at_once.is_empty() {

@@ -1,0 +1,65 @@
+//! Under the `openvswitch` firewall, a VIF's tag has no say in what it sends or hears.
+
+use std::time::Duration;
+
+use neutron_lab::{Agent, Cloud, Direction, Proxy, Signal, Switch, Vm, eventually, id};
+use serde_json::json;
+
+use crate::{AGENT, CIDR, firewall};
+
+#[test]
+fn a_port_works_and_is_filtered_before_it_has_its_tag() {
+    let cloud = Cloud::attach();
+    let host = cloud.host();
+    let database = Proxy::start(host.netns(), host.netns(), Switch::DB_ADDRESS);
+    let connection = format!("tcp:{}", database.address());
+    host.start_agent(
+        Agent::Ovs,
+        &firewall("openvswitch").set("ovs", "ovsdb_connection", connection),
+    );
+    host.wait_registered(Agent::Ovs);
+    let [network, other] = [(); 2].map(|()| cloud.network("vlan", CIDR));
+    let closed = cloud.create("security_group", json!({"name": "closed"}));
+    let [friend, plain, isolated] = [(); 3].map(|()| host.vm(&network, json!({})));
+    let outsider = host.vm(&network, json!({"security_groups": [id(&closed)]}));
+    let stranger = host.vm(&other, json!({"port_security_enabled": false}));
+    cloud.boot([&friend, &outsider, &stranger]);
+
+    // The database refuses every change of a port's VLAN.
+    database.tamper(Direction::Out, "vlan_mode", "vlan_mood");
+    plain.plug();
+    isolated.plug_isolated();
+    for (vm, tag) in [(&plain, None), (&isolated, Some(4095))] {
+        eventually("traffic", || vm.reaches(&friend) && friend.reaches(vm));
+        assert!(vm.floods_to(&friend) && friend.floods_to(vm));
+        assert!(vm.reaches(&friend) && !outsider.reaches(vm));
+        assert!(!vm.floods_to(&stranger) && !stranger.floods_to(vm));
+        assert_eq!((host.tag(vm.ovs_port()), cloud.status(vm.id())), (tag, "DOWN".into()));
+    }
+
+    let streams =
+        [&plain, &isolated].map(|vm| friend.probe(vm).stream_every(Duration::from_millis(5)));
+    database.restore();
+    for vm in [&plain, &isolated] {
+        cloud.wait_status(vm.id(), "ACTIVE");
+        assert_eq!(host.tag(vm.ovs_port()), host.tag(friend.ovs_port()));
+    }
+    assert_eq!(streams.map(|stream| stream.finish().lost), [0, 0]);
+}
+
+#[test]
+fn a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let open = json!({"port_security_enabled": false});
+    let network = cloud.network_with("vlan", CIDR, open, json!({}));
+    let [speaker, listener, first, second] = [(); 4].map(|()| host.vm(&network, json!({})));
+    cloud.boot([&speaker, &listener]);
+
+    host.signal(AGENT, Signal::SIGSTOP);
+    [&first, &second].into_iter().for_each(Vm::plug);
+    assert!(speaker.floods_to(&listener) && !speaker.floods_to(&first));
+    assert!(!first.floods_to(&second) && !first.floods_to(&listener));
+    host.signal(AGENT, Signal::SIGCONT);
+    eventually("floods", || speaker.floods_to(&first) && first.floods_to(&second));
+}
