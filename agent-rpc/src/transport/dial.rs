@@ -1,20 +1,24 @@
 //! Opening one AMQP connection.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::{self, Shutdown};
 use std::os::fd::AsFd;
 use std::sync::Mutex;
 
 use lapin::uri::{AMQPAuthority, AMQPQueryString, AMQPUri, AMQPUserInfo, SASLMechanism};
 use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_util::compat::TokioAsyncReadCompatExt;
+use tokio_util::either::Either;
 
-use super::{lock, tls};
+use super::{lock, runtime, tls};
 use crate::settings::Broker;
 use crate::{Error, LoginMethod, Settings};
 
 /// A second handle on a connection's socket, which shuts it down when dropped. lapin's thread
 /// would otherwise wait for ever to say goodbye to a blocked or silent broker.
-pub(super) struct Socket(TcpStream);
+pub(super) struct Socket(net::TcpStream);
 
 impl Socket {
     pub(super) fn shut_down(&self) {
@@ -33,33 +37,28 @@ pub(super) async fn dial(
     settings: &Settings,
     broker: &Broker,
 ) -> Result<(Connection, Socket), Error> {
-    let runtime = lapin::runtime::default_runtime().map_err(Error::broker)?;
-    let address = (broker.host.as_str(), broker.port);
-    let mut stream = Err(io::Error::other("the name has no address"));
-    for address in tokio::net::lookup_host(address).await.map_err(Error::broker)? {
-        stream = AsyncTcpStream::connect(&runtime, address).await;
-        if stream.is_ok() {
-            break;
+    let plain = TcpStream::connect((broker.host.as_str(), broker.port)).await;
+    let plain = plain.and_then(|it| it.set_nodelay(true).map(|()| it)).map_err(Error::broker)?;
+    let socket = Socket(plain.as_fd().try_clone_to_owned().map_err(Error::broker)?.into());
+    let stream = match tls::connector(&settings.rabbit).map_err(Error::broker)? {
+        None => Either::Left(plain),
+        Some(connector) => {
+            let name = ServerName::try_from(broker.host.clone()).map_err(Error::broker)?;
+            let secured = connector.connect(name, plain).await;
+            Either::Right(Box::new(
+                secured.map_err(|error| Error::Broker(format!("TLS: {error}")))?,
+            ))
         }
-    }
-    let mut stream = stream.map_err(Error::broker)?;
-    let AsyncTcpStream::Plain(plain) = &stream else {
-        return Err(Error::broker("a new connection is already encrypted"));
     };
-    let socket =
-        Socket(plain.get_ref().as_fd().try_clone_to_owned().map_err(Error::broker)?.into());
-    if let Some(connector) = tls::connector(&settings.rabbit).map_err(Error::broker)? {
-        let secured = stream.into_rustls(&connector, &broker.host).await;
-        stream = secured.map_err(|error| Error::Broker(format!("TLS: {error}")))?;
-    }
 
-    let stream = Mutex::new(Some(stream));
+    let stream = Mutex::new(Some(AsyncTcpStream::Plain(stream.compat())));
     let hand_over = async move |_, _| {
         lock(&stream).take().ok_or_else(|| io::Error::from(io::ErrorKind::ConnectionAborted).into())
     };
     let properties = ConnectionProperties::default()
         .with_connection_name(settings.connection_name.as_str().into());
-    let connection = Connection::connector(uri(settings, broker), runtime, hand_over, properties);
+    let connection =
+        Connection::connector(uri(settings, broker), runtime::current(), hand_over, properties);
     Ok((connection.await.map_err(Error::broker)?, socket))
 }
 

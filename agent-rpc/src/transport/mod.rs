@@ -13,6 +13,7 @@ pub mod notifications;
 mod publishers;
 mod quorum;
 mod request;
+mod runtime;
 mod server;
 mod subscription;
 mod supervisor;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use lapin::tcp::RustlsConnector;
 use net_support::tls::{self, AnyName, PemError};
 use rustls::{ClientConfig, RootCertStore, SupportedProtocolVersion, version};
+use tokio_rustls::TlsConnector;
 
 use crate::{RabbitOptions, SettingsError};
 
 /// Reads the certificate files. It is called for each connection, so renewed ones are seen.
-pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnector>, SettingsError> {
+pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<TlsConnector>, SettingsError> {
     if !options.ssl {
         return Ok(None);
     }
@@ -45,7 +45,7 @@ pub(crate) fn connector(options: &RabbitOptions) -> Result<Option<RustlsConnecto
             })?
         }
     };
-    Ok(Some(config.into()))
+    Ok(Some(Arc::new(config).into()))
 }
 
 fn unreadable(option: &'static str) -> impl Fn(PemError) -> SettingsError {

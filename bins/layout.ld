@@ -1,0 +1,1 @@
+SECTIONS { .text.tls : { *(.text.*rustls*) } } INSERT AFTER .text;
