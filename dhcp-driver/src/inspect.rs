@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use net_support::Gather;
 use neutron_types::{NetworkId, PortId};
 
 use crate::dnsmasq::{Offers, file};
@@ -58,7 +59,7 @@ pub(crate) async fn ports(
         service.omissions = Vec::from_iter(BTreeSet::from_iter(own.map(ToString::to_string)));
         (port.id, service)
     };
-    Ok(network.ports.iter().map(service).collect())
+    Ok(network.ports.iter().map(service).gather())
 }
 
 pub(crate) async fn preview(host: &Host, network: &Network) -> Result<Vec<String>, Error> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, panic};
 
 use async_trait::async_trait;
+use net_support::Gather;
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use ovs_lib::ovsdb::Client;
 use tokio::sync::Semaphore;
@@ -156,7 +157,7 @@ impl DhcpDriver for Dnsmasq {
     }
 
     async fn existing_networks(&self) -> Result<BTreeSet<NetworkId>, Error> {
-        Ok(self.0.host.directories.list()?.into_iter().map(|(network, _)| network).collect())
+        Ok(self.0.host.directories.list()?.into_iter().map(|(network, _)| network).gather())
     }
 
     /// A dnsmasq that dies is started again with the ranges and files that it had, until the first

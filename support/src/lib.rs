@@ -3,6 +3,7 @@
 mod backoff;
 #[cfg(feature = "process")]
 pub mod daemon;
+mod gather;
 mod mac;
 #[cfg(feature = "netlink")]
 pub mod netlink;
@@ -14,6 +15,7 @@ pub mod tls;
 mod tunnel;
 
 pub use backoff::Backoff;
+pub use gather::Gather;
 pub use mac::MacAddr;
 pub use parse::ParseError;
 pub use tunnel::TunnelType;

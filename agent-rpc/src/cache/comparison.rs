@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::{PortId, SecurityGroupId};
 
 use super::table::{Revised, Table};
@@ -227,11 +228,11 @@ impl ResourceCache {
                     let fixed = member.addresses.iter().map(|&address| address.into());
                     fixed.chain(member.pairs.iter().map(|pair| pair.prefix.trunc()))
                 });
-                addresses.collect()
+                addresses.gather()
             }
             Subject::Object(ResourceId::AddressGroup(id)) => {
                 let group = self.address_groups.get(id);
-                group.into_iter().flat_map(|it| &it.addresses).map(IpNet::trunc).collect()
+                group.into_iter().flat_map(|it| &it.addresses).map(IpNet::trunc).gather()
             }
             Subject::Object(_) => BTreeSet::new(),
         }

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 
+use net_support::Gather;
 use neutron_types::{PortId, SecurityGroupId};
 
 use super::table::Replaced;
@@ -146,11 +147,11 @@ impl ResourceCache {
     /// Dirties the ports that have become complete, or have ceased to be.
     pub(super) fn review_completeness(&mut self) {
         let groups = self.groups.tracker.keys().filter(|&id| self.is_group_complete(id));
-        let groups: BTreeSet<_> = groups.collect();
+        let groups: BTreeSet<_> = groups.gather();
         let lacking = |&id: &PortId| {
             self.ports.get(id).is_some() && !self.is_complete_given(id, |id| groups.contains(&id))
         };
-        let incomplete: BTreeSet<_> = self.ports.tracker.keys().filter(lacking).collect();
+        let incomplete: BTreeSet<_> = self.ports.tracker.keys().filter(lacking).gather();
         self.ports.dirty.extend(incomplete.symmetric_difference(&self.incomplete));
         self.incomplete = incomplete;
     }

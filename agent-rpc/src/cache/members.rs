@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use net_support::Gather;
 use neutron_types::{PortId, SecurityGroupId};
 
 use super::clock::{Clock, Tick};
@@ -63,7 +64,7 @@ impl Members {
     pub(super) fn hold(&mut self, group: SecurityGroupId, now: Tick) {
         if self.tracker.hold(group, now) {
             let held = self.ports.iter().filter(|(_, entry)| entry.groups.contains(&group));
-            let ports: BTreeSet<PortId> = held.map(|(&port, _)| port).collect();
+            let ports: BTreeSet<PortId> = held.map(|(&port, _)| port).gather();
             self.dirty.extend(ports.iter().map(|&port| (group, port)));
             self.by_group.insert(group, ports);
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
 use serde::{Deserialize, Serialize};
 
@@ -56,8 +57,8 @@ impl ResourceCache {
             address_groups: without_revisions(&self.address_groups),
             qos_policies: without_revisions(&self.qos_policies),
             subnets: without_revisions(&self.subnets),
-            remote_groups: remotes.keys().filter(|&group| remotes.knows(group)).collect(),
-            members: self.members.all().map(member).collect(),
+            remote_groups: remotes.keys().filter(|&group| remotes.knows(group)).gather(),
+            members: self.members.all().map(member).gather(),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 
+use net_support::Gather;
 use neutron_types::{AddressGroupId, NetworkId, PortId, QosPolicyId, SecurityGroupId, SubnetId};
 
 use super::Lookup;
@@ -97,7 +98,7 @@ impl<V: Revised> Table<V> {
     where
         V: Clone,
     {
-        self.slots.iter().map(|(&id, slot)| (id, slot.value.clone())).collect()
+        self.slots.iter().map(|(&id, slot)| (id, slot.value.clone())).gather()
     }
 
     /// Lets any answer replace these objects.

@@ -9,6 +9,7 @@ use agent_runtime::Daemon;
 use dhcp_driver::{DhcpDriver, Error};
 use futures_util::future::join;
 use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt};
+use net_support::Gather;
 use neutron_types::NetworkId;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -212,7 +213,7 @@ impl Backends {
                 }
                 let subnets = network.all_subnets();
                 let unserved = subnets.filter(|it| it.enable_dhcp && !served.contains(&it.id));
-                StepResult::PartlyServed(error, unserved.map(|subnet| subnet.id).collect())
+                StepResult::PartlyServed(error, unserved.map(|subnet| subnet.id).gather())
             }
         }
     }

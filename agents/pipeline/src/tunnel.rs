@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, SegmentationId, TunnelType};
 use ovs_lib::flow::{
     Action, Field, Flow, FlowFilter, FlowKey, Learn, Match, OfPort, TableId, eth_type,
@@ -159,7 +160,7 @@ impl Route {
         let is_remote = |mac| fdb.endpoints.get(mac).copied().and_then(&tunnel_to).is_some();
         let answered = fdb.arp.iter().filter(|(_, mac)| arp_responder && is_remote(mac));
         let answers = answered.map(|(&address, &mac)| Self::Arp(address, mac));
-        fdb.endpoints.iter().filter_map(unicast).chain(answers).collect()
+        fdb.endpoints.iter().filter_map(unicast).chain(answers).gather()
     }
 
     /// Its flow on the tunnel bridge.

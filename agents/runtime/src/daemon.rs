@@ -82,7 +82,7 @@ pub fn run<Settings, E: Into<AnyError>>(
     settings: impl FnOnce(&Config) -> Result<Settings, ConfigError>,
     main: impl AsyncFnOnce(Settings, Daemon) -> Result<(), E>,
 ) -> ExitCode {
-    crate::heap::share_one_arena();
+    crate::heap::configure();
     let started = Config::load_settings(program, args, settings).and_then(|(config, settings)| {
         let logger = Logger::install(&config)?;
         info!("{} {} is starting", program.name, env!("CARGO_PKG_VERSION"));

@@ -12,14 +12,20 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// Less work than this cannot have freed much.
 const NOTABLE_WORK: Duration = Duration::from_millis(20);
 
-/// Has every thread use one arena. The others are mostly idle, and each arena keeps its own slack.
-/// Call it before any thread starts.
+/// The size from which a block gets pages of its own, which go back as soon as it is freed. glibc would
+/// raise this to the largest block seen, and such blocks would then leave holes in the heap.
+#[cfg(target_env = "gnu")]
+const LARGE_BLOCK: i32 = 64 * 1024;
+
+/// Sets that size, and has every thread use one arena. The other threads are mostly idle, and each arena
+/// keeps its own slack. Call it before any thread starts.
 #[expect(unsafe_code, reason = "neither nix nor rustix wraps mallopt")]
-pub(crate) fn share_one_arena() {
-    // SAFETY: it takes no pointer, and only sets a limit that later allocations read.
+pub(crate) fn configure() {
+    // SAFETY: it takes no pointer, and only sets limits that later allocations read.
     #[cfg(target_env = "gnu")]
     unsafe {
-        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1)
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, LARGE_BLOCK);
     };
 }
 

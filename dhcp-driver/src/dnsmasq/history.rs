@@ -8,6 +8,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use net_support::Gather;
 use neutron_types::MacAddr;
 
 use super::leases::{self, Reassigned};
@@ -42,7 +43,7 @@ impl History {
             Some((address.parse().ok()?, Record { mac: mac.parse().ok()?, expiry, taken }))
         };
         let recorded = text.lines().next().and_then(|line| line.parse().ok());
-        let records = text.lines().filter_map(record).collect();
+        let records = text.lines().filter_map(record).gather();
         Self { duration: recorded.or(duration).unwrap_or(0), records }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use net_support::Gather;
 use neutron_types::NetworkId;
 
 use super::Directories;
@@ -42,7 +43,7 @@ impl Directories {
             let seal = seals[0].as_ref().filter(|seal| seal.servers == seals.len())?;
             seals.iter().all(|other| *other == seals[0]).then(|| (network, seal.word.clone()))
         };
-        Ok(found.into_iter().filter_map(agreed).collect())
+        Ok(found.into_iter().filter_map(agreed).gather())
     }
 }
 

@@ -4,6 +4,8 @@ use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use net_support::Gather;
+
 use crate::flow::{Action, Flow, FlowFilter, FlowKey, Match, MeterId, TableId};
 
 const ALL_METERS: RangeInclusive<MeterId> = MeterId(0)..=MeterId(u32::MAX);
@@ -33,7 +35,7 @@ impl Scope {
 
     /// These tables.
     pub fn tables(tables: impl IntoIterator<Item = TableId>) -> Self {
-        Self { tables: Some(tables.into_iter().collect()), ..Self::all() }
+        Self { tables: Some(tables.into_iter().gather()), ..Self::all() }
     }
 
     /// Leaves out the flows of one priority in one table.

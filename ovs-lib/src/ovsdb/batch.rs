@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use net_support::MacAddr;
+use net_support::{Gather, MacAddr};
 use uuid::Uuid;
 
 use super::{
@@ -306,7 +306,7 @@ impl<T: Table> Edit<'_, T> {
         column: &'static str,
         members: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Self {
-        let members: BTreeSet<String> = members.into_iter().map(|m| m.as_ref().into()).collect();
+        let members: BTreeSet<String> = members.into_iter().map(|m| m.as_ref().into()).gather();
         if members.is_empty() { self } else { self.mutate([mutation(column, Datum::set(members))]) }
     }
 

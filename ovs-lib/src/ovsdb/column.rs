@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
+
 use super::{Atom, Datum, RowId, StringMap, Uuid};
 use crate::flow::OfPort;
 
@@ -111,7 +113,7 @@ impl<K: FromAtom + Ord, V: FromAtom + PartialEq> Column for BTreeMap<K, V> {
 impl Column for StringMap {
     fn apply(&mut self, difference: Datum) -> Option<()> {
         let mut map: BTreeMap<String, String> =
-            self.iter().map(|(key, value)| (key.into(), value.into())).collect();
+            self.iter().map(|(key, value)| (key.into(), value.into())).gather();
         map.apply(difference)?;
         *self = map.into_iter().collect();
         Some(())

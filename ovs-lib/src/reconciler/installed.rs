@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use net_support::Gather;
+
 /// The meters or groups on the bridge that the reconciler answers for, by id.
 #[derive(Debug)]
 pub(super) struct Installed<I, T> {
@@ -31,7 +33,7 @@ impl<I: Copy + Ord, T> Installed<I, T> {
         let is_ours =
             |id| self.owns(&id) || desired.contains_key(&id) || self.items.contains_key(&id);
         let dump = dump.into_iter().map(|item| (id(&item), item));
-        self.items = dump.filter(|(id, _)| is_ours(*id)).collect();
+        self.items = dump.filter(|(id, _)| is_ours(*id)).gather();
     }
 
     pub(super) fn get(&self, id: I) -> Option<&T> {

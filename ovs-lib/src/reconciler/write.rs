@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
 use tracing::{debug, info, warn};
 
 use super::task::Learned;
@@ -42,7 +43,7 @@ impl Reconciler {
 
         let (meters, groups) = (ledger.meters(), ledger.groups());
         let targets: BTreeSet<_> =
-            ledger.learn_targets().filter(|&target| self.scope.has_priority(target)).collect();
+            ledger.learn_targets().filter(|&target| self.scope.has_priority(target)).gather();
         // What a withdrawn `learn` has written is now stray, and only a dump shows it.
         let has_strays = !self.learned.borrow().targets.is_subset(&targets);
         let is_full = before != Some(now) || has_strays;
@@ -145,7 +146,7 @@ impl Reconciler {
         let mut unbound = ledger.flows_with(
             |action| matches!(action, Action::ToController(it) if it.meter.is_some_and(is_missing)),
         );
-        let due: BTreeSet<_> = changes.iter().filter_map(FlowMod::key).collect();
+        let due: BTreeSet<_> = changes.iter().filter_map(FlowMod::key).gather();
         unbound.retain(|flow| !due.contains(&flow.key));
         changes.extend(unbound.into_iter().map(FlowMod::Add));
     }

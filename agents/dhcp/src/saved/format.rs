@@ -5,6 +5,7 @@
 use std::net::IpAddr;
 
 use dhcp_driver::{self as driver, IpNet, IpVersion, Ipv6Mode};
+use net_support::Gather;
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, SubnetId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -111,7 +112,7 @@ impl<'de> Deserialize<'de> for SavedNetwork {
                 segment.map(|(id, key)| driver::Segment::new(id, key.map(SegmentationId)));
             driver::Server::new(port, segment)
         };
-        let reported = saved.ports.iter().filter_map(|it| Some((it.id, it.reported?))).collect();
+        let reported = saved.ports.iter().filter_map(|it| Some((it.id, it.reported?))).gather();
         let mut network = driver::Network::new(saved.id);
         network.mtu = saved.mtu;
         network.servers = saved.servers.into_iter().map(server).collect();

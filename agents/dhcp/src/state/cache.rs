@@ -5,6 +5,7 @@ use std::mem;
 use std::net::IpAddr;
 
 use dhcp_driver::{Network, Port, Server};
+use net_support::Gather;
 use neutron_types::{PortId, SubnetId};
 
 use super::ready::{Lane, ReadyQueue};
@@ -232,7 +233,7 @@ impl Cache {
             record.active && Lane::of(record, false).is_some() && has_no_report
         };
         let reported = self.ports.iter().filter(|(id, cached)| is_reported(**id, cached));
-        reported.map(|(&id, cached)| (id, cached.record.revision)).collect()
+        reported.map(|(&id, cached)| (id, cached.record.revision)).gather()
     }
 
     /// Drops the reports of ACTIVE ports that have not changed since an earlier run reported them.

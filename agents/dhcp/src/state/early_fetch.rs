@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use net_support::Gather;
 use neutron_types::NetworkId;
 
 /// How long the first sync may keep a network waiting whose dnsmasq died with the last agent.
@@ -28,7 +29,7 @@ pub(super) struct EarlyFetches {
 impl EarlyFetches {
     pub(super) fn new(found: &[ExistingNetwork]) -> Self {
         let delay = |it: &ExistingNetwork| if it.is_served { DELAY_IF_UP } else { DELAY_IF_DOWN };
-        Self { waiting: found.iter().map(|it| (delay(it), it.network)).collect(), first_sync: None }
+        Self { waiting: found.iter().map(|it| (delay(it), it.network)).gather(), first_sync: None }
     }
 
     pub(super) fn sync_started(&mut self, now: Instant) {

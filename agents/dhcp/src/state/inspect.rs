@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use dhcp_driver::Port;
+use net_support::Gather;
 use neutron_types::NetworkId;
 
 use super::{ExistingNetwork, HostIdentity, NetworkPorts, Pacing, State, Step, Summary};
@@ -26,7 +27,7 @@ impl State {
     }
 
     pub(crate) fn summaries(&self) -> BTreeMap<NetworkId, Summary> {
-        self.networks.iter().map(|(&id, network)| (id, network.summary())).collect()
+        self.networks.iter().map(|(&id, network)| (id, network.summary())).gather()
     }
 
     /// The ports that are `wanted`, in each network that has any.

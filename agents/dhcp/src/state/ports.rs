@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use dhcp_driver::{FixedIp, Network, Port};
+use net_support::Gather;
 use neutron_types::NetworkId;
 
 use crate::neutron::NetworkInfo;
@@ -63,7 +64,7 @@ pub(super) fn judge<'a>(
     let judged = |port: &Port| {
         let refusals =
             port.fixed_ips.iter().filter_map(|ip| Some((ip.ip_address, refusal(port, ip)?)));
-        KnownPort { port: port.clone(), refusals: refusals.collect() }
+        KnownPort { port: port.clone(), refusals: refusals.gather() }
     };
     ports.map(judged).collect()
 }

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent_runtime::{Config, ConfigError};
+use net_support::Gather;
 use serde_json::{Map, Value, json};
 
 use super::options::AgentOptions;
@@ -25,7 +26,7 @@ pub(super) fn report(
         .values()
         .map(String::as_str)
         .chain([options.tunnelled_network_rp_name.as_str()]);
-    let devices: BTreeSet<_> = devices.collect();
+    let devices: BTreeSet<_> = devices.gather();
     let bandwidths = rates(&options.resource_provider_bandwidths, BY_DIRECTION, "").and_then(
         |rates| match rates.keys().find(|name| !devices.contains(name.as_str())) {
             Some(name) => Err(format!("{name:?} is not in bridge_mappings")),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use agent_pipeline::names;
+use net_support::Gather;
 use neutron_types::LocalVlan;
 use ovs_lib::ovsdb::{Batch, PortSpec, Replica, Vlan};
 use tracing::{info, warn};
@@ -120,7 +121,7 @@ impl Planner<'_> {
             topology.tunnels.get(&tunnel.peer) == tunnel.interface.ofport.as_ref()
         });
         let present_names: BTreeMap<_, _> =
-            in_use.map(|tunnel| (tunnel.peer, &tunnel.port.name)).collect();
+            in_use.map(|tunnel| (tunnel.peer, &tunnel.port.name)).gather();
         let is_offloaded = self.replica.root().is_some_and(|root| {
             root.other_config
                 .get("hw-offload")

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
 use ovs_lib::ovsdb::{
     Batch, Condition, Datum, InterfaceRow, PortRow, QosRow, QueueRow, Replica, Row, RowId,
     StringMap, Table, Vif,
@@ -150,11 +151,11 @@ fn assign(batch: &mut Batch, replica: &Replica, port: &PortRow, wanted: Option<P
 
 /// Unlike other rows, these outlive the last reference to them.
 fn collect_garbage(batch: &mut Batch, replica: &Replica) {
-    let in_use: BTreeSet<_> = replica.ports().filter_map(|port| port.qos).collect();
+    let in_use: BTreeSet<_> = replica.ports().filter_map(|port| port.qos).gather();
     let (unused, kept): (Vec<_>, Vec<_>) =
         replica.qos_rows().partition(|row| is_ours(row) && !in_use.contains(&row.id));
     unused.iter().for_each(|row| delete(batch, row.id));
-    let in_use: BTreeSet<_> = kept.iter().flat_map(|row| row.queues.values()).collect();
+    let in_use: BTreeSet<_> = kept.iter().flat_map(|row| row.queues.values()).gather();
     for row in replica.queues().filter(|row| !in_use.contains(&row.id)) {
         if matches!(row.external_ids.get("type"), Some(LIMIT | GUARANTEE)) {
             delete(batch, row.id);
@@ -182,7 +183,7 @@ fn read(replica: &Replica, row: &QosRow) -> Profile {
     Profile {
         kind: row.kind.clone(),
         columns: columns(&row.other_config, &row.external_ids),
-        queues: queues.collect(),
+        queues: queues.gather(),
     }
 }
 

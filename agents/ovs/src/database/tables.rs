@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use net_support::Gather;
 use ovs_lib::flow::TableId;
 use ovs_lib::openflow::{Eviction, TableSettings};
 use ovs_lib::ovsdb::{Batch, BridgeRow, Datum, FlowTableRow, Replica, Row, RowId};
@@ -30,7 +31,7 @@ pub(super) fn configure(
 ) {
     let found = replica.bridge(bridge).and_then(|bridge| replica.flow_table(bridge, wanted.table));
     let mut columns = Vec::<(_, Datum)>::new();
-    let prefixes: BTreeSet<_> = wanted.settings.prefixes.iter().map(ToString::to_string).collect();
+    let prefixes: BTreeSet<_> = wanted.settings.prefixes.iter().map(ToString::to_string).gather();
     if !prefixes.is_empty() && found.is_none_or(|row| row.prefixes != prefixes) {
         columns.push(("prefixes", Datum::set(prefixes)));
     }

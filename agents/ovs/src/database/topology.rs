@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use agent_pipeline::names;
+use net_support::Gather;
 use neutron_types::TunnelType;
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::{BridgeRow, InterfaceRow, PortRow, Replica};
@@ -55,7 +56,7 @@ impl Topology {
         let strays = strays.filter_map(|interface| interface.ofport).collect();
         let tunnels = tunnel_ports(replica, layout);
         let tunnels = tunnels.filter_map(|tunnel| Some((tunnel.peer, tunnel.interface.ofport?)));
-        Self { links, tunnels: tunnels.collect(), strays }
+        Self { links, tunnels: tunnels.gather(), strays }
     }
 }
 

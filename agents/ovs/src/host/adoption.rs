@@ -7,6 +7,7 @@ use agent_pipeline::firewall::iptables::Filters;
 use agent_pipeline::firewall::{Driver, OpenFlowFirewall};
 use agent_pipeline::tunnel;
 use agent_rpc::cache::Lookup;
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::Flow;
 use ovs_lib::ovsdb::{Replica, Vif};
@@ -152,7 +153,7 @@ impl Host {
         kept.into_iter().for_each(|(id, row, driver)| self.placer.keep_driver(id, row, driver));
         let is_parent = |id| self.placer.attachments.get(id).is_some_and(Option::is_some);
         let ports = self.view.vifs.plugs().keys().copied();
-        let parents = ports.filter(|&id| is_parent(id) && installed.chains.contains(id)).collect();
+        let parents = ports.filter(|&id| is_parent(id) && installed.chains.contains(id)).gather();
         self.placer.leaving_iptables.set(parents);
     }
 
@@ -205,11 +206,10 @@ impl Host {
         }
         by_vlan.retain(|&vlan, _| view.vlans.manager.by_vlan(vlan).is_some());
         let tunnels = view.tunnels.all();
-        let endpoints: BTreeMap<_, _> =
-            tunnels.iter().map(|(&(_, ip), &port)| (port, ip)).collect();
+        let endpoints: BTreeMap<_, _> = tunnels.iter().map(|(&(_, ip), &port)| (port, ip)).gather();
         let recover =
             |(vlan, flows)| (vlan, tunnel::recover(flows, |port| endpoints.get(&port).copied()));
-        let mut fdbs: BTreeMap<_, _> = by_vlan.into_iter().map(recover).collect();
+        let mut fdbs: BTreeMap<_, _> = by_vlan.into_iter().map(recover).gather();
         fdbs.retain(|_, fdb| !fdb.endpoints().is_empty());
 
         let has_moved = tunnel_ports(replica, &view.layout).any(|tunnel| {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
 use agent_rpc::cache::Snapshot;
+use net_support::Gather;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -84,7 +85,7 @@ impl Host {
         self.view.tracker.run((Step::Save, Subject::Host), || SavedState {
             resources: world.snapshot(),
             peers: world.peers.save(),
-            features: features.collect(),
+            features: features.gather(),
         })
     }
 

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use agent_pipeline::Subject;
+use net_support::Gather;
 use neutron_types::PortId;
 
 /// A kind of decision, in the order in which a round makes them.
@@ -38,10 +39,11 @@ pub(crate) enum Step {
 /// One decision about the host, a segment or a port.
 pub(crate) type Task = (Step, Subject);
 
-const FIRST_TASK: Task = (Step::Place, Subject::Host);
-
 /// The hash of a source and an item in it. A collision only repeats a decision needlessly.
-type Key = u64;
+type Key = u32;
+
+/// A place in `Record::tasks`. A port's tasks make dozens of reads, and a task is large.
+type Slot = u32;
 
 /// Clones share one record.
 #[derive(Debug, Clone)]
@@ -52,13 +54,28 @@ struct Record {
     now: Instant,
     steps: Vec<Step>,
     sources: u32,
-    running: Option<Task>,
-    keys_read: BTreeMap<Task, Vec<Key>>,
-    readers: BTreeSet<(Key, Task)>,
+    /// Each task that has run, and what it read.
+    tasks: Vec<(Task, Vec<Key>)>,
+    slots: BTreeMap<Task, Slot>,
+    free_slots: Vec<Slot>,
+    running: Option<Slot>,
+    readers: BTreeSet<(Key, Slot)>,
     timers: BTreeMap<Task, Instant>,
     stale: BTreeSet<Task>,
     /// Tasks for the next round, which are no reason to start one.
     deferred: BTreeSet<Task>,
+}
+
+impl Record {
+    fn start(&mut self, task: Task) {
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.tasks.push((task, Vec::new()));
+            self.tasks.len() as Slot - 1
+        });
+        self.tasks[slot as usize].0 = task;
+        self.slots.insert(task, slot);
+        self.running = Some(slot);
+    }
 }
 
 impl Tracker {
@@ -67,8 +84,10 @@ impl Tracker {
             now,
             steps: vec![Step::Place, Step::Switch, Step::Advance, Step::Report, Step::Tag],
             sources: 0,
+            tasks: Vec::new(),
+            slots: BTreeMap::new(),
+            free_slots: Vec::new(),
             running: None,
-            keys_read: BTreeMap::new(),
             readers: BTreeSet::new(),
             timers: BTreeMap::new(),
             stale: BTreeSet::new(),
@@ -91,7 +110,7 @@ impl Tracker {
     /// Makes a decision, which from now on depends on just what `decide` reads.
     pub(crate) fn run<T>(&self, task: Task, decide: impl FnOnce() -> T) -> T {
         self.forget(task);
-        self.0.borrow_mut().running = Some(task);
+        self.0.borrow_mut().start(task);
         let decision = decide();
         self.0.borrow_mut().running = None;
         decision
@@ -100,10 +119,12 @@ impl Tracker {
     /// Drops a task whose subject has gone.
     pub(crate) fn forget(&self, task: Task) {
         let mut record = self.0.borrow_mut();
-        for key in record.keys_read.remove(&task).unwrap_or_default() {
-            record.readers.remove(&(key, task));
-        }
         record.timers.remove(&task);
+        let Some(slot) = record.slots.remove(&task) else { return };
+        for key in std::mem::take(&mut record.tasks[slot as usize].1) {
+            record.readers.remove(&(key, slot));
+        }
+        record.free_slots.push(slot);
     }
 
     /// Makes every decision about a subject due, because the subject has come or gone.
@@ -137,7 +158,7 @@ impl Tracker {
         let Record { stale, deferred, .. } = &mut *self.0.borrow_mut();
         let is_due = |task: &Task| task.0 == step;
         let due = stale.extract_if(.., is_due).chain(deferred.extract_if(.., is_due));
-        due.map(|(_, subject)| subject).collect()
+        due.map(|(_, subject)| subject).gather()
     }
 
     /// The same, for a step that decides only on ports.
@@ -162,7 +183,8 @@ impl Tracker {
     /// Whether a time has come. If it has not, the running task is repeated when it does.
     pub(crate) fn has_passed(&self, time: Instant) -> bool {
         let mut record = self.0.borrow_mut();
-        if let Some(task) = record.running.filter(|_| time > record.now) {
+        if let Some(slot) = record.running.filter(|_| time > record.now) {
+            let (task, _) = record.tasks[slot as usize];
             let due = record.timers.entry(task).or_insert(time);
             *due = time.min(*due);
         }
@@ -198,26 +220,27 @@ impl Source {
         if crate::simulation::is_sabotaged(self.name) {
             return;
         }
-        let Record { readers, stale, running, .. } = &mut *self.tracker.0.borrow_mut();
+        let Record { tasks, readers, stale, running, .. } = &mut *self.tracker.0.borrow_mut();
         for key in [self.key(Some(item)), self.key(None::<()>)] {
-            let found = readers.range((key, FIRST_TASK)..).take_while(|(read, _)| *read == key);
+            let found = readers.range((key, 0)..=(key, Slot::MAX)).map(|&(_, slot)| slot);
             // A task knows what it has itself just written.
-            stale.extend(found.map(|&(_, task)| task).filter(|&task| Some(task) != *running));
+            let others = found.filter(|&slot| Some(slot) != *running);
+            stale.extend(others.map(|slot| tasks[slot as usize].0));
         }
     }
 
     fn note(&self, item: Option<impl Hash>) {
         let mut record = self.tracker.0.borrow_mut();
-        let Some(task) = record.running else { return };
+        let Some(slot) = record.running else { return };
         let key = self.key(item);
-        if record.readers.insert((key, task)) {
-            record.keys_read.entry(task).or_default().push(key);
+        if record.readers.insert((key, slot)) {
+            record.tasks[slot as usize].1.push(key);
         }
     }
 
     fn key(&self, item: Option<impl Hash>) -> Key {
         let mut hasher = DefaultHasher::new();
         (self.number, item).hash(&mut hasher);
-        hasher.finish()
+        hasher.finish() as Key
     }
 }

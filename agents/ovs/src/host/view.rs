@@ -7,6 +7,7 @@ use agent_pipeline::firewall::Driver;
 use agent_pipeline::names;
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::{Network, Port, SecurityGroup};
+use net_support::Gather;
 use neutron_types::{LocalVlan, NetworkId, PortId, SecurityGroupId};
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
@@ -167,7 +168,7 @@ impl View {
 
     /// The OpenFlow ports of the VIFs that can never be wired.
     pub(crate) fn unusable_vifs(&self) -> BTreeSet<OfPort> {
-        self.vifs.unusable().iter().filter_map(|vif| vif.ofport).collect()
+        self.vifs.unusable().iter().filter_map(|vif| vif.ofport).gather()
     }
 
     /// The driver that applies security groups.

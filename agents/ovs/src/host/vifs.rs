@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use agent_pipeline::Subject;
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::{BridgeRow, Replica, RowId, Vif, Vlan, VlanMode};
@@ -113,7 +114,7 @@ impl Vifs {
             let interface = replica.interface(plug.vif.interface)?;
             Some((id, interface.other_config.get(STEERING_HINT)?.to_owned()))
         };
-        self.steering.set_all(self.plugs.all().iter().filter_map(hint).collect());
+        self.steering.set_all(self.plugs.all().iter().filter_map(hint).gather());
         Some(diff)
     }
 
@@ -146,7 +147,7 @@ impl Vifs {
     /// The ports that have a VIF, even one whose device does not exist yet.
     pub(super) fn ports(&self) -> BTreeSet<PortId> {
         let waiting = self.scans.scan().not_ready.values().filter_map(port_id);
-        self.plugs().keys().copied().chain(waiting).collect()
+        self.plugs().keys().copied().chain(waiting).gather()
     }
 
     /// Every VIF on the integration bridge.

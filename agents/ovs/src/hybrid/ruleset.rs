@@ -5,6 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::firewall::iptables::{Credits, Usage};
+use net_support::Gather;
 use net_support::netlink::conntrack_size;
 use neutron_types::LocalVlan;
 use tracing::warn;
@@ -59,11 +60,11 @@ impl Ruleset {
     /// Reads the counters, and writes the rules if they are out of date.
     pub(super) async fn tend(&mut self) -> io::Result<()> {
         let mut netlink = self.netlink.take().map_or_else(Netlink::open, Ok)?;
-        let networks: BTreeSet<_> = self.ports.values().flatten().map(|&(vlan, _)| vlan).collect();
+        let networks: BTreeSet<_> = self.ports.values().flatten().map(|&(vlan, _)| vlan).gather();
         let (mut usage, mut counters) = self.read(&mut netlink, &networks).await?;
         if self.credits.needs_count(usage, Instant::now()) {
             let (zones, mut held) = (conntrack::count_by_zone().await?, BTreeMap::new());
-            for &(vlan, zone) in self.ports.values().flatten().collect::<BTreeSet<_>>() {
+            for &(vlan, zone) in self.ports.values().flatten().gather::<BTreeSet<_>>() {
                 *held.entry(vlan).or_default() += zones.get(&zone).unwrap_or(&0);
             }
             self.credits.count(&held, usage, Instant::now());
@@ -88,7 +89,7 @@ impl Ruleset {
                 if let Some(grant) = grant {
                     let kept = counters.keys().filter(|_| !starts_afresh).map(String::as_str);
                     let (ports, types) = (&self.ports, &self.permitted_ethertypes);
-                    chains::write(&mut batch, ports, types, grant, kept.collect(), reporting);
+                    chains::write(&mut batch, ports, types, grant, kept.gather(), reporting);
                 }
                 batch
             };
@@ -128,7 +129,7 @@ impl Ruleset {
         let each = |name: fn(LocalVlan) -> String| -> BTreeMap<_, _> {
             let count =
                 |&vlan| Some((vlan, *counters.get(&name(vlan)).filter(|count| **count > 0)?));
-            networks.iter().filter_map(count).collect()
+            networks.iter().filter_map(count).gather()
         };
         for (vlan, count) in each(refused_counter) {
             *self.refused.entry(vlan).or_default() += count;

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::OptionFuture;
+use net_support::Gather;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{Connection, PortDescription};
 use ovs_lib::ovsdb::{Batch, BridgeRow, Client, Error, Replica};
@@ -100,8 +101,8 @@ fn has_ports(replica: &Replica, bridge: &BridgeRow, ports: &[PortDescription]) -
     let interfaces = replica.ports_of(bridge).flat_map(|port| replica.interfaces_of(port));
     let recorded: BTreeSet<_> = interfaces
         .filter_map(|it| Some((it.name.get(..NAME_LENGTH).unwrap_or(&it.name), it.ofport?)))
-        .collect();
-    let names: BTreeSet<_> = ports.iter().map(|port| &port.name).collect();
+        .gather();
+    let names: BTreeSet<_> = ports.iter().map(|port| &port.name).gather();
     names.len() == ports.len()
-        && recorded == ports.iter().map(|port| (port.name.as_str(), port.port)).collect()
+        && recorded == ports.iter().map(|port| (port.name.as_str(), port.port)).gather()
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use net_support::Gather;
+
 /// One part in so many is kept for networks that are yet to come, and for the host itself.
 const RESERVE: u64 = 32;
 /// Usage counts in steps of one part in so many, so that limits do not move with each connection.
@@ -50,7 +52,7 @@ pub fn shares<Z: Ord + Copy>(
         let ended = if live < limit / 2 { (count - live) / step * step } else { 0 };
         (zone, u32::try_from(limit + ended).unwrap_or(u32::MAX).max(1))
     };
-    limits.into_iter().map(finish).collect()
+    limits.into_iter().map(finish).gather()
 }
 
 /// `zones` are in ascending order of what they hold.

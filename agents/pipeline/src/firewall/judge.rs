@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::{MacAddr, PortId, RuleId};
 use ovs_lib::flow::{eth_type, ip_proto};
 
@@ -188,7 +189,7 @@ impl Policy {
     ) -> BTreeSet<Remote> {
         let rules =
             self.port(port).into_iter().flat_map(|it| self.rules_for(it, direction, packet));
-        rules.filter_map(Rule::remote).collect()
+        rules.filter_map(Rule::remote).gather()
     }
 
     /// Whether a port may keep the connection that `request` opened, as a tracker recorded it.

@@ -4,6 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::{AddressGroupId, LocalVlan, PortId, RuleId, SecurityGroupId};
 use ovs_lib::flow::{OfPort, eth_type};
 
@@ -165,7 +166,7 @@ impl Outline {
             has_prefix: rules.iter().any(|rule| matches!(rule.peer, Peer::Prefix(_))),
             remote_counts: Direction::BOTH.map(|direction| {
                 let rules = rules.iter().filter(|rule| rule.direction == direction);
-                rules.filter_map(Rule::remote).collect::<BTreeSet<_>>().len()
+                rules.filter_map(Rule::remote).gather::<BTreeSet<_>>().len()
             }),
         }
     }
@@ -273,7 +274,7 @@ impl Policy {
     pub fn set_address_group(&mut self, id: AddressGroupId, prefixes: Option<Vec<IpNet>>) {
         let remote = Remote::Addresses(id);
         let old: Vec<_> = self.addresses(remote).collect();
-        for address in prefixes.into_iter().flatten().map(Address::from).collect::<BTreeSet<_>>() {
+        for address in prefixes.into_iter().flatten().map(Address::from).gather::<BTreeSet<_>>() {
             self.add_address(remote, address);
         }
         for address in old {
@@ -297,7 +298,7 @@ impl Policy {
         };
         let all = || {
             let bystanders = self.bystanders.iter().map(|&(vlan, ..)| vlan);
-            self.ports.values().map(|port| port.vlan).chain(bystanders).collect()
+            self.ports.values().map(|port| port.vlan).chain(bystanders).gather()
         };
         self.changes.segments.extend(changed.unwrap_or_else(all));
         self.snooping = snooping;
@@ -365,7 +366,7 @@ impl Policy {
     /// The groups of a port that have any of these rules.
     pub fn groups_with(&self, port: PortId, rules: &BTreeSet<RuleId>) -> BTreeSet<SecurityGroupId> {
         let groups = self.port(port).into_iter().flat_map(|port| &port.groups).copied();
-        groups.filter(|&id| self.rules(id).iter().any(|rule| rules.contains(&rule.id))).collect()
+        groups.filter(|&id| self.rules(id).iter().any(|rule| rules.contains(&rule.id))).gather()
     }
 
     /// Whether a group is stateful, if the policy has it.
@@ -465,7 +466,7 @@ impl Policy {
         }
         rules.sort_unstable();
         let outline = Outline::of(&rules);
-        let rejected = rejected.iter().map(|rule| rule.id).collect();
+        let rejected = rejected.iter().map(|rule| rule.id).gather();
         CheckedGroup { stateful: group.stateful, rules: rules.into(), rejected, outline }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, SecurityGroupId};
 use ovs_lib::flow::OfPort;
 
@@ -96,12 +97,12 @@ impl FilteredPort {
 
     /// Every MAC address that it may send from.
     pub(super) fn macs(&self) -> BTreeSet<MacAddr> {
-        self.address_pairs.iter().map(|pair| pair.mac).chain([self.mac]).collect()
+        self.address_pairs.iter().map(|pair| pair.mac).chain([self.mac]).gather()
     }
 
     /// Every source that it may use, once.
     pub(super) fn sources(&self) -> BTreeSet<AddressPair> {
-        self.listed_sources().collect()
+        self.listed_sources().gather()
     }
 
     /// Whether it may use `ip`, with this MAC address or with any.
@@ -135,7 +136,7 @@ impl Member {
             mac: (network.prefix_len() == 0).then_some(mac),
         });
         let fixed = fixed_ips.into_iter().map(|ip| Address::from(IpNet::from(ip)));
-        Self(fixed.chain(paired).collect::<BTreeSet<_>>().into_iter().collect())
+        Self(fixed.chain(paired).gather::<BTreeSet<_>>().into_iter().collect())
     }
 
     /// Its addresses and prefixes.

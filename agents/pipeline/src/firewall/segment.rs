@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use net_support::Gather;
 use neutron_types::LocalVlan;
 use ovs_lib::flow::OfPort;
 
@@ -46,6 +47,6 @@ impl Snooping {
         let groups = keys.filter(|key| self.groups.get(key) != other.groups.get(key));
         let routers = self.routers.symmetric_difference(&other.routers);
         let segments = groups.map(|&(vlan, _)| vlan).chain(routers.map(|&(vlan, _)| vlan));
-        (options(self) == options(other)).then(|| segments.collect())
+        (options(self) == options(other)).then(|| segments.gather())
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
+use net_support::Gather;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -227,7 +228,7 @@ pub fn by_prefix<T: Display + Ord>(
 ) -> Result<T, String> {
     let lower = prefix.to_ascii_lowercase();
     let mut found: std::collections::BTreeSet<_> =
-        ids.into_iter().filter(|id| id.to_string().starts_with(&lower)).collect();
+        ids.into_iter().filter(|id| id.to_string().starts_with(&lower)).gather();
     match (found.pop_first(), found.first()) {
         (Some(only), None) => Ok(only),
         (Some(one), Some(other)) => Err(format!("{prefix:?} could be {kind} {one} or {other}")),

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use agent_rpc::resources::Port;
+use net_support::Gather;
 use neutron_types::{MacAddr, NetworkId, PortId};
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +95,7 @@ impl PortSelector {
     /// The ports that go by this name, each once and in the order of their ids.
     pub fn all(&self, ports: impl IntoIterator<Item = PortNames>) -> Vec<PortNames> {
         let found = ports.into_iter().filter(|port| self.matches(port));
-        found.map(|port| (port.id, port)).collect::<BTreeMap<_, _>>().into_values().collect()
+        found.map(|port| (port.id, port)).gather::<BTreeMap<_, _>>().into_values().collect()
     }
 
     /// The only port that goes by this name.

@@ -16,6 +16,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::OnceLock;
 
+use net_support::Gather;
+
 use self::declare::Treatment;
 pub use self::declare::{Declaration, Options, Program, Unsupported};
 pub use self::error::ConfigError;
@@ -89,7 +91,7 @@ impl Config {
         args: &Args,
         environment: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, ConfigError> {
-        let environment = environment.into_iter().collect();
+        let environment = environment.into_iter().gather();
         let layers = sources::load(program.name, args, &environment)?;
         let (program, args) = (*program, args.clone());
         Ok(Self { program, args, layers, environment, in_force: OnceLock::new() })

@@ -10,6 +10,7 @@ use std::slice::from_ref;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use net_support::Gather;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, broadcast, mpsc, oneshot};
 
@@ -134,7 +135,7 @@ impl Connection {
 
     /// How many flows each table holds. It takes the same time however many there are.
     pub async fn count_flows(&self) -> Result<BTreeMap<TableId, u32>, Error> {
-        Ok(self.table_stats().await?.iter().map(|stats| (stats.table, stats.flows)).collect())
+        Ok(self.table_stats().await?.iter().map(|stats| (stats.table, stats.flows)).gather())
     }
 
     /// Deletes the flows of a table that output to a port.

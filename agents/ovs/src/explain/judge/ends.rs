@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use agent_pipeline::firewall::{Datagram, Direction, Family, Frame, Payload, Transport};
 use agent_rpc::resources::Port;
 use agent_runtime::admin::{PortNames, PortSelector, SelectorError};
+use net_support::Gather;
 use neutron_types::{NetworkId, PortId};
 use ovs_lib::flow::ip_proto;
 
@@ -260,7 +261,7 @@ impl<'a> Walk<'a> {
 }
 
 pub(super) fn networks<'a>(ports: impl IntoIterator<Item = &'a Port>) -> BTreeSet<NetworkId> {
-    ports.into_iter().map(|port| port.network_id).collect()
+    ports.into_iter().map(|port| port.network_id).gather()
 }
 
 /// The one network that an address is on, if any.

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use agent_pipeline::firewall::{Datagram, Family, Frame, Payload, Transport};
 use agent_rpc::plugin::routers::{FloatingIp, PortForwarding};
 use agent_rpc::resources::Port;
+use net_support::Gather;
 use neutron_types::{NetworkId, RouterId};
 
 use super::ends::networks;
@@ -129,7 +130,7 @@ impl<'a> Walk<'a> {
         let central =
             router.gateway().filter(|it| !it.levels.is_empty()).map(|it| self.host_of(it));
         let bindings = router.ports.iter().flat_map(|port| &port.distributed_bindings);
-        let hosts: BTreeSet<_> = bindings.map(|it| it.host.as_str()).chain(central).collect();
+        let hosts: BTreeSet<_> = bindings.map(|it| it.host.as_str()).chain(central).gather();
         let likely = [self.receiver.map(|it| self.host_of(it)), Some(self.local.name()), central];
         let mut hosts = Vec::from_iter(hosts);
         hosts.sort_by_key(|&host| {

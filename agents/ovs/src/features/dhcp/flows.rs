@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 use agent_pipeline::tables::{SOLICITATION_COPIED, int};
+use net_support::Gather;
 use neutron_types::MacAddr;
 use ovs_lib::flow::{Action, Field, Flow, Match, eth_type, ip_proto};
 
@@ -38,10 +39,10 @@ pub(super) struct Services {
 impl Services {
     pub(super) fn of(client: &Client<'_>) -> Self {
         Self {
-            v4: client.bindings().flat_map(|it| [Ipv4Addr::BROADCAST, it.server()]).collect(),
+            v4: client.bindings().flat_map(|it| [Ipv4Addr::BROADCAST, it.server()]).gather(),
             has_v6: client.dhcpv6_subnet().is_some(),
             has_advertisements: !advertisement::subnets(client).is_empty(),
-            on_link: client.bindings().flat_map(|it| client.on_link_services(it)).collect(),
+            on_link: client.bindings().flat_map(|it| client.on_link_services(it)).gather(),
         }
     }
 

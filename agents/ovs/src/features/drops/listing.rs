@@ -9,6 +9,7 @@ use agent_pipeline::firewall::{Direction, Transport};
 use agent_runtime::admin::{PortNames, PortSelector, Reply, Table};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, SpanRelativeTo, Timestamp};
+use net_support::Gather;
 use neutron_types::PortId;
 use ovs_lib::flow::{eth_type, ip_proto};
 use serde::{Deserialize, Serialize};
@@ -79,7 +80,7 @@ impl Filter {
                 if found.is_empty() {
                     return Err(selector.unknown().into());
                 }
-                Some(found.iter().map(PortNames::id).collect())
+                Some(found.iter().map(PortNames::id).gather())
             }
             (None, None) => None,
         };

@@ -11,6 +11,7 @@ use agent_pipeline::firewall::{Changes, Policy, iptables};
 use agent_runtime::Causes;
 use agent_runtime::admin::{Counter, PortNames, Reply, Responder};
 use jiff::Timestamp;
+use net_support::Gather;
 use ovs_lib::Reconciler;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{Connection, Packets};
@@ -140,7 +141,7 @@ impl Watcher {
             return;
         }
         let ports = policy.ports().map(|(id, it)| (id, (it.ofport, iptables::filters(policy, it))));
-        let roster = Roster { ports: ports.collect(), is_silent };
+        let roster = Roster { ports: ports.gather(), is_silent };
         // A reading must find a port's rules gone, before new ones start from zero.
         if let Ok(last) = self.shared.netfilter.last.try_lock()
             && last.ports().any(|port| !roster.ports.contains_key(&port))

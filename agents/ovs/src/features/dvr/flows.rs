@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::dvr::{self, Arrival, Uplink};
 use agent_pipeline::physical::ProviderSegment;
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Flow, OfPort};
 
@@ -72,7 +73,7 @@ fn inbound(arrival: Arrival, interfaces: &[WiredPort<'_>], others: &[WiredPort<'
         // reach a guest that may have no filter.
         let outlet = port.is_open.then_some(port.ofport);
         owned.insert(port.mac, (gateway.mac, Vec::from_iter(outlet)));
-        let macs: BTreeSet<_> = port.record.address_pairs.iter().map(|pair| pair.mac).collect();
+        let macs: BTreeSet<_> = port.record.address_pairs.iter().map(|pair| pair.mac).gather();
         for mac in macs.into_iter().filter(|mac| !mac.is_multicast()) {
             paired.entry(mac).or_insert((gateway.mac, Vec::new())).1.extend(outlet);
         }

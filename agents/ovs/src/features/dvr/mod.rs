@@ -9,6 +9,7 @@ use agent_pipeline::dvr::Routing;
 use agent_rpc::PluginClient;
 use agent_rpc::notify::{Interest, Notification};
 use agent_runtime::admin::Findings;
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr};
 use serde_json::{Map, Value};
 
@@ -125,7 +126,7 @@ impl Rpc for FetchMacs {
     async fn call(&self, server: &PluginClient) -> Result<Self::Output, agent_rpc::Error> {
         // The first call allocates our address, and only then does the list have it.
         let own = server.dvr_mac().await?.mac_address;
-        Ok((Some(own), server.dvr_macs().await?.iter().map(|host| host.mac_address).collect()))
+        Ok((Some(own), server.dvr_macs().await?.iter().map(|host| host.mac_address).gather()))
     }
 
     async fn dry_run(
@@ -135,6 +136,6 @@ impl Rpc for FetchMacs {
     ) -> Result<Option<Self::Output>, agent_rpc::Error> {
         let all = server.dvr_macs().await?;
         let own = all.iter().find(|entry| entry.host == host).map(|entry| entry.mac_address);
-        Ok(Some((own, all.iter().map(|entry| entry.mac_address).collect())))
+        Ok(Some((own, all.iter().map(|entry| entry.mac_address).gather())))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use agent_rpc::PluginClient;
 use agent_rpc::plugin::Filter;
 use agent_rpc::resources::{LocalIp, LocalIpAssociation, Push, Resource, ResourceId};
+use net_support::Gather;
 use neutron_types::{MacAddr, PortId};
 
 use crate::extension::{Failure, Fetch, Input, Rpc, Saved, View};
@@ -66,7 +67,7 @@ impl Associations {
     pub(super) fn follow(&mut self, view: &View) {
         let associated = self.by_port.get().keys().copied();
         let bound = associated.filter(|&id| view.record(id).found().is_some());
-        let ports: BTreeSet<_> = view.vifs().map(|(id, _)| id).chain(bound).collect();
+        let ports: BTreeSet<_> = view.vifs().map(|(id, _)| id).chain(bound).gather();
         if !ports.is_subset(&self.ports) {
             self.fetch.outdate();
         }
@@ -149,7 +150,7 @@ impl Rpc for Pull {
             Resource::Port(it) => Some((it.id, it.mac)),
             _ => None,
         };
-        Ok((associations, owners.items.into_iter().filter_map(owner).collect()))
+        Ok((associations, owners.items.into_iter().filter_map(owner).gather()))
     }
 
     async fn dry_run(

@@ -6,6 +6,7 @@ use std::fmt::{self, Display};
 use agent_pipeline::firewall::log::{Event, Reason, Report};
 use agent_pipeline::firewall::{Policy, Verdict};
 use agent_rpc::resources::Log;
+use net_support::Gather;
 use neutron_types::{LogId, PortId, RuleId, SecurityGroupId};
 use serde_json::{Map, Value, json};
 
@@ -28,7 +29,7 @@ impl Grounds {
             return Self::Refused(reason);
         }
         let rules = match headers.frame.map(|frame| policy.judge(port, report.direction, &frame)) {
-            Some(Verdict::Granted(rules)) => rules.into_iter().collect(),
+            Some(Verdict::Granted(rules)) => rules.into_iter().gather(),
             _ => BTreeSet::new(),
         };
         Self::Allowed(policy.groups_with(port, &rules), rules)

@@ -8,6 +8,7 @@ use agent_rpc::resources::Port;
 use agent_runtime::Secret;
 use data_encoding::HEXLOWER;
 use hmac::{Hmac, Mac};
+use net_support::Gather;
 use sha2::Sha256;
 
 /// The headers that tell Nova who asks, in the order of an [`Entry`]'s fields.
@@ -74,7 +75,7 @@ pub(super) fn parse(text: &str) -> Table {
         let is_plain = values.chars().all(|c| c.is_ascii_alphanumeric() || "-._,:".contains(c));
         Some((address.parse().ok().filter(|_| is_plain)?, Entry(values.into())))
     };
-    text.lines().filter_map(entry).collect()
+    text.lines().filter_map(entry).gather()
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use agent_rpc::cache::Lookup;
 use agent_rpc::notify::Notification;
 use agent_rpc::plugin::Filter;
 use agent_rpc::resources::{Push, Resource, ResourceId};
+use net_support::Gather;
 use neutron_types::NetworkId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -121,7 +122,7 @@ impl<T: Mirrored> Mirror<T> {
 
     pub(crate) fn restore(&mut self, saved: &Saved) -> Result<(), Failure> {
         for (network, versions) in saved.read::<BTreeMap<NetworkId, Vec<Version<T>>>>()? {
-            let objects = versions.into_iter().map(|version| (version.id, version)).collect();
+            let objects = versions.into_iter().map(|version| (version.id, version)).gather();
             self.networks.insert(network, Holding { objects, is_complete: true, ..Holding::new() });
         }
         Ok(())

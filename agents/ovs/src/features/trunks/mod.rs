@@ -13,6 +13,7 @@ use agent_rpc::cache::Lookup;
 use agent_rpc::notify::Notification;
 use agent_rpc::resources::{Push, Resource, ResourceId, ResourceType, SubPort, Trunk};
 use agent_runtime::admin::Findings;
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::ovsdb::{Batch, BridgeRow, Replica, RowId, Vif};
 
@@ -67,7 +68,7 @@ impl Feature for Trunks {
         // Of two VIFs that name one parent, the better comes last and so counts.
         plugged.sort_by_key(|((_, vif), _)| vif.precedence());
         let plugged: BTreeMap<_, _> =
-            plugged.into_iter().map(|((id, vif), bridge)| (id, (vif, bridge))).collect();
+            plugged.into_iter().map(|((id, vif), bridge)| (id, (vif, bridge))).gather();
 
         let is_doubted = !view.is_provisional() && std::mem::take(&mut self.is_doubted);
         self.forget(|parent, _| is_doubted || view.record(parent).found().is_none());

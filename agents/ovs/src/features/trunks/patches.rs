@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use agent_pipeline::names::{TRUNK_PARENT, TRUNK_SUBPORT, is_trunk_patch};
+use net_support::Gather;
 use neutron_types::{MacAddr, PortId, TrunkId};
 use ovs_lib::ovsdb::{Batch, BridgeRow, PortRow, PortSpec, Replica, RowId, Vif, Vlan, VlanMode};
 
@@ -129,7 +130,7 @@ fn join(
 
 /// Neutron's agent finds what to remove by these keys, when the VIF goes after a hand-back.
 fn label(batch: &mut Batch, vif: &Vif, bridge: &str, trunk: TrunkId, subports: &[Member]) {
-    let ids: BTreeSet<_> = subports.iter().map(|member| member.port).collect();
+    let ids: BTreeSet<_> = subports.iter().map(|member| member.port).gather();
     let labels = [
         ("bridge_name", bridge.to_owned()),
         ("trunk_id", trunk.to_string()),

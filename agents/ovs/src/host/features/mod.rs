@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use agent_pipeline::firewall::log::Events;
 use agent_pipeline::{Ledger, Owner, Subject};
+use net_support::Gather;
 use neutron_types::PortId;
 use ovs_lib::Culprit;
 use ovs_lib::openflow::PacketIn;
@@ -84,7 +85,7 @@ impl Features {
         replica: &Replica,
     ) -> BTreeMap<PortId, Option<Vif>> {
         self.each(|feature| feature.observe(view, replica));
-        self.iter().flat_map(Feature::attachments).collect()
+        self.iter().flat_map(Feature::attachments).gather()
     }
 
     pub(super) fn logged(&self, view: &View, port: PortId) -> Events {

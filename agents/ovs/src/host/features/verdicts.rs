@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::{Ledger, Owner, Subject};
+use net_support::Gather;
 use ovs_lib::Culprit;
 use tracing::warn;
 
@@ -93,7 +94,7 @@ impl Verdicts {
             let reason = || format!("{by} has other actions for {key}");
             (loser == owner((index, loser.subject()))).then(|| ((index, loser.subject()), reason()))
         });
-        lost.collect()
+        lost.gather()
     }
 
     /// Two extensions that shared a meter would each enforce the other's rate.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use agent_pipeline::firewall::{Bystander, Driver};
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
@@ -25,7 +26,7 @@ impl Firewall {
         let shut = self.misplaced.values().copied().chain(unusable);
         let foreign = view.vifs.foreign().iter();
         let foreign = foreign.filter_map(|&(port, vlan)| Some((vlan?, Bystander::Foreign, port)));
-        shut.map(|(vlan, port)| (vlan, Bystander::Shut, port)).chain(foreign).collect()
+        shut.map(|(vlan, port)| (vlan, Bystander::Shut, port)).chain(foreign).gather()
     }
 
     /// iptables goes on filtering a VIF until the VIF is off its VLAN, but its flows go at once.

@@ -18,6 +18,7 @@ use agent_pipeline::firewall::{
 };
 use agent_rpc::cache::{Changes, Lookup, ResourceCache};
 use agent_rpc::resources::{self, Direction, EtherType, Rule, SecurityGroup};
+use net_support::Gather;
 use neutron_types::{AddressGroupId, LocalVlan, PortId, SecurityGroupId};
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
@@ -139,10 +140,10 @@ impl Firewall {
             self.groups.entry(*id).and_modify(|copy| copy.is_current = false);
         }
         for &id in changes.address_groups.intersection(&self.address_groups) {
-            let old = self.policy.prefixes(id).collect();
+            let old = self.policy.prefixes(id).gather();
             copy_addresses(&mut self.policy, cache, id);
             let revision = cache.address_group(id).found().map(|group| group.revision);
-            let new = self.policy.prefixes(id).collect();
+            let new = self.policy.prefixes(id).gather();
             self.log.prefixes(Remote::Addresses(id), [old, new], revision.into());
         }
         for &(group, port) in &changes.members {
@@ -331,11 +332,11 @@ impl Firewall {
     }
 
     fn drop_unused(&mut self) {
-        let used: BTreeSet<_> = self.users.values().flatten().collect();
+        let used: BTreeSet<_> = self.users.values().flatten().gather();
         for (id, _) in self.groups.extract_if(.., |id, _| !used.contains(id)) {
             self.policy.set_group(id, None);
         }
-        let named: BTreeSet<_> = self.groups.values().flat_map(|copy| &copy.remotes).collect();
+        let named: BTreeSet<_> = self.groups.values().flat_map(|copy| &copy.remotes).gather();
         for (group, copy) in
             self.memberships.extract_if(.., |&id, _| !named.contains(&Remote::Group(id)))
         {

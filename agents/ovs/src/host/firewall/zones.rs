@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::firewall::{Changes, Driver, Policy};
 use agent_pipeline::{Ledger, Owner, conntrack};
+use net_support::Gather;
 use neutron_types::{LocalVlan, NetworkId};
 
 use crate::host::View;
@@ -33,7 +34,7 @@ impl ZoneFlows {
         let filtered = ports.filter(|port| policy.filters_with(port, Driver::OpenFlow));
         let zones: Zones = filtered
             .filter_map(|port| Some((port.vlan, view.vlans.segment(port.vlan)?.network)))
-            .collect();
+            .gather();
         for &gone in self.zones.keys().filter(|zone| !zones.contains_key(zone)) {
             ledger.remove(Owner::Zone(gone));
             ledger.remove(Owner::Probe(gone));

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use agent_pipeline::firewall::Remote;
 use agent_pipeline::{Owner, Subject};
 use agent_runtime::admin::{PortSelector, Reply, by_prefix};
+use net_support::Gather;
 use neutron_types::PortId;
 use ovs_lib::flow::{Field, Flow};
 use serde_json::json;
@@ -41,7 +42,7 @@ impl Host {
         let (mut text, mut rows) = (String::new(), Vec::new());
         for (id, bridge) in self.view.layout.bridges.iter() {
             for flow in self.ledgers[id].flows() {
-                let owners: BTreeSet<_> = self.ledgers[id].owners(&flow.key).collect();
+                let owners: BTreeSet<_> = self.ledgers[id].owners(&flow.key).gather();
                 // Of a flow that several objects share, name the one that was asked about.
                 let asked = owners.iter().find(|owner| subjects.contains(&owner.subject()));
                 let is_wanted = (port, network) == (None, None)

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::{Driver, FilteredPort};
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::{Port, QosPolicy};
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, PortId};
 use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
@@ -173,7 +174,7 @@ pub(crate) fn filtered_port(
     let mut filtered = FilteredPort::new(ofport, vlan, mac);
     filtered.fixed_ips = record.fixed_ips.iter().map(|fixed| fixed.ip).collect();
     filtered.address_pairs = record.address_pairs.iter().map(address_pair).collect();
-    filtered.groups = record.security_groups.iter().copied().collect();
+    filtered.groups = record.security_groups.iter().copied().gather();
     filtered.port_security = record.port_security;
     filtered.trusted = record.device_owner.starts_with("network:");
     filtered

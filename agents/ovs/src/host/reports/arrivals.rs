@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use net_support::Gather;
 use neutron_types::PortId;
 use ovs_lib::ovsdb::{InterfaceRow, RowId};
 
@@ -29,7 +30,7 @@ impl Reports {
         };
         let rows =
             view.vifs.without_device().filter_map(|vif| Some((port_id(vif)?, vif.interface)));
-        let expected: Announced = rows.filter(|&(id, _)| is_expected(id)).collect();
+        let expected: Announced = rows.filter(|&(id, _)| is_expected(id)).gather();
         for &(id, _) in self.announced.difference(&expected) {
             if view.vifs.plug(id).is_none() {
                 self.queue.withdraw(id);

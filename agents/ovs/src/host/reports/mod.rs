@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
 use agent_rpc::resources::PortStatus;
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 
 pub(super) use self::absentees::{Absentees, is_an_ovs_agents};
@@ -118,7 +119,7 @@ impl Reports {
     pub(super) fn doubt_all(&mut self) {
         self.queue.retry_now();
         let doubted = self.reported.all().iter().map(|(&id, reported)| (id, reported.doubted()));
-        self.reported.set_all(doubted.collect());
+        self.reported.set_all(doubted.gather());
     }
 
     /// Has each port reported once more whose status has not followed its report. When our "up"
@@ -200,7 +201,7 @@ impl Reports {
         };
         let carrier = |vlan| Some((vlan, view.vlans.ports_on(vlan).filter_map(rank).min()?.1));
         let wanted = view.world.peers.needing_dumps().into_iter();
-        let carriers: BTreeMap<_, _> = wanted.filter_map(carrier).take(limit).collect();
+        let carriers: BTreeMap<_, _> = wanted.filter_map(carrier).take(limit).gather();
         carriers.keys().for_each(|&vlan| view.world.peers.start_dump(vlan));
         let (segments, ports): (Vec<_>, Vec<_>) = carriers.into_iter().unzip();
         (!ports.is_empty()).then(|| (self.queue.start_refresh(ports), segments))

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use agent_pipeline::Ledger;
 use agent_pipeline::tables::{COOKIE, tun};
 use agent_pipeline::tunnel::{self, TunnelSegment};
+use net_support::Gather;
 use neutron_types::LocalVlan;
 use ovs_lib::Purge;
 use ovs_lib::flow::{Flow, OfPort};
@@ -49,7 +50,7 @@ impl StaleLearning {
         }
         let in_table = |table| tunnel_flows.iter().filter(move |flow| flow.key.table == table);
         let link = view.layout.overlay.as_ref().and_then(|it| view.links()[it.bridge].outer);
-        let live: BTreeSet<_> = view.tunnels.all().values().copied().chain(link).collect();
+        let live: BTreeSet<_> = view.tunnels.all().values().copied().chain(link).gather();
         let entries = in_table(tun::CLASSIFY).filter_map(|flow| flow.key.matches.get_in_port());
         self.ports.extend(entries.filter(|port| !live.contains(port)));
         self.everything = in_table(tun::LEARN).any(|flow| flow.cookie != COOKIE);

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use agent_pipeline::physical::ProviderSegment;
 use agent_pipeline::tunnel::{Route, TunnelSegment};
 use agent_pipeline::{Ledger, Owner, Subject, integration, physical, tunnel};
+use net_support::Gather;
 use neutron_types::LocalVlan;
 use vlan_manager::TunnelPort;
 
@@ -107,7 +108,7 @@ impl Switching {
     /// The peers that need a tunnel port. None loses its port on saved state's word.
     pub(super) fn wanted_tunnels(&self, view: &View) -> BTreeSet<Peer> {
         let mappings = view.vlans.manager.iter();
-        let in_use: BTreeSet<_> = mappings.flat_map(|mapping| &mapping.tunnel_ports).collect();
+        let in_use: BTreeSet<_> = mappings.flat_map(|mapping| &mapping.tunnel_ports).gather();
         let tunnels = view.tunnels.all().iter();
         let keeps_all = view.is_provisional();
         let kept =
@@ -117,7 +118,7 @@ impl Switching {
             .chain(unreached)
             .copied()
             .chain(view.world.peers.full_mesh())
-            .collect()
+            .gather()
     }
 
     /// How many flows of ours share a table with those that the tunnel bridge learns.
@@ -150,7 +151,7 @@ fn write_routes(
     for &route in old.symmetric_difference(&routes) {
         ledger.set(Owner::Route(vlan, route), routes.contains(&route).then(|| route.flow(segment)));
     }
-    view.vlans.set_tunnel_ports(vlan, tunnels.values().map(|it| TunnelPort(it.get())).collect());
+    view.vlans.set_tunnel_ports(vlan, tunnels.values().map(|it| TunnelPort(it.get())).gather());
     let unicast_count = routes.iter().filter(is_unicast).count();
     Some(Routes { segment, routes, unicast_count, unreached })
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use agent_pipeline::conntrack::Counters;
 use agent_pipeline::tables::int;
 use agent_runtime::Causes;
+use net_support::Gather;
 use net_support::netlink::{self, conntrack_size};
 use neutron_types::LocalVlan;
 use ovs_lib::control::{self, Conntrack};
@@ -114,7 +115,7 @@ impl Keeper {
         let reading = self.read(zones).await?;
         let applied = self.apply(reading.share(zones.keys().copied())).await;
         if applied.is_ok() {
-            self.claimed = Some(zones.keys().copied().collect());
+            self.claimed = Some(zones.keys().copied().gather());
         }
         self.tallies.retain(|zone, _| zones.contains_key(zone));
         // A new zone's tally starts at once, or the first second of a flood would be missed.
@@ -134,10 +135,10 @@ impl Keeper {
         let claimed = match &mut self.claimed {
             Some(claimed) => claimed,
             None => self.claimed.insert(match self.tracker.all_limits().await {
-                Ok(all) => limits::twinned(&all).collect(),
+                Ok(all) => limits::twinned(&all).gather(),
                 // The kernel has more than it can list, so each must be asked for.
                 Err(control::Error::Refused { .. }) => {
-                    (1..4095).filter_map(LocalVlan::new).collect()
+                    (1..4095).filter_map(LocalVlan::new).gather()
                 }
                 Err(error) => return Err(error.into()),
             }),
@@ -160,7 +161,7 @@ impl Keeper {
             && let Ok(all) = self.tracker.all_limits().await
         {
             let zeroed = all.zones.into_iter().filter(|(_, zone)| zone.limit == 0);
-            reading.zeroed = zeroed.map(|(zone, _)| zone).collect();
+            reading.zeroed = zeroed.map(|(zone, _)| zone).gather();
         }
         Ok(reading)
     }
@@ -193,7 +194,7 @@ impl Keeper {
             self.refusals.record(network, refused);
         }
         let crowded = self.tallies.iter().filter(|(_, tally)| tally.is_crowded);
-        let crowded: BTreeSet<_> = crowded.map(|(&zone, _)| zone).collect();
+        let crowded: BTreeSet<_> = crowded.map(|(&zone, _)| zone).gather();
         if self.crowded.send_replace(crowded.clone()) != crowded {
             self.wake.notify_one();
         }

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::conntrack::shares;
+use net_support::Gather;
 use neutron_types::LocalVlan;
 use ovs_lib::control::{ZoneLimit, ZoneLimits};
 
@@ -83,7 +84,7 @@ impl Reading {
     /// Gives the zones that are `in_use` their shares, and lifts our limits from all others.
     pub(super) fn share(&self, in_use: impl Iterator<Item = LocalVlan>) -> Edits {
         let ours = in_use.filter(|&zone| self.may_limit(zone));
-        let held = ours.map(|zone| (zone, self.zone(zone).count)).collect();
+        let held = ours.map(|zone| (zone, self.zone(zone).count)).gather();
         self.edits(&shares(self.capacity, self.total, &held))
     }
 
@@ -92,7 +93,7 @@ impl Reading {
     pub(super) fn release(&self, crowded: &BTreeSet<LocalVlan>) -> Edits {
         let limits = crowded.iter().filter(|&&zone| self.is_ours(zone));
         let limits = limits.map(|&zone| (zone, self.zone(zone).limit));
-        self.edits(&limits.filter(|&(_, limit)| limit >= self.capacity / 4).collect())
+        self.edits(&limits.filter(|&(_, limit)| limit >= self.capacity / 4).gather())
     }
 
     fn edits(&self, wanted: &BTreeMap<LocalVlan, u32>) -> Edits {

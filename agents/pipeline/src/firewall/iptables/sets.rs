@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use net_support::Gather;
 
 use super::names;
 use crate::firewall::port::Address;
@@ -107,7 +108,7 @@ impl Sets {
         changed: &Changed,
     ) -> BTreeSet<(Remote, Family)> {
         let named = changed.iter().map(|(remote, address)| (*remote, Family::of(address.network)));
-        let mut named: BTreeSet<_> = named.collect();
+        let mut named: BTreeSet<_> = named.gather();
         named.retain(|&(remote, family)| {
             self.exists(&names::set(remote, family))
                 && !self.fits(policy, (remote, family), changed)
@@ -183,7 +184,7 @@ fn capacity(name: &str) -> usize {
 
 fn wanted(policy: &Policy, (remote, family): (Remote, Family)) -> BTreeSet<IpNet> {
     let addresses = policy.addresses(remote);
-    addresses.filter(|address| Family::of(address.network) == family).flat_map(entries).collect()
+    addresses.filter(|address| Family::of(address.network) == family).flat_map(entries).gather()
 }
 
 /// A set holds no MAC addresses, and a /0 only as its two halves.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
 use neutron_types::SecurityGroupId;
 use ovs_lib::flow::{Action, CtState, Field, Flow, Match, ip_proto};
 
@@ -47,7 +48,7 @@ pub(super) fn compile(
     let searched = remotes
         .into_iter()
         .flat_map(|((_, family), remotes)| remotes.into_iter().map(move |remote| (remote, family)));
-    (flows, searched.collect())
+    (flows, searched.gather())
 }
 
 /// Rules may overlap freely, as all their flows do the same.
