@@ -150,17 +150,30 @@ impl<'a> Compute<'a> {
         timed(|| self.connect("br-int", bystander))
     }
 
-    /// The medians, on a quiet host, of that, and of that followed by giving the port a tag.
-    pub(super) fn plug_floors(&self) -> [Duration; 2] {
-        let sample = || {
+    /// The medians, on a quiet host, of that, and of a plug that needs no agent. For the second, the
+    /// agent is frozen, and a guest is plugged again with the port number that its flows name.
+    pub(super) fn plug_floors(&self, witness: &Witness) -> [Duration; 2] {
+        let add = || {
             let bystander = self.bystander();
             self.settle_switch();
-            let added = self.add_port_time(&bystander);
-            let tag = format!("set Port {} tag=4095", bystander.tap());
-            (added, added + timed(|| drop(self.vsctl(&tag))))
+            self.add_port_time(&bystander)
         };
-        let (added, tagged): (Vec<_>, Vec<_>) = iter::repeat_with(sample).take(SAMPLES).unzip();
-        [median(&added), median(&tagged)]
+        let added = Vec::from_iter(iter::repeat_with(add).take(SAMPLES));
+        let vm = self.wired_guest(&self.new_port(witness.network));
+        let (name, number) = (vm.ovs_port(), self.ofport(vm.ovs_port()).expect("a port number"));
+        let plug = vm.plug_commands("br-int");
+        let replug = || {
+            vm.unplug();
+            self.settle_switch();
+            let (stream, start) = (witness.listen_for(&vm), Instant::now());
+            self.vsctl(&format!("{plug} -- set Interface {name} ofport_request={number}"));
+            first_datagram(&stream, start)
+        };
+        self.signal(AGENT, Signal::SIGSTOP);
+        let prepared = Vec::from_iter(iter::repeat_with(replug).take(SAMPLES));
+        self.signal(AGENT, Signal::SIGCONT);
+        self.settle();
+        [median(&added), median(&prepared)]
     }
 
     /// The time so far of the switch's main thread, which applies the database and takes flows.

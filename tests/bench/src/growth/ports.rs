@@ -32,10 +32,9 @@ pub(super) fn tenfold(rig: &Rig, sheet: &mut Sheet<'_>) {
 
         let witness = host.witness(ports[0].network);
         let plug = Figure::times("One more plug to first packet", &host.time_plugs(&witness));
-        // No agent can do without the tag, for which the switch goes over all its ports once more.
-        let [added, tagged] = host.plug_floors();
+        let [added, prepared] = host.plug_floors(&witness);
         scale.record(Figure::time("add-port alone", added));
-        scale.record(plug.floor(tagged).target(Target::OverFloor(PLUG_MARGIN)));
+        scale.record(plug.floor(prepared).target(Target::OverFloor(PLUG_MARGIN)));
 
         host.stop(AGENT, Signal::SIGTERM);
         let newcomer = host.bound_guest(&host.new_port(witness.network));
