@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use neutron_types::{NetworkId, PortId, SubnetId};
+use neutron_types::{MacAddr, NetworkId, PortId, SubnetId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -83,10 +83,25 @@ impl DhcpClient {
         device_id: &str,
         fixed_ips: &[IpRequest],
     ) -> Result<Option<api::Port>, Error> {
+        self.create_port_with_mac(network, project_id, device_id, fixed_ips, None).await
+    }
+
+    /// As [`create_port`](Self::create_port), with this MAC address if one is given.
+    pub async fn create_port_with_mac(
+        &self,
+        network: NetworkId,
+        project_id: &str,
+        device_id: &str,
+        fixed_ips: &[IpRequest],
+        mac: Option<MacAddr>,
+    ) -> Result<Option<api::Port>, Error> {
         // Older servers know the project only as the tenant.
-        let port = json!({"name": "", "admin_state_up": true, "network_id": network,
+        let mut port = json!({"name": "", "admin_state_up": true, "network_id": network,
             "project_id": project_id, "tenant_id": project_id, "device_id": device_id,
             "fixed_ips": fixed_ips});
+        if let Some(mac) = mac {
+            port["mac_address"] = json!(mac);
+        }
         self.plugin.call_as_host(1, "create_dhcp_port", json!({"port": {"port": port}})).await
     }
 
