@@ -100,7 +100,8 @@ fn check_host_line(line: &str, ports: &[Port]) {
             Ok(address) => port.fixed_ips.iter().any(|ip| ip.ip_address == address),
             _ if field.starts_with("id:") => std::mem::replace(&mut ids, 1) == 0,
             _ if field.contains(':') => {
-                *field == "tag:dhcpv6" || *field == format!("set:port-{}", port.id)
+                matches!(*field, "tag:dhcpv6" | "tag:!dhcpv6")
+                    || *field == format!("set:port-{}", port.id)
             }
             _ => {
                 let is_time =

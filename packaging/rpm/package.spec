@@ -15,7 +15,7 @@ Summary: Open vSwitch agent for OpenStack Neutron
 Recommends: ipset, iptables
 %else
 Summary: DHCP agent for OpenStack Neutron
-Requires: dnsmasq >= 2.81, iptables
+Requires: dnsmasq >= 2.85, iptables
 Recommends: haproxy >= 2.4
 %endif
 

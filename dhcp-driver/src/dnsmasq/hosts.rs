@@ -22,6 +22,12 @@ pub(super) fn render(
         scope.subnet(ip.subnet_id).filter(|it| it.is_ipv6()).and_then(|it| it.ipv6_address_mode)
     };
 
+    // dnsmasq looks a client up by its id before its MAC, but among lines with a tag before any other
+    // line. An id that is not made from its port's MAC could be the one that another port's guest
+    // sends. So the lines with such an id go without a tag, and then every other line needs one.
+    let has_free_id = |port: &Port| client_ids.get(&port.id).is_some_and(|id| is_free(id, port));
+    let ipv4_tag = if scope.ports.iter().any(|it| has_free_id(it)) { "tag:!dhcpv6," } else { "" };
+
     for port in scope.ports.iter().filter(|port| port.is_served()) {
         let mac = port.mac_address;
         let id = client_ids.get(&port.id).map(|id| format!("id:{id},")).unwrap_or_default();
@@ -41,7 +47,11 @@ pub(super) fn render(
             let (hostname, fqdn) = names(scope, port, address, &settings.dns_domain, omissions);
             addn_hosts += &format!("{address}\t{fqdn} {hostname}\n");
 
-            let family = if address.is_ipv6() { "tag:dhcpv6," } else { "" };
+            let family = match address {
+                _ if has_free_id(port) => "",
+                IpAddr::V4(_) => ipv4_tag,
+                IpAddr::V6(_) => "tag:dhcpv6,",
+            };
             let start = format!("{mac},{family}{id}{fqdn}");
             match mode(ip) {
                 Some(Ipv6Mode::Stateless) if !port.extra_dhcp_opts.is_empty() => {
@@ -125,10 +135,13 @@ fn check_not_borrowed(scope: &ServerScope<'_>, port: &Port, name: &str) -> Resul
     Ok(())
 }
 
-/// The client ids that can be written.
-///
-/// dnsmasq looks a client up by its id before its MAC, so a port that claimed the id that another
-/// port's guest sends would hand that guest the wrong address and options.
+/// Whether a client id is one that any guest might send.
+fn is_free(id: &str, port: &Port) -> bool {
+    id != "*" && !text::client_id_bytes(id).is_ok_and(|it| it.ends_with(&port.mac_address.octets()))
+}
+
+/// The client ids that can be written. A port that claimed another's would hand that port's guest
+/// the wrong address and options.
 fn client_ids<'a>(
     scope: &ServerScope<'a>,
     previous: &str,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use net_support::daemon::Signal;
-use neutron_types::NetworkId;
+use neutron_types::{MacAddr, NetworkId};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -14,7 +14,7 @@ use super::arguments::{self, Coverage, Pool};
 use super::history::History;
 use super::leases::{self, Lease, Reassigned};
 use super::provenance::Provenance;
-use super::{Seal, file, log};
+use super::{Seal, config, file, log};
 use crate::files;
 use crate::netns::Namespace;
 use crate::process::{Daemon, Invocation, NotIdle, Process, Program, Respawn, Supervised};
@@ -34,6 +34,8 @@ pub(crate) struct Instance {
     pub(crate) directory: PathBuf,
     network: NetworkId,
     pub(super) pool: Pool,
+    /// The address of its DHCP port, if that is known.
+    pub(super) mac: Option<MacAddr>,
     pub(super) settings: Arc<Settings>,
 }
 
@@ -64,6 +66,7 @@ impl Instance {
             directory,
             network,
             pool: Pool::new(coverage, &settings.dnsmasq),
+            mac: None,
             settings: settings.clone(),
         }
     }
@@ -172,9 +175,10 @@ impl Instance {
 
     /// Makes the log files writable. Failures are only logged, since dnsmasq reports them too.
     fn claim_logs(&self) {
-        let config_file = self.settings.dnsmasq.config_file.as_deref();
-        let config = config_file.and_then(|it| files::read(it).ok()?).unwrap_or_default();
-        let options = config.lines().chain(self.daemon.args.iter().map(String::as_str));
+        let sources = config::sources(self.settings.dnsmasq.config_file.as_deref());
+        let config = Vec::from_iter(sources.iter().map(config::Source::text));
+        let lines = config.iter().flat_map(|text| text.lines());
+        let options = lines.chain(self.daemon.args.iter().map(String::as_str));
         for path in log::named_in(options) {
             log::claim(&path).unwrap_or_else(|error| warn!("{error}"));
         }
@@ -184,6 +188,7 @@ impl Instance {
     pub(super) async fn start(&self, namespace: &Namespace) -> Result<Process, Error> {
         let (leases, host) = (self.read(file::LEASES)?, self.read(file::HOST)?);
         let seed = leases::seed(&leases, &host, &self.pool, &self.reassigned()?);
+        let seed = leases::with_server_id(seed, &self.pool, self.mac);
         let mut history = self.history(&leases, &[]);
         history.iter_mut().for_each(|it| it.set_duration(self.settings.dnsmasq.lease_duration));
         let store = || files::replace(&self.directory.join(file::LEASES), &seed);
@@ -211,15 +216,20 @@ impl Instance {
 }
 
 impl Respawn for Instance {
-    async fn kill(&self, process: &Process) -> Result<(), Error> {
-        process
-            .signal(Signal::KILL, self.kill_scripts(), Namespace::open(self.network)?.as_ref())
-            .await
+    async fn signal(&self, process: &Process, signal: Signal) -> Result<(), Error> {
+        process.signal(signal, self.kill_scripts(), Namespace::open(self.network)?.as_ref()).await
     }
 
     async fn respawn(&self) -> Result<Process, Error> {
         let namespace = Namespace::require(self.network)?;
         self.daemon.evict(self.kill_scripts(), Some(&namespace)).await?;
         self.start(&namespace).await
+    }
+
+    /// Linux tries the newest socket on a shared port first, and the first server's is bound to no
+    /// device. So it would take the unicast renewals of any older server.
+    fn must_precede(&self, other: &Process) -> bool {
+        !arguments::is_beside_another(&self.daemon.args)
+            && arguments::is_beside_another(&other.arguments())
     }
 }

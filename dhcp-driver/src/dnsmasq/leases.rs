@@ -144,6 +144,19 @@ pub(super) fn seed(leases: &str, host: &str, pool: &Pool, reassigned: &Reassigne
     duid.map(str::to_owned).into_iter().chain(lines).map(|line| line + "\n").collect()
 }
 
+/// Gives a DHCPv6 server that has no DUID yet that of its port's MAC address (a DUID-LL).
+///
+/// The port moves with its network, so the next host's server takes the guests' RENEWs as meant for
+/// it. Its NoBinding then has them ask again while their addresses are still valid. dnsmasq's own
+/// DUID has a time in it. Guests would have to wait to REBIND, which version 2.92 refuses.
+pub(super) fn with_server_id(seed: String, pool: &Pool, mac: Option<MacAddr>) -> String {
+    let has_ipv6 = pool.ranges.iter().any(|range| range.addr().is_ipv6());
+    match mac.filter(|_| has_ipv6 && server_duid(&seed).is_none()) {
+        Some(mac) => format!("duid 00:03:00:01:{mac}\n{seed}"),
+        None => seed,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -197,5 +210,16 @@ mod tests {
         assert_eq!(seed(LEASES, HOST, &pool, &ended), format!("duid 00:01\n{first}{second}"));
         pool.capacity = 1;
         assert_eq!(seed("", HOST, &pool, &none), first);
+    }
+
+    #[test]
+    fn only_a_new_dhcpv6_server_is_named_after_its_port() {
+        let named = |seed: &str, range: &str| {
+            let pool = Pool { ranges: vec![range.parse().unwrap()], capacity: 9 };
+            with_server_id(seed.into(), &pool, Some(MacAddr::new([2, 0, 0, 0, 0, 7])))
+        };
+        assert_eq!(named("", "fd00::/64"), "duid 00:03:00:01:02:00:00:00:00:07\n");
+        assert_eq!(named(LEASES, "fd00::/64"), LEASES);
+        assert_eq!(named("", "10.0.0.0/24"), "");
     }
 }

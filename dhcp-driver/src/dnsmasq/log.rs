@@ -8,19 +8,15 @@ use std::time::UNIX_EPOCH;
 
 use tracing::info;
 
+use super::config;
 use crate::Error;
 use crate::files;
 
 /// The files that these arguments, or these lines of a configuration file, have it log to.
 pub(super) fn named_in<'a>(options: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
-    let path = |option: &'a str| {
-        let (name, value) = option.split_once('=')?;
-        let value = value.split(" #").next()?.trim().trim_matches('"');
-        // Anything else is a syslog facility.
-        let is_file = name.trim().trim_start_matches("--") == "log-facility" && value.contains('/');
-        is_file.then(|| Path::new("/").join(value))
-    };
-    options.filter_map(path).collect()
+    let facilities = options.filter_map(|option| config::value_of("log-facility", option));
+    // Anything else is a syslog facility.
+    facilities.filter(|value| value.contains('/')).map(config::absolute).collect()
 }
 
 /// Makes sure that a dnsmasq of ours can write to a log.

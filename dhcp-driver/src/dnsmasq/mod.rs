@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+mod config;
 pub(crate) mod file;
 #[cfg(fuzzing)]
 pub mod fuzzing;

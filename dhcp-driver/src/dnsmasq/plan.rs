@@ -41,7 +41,8 @@ impl DnsmasqPlan {
     ) -> Result<Self, Error> {
         let (network, coverage) = (scope.network.id, Coverage::of(scope));
         let beside_another = (!is_first).then_some(device.name.as_str());
-        let instance = Instance::new(network, scope.slot, &coverage, settings, beside_another);
+        let mut instance = Instance::new(network, scope.slot, &coverage, settings, beside_another);
+        instance.mac = Some(device.mac);
         let previous = instance.read(file::HOST)?;
         let tables = Tables::render(scope, settings, &previous, omissions);
         Ok(Self {
@@ -206,8 +207,6 @@ impl DnsmasqPlan {
         {
             Some(RECONFIGURED)
         } else if first.is_some_and(|first| first.is_newer_than(&process)) {
-            // Linux tries the newest socket on a shared port first, and the first server's is
-            // bound to no device.
             Some("the first server would get its unicast renewals")
         } else {
             self.instance.mismatch(running)

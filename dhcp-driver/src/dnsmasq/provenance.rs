@@ -1,4 +1,4 @@
-//! Which `dnsmasq_config_file` a running dnsmasq has read.
+//! Which `dnsmasq_config_file` a running dnsmasq has read, with the files that it includes.
 //!
 //! Deployment tools copy that file anew whenever the agent's container starts, so its times alone
 //! would call for needless restarts. A record in the server's directory has a digest of it.
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tracing::warn;
 use uuid::Uuid;
 
-use super::file;
+use super::{config, file};
 use crate::files;
 use crate::process::{Process, Program};
 
@@ -27,9 +27,10 @@ impl<'a> Provenance<'a> {
         Self { record: directory.join(file::STARTED), config_file }
     }
 
-    /// The digest of the file as it is now.
+    /// The digest of the files as they are now.
     pub(super) fn digest(&self) -> String {
-        let content = self.config_file.and_then(|it| std::fs::read(it).ok()).unwrap_or_default();
+        let sources = config::sources(self.config_file).into_iter();
+        let content = Vec::from_iter(sources.flat_map(|source| source.content));
         Uuid::new_v5(&Uuid::nil(), &content).to_string()
     }
 
@@ -49,14 +50,18 @@ impl<'a> Provenance<'a> {
     }
 
     pub(super) fn has_changed_since(&self, process: &Process) -> bool {
-        let Some(path) = self.config_file else { return false };
+        if self.config_file.is_none() {
+            return false;
+        }
         if let Some(digest) = self.recorded(process) {
             return digest != self.digest();
         }
         // Where there are wrappers, the agent's file is a fresh copy, and a side container's is
         // the original.
-        let its_own = process.view_of(path);
-        let is_copy = Program::Dnsmasq.is_wrapped() && files::are_same(path, &its_own);
-        !is_copy && files::changed_at(&its_own) > process.started_at()
+        config::sources(self.config_file).iter().any(|config::Source { path, .. }| {
+            let its_own = process.view_of(path);
+            let is_copy = Program::Dnsmasq.is_wrapped() && files::are_same(path, &its_own);
+            !is_copy && files::changed_at(&its_own) > process.started_at()
+        })
     }
 }

@@ -90,9 +90,10 @@ fn each_kind_of_address_gets_its_lines() {
     let ips = ["fd02::5", "10.0.0.5", "fd02::6", "fd03::5", "fd04::5", "10.5.0.5"];
     let port = add_port(&mut network, 5, "compute:nova", &ips);
     port.dns_assignment.push(DnsAssignment::new(ip("10.0.0.5"), "web", "web.example."));
-    port.extra_dhcp_opts = vec![option("61", "me"), option("67", "boot")];
+    port.extra_dhcp_opts = vec![option("61", "*"), option("67", "boot")];
     add_port(&mut network, 6, "", &["10.0.0.6", "fd03::6"]);
-    add_port(&mut network, 7, "", &["10.0.0.7"]).extra_dhcp_opts = vec![option("client-id", "1:7")];
+    add_port(&mut network, 7, "", &["10.0.0.7"]).extra_dhcp_opts =
+        vec![option("client-id", "1:2:0:0:0:0:7")];
     add_port(&mut network, 8, "network:floatingip", &["10.0.0.8"]);
 
     let mut settings = settings();
@@ -101,11 +102,11 @@ fn each_kind_of_address_gets_its_lines() {
         lines(&plain.host),
         [
             "05,tag:dhcpv6,set:port-05",
-            "05,tag:dhcpv6,id:me,host-fd02--5.lab,[fd02::5],set:port-05",
-            "05,id:me,web.example.,10.0.0.5,set:port-05",
-            "05,tag:dhcpv6,id:me,host-fd02--6.lab,[fd02::6],set:port-05",
+            "05,tag:dhcpv6,id:*,host-fd02--5.lab,[fd02::5],set:port-05",
+            "05,id:*,web.example.,10.0.0.5,set:port-05",
+            "05,tag:dhcpv6,id:*,host-fd02--6.lab,[fd02::6],set:port-05",
             "06,host-10-0-0-6.lab,10.0.0.6",
-            "07,id:1:7,host-10-0-0-7.lab,10.0.0.7",
+            "07,id:1:2:0:0:0:0:7,host-10-0-0-7.lab,10.0.0.7",
         ]
     );
     let names = lines(&plain.addn_hosts);
@@ -118,8 +119,8 @@ fn each_kind_of_address_gets_its_lines() {
     assert_eq!(
         lines(&tables(&network, &settings).host)[1..3],
         [
-            "05,id:me,web.example.,10.0.0.5,set:port-05",
-            "05,tag:dhcpv6,id:me,host-fd02--5.lab,[fd02::5],[fd02::6],set:port-05",
+            "05,id:*,web.example.,10.0.0.5,set:port-05",
+            "05,tag:dhcpv6,id:*,host-fd02--5.lab,[fd02::5],[fd02::6],set:port-05",
         ]
     );
 }
@@ -298,9 +299,27 @@ fn a_port_cannot_take_anothers_client_id_or_name() {
         rival.extra_dhcp_opts = vec![option("61", id)];
         rival.dns_assignment = vec![DnsAssignment::new(ip("10.0.0.5"), "a", "Host-10-0-0-6.lab")];
         let (tables, omissions) = render(&network, &settings(), &before);
-        assert_eq!(tables.host, format!("02:00:00:00:00:05,host-10-0-0-5.lab,10.0.0.5\n{before}"));
+        let own = "02:00:00:00:00:05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5";
+        assert_eq!(tables.host, format!("{own}\n{before}"));
         assert_eq!(omissions.len(), 2, "{id}");
     }
+}
+
+#[test]
+fn lines_with_an_id_that_any_guest_might_send_are_the_only_ones_without_a_tag() {
+    let mut network = network([subnet(2, "fd02::/64", Some(Ipv6Mode::Stateful))]);
+    add_port(&mut network, 5, "", &["10.0.0.5", "fd02::5"]);
+    add_port(&mut network, 6, "", &["10.0.0.6", "fd02::6"]).extra_dhcp_opts =
+        vec![option("61", "me")];
+    assert_eq!(
+        lines(&tables(&network, &settings()).host),
+        [
+            "05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5",
+            "05,tag:dhcpv6,host-fd02--5.lab,[fd02::5]",
+            "06,id:me,host-10-0-0-6.lab,10.0.0.6",
+            "06,id:me,host-fd02--6.lab,[fd02::6]",
+        ]
+    );
 }
 
 #[test]
@@ -381,7 +400,7 @@ proptest! {
         }
         // Its host lines hold its own MAC, address and tag, at most one id, and one name.
         for line in split(&after.host, &["05,"]).0 {
-            let known = ["tag:dhcpv6", "10.0.0.5", "[fd02::5]", "set:port-05"];
+            let known = ["tag:dhcpv6", "tag:!dhcpv6", "10.0.0.5", "[fd02::5]", "set:port-05"];
             let mut rest = Vec::from_iter(line.split(',').skip(1).filter(|it| !known.contains(it)));
             let name = rest.pop().unwrap();
             prop_assert!(!name.contains([':', ' ', '"', '#']) && name != "ignore", "{}", line);

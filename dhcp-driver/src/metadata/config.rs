@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::spec::{Account, Identity, Proxy};
 use crate::host::{METADATA_V4, METADATA_V6};
+use crate::process::MOST_CONNECTIONS;
 use crate::{Error, IpVersion, MetadataSettings, RateLimit, Settings};
 
 /// Drops every header that the metadata agent would take for one of the proxy's. Its HTTP
@@ -85,7 +86,7 @@ pub(super) fn render(
             format!("user {}", account.user),
             format!("group {}", account.group),
             "nbthread 2".into(),
-            "maxconn 1024".into(),
+            format!("maxconn {MOST_CONNECTIONS}"),
             format!("log-tag haproxy-metadata-proxy-{id}"),
             format!("log /dev/log local0 {}", if settings.debug { "debug" } else { "info" }),
         ],
@@ -142,6 +143,11 @@ pub(super) fn render(
         ],
     );
     text
+}
+
+/// Whether a configuration drops the identity headers that a guest sends.
+pub(super) fn screens_guests(text: &str) -> bool {
+    text.lines().any(|line| line.trim() == SCRUB)
 }
 
 /// Whether a configuration ties a socket to this device.

@@ -45,14 +45,9 @@ fn remove_files(daemon: &Daemon) -> Result<(), Error> {
 }
 
 impl Respawn for Instance {
-    async fn kill(&self, process: &Process) -> Result<(), Error> {
-        process
-            .signal(
-                Signal::KILL,
-                self.settings.kill_scripts_path.as_deref(),
-                Namespace::open(self.network)?.as_ref(),
-            )
-            .await
+    async fn signal(&self, process: &Process, signal: Signal) -> Result<(), Error> {
+        let kill_scripts = self.settings.kill_scripts_path.as_deref();
+        process.signal(signal, kill_scripts, Namespace::open(self.network)?.as_ref()).await
     }
 
     async fn respawn(&self) -> Result<Process, Error> {
@@ -168,11 +163,20 @@ impl Proxies {
         }
 
         // The file changes only while no haproxy runs, so it always describes the one that does.
-        files::make_directory(&self.settings.metadata.config_dir)?;
-        files::make_directory(&self.settings.external_pids)?;
-        let staged = Staged::new(daemon.own_file(), &instance.config)?;
+        let stage = || {
+            files::make_directory(&self.settings.metadata.config_dir)?;
+            files::make_directory(&self.settings.external_pids)?;
+            Staged::new(daemon.own_file(), &instance.config)
+        };
+        let staged = stage();
+        // On a full disk, a proxy that lets a guest pose as another goes all the same, and its files
+        // make room for its successor's. Any other serves on.
+        let on_disk = files::read(daemon.own_file()).ok().flatten();
+        if staged.is_err() && on_disk.is_some_and(|text| config::screens_guests(&text)) {
+            return staged.map(drop);
+        }
         self.stop(network, running, Some(namespace), search).await?;
-        staged.commit()?;
+        staged.or_else(|_| stage())?.commit()?;
         let process = instance.start(namespace).await?;
         debug!("started haproxy {} for {}", process.pid, proxy.identity);
         *running = Some(pass.supervisor.watch(instance, process));

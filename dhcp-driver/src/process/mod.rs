@@ -10,5 +10,5 @@ mod supervised;
 pub(crate) use daemon::Daemon;
 pub(crate) use handle::{NotIdle, Process};
 pub(crate) use invocation::Invocation;
-pub(crate) use program::Program;
+pub(crate) use program::{MOST_CONNECTIONS, Program};
 pub(crate) use supervised::{Respawn, Roster, Supervised, Supervisor};

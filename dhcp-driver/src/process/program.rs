@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 
 use net_support::daemon::{CapabilitySet, installed};
 
+/// How many connections a haproxy takes. Further ones wait in its queue.
+pub(crate) const MOST_CONNECTIONS: usize = 1024;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Program {
     Dnsmasq,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use net_support::Backoff;
+use net_support::daemon::Signal;
 use neutron_types::NetworkId;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
@@ -25,10 +26,18 @@ const SILENT_LOOKS: u32 = 6;
 
 /// A daemon that can be started again from what is on disk.
 pub(crate) trait Respawn: Send + Sync + 'static {
-    /// Ends a process that would not obey SIGTERM.
-    fn kill(&self, process: &Process) -> impl Future<Output = Result<(), Error>> + Send;
+    fn signal(
+        &self,
+        process: &Process,
+        signal: Signal,
+    ) -> impl Future<Output = Result<(), Error>> + Send;
 
     fn respawn(&self) -> impl Future<Output = Result<Process, Error>> + Send;
+
+    /// Whether another daemon of the network works only if it was started after this one.
+    fn must_precede(&self, _other: &Process) -> bool {
+        false
+    }
 }
 
 /// What has become of one daemon.
@@ -36,6 +45,14 @@ struct Condition {
     /// The latest process. A respawn replaces it only under the network's lock.
     process: Arc<Process>,
     fault: Option<String>,
+    /// Whether it was told to end so that it starts again, which is no fault of its own.
+    is_dismissed: bool,
+}
+
+impl Condition {
+    fn new(process: Process) -> Self {
+        Self { process: process.into(), fault: None, is_dismissed: false }
+    }
 }
 
 type Cell = Mutex<Condition>;
@@ -62,6 +79,11 @@ impl Roster {
         };
         let cells = hold(&self.cells).clone();
         cells.into_iter().filter_map(fault).collect()
+    }
+
+    fn of(&self, network: NetworkId) -> Vec<Arc<Cell>> {
+        let cells = hold(&self.cells);
+        cells.iter().filter(|(id, _)| *id == network).filter_map(|(_, it)| it.upgrade()).collect()
     }
 }
 
@@ -101,7 +123,7 @@ impl<D> Drop for Supervised<D> {
 
 impl Supervisor {
     pub(crate) fn watch<D: Respawn>(&self, daemon: Arc<D>, process: Process) -> Supervised<D> {
-        let cell = Arc::new(Mutex::new(Condition { process: process.into(), fault: None }));
+        let cell = Arc::new(Mutex::new(Condition::new(process)));
         let mut cells = hold(&self.roster.cells);
         cells.retain(|(_, cell)| cell.strong_count() > 0);
         cells.push((self.network, Arc::downgrade(&cell)));
@@ -123,9 +145,15 @@ impl Supervisor {
             if since.elapsed() > HEALTHY_LIFE {
                 (deaths, pause) = (0, Duration::ZERO);
             }
-            sleep(pause).await;
-            deaths = deaths.saturating_add(1);
-            pause = BACKOFF.delay(deaths);
+            let is_dismissed = std::mem::take(&mut hold(&*cell.upgrade()?).is_dismissed);
+            if !is_dismissed {
+                if !pause.is_zero() {
+                    hold(&*cell.upgrade()?).fault.get_or_insert_with(|| "keeps dying".into());
+                    sleep(pause).await;
+                }
+                deaths = deaths.saturating_add(1);
+                pause = BACKOFF.delay(deaths);
+            }
 
             // An operation that stopped or replaced the daemon has dropped the cell by now.
             let Some(lock) = self.lock.as_ref().and_then(Weak::upgrade) else {
@@ -136,14 +164,32 @@ impl Supervisor {
             let _guard = lock.lock().await;
             let cell = cell.upgrade()?;
             match daemon.respawn().await {
+                Ok(new) if is_dismissed => *hold(&cell) = Condition::new(new),
                 Ok(new) => {
                     self.roster.respawns.fetch_add(1, Ordering::Relaxed);
                     warn!("{name} {pid} died, and is back as {}", new.pid);
-                    *hold(&cell) = Condition { process: new.into(), fault: None };
+                    *hold(&cell) = Condition::new(new);
+                    self.dismiss_followers(&*daemon).await;
                 }
                 Err(error) => {
                     error!("{name} {pid} died; next try in {pause:.1?}: {error}");
                     hold(&cell).fault = Some(format!("died, and is not back: {error}"));
+                }
+            }
+        }
+    }
+
+    /// Ends the daemons that must be newer than this one. Their own watches start them again.
+    async fn dismiss_followers(&self, daemon: &impl Respawn) {
+        for cell in self.roster.of(self.network) {
+            let process = current(&cell);
+            if process.is_alive() && daemon.must_precede(&process) {
+                let (name, pid) = (process.program.name(), process.pid);
+                info!("restarting {name} {pid}: it must be newer than the one that is back");
+                hold(&cell).is_dismissed = true;
+                if let Err(error) = daemon.signal(&process, Signal::TERM).await {
+                    error!("{error}");
+                    hold(&cell).is_dismissed = false;
                 }
             }
         }
@@ -165,7 +211,7 @@ impl Supervisor {
             if looks == SILENT_LOOKS {
                 warn!("{} {} {SILENT}", process.program.name(), process.pid);
                 if self.lock.is_some() {
-                    daemon.kill(process).await.unwrap_or_else(|error| error!("{error}"));
+                    daemon.signal(process, Signal::KILL).await.unwrap_or_else(|it| error!("{it}"));
                     looks = 1;
                 }
             }

@@ -124,7 +124,12 @@ impl NetworkRuntime {
         let pass = Pass { network, depth, namespace, namespace_is_vacant, supervisor };
 
         for server in &plan.servers {
-            server.adopt(self.servers.entry(server.slot).or_default(), &pass)?;
+            if let Err(error) = server.adopt(self.servers.entry(server.slot).or_default(), &pass) {
+                // The proxy that runs may be one that trusts guests.
+                let proxied = host.proxies.converge(plan.proxy.as_ref(), &mut self.proxy, &pass);
+                proxied.await.unwrap_or_else(|error| warn!("{error}"));
+                return Err(error);
+            }
         }
         self.unclaimed.clear();
         if depth == CheckDepth::FilesOnly {

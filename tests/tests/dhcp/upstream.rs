@@ -89,8 +89,13 @@ fn given(host: &Host, networks: &[Network]) -> Given {
         given.insert((id.clone(), "proxies", String::new()), vec![proxies]);
         for name in ["host", "addn_hosts", "opts", "interface"] {
             for line in file(host, id, name).lines() {
+                // This tag keeps one port's client id from matching another port's guest.
+                let line = line.replace("tag:!dhcpv6,", "");
                 let subject = line.split([',', '\t']).next().unwrap().to_owned();
-                given.entry((id.clone(), name, subject)).or_default().push(in_any_port_order(line));
+                given
+                    .entry((id.clone(), name, subject))
+                    .or_default()
+                    .push(in_any_port_order(&line));
             }
         }
     }

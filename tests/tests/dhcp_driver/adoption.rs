@@ -93,6 +93,13 @@ fn only_a_changed_configuration_file_restarts_dnsmasq() {
         assert_eq!(host.enable(), Outcome::Restarted);
         assert_eq!(client.lease().options[&42], [10, 0, 0, 2]);
 
+        let included = host.switch.write("included.conf", ntp(2));
+        host.switch.write("extra.conf", format!("conf-file={}\n", included.display()));
+        assert_eq!(host.enable(), Outcome::Restarted);
+        host.switch.write("included.conf", ntp(4));
+        assert_eq!(host.enable(), Outcome::Restarted);
+        assert_eq!(client.lease().options[&42], [10, 0, 0, 4]);
+
         // Of somebody else's dnsmasq only the start time is known.
         replace_dnsmasq_by_hand(host, "");
         assert_eq!(host.enable(), Outcome::Unchanged);

@@ -1,6 +1,6 @@
 //! The namespace, its devices and its routes.
 
-use dhcp_driver::{Ipv6Mode, Outcome, Segment, Server, Settings};
+use dhcp_driver::{DhcpDriver, Ipv6Mode, Outcome, Segment, Server, Settings};
 use neutron_lab::dhcp::{ACK, Client4, REQUEST, v4};
 use neutron_lab::{Node, PATIENCE, eventually};
 use neutron_types::{SegmentId, SegmentationId};
@@ -182,11 +182,16 @@ fn segments_share_a_namespace_and_leave_it_one_by_one() {
         assert_eq!(directories(), [true, true]);
 
         // The second server keeps its renewals when the first is replaced.
-        let pid = std::fs::read_to_string(confs.join(format!("None/{id}/pid"))).unwrap();
-        host.kill("dnsmasq", pid.trim().parse().unwrap());
-        host.reload();
+        let pid = |key| {
+            let text = std::fs::read_to_string(confs.join(format!("{key}/{id}/pid"))).ok()?;
+            text.trim().parse::<u32>().ok()
+        };
+        let second = pid("200").unwrap();
+        host.kill("dnsmasq", pid("None").unwrap());
+        eventually("the second server to follow", || pid("200").is_some_and(|it| it != second));
         check(0);
         check(1);
+        assert_eq!((host.reload(), host.agent.driver.respawns()), (Outcome::Unchanged, 1));
 
         let first = host.network.servers.remove(0);
         host.reload();

@@ -1,8 +1,8 @@
 //! Leases across restarts, moves and changes of owner.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use dhcp_driver::{DhcpDriver, FixedIp, Ipv6Mode, Outcome, Subnet};
 use neutron_lab::dhcp::{ACK, Client4, Client6, NAK, REQUEST, SILENCE, association, granted, v4};
@@ -157,7 +157,7 @@ fn a_server_with_no_history_renews_and_leaves_other_servers_clients_alone() {
 
 /// LP 1722126.
 #[test]
-fn an_ipv6_lease_renews_after_a_restart_and_rebinds_after_a_move() {
+fn an_ipv6_lease_outlasts_a_restart_and_a_move() {
     on_host(as_is, |host| {
         add_ipv6(host);
         host.enable();
@@ -170,16 +170,13 @@ fn an_ipv6_lease_renews_after_a_restart_and_rebinds_after_a_move() {
         let renewed = client.ask(Client6::RENEW, Some("fd01::5"), Some(&server));
         assert_eq!(granted(&renewed).unwrap(), "fd01::5");
 
-        // Without the IAID, dnsmasq answers RENEW with NoBinding, but it accepts REBIND.
-        fs::remove_file(host.path("leases")).unwrap();
-        assert_eq!(host.enable(), Outcome::Restarted);
-        let server = client.ask(Client6::SOLICIT, None, None).remove(&2).unwrap();
+        // The next host has only the port. Its NoBinding has a client send a REQUEST at once.
+        host.agent.disable(&host.network);
+        assert_eq!(host.enable(), Outcome::Started);
         let renewed = client.ask(Client6::RENEW, Some("fd01::5"), Some(&server));
         assert_eq!(association(&renewed)[&13][..2], [0, 3]);
-        assert_eq!(
-            granted(&client.ask(Client6::REBIND, Some("fd01::5"), None)).unwrap(),
-            "fd01::5"
-        );
+        let request = || granted(&client.ask(REQUEST, Some("fd01::5"), Some(&server)));
+        assert_eq!(eventually("the address", request), "fd01::5");
     });
 }
 

@@ -11,6 +11,9 @@ use dhcp_driver::{
 use neutron_lab::dhcp::Client4;
 use neutron_lab::{Guest, Node, eventually};
 use neutron_types::{SegmentId, SegmentationId};
+use nix::libc;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use crate::client::{connect, resolve};
 use crate::fixture::{Host, add_port, add_subnet, network, on_host, remove_port, tap};
@@ -167,6 +170,58 @@ fn a_proxy_that_trusts_guests_is_replaced_once() {
         fs::write(config_file(host, host.network.id), "nonsense").unwrap();
         host.kill("haproxy", pid);
         assert_eq!(seen(&guest, IPV4, FORGED), right);
+    });
+}
+
+#[test]
+fn a_proxy_that_trusts_guests_is_replaced_on_a_full_disk_too() {
+    let small_disk = |settings: &mut Settings, node: &Node| {
+        isolated(settings, node);
+        let state = node.dir().join("state").display().to_string();
+        node.sh(&format!("mkdir {state}; mount -t tmpfs -o size=256k,mode=755 disk {state}"));
+    };
+    on_host(small_disk, |host| {
+        let guest = start(host);
+        let right = seen(&guest, IPV4, FORGED);
+        host.restart_agent();
+        host.kill("haproxy", host.pid("haproxy"));
+        start_trusting_proxy(host, &host.network.id.to_string());
+        assert_ne!(seen(&guest, IPV4, FORGED), right);
+
+        fs::write(host.switch.dir().join("state/filler"), vec![0; 1 << 20]).unwrap_err();
+        host.agent.enable(&host.network).unwrap();
+        assert_eq!(seen(&guest, IPV4, FORGED), right);
+    });
+}
+
+#[test]
+#[expect(unsafe_code, reason = "a debugger's hold is the one hang that a test can cause")]
+fn a_proxy_that_takes_no_connections_is_named_and_replaced() {
+    on_host(isolated, |host| {
+        let guest = start(host);
+        let (right, pid) = (seen(&guest, IPV4, ""), host.pid("haproxy"));
+        let threads = host.switch.sh(&format!("ls /proc/{pid}/task"));
+        let threads = Vec::from_iter(threads.lines().map(|id| id.parse::<i32>().unwrap()));
+        for &thread in &threads {
+            for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+                // SAFETY: neither request reads or writes any memory.
+                assert_eq!(unsafe { libc::ptrace(request, thread, 0usize, 0usize) }, 0);
+            }
+        }
+
+        let mut waiting = Vec::new();
+        let fault = eventually("it to be named", || {
+            waiting.extend(connect(&guest, IPV4));
+            host.agent.runtime.block_on(host.agent.driver.faults()).pop()
+        });
+        assert_eq!(fault.1, format!("haproxy {pid} runs but does not answer"));
+        eventually("a successor", || {
+            // A thread that is held ends only once its holder has heard of that.
+            let flags = Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL);
+            threads.iter().for_each(|&thread| _ = waitpid(Pid::from_raw(thread), flags));
+            host.agent.driver.respawns() == 1
+        });
+        assert_eq!(seen(&guest, IPV4, ""), right);
     });
 }
 

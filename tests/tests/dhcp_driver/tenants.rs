@@ -1,11 +1,11 @@
 //! One port's text against another port's answers, as the real dnsmasq reads it.
 
-use dhcp_driver::{DnsAssignment, Settings};
-use neutron_lab::dhcp::{Client4, DISCOVER};
+use dhcp_driver::{DnsAssignment, Ipv6Mode, Settings};
+use neutron_lab::dhcp::{Client4, Client6, DISCOVER, granted};
 use neutron_lab::{Node, PATIENCE, eventually};
 
 use crate::client::resolve;
-use crate::fixture::{SERVER, add_port, on_host, option};
+use crate::fixture::{SERVER, add_port, add_subnet, as_is, on_host, option};
 
 /// CVE-2021-40085.
 #[test]
@@ -70,5 +70,33 @@ fn no_text_changes_another_ports_answers_or_ends_dnsmasq() {
             assert_eq!(offer, Some(format!("10.0.0.{number}")));
         }
         assert_eq!(host.pid("dnsmasq"), pid);
+    });
+}
+
+#[test]
+fn a_client_id_finds_only_a_guest_that_no_mac_address_does() {
+    on_host(as_is, |host| {
+        add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
+        add_port(&mut host.network, 5, &["10.0.0.5", "fd01::5"]);
+        let guests = [5, 6].map(|port| host.guest(port));
+        // The first guest's DUID, which does not end with the bytes of its MAC address.
+        let id = [&[0, 2, 0, 0, 0, 9], guests[0].mac().as_bytes()].concat();
+        let text = Vec::from_iter(id.iter().map(|byte| format!("{byte:02x}"))).join(":");
+        add_port(&mut host.network, 6, &["10.0.0.6", "fd01::6"]).extra_dhcp_opts =
+            vec![option("client-id", &text)];
+        host.enable();
+
+        let offer = |port| {
+            let mut client = Client4::new(&guests[0], port);
+            client.options.push((61, id.clone()));
+            client.offer().address
+        };
+        assert_eq!([5, 6, 99].map(offer), ["10.0.0.5", "10.0.0.6", "10.0.0.6"]);
+        // dnsmasq goes by the id alone until it has learned a DHCPv6 client's MAC address.
+        for (guest, address) in guests.iter().zip(["fd01::5", "fd01::6"]) {
+            let client = Client6::new(guest);
+            let offered = || granted(&client.ask(Client6::SOLICIT, None, None));
+            eventually("the port's own address", || offered().is_some_and(|it| it == address));
+        }
     });
 }
