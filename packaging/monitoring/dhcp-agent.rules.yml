@@ -20,12 +20,19 @@ groups:
           summary: The agent's main loop is stuck
           description: Run `dhcp-agent bundle`, and then restart the agent. Traffic goes on meanwhile.
       - alert: NeutronDhcpAgentNotReady
-        expr: neutron_dhcp_agent_check_failing{check!~"loop|saved_state"} == 1
+        expr: neutron_dhcp_agent_check_failing{check!~"loop|saved_state|admin_state"} == 1
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: A check of the agent fails
           description: The check is {{ $labels.check }}. `dhcp-agent status` gives the cause.
+      - alert: NeutronDhcpAgentDisabled
+        expr: neutron_dhcp_agent_check_failing{check="admin_state"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent is disabled, and serves no network
+          description: Unless that is meant, run `openstack network agent set --enable` for it.
       - alert: NeutronDhcpAgentOnSavedState
         expr: neutron_dhcp_agent_saved_state_age_seconds and neutron_dhcp_agent_saved_state_in_use == 1
         for: 5m

@@ -6,6 +6,7 @@ mod driver;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod health;
 mod metrics;
 mod neutron;
 mod operator;

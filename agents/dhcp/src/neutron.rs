@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 use dhcp_driver::{Network, Port, Segment};
-use neutron_types::{NetworkId, PortId, SubnetId};
+use neutron_types::{MacAddr, NetworkId, PortId, SubnetId};
 
 /// The server. Every call has a deadline.
 #[async_trait]
@@ -91,9 +91,20 @@ pub(crate) type WantedAddress = (SubnetId, Option<IpAddr>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum PortRequest {
-    Create { device_id: String, project_id: String, addresses: Vec<WantedAddress> },
-    Rename { port: PortId, device_id: String },
-    Readdress { port: PortId, addresses: Vec<WantedAddress> },
+    Create {
+        device_id: String,
+        project_id: String,
+        addresses: Vec<WantedAddress>,
+        mac: Option<MacAddr>,
+    },
+    Rename {
+        port: PortId,
+        device_id: String,
+    },
+    Readdress {
+        port: PortId,
+        addresses: Vec<WantedAddress>,
+    },
 }
 
 /// Something that happened outside the agent. It is a hint: it may be late, repeated or lost.

@@ -11,12 +11,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::agent::{AdminQuery, now};
+use crate::health;
 use crate::metrics::Instruments;
 use crate::ports::Selection;
 use crate::state::{Phase, State, Summary};
 use crate::switch::SwitchWatch;
-
-const DISABLED: &str = "it is disabled: its admin_state_up is false";
 
 type Networks = BTreeMap<NetworkId, Summary>;
 
@@ -88,7 +87,9 @@ impl Operator {
                     let (status, networks) =
                         (complete(status, state, &instruments), state.summaries());
                     tokio::spawn(async move {
-                        let networks = with_faults(networks, &*driver).await;
+                        let faults = driver.faults().await;
+                        let status = status.check("daemons", health::daemons(&networks, &faults));
+                        let networks = with_faults(networks, faults);
                         responder.send(add_networks(status, networks, &instruments));
                     });
                 })
@@ -107,7 +108,7 @@ impl Operator {
                 Box::new(move |state: &State| {
                     let networks = state.summaries();
                     tokio::spawn(async move {
-                        let networks = with_faults(networks, &*driver).await;
+                        let networks = with_faults(networks, driver.faults().await);
                         let inventory = driver.inventory().await.map_err(|error| error.to_string());
                         responder.send(inventory.map(|inventory| list(networks, inventory)));
                     });
@@ -131,18 +132,17 @@ fn complete(status: Status, state: &State, instruments: &Instruments) -> Status 
         instruments.queue_depth.set(queue, depth);
     }
     let sync = state.sync_failure().map(|cause| ("sync".to_owned(), cause.to_owned()));
-    let disabled = state.is_disabled().then(|| ("agent".to_owned(), DISABLED.to_owned()));
     let (age, interval) = state.freshness(now());
     (instruments.saved_state.show(status, state.saved_age(now())))
         .check("first_sync", state.first_sync())
         .in_step(age, interval)
-        .failing(disabled)
+        .check("admin_state", health::admin_state(state.is_disabled(), state.load().networks))
         .failing(sync)
 }
 
 /// Counts a network as failing if one of its daemons is.
-async fn with_faults(mut networks: Networks, driver: &dyn DhcpDriver) -> Networks {
-    for (id, fault) in driver.faults().await {
+fn with_faults(mut networks: Networks, faults: Vec<(NetworkId, String)>) -> Networks {
+    for (id, fault) in faults {
         networks.entry(id).and_modify(|network| {
             let errors = Vec::from_iter(network.error.take().into_iter().chain([fault]));
             (network.phase, network.error) = (Phase::Failing, Some(errors.join("; ")));
@@ -171,7 +171,7 @@ fn list(networks: Networks, mut inventory: BTreeMap<NetworkId, Presence>) -> Rep
         _ => pids.iter().map(i32::to_string).collect::<Vec<_>>().join(","),
     };
     let mut rows = Vec::new();
-    for (id, Summary { phase, ports, error }) in networks {
+    for (id, Summary { phase, ports, error, .. }) in networks {
         let Presence { namespace, dnsmasq, proxy, .. } = inventory.remove(&id).unwrap_or_default();
         table.row([
             &id,

@@ -86,8 +86,11 @@ impl Neutron for NeutronRpc {
             addresses.iter().map(|&(subnet, ip)| IpRequest::new(subnet, ip)).collect()
         };
         let reply = match request {
-            PortRequest::Create { device_id, project_id, addresses } => {
-                self.client.create_port(network, project_id, device_id, &requests(addresses)).await
+            PortRequest::Create { device_id, project_id, addresses, mac } => {
+                let addresses = requests(addresses);
+                self.client
+                    .create_port_with_mac(network, project_id, device_id, &addresses, *mac)
+                    .await
             }
             PortRequest::Rename { port, device_id } => {
                 let update = PortUpdate::DeviceId(device_id.clone());

@@ -42,6 +42,7 @@ tests:
       - {series: 'neutron_dhcp_agent_check_failing{check="broker",instance="bad"}', values: 1x30}
       - {series: 'neutron_dhcp_agent_check_failing{check="broker",instance="good"}', values: 0x7 1x3}
       - {series: 'neutron_dhcp_agent_check_failing{check="saved_state",instance="good"}', values: 1x30}
+      - {series: 'neutron_dhcp_agent_check_failing{check="admin_state",instance="good"}', values: 1x30}
     alert_rule_test:
       - alertname: NeutronDhcpAgentNotReady
         eval_time: 10m
@@ -50,6 +51,20 @@ tests:
             exp_annotations:
               summary: A check of the agent fails
               description: The check is broker. `dhcp-agent status` gives the cause.
+  - name: NeutronDhcpAgentDisabled
+    interval: 1m
+    input_series:
+      - {series: 'neutron_dhcp_agent_check_failing{check="admin_state",instance="bad"}', values: 1x30}
+      - {series: 'neutron_dhcp_agent_check_failing{check="admin_state",instance="good"}', values: 1x3 0x27}
+      - {series: 'neutron_dhcp_agent_check_failing{check="broker",instance="good"}', values: 1x30}
+    alert_rule_test:
+      - alertname: NeutronDhcpAgentDisabled
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, check: admin_state}
+            exp_annotations:
+              summary: The agent is disabled, and serves no network
+              description: Unless that is meant, run `openstack network agent set --enable` for it.
   - name: NeutronDhcpAgentOnSavedState
     interval: 1m
     input_series:

@@ -92,11 +92,18 @@ fn each_local_segment_of_a_routed_network_has_its_own_server() {
     let server_address = vm.lease()["serverid"].clone();
 
     // The server cannot add an address to a segment's port.
+    let macs = || {
+        let ports =
+            cloud.get(&format!("ports?network_id={}&device_owner=network:dhcp", network.id));
+        let macs = ports.as_array().unwrap().iter().map(|port| crate::mac(port).to_owned());
+        std::collections::BTreeSet::from_iter(macs)
+    };
+    let before = macs();
     let second = add_subnet("10.0.4.0/24", &near);
     eventually("the segment's second subnet", || {
         dnsmasq(&host, &servers[0]).is_some_and(|process| process.contains(id(&second)))
     });
-    assert_eq!(vm.lease()["serverid"], server_address);
+    assert_eq!((&vm.lease()["serverid"], macs()), (&server_address, before));
 
     // Nor can it give the port an address in a full subnet, which must cost the others nothing.
     let full = cloud.subnet(&network.id, "10.0.5.0/30", json!({"segment_id": id(&near)}));

@@ -74,22 +74,26 @@ fn ports_says_who_is_served_with_what_and_when_each_last_took_a_lease() {
 }
 
 #[test]
-fn status_says_when_the_agent_is_disabled() {
+fn a_disabled_agent_is_not_ready() {
     let cloud = Cloud::attach();
     let host = cloud.host();
     host.add_bridge("br-int");
     let tool = Tool::ready(&host, Agent::Dhcp, &Ini::new());
     let agent = host.wait_registered(Agent::Dhcp);
-    let says_so = || mentions(&tool.run("status").1["failing"], "disabled");
-    assert!(!says_so());
+    let says_so = || {
+        let (code, status) = tool.run("status");
+        code == 1 && status["checks"]["admin_state"]["ok"] == false
+    };
+    assert_eq!(tool.run("status").0, 0);
 
     cloud.update("agent", &agent, json!({"admin_state_up": false}));
     eventually("the event to show", says_so);
     host.restart(Agent::Dhcp.name(), Signal::SIGTERM);
     eventually("a new agent to find out", says_so);
-    assert!(tool.text("status").contains("admin_state_up is false"));
+    assert!(mentions(&tool.run("status").1, "admin_state_up is false"));
+    assert_eq!(tool.get("/readyz").0, 503);
     cloud.update("agent", &agent, json!({"admin_state_up": true}));
-    eventually("it to clear", || !says_so());
+    eventually("it to be ready", || tool.run("status").0 == 0);
 }
 
 #[test]
@@ -113,9 +117,10 @@ fn a_dnsmasq_that_runs_but_does_not_answer_is_named_and_replaced() {
     let (stopped_pid, blocked_pid, idle_pid) = (pid(stopped), pid(blocked), pid(idle));
 
     host.sh(&format!("kill -STOP {stopped_pid}"));
-    let failing = || tool.json("status")["failing"].take();
+    let failing = || tool.run("status").1["failing"].take();
     let silent = |pid| format!("dnsmasq {pid} runs but does not answer");
-    assert!(tool.text("status").contains(&silent(stopped_pid)));
+    let (code, status) = tool.run("status");
+    assert_eq!((code, &status["checks"]["daemons"]["detail"]), (1, &json!(silent(stopped_pid))));
     assert_eq!(row(&tool.json("networks")["networks"], &stopped.id)["state"], "failing");
     assert!(mentions(&tool.json(&format!("ports {}", vms[0].id())), "does not answer"));
 
@@ -133,4 +138,5 @@ fn a_dnsmasq_that_runs_but_does_not_answer_is_named_and_replaced() {
     vms.iter().for_each(|vm| drop(vm.lease()));
     assert!(pid(stopped) != stopped_pid && pid(blocked) != blocked_pid && pid(idle) == idle_pid);
     eventually("both to clear", || failing() == json!([]));
+    eventually("it to be ready", || tool.run("status").0 == 0);
 }

@@ -83,25 +83,36 @@ impl PortChange {
 }
 
 /// One spec for the network, or for each local segment, that has a subnet with DHCP.
-pub(super) fn port_specs(info: &NetworkInfo, identity: HostIdentity) -> Vec<DhcpPortSpec> {
+pub(super) fn port_specs(
+    info: &NetworkInfo,
+    identity: HostIdentity,
+    cache: &Cache,
+) -> Vec<DhcpPortSpec> {
     let network = &info.network;
-    let mut specs: Vec<DhcpPortSpec> = Vec::new();
+    let mut all: Vec<DhcpPortSpec> = Vec::new();
     for subnet in network.subnets.iter().filter(|s| s.enable_dhcp && info.admin_state_up) {
         let segment = info.segments.iter().find(|s| Some(s.id) == subnet.segment_id).copied();
-        let device_id = identity.device_id(network.id, segment.and_then(|s| s.segmentation_id));
-        match specs.iter_mut().find(|spec| spec.device_id == device_id) {
-            Some(spec) if spec.segment == segment => spec.subnets.push(subnet.clone()),
-            // Two segments with one segmentation id would share a port and a directory.
-            Some(_) => {}
+        match all.iter_mut().find(|spec| spec.segment == segment) {
+            Some(spec) => spec.subnets.push(subnet.clone()),
             None => {
+                let key = segment.and_then(|segment| segment.segmentation_id);
+                let device_id = identity.device_id(network.id, key);
                 let updatable = device_id == identity.device_id(network.id, None);
-                specs.push(DhcpPortSpec {
-                    device_id,
-                    segment,
-                    updatable,
-                    subnets: vec![subnet.clone()],
-                });
+                let subnets = vec![subnet.clone()];
+                all.push(DhcpPortSpec { device_id, segment, updatable, subnets });
             }
+        }
+    }
+
+    // Two segments with one segmentation id would share a port, a directory and a local VLAN. The
+    // one that has the port keeps it, in whatever order the server lists their subnets.
+    let mut specs: Vec<DhcpPortSpec> = Vec::new();
+    for spec in all {
+        let has_port = || spec.port(cache).is_some_and(|port| spec.covered(port).next().is_some());
+        match specs.iter_mut().find(|twin| twin.device_id == spec.device_id) {
+            Some(twin) if has_port() => *twin = spec,
+            Some(_) => {}
+            None => specs.push(spec),
         }
     }
     specs
@@ -130,10 +141,11 @@ impl DhcpPortSpec {
     ) -> Option<PortChange> {
         let device_id = || self.device_id.clone();
         let change = |undo, request| PortChange { device_id: device_id(), undo, request };
-        let create = |addresses| PortRequest::Create {
+        let create = |addresses, mac| PortRequest::Create {
             device_id: device_id(),
             project_id: project_id.to_owned(),
             addresses,
+            mac,
         };
 
         let Some(port) = self.port(cache) else {
@@ -142,15 +154,19 @@ impl DhcpPortSpec {
             let claim = |port: &Port| PortRequest::Rename { port: port.id, device_id: device_id() };
             let mut claims = reserved.into_iter().map(|port| change(None, claim(port)));
             let claim = claims.find(|claim| !tried.contains(claim));
-            return Some(claim.unwrap_or_else(|| change(None, create(self.addresses(None)))));
+            return Some(claim.unwrap_or_else(|| change(None, create(self.addresses(None), None))));
         };
 
         let lacking = self.covered(port).count() < self.subnets.len();
         let addresses = self.addresses(Some(port));
         if !self.updatable {
             let held = addresses.iter().copied().filter(|&(subnet, _)| is_in(port, subnet));
-            let undo = create(held.collect());
-            return lacking.then(|| change(Some(undo), create(addresses)));
+            // Guests have its MAC address in their neighbour caches.
+            let mac = Some(port.mac_address);
+            let replace = change(Some(create(held.collect(), mac)), create(addresses, mac));
+            // A release takes any duplicates too, and the server binds the port that it creates.
+            let is_flawed = cache.is_unbound(port.id) || self.spares(cache, port).next().is_some();
+            return (lacking || is_flawed && !tried.contains(&replace)).then_some(replace);
         }
         let surplus = port.fixed_ips.iter().any(|ip| !self.has_subnet(ip.subnet_id));
         let readdress = change(None, PortRequest::Readdress { port: port.id, addresses });

@@ -172,7 +172,8 @@ impl NetworkState {
             _ => Phase::Idle,
         };
         let error = self.last_error.clone().filter(|_| self.is_failing());
-        Summary { phase, ports: self.known_ports().count(), error }
+        let fails_on_host = self.host_retry.failures() >= LASTING_FAILURES;
+        Summary { phase, ports: self.known_ports().count(), error, fails_on_host }
     }
 
     fn known_ports(&self) -> impl Iterator<Item = &Port> {
@@ -369,7 +370,7 @@ impl NetworkState {
 
     fn step_from_cache(&mut self, now: Instant, shared: &mut Shared) -> Option<Step> {
         let info = self.cache.info()?;
-        let specs = port_specs(info, shared.identity);
+        let specs = port_specs(info, shared.identity, &self.cache);
         self.device_ids.extend(shared.identity.owned(self.id, &self.cache));
 
         let change =

@@ -36,4 +36,6 @@ pub(crate) struct Summary {
     pub(crate) ports: usize,
     /// The latest error, while the network is failing.
     pub(crate) error: Option<String>,
+    /// Whether the driver keeps failing, as opposed to the server.
+    pub(crate) fails_on_host: bool,
 }

@@ -140,14 +140,15 @@ async fn each_local_segment_has_its_own_port_for_as_long_as_it_is_local() {
     assert_eq!(ports[0].id, reserved.port.id);
     assert_eq!(bench.world().served[&network].servers.len(), 2);
 
-    // The server cannot update a segment's port, so it is made again with the same address.
+    // The server cannot update a segment's port, so it is made again with the same addresses.
     let segment = bench.world().subnets(network)[1].segment_id;
     bench.world().add_subnet(network);
     bench.world().subnets(network)[2].segment_id = segment;
     bench.send(Event::NetworkChanged(network));
     pass(1.0).await;
-    let addresses = bench.world().dhcp_ports(network).remove(1).fixed_ips;
-    assert_eq!((addresses.len(), addresses[0]), (2, reserved.port.fixed_ips[0]));
+    let remade = bench.world().dhcp_ports(network).remove(1);
+    assert_eq!((remade.fixed_ips.len(), remade.fixed_ips[0]), (2, reserved.port.fixed_ips[0]));
+    assert_eq!(remade.mac_address, reserved.port.mac_address);
 
     let far = bench.world().add_port(network, 9);
     let mut rival = bench.world().add_port(network, 8);
@@ -209,4 +210,45 @@ async fn a_full_subnet_costs_a_segment_neither_its_address_nor_its_service() {
     bench.send(Event::PortDeleted(network, squatter));
     pass(10.0).await;
     assert_eq!(bench.world().dhcp_ports(network)[0].fixed_ips.len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_segments_port_that_is_unbound_or_has_a_duplicate_is_made_again_once() {
+    for is_unbound in [true, false] {
+        let mut bench = Bench::default();
+        let network = bench.world().add_network();
+        bench.world().add_segment(network, Some(7));
+        let mut old = bench.world().add_dhcp_port(network, 2, &device_id(network, Some(7)));
+        old.unbound = is_unbound;
+        let old = bench.world().store(network, old).port;
+        if !is_unbound {
+            bench.world().add_dhcp_port(network, 3, &old.device_id);
+        }
+        bench.start();
+        pass(1000.0).await;
+        let mut world = bench.world();
+        let [new] = world.dhcp_ports(network).try_into().unwrap();
+        assert!(new.id != old.id && world.served[&network].servers[0].port == new.id);
+        assert_eq!((new.mac_address, new.fixed_ips), (old.mac_address, old.fixed_ips));
+        assert_eq!(world.count("write"), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_segment_with_the_same_segmentation_id_takes_nothing_from_the_served_one() {
+    let mut bench = Bench::default();
+    let network = bench.world().add_network();
+    bench.world().add_segment(network, None);
+    bench.start();
+    pass(1.0).await;
+    let before = bench.world().dhcp_ports(network);
+
+    bench.world().add_subnet(network);
+    bench.world().add_segment(network, None);
+    bench.world().add_port(network, 5);
+    bench.world().subnets(network).reverse();
+    bench.send(Event::NetworkChanged(network));
+    pass(10.0).await;
+    assert_eq!(bench.world().dhcp_ports(network), before);
+    assert_eq!(bench.world().reported, [], "a port that gets no lease is not ready");
 }

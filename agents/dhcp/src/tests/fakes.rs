@@ -197,9 +197,10 @@ impl World {
             }
         };
         let record = match request {
-            PortRequest::Create { device_id, addresses, .. } => {
+            PortRequest::Create { device_id, addresses, mac, .. } => {
                 self.allocate(id, addresses)?.map(|fixed_ips| {
                     let mut record = self.new_port(fixed_ips);
+                    record.port.mac_address = mac.unwrap_or(record.port.mac_address);
                     record.port.device_owner = "network:dhcp".into();
                     record.port.device_id = device_id.clone();
                     record

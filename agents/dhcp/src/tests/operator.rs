@@ -1,6 +1,7 @@
 //! What the operator is told.
 
 use super::fakes::{Bench, pass};
+use crate::health;
 use crate::neutron::Event;
 use crate::state::State;
 
@@ -51,4 +52,28 @@ async fn a_port_that_the_driver_was_not_given_has_a_reason() {
     bench.send(Event::NetworkChanged(network));
     pass(1.0).await;
     assert_eq!(bench.look(reasons).await, ["its network is administratively down"; 3]);
+}
+
+#[test]
+fn a_disabled_agent_is_ready_only_if_the_server_leaves_it_its_networks() {
+    assert!(health::admin_state(false, 0).is_ok() && health::admin_state(true, 1).is_ok());
+    assert!(health::admin_state(true, 0).is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_can_serve_no_network_is_not_ready_but_one_network_cannot_cause_that() {
+    let mut bench = Bench::default();
+    let [one, other] = [(); 2].map(|()| bench.world().add_network());
+    bench.world().failing.extend([("write", None), ("enable", Some(one)), ("enable", Some(other))]);
+    bench.start();
+    let check = |state: &State| health::daemons(&state.summaries(), &[]);
+    pass(200.0).await;
+    assert!(bench.look(check).await.is_ok(), "the server's refusals are not the host's fault");
+
+    bench.world().failing.remove(&("write", None));
+    pass(200.0).await;
+    assert!(bench.look(check).await.unwrap_err().contains("dnsmasq failed"));
+    bench.world().failing.remove(&("enable", Some(other)));
+    pass(200.0).await;
+    assert!(bench.look(check).await.is_ok());
 }
