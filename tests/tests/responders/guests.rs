@@ -77,7 +77,9 @@ fn boot(options: &Ini) -> (Site, Vm) {
         for name in ["big.example.test.", "web.cloud.test."] {
             resolver::write(&mut stream, &query(name, RecordType::A));
         }
-        assert_eq!([(); 2].map(|()| resolver::read(&mut stream).answers.len()), [MANY, 1]);
+        let mut counts = [(); 2].map(|()| resolver::read(&mut stream).answers.len());
+        counts.sort_unstable();
+        assert_eq!(counts, [1, MANY]);
     }
     assert!(site.resolver.asked().iter().all(|name| name.ends_with(".example.test.")));
     (site, guest)

@@ -10,7 +10,9 @@ use neutron_lab::{Ini, PATIENCE, eventually, id};
 use serde_json::json;
 
 use crate::fixture::{CIDR, NAME_SERVER, Site, port_fields};
-use crate::resolver::{OUTSIDE, ask, await_answer, query, socket, summary, try_ask};
+use crate::resolver::{
+    OUTSIDE, ask, await_answer, connect, query, read, socket, summary, try_ask, write,
+};
 
 #[test]
 fn a_guest_resolves_the_ports_of_its_own_network_and_no_others() {
@@ -34,6 +36,12 @@ fn a_guest_resolves_the_ports_of_its_own_network_and_no_others() {
 
     await_answer(&first, "db.own.test.", "10.0.0.20");
     await_answer(&first, "db.cloud.test.", "10.0.0.20");
+    // The resolver denies the name, which must not cost it its addresses.
+    let mut stream = connect(&guests[0], NAME_SERVER);
+    for (name, expected) in [("db.own.test.", ""), ("other.own.test.", "NXDomain")] {
+        write(&mut stream, &query(name, RecordType::HTTPS));
+        assert_eq!(summary(&read(&mut stream)), expected);
+    }
     for name in ["db.own.test.", "db.cloud.test.", "db.", "host-10-0-0-20.cloud.test."] {
         await_answer(&second, name, "NXDomain");
     }

@@ -5,6 +5,7 @@
 //! network that has no router, and do no harm beside one.
 
 use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use agent_rpc::api::Ipv6Mode;
@@ -20,8 +21,8 @@ const ADVERTISEMENT: u8 = 134;
 pub(super) const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
-/// The time between unsolicited advertisements, and from the agent's start to the first.
-pub(super) const INTERVAL: Duration = Duration::from_secs(600);
+/// The seconds between unsolicited advertisements, and the time from the agent's start to the first.
+const INTERVAL: RangeInclusive<u64> = 200..=600;
 pub(super) const FIRST_INTERVAL: Duration = Duration::from_secs(16);
 /// A prefix's lifetimes in seconds, which are radvd's.
 const VALID: u32 = 86_400;
@@ -34,6 +35,7 @@ const OTHER_CONFIGURATION: u8 = 0x40;
 const ON_LINK: u8 = 0x80;
 const AUTONOMOUS: u8 = 0x40;
 
+const SOURCE_ADDRESS_OPTION: u8 = 1;
 const PREFIX_OPTION: u8 = 3;
 const MTU_OPTION: u8 = 5;
 const NAME_SERVERS_OPTION: u8 = 25;
@@ -43,13 +45,38 @@ const NAME_SERVERS_OPTION: u8 = 25;
 pub(super) fn subnets<'a>(client: &Client<'a>) -> Vec<(&'a Subnet, Ipv6Mode)> {
     let advertised = client.ipv6().filter_map(|(.., subnet)| Some((subnet, subnet.ipv6_ra_mode?)));
     let mut subnets = Vec::from_iter(advertised);
+    subnets.sort_by_key(|(subnet, _)| subnet.id);
     subnets.dedup_by_key(|(subnet, _)| subnet.id);
     subnets.truncate(MOST_PREFIXES);
     subnets
 }
 
-/// The frame of a port's advertisement, if it has any subnet to advertise.
+/// The time until the next unsolicited advertisements.
+pub(super) fn interval() -> Duration {
+    Duration::from_secs(rand::random_range(INTERVAL))
+}
+
+/// The answer to a solicitation, if that is a valid one. A sender that has an address is answered
+/// at that, since only advertisements to all nodes must keep a distance in time (RFC 7772).
+pub(super) fn answer(client: &Client<'_>, sender: Endpoint, message: &[u8]) -> Option<Vec<u8>> {
+    let [SOLICITATION, 0, _, _, _, _, _, _, options @ ..] = message else { return None };
+    let (mut rest, has_address) = (options, !sender.ip().is_unspecified());
+    while !rest.is_empty() {
+        let &[kind, length @ 1..=u8::MAX] = rest.first_chunk()? else { return None };
+        if kind == SOURCE_ADDRESS_OPTION && !has_address {
+            return None;
+        }
+        rest = rest.get(8 * usize::from(length)..)?;
+    }
+    if has_address { frame_to(client, sender) } else { frame(client) }
+}
+
+/// The frame of a port's advertisement to all nodes, if it has any subnet to advertise.
 pub(super) fn frame(client: &Client<'_>) -> Option<Vec<u8>> {
+    frame_to(client, Endpoint::new(multicast_mac(ALL_NODES), ALL_NODES, 0))
+}
+
+fn frame_to(client: &Client<'_>, to: Endpoint) -> Option<Vec<u8>> {
     let subnets = subnets(client);
     let flags = subnets.iter().map(|(_, mode)| match mode {
         Ipv6Mode::Stateful => MANAGED | OTHER_CONFIGURATION,
@@ -82,7 +109,6 @@ pub(super) fn frame(client: &Client<'_>) -> Option<Vec<u8>> {
     }
 
     let from = Endpoint::new(client.settings.mac, client.settings.mac.link_local(), 0);
-    let to = Endpoint::new(multicast_mac(ALL_NODES), ALL_NODES, 0);
     Some(Envelope { from, to }.icmpv6(&message))
 }
 

@@ -54,6 +54,10 @@ impl<'a> Client<'a> {
     pub(super) fn ipv6(&self) -> impl Iterator<Item = (Ipv6Addr, Ipv6Mode, &'a Subnet)> {
         self.addresses().filter(|_| self.settings.serves_ipv6).filter_map(|(address, subnet)| {
             let IpAddr::V6(address) = address else { return None };
+            // A subnet is `::/64` while it awaits its delegated prefix.
+            if subnet.cidr.network().is_unspecified() {
+                return None;
+            }
             let mode = subnet.ipv6_address_mode.or(subnet.ipv6_ra_mode);
             Some((address, mode.unwrap_or(Ipv6Mode::Stateful), subnet))
         })

@@ -4,6 +4,7 @@ mod advertisement;
 mod client;
 mod extra;
 mod flows;
+mod layout;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sample;
 mod settings;
@@ -12,7 +13,7 @@ mod tests;
 mod v4;
 mod v6;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -32,7 +33,7 @@ use self::client::Client;
 use self::flows::Services;
 use self::settings::{DhcpOptions, Settings};
 use super::Offer;
-use super::responder::frame::{self, Body};
+use super::responder::frame::{self, Body, Envelope};
 use super::responder::mirror::{Mirror, Mirrored, Version};
 use super::responder::{self, Outcomes};
 use crate::extension::{
@@ -64,6 +65,7 @@ impl Extension for Settings {
             subnets: Mirror::new(view),
             waiting: BTreeMap::new(),
             warnings: BTreeMap::new(),
+            decliners: BTreeSet::new(),
             next_advertisement: view.now() + advertisement::FIRST_INTERVAL,
             outcomes: Outcomes::default(),
         }))
@@ -78,6 +80,8 @@ struct Dhcp {
     waiting: BTreeMap<PortId, Vec<PacketIn>>,
     /// What was last logged about each port's options, so that no guest can fill the log.
     warnings: BTreeMap<PortId, String>,
+    /// The ports that have been logged for declining an address.
+    decliners: BTreeSet<PortId>,
     next_advertisement: Instant,
     outcomes: Outcomes,
 }
@@ -123,17 +127,19 @@ impl Answer {
 
     /// The answer to a frame from a client's port.
     fn to(client: &Client<'_>, frame: &[u8]) -> Self {
-        let parsed = frame::parse(frame).filter(|(envelope, _)| envelope.from.mac == client.mac);
+        let parsed = frame::parse(frame).filter(|(Envelope { from, .. }, _)| {
+            from.mac == client.mac && !from.ip().is_multicast()
+        });
         let answer = parsed.and_then(|(envelope, body)| {
             match (envelope.from.ip(), envelope.to.address.port(), body) {
                 (IpAddr::V4(_), v4::SERVER_PORT, Body::Udp(message)) => v4::answer(client, message),
                 (IpAddr::V6(from), v6::SERVER_PORT, Body::Udp(message))
-                    if !from.is_unspecified() && !from.is_multicast() =>
+                    if !from.is_unspecified() && envelope.to.ip() == v6::ALL_SERVERS =>
                 {
                     v6::answer(client, envelope.from, message)
                 }
-                (.., Body::Icmpv6([advertisement::SOLICITATION, ..])) => {
-                    let frame = Some(advertisement::frame(client)?);
+                (.., Body::Icmpv6(message)) => {
+                    let frame = Some(advertisement::answer(client, envelope.from, message)?);
                     Some(Self { outcome: Outcome::Advertisement, frame })
                 }
                 _ => None,
@@ -207,6 +213,7 @@ impl Feature for Dhcp {
     fn observe(&mut self, view: &View, _: &Replica) {
         self.subnets.follow(view);
         self.warnings.retain(|&id, _| view.vif(id).is_some());
+        self.decliners.retain(|&id| view.vif(id).is_some());
     }
 
     fn resource_types(&self) -> &[ResourceType] {
@@ -262,6 +269,9 @@ impl Feature for Dhcp {
         };
         self.outcomes.count(Outcome::LABELS[answer.outcome as usize]);
         self.warn_of_options(&port);
+        if answer.outcome == Outcome::Declined && self.decliners.insert(port.record.id) {
+            warn!("the guest of port {} has found its address in use by another", port.record.id);
+        }
         Vec::from_iter(answer.frame.map(|frame| PacketOut::to(port.ofport, frame)))
     }
 
@@ -269,7 +279,7 @@ impl Feature for Dhcp {
         let answerable = self.take_answerable(view);
         let mut packets = Vec::from_iter(answerable.iter().flat_map(|it| self.receive(view, it)));
         if self.next_advertisement <= view.now() {
-            self.next_advertisement = view.now() + advertisement::INTERVAL;
+            self.next_advertisement = view.now() + advertisement::interval();
             packets.extend(self.advertisements(view));
         }
         if packets.is_empty() { Poll::Pending } else { Poll::Ready(packets) }

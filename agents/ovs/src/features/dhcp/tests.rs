@@ -11,7 +11,7 @@ use serde_json::json;
 use super::flows::Services;
 use super::sample::{self, MAC, Sample};
 use super::settings::{FOREVER, Times};
-use super::{Answer, advertisement, extra};
+use super::{Answer, Outcome, advertisement, extra};
 use crate::features::responder::frame::{self, Body, Endpoint, Envelope};
 
 const OWN: [u8; 4] = [10, 0, 0, 5];
@@ -51,22 +51,24 @@ struct Reply4 {
     length: usize,
     header: v4::Message,
     options: BTreeMap<u8, Vec<u8>>,
+    instances: Vec<(u8, Vec<u8>)>,
 }
 
 fn ask4(sample: &Sample, request: &[u8]) -> Option<Reply4> {
     let (envelope, message) = exchange(sample, request)?;
-    let mut options = BTreeMap::<u8, Vec<u8>>::new();
+    let (mut options, mut instances) = (BTreeMap::<u8, Vec<u8>>::new(), Vec::new());
     for (bit, mut rest) in [(0, &message[240..]), (1, &message[108..236]), (2, &message[44..108])] {
         while let [code @ 1..=254, length, tail @ ..] = rest
             && (bit == 0 || options.get(&52).is_some_and(|it| it[0] & bit != 0))
         {
             let value;
             (value, rest) = tail.split_at((*length).into());
-            assert_eq!(options.insert(*code, value.into()), None);
+            options.entry(*code).or_default().extend(value);
+            instances.push((*code, value.to_vec()));
         }
     }
     let header = v4::Message::from_bytes(&message).unwrap();
-    Some(Reply4 { to: envelope.to, length: message.len(), header, options })
+    Some(Reply4 { to: envelope.to, length: message.len(), header, options, instances })
 }
 
 fn offer(sample: &Sample, options: &[(u8, &[u8])]) -> Reply4 {
@@ -117,7 +119,52 @@ fn each_state_of_a_client_gets_the_answer_of_rfc_2131() {
     assert_eq!(ask(Request, other, &[]), refused);
     assert_eq!(ask(Request, NONE, &[(50, &OWN), (54, &other)]), None);
     assert_eq!(ask(Inform, OWN, &[]), Some((Ack, NONE, false, true)));
+    assert_eq!(ask(Inform, other, &[]), Some((Ack, NONE, false, true)));
+    assert_eq!(ask(Inform, [10, 9, 0, 5], &[]), None);
     assert_eq!(ask(Offer, NONE, &[]), None);
+
+    let decline = |server: [u8; 4]| {
+        let request = frame4(v4::MessageType::Decline, NONE, &[(50, &OWN), (54, &server)]);
+        Answer::to(&sample.client(), &request).outcome
+    };
+    assert_eq!([GATEWAY, other].map(decline), [Outcome::Declined, Outcome::Ignored]);
+}
+
+#[test]
+fn every_reply_returns_the_client_identifier() {
+    for id in [&[1, 2, 3][..], &[7; 255]] {
+        for (kind, wanted) in [(Discover, OWN), (Request, OWN), (Request, GATEWAY)] {
+            let request = frame4(kind, NONE, &[(50, &wanted), (61, id)]);
+            let reply = ask4(&Sample::new(), &request).unwrap();
+            assert!(reply.options[&61] == id && reply.length <= 548);
+            assert_eq!(reply.options.contains_key(&3), wanted == OWN);
+            assert!(reply.options.get(&121).is_none_or(|it| it.ends_with(&[0, 10, 0, 0, 1])));
+        }
+    }
+    assert!(!offer(&Sample::new(), &[]).options.contains_key(&61));
+}
+
+#[test]
+fn a_requests_options_may_be_split_and_may_spill_into_the_fixed_fields() {
+    let mut request = frame4(Discover, NONE, &[(61, b"a"), (52, &[3]), (61, b"b")]);
+    request[42 + 108..][..4].copy_from_slice(&[61, 1, b'c', 255]);
+    request[42 + 44..][..4].copy_from_slice(&[61, 1, b'd', 255]);
+    assert_eq!(ask4(&Sample::new(), &request).unwrap().options[&61], b"abcd");
+}
+
+#[test]
+fn options_come_in_the_order_asked_for_but_the_mask_before_the_router() {
+    let asked = [15, 3, 121, 12, 1, 26];
+    let codes = offer(&Sample::new(), &[(55, &asked)]).instances.into_iter().map(|it| it.0);
+    assert_eq!(Vec::from_iter(codes.take(8)), [53, 54, 15, 1, 3, 121, 12, 26]);
+}
+
+#[test]
+fn a_long_option_comes_in_several_instances() {
+    let mut sample = Sample::new();
+    sample.add_option(4, "domain-search", &["a"; 100].join(","));
+    let reply = offer(&sample, &[(55, &[119]), (57, &[5, 220])]);
+    assert_eq!(reply.options[&119], b"\x01a\0".repeat(100));
 }
 
 #[test]
@@ -169,10 +216,14 @@ fn a_long_reply_spills_into_the_fixed_fields_and_keeps_the_default_route() {
         (1..60).map(|n| serde_json::from_value(route(n)).unwrap()).collect();
     sample.add_option(4, "root-path", &"x".repeat(100));
     let reply = offer(&sample, &[(55, &[17, 15, 121])]);
-    assert!(reply.length <= 548 && reply.options[&121].ends_with(&[0, 10, 0, 0, 1]));
+    let first = &reply.instances.iter().find(|it| it.0 == 121).unwrap().1;
+    assert!(reply.length <= 548 && first.ends_with(&[0, 10, 0, 0, 1]));
     assert_eq!((reply.options[&17].len(), &reply.options[&15][..]), (100, &b"cloud.test"[..]));
     let roomy = offer(&sample, &[(55, &[121, 249, 17]), (57, &[5, 220])]);
     assert!(roomy.options.contains_key(&249) && !roomy.options.contains_key(&52));
+    assert_eq!(roomy.options[&121].len(), 59 * 8 + 9 + 5, "every route has come");
+    let windows = offer(&sample, &[(55, &[121, 249]), (57, &[5, 220]), (60, b"MSFT 5.0")]).options;
+    assert_eq!(windows[&121], windows[&249]);
 }
 
 #[test]
@@ -219,7 +270,11 @@ fn the_unspecified_address_stands_for_the_servers_own() {
     sample.add_option(4, "ntp-server", "0.0.0.0");
     sample.add_option(6, "dns-server", "[::]");
     let name_servers = |sample: &Sample| {
-        ask6(sample, 11, &[]).unwrap().opts().get(v6::OptionCode::DomainNameServers).cloned()
+        ask6(sample, 11, &[(6, &[0, 23])])
+            .unwrap()
+            .opts()
+            .get(v6::OptionCode::DomainNameServers)
+            .cloned()
     };
     let options = offer(&sample, &[]).options;
     assert_eq!((&options[&6][..], &options[&42][..]), (&[10, 0, 0, 53][..], &GATEWAY[..]));
@@ -233,7 +288,7 @@ fn the_unspecified_address_stands_for_the_servers_own() {
 
 #[test]
 fn a_bad_extra_option_is_named_and_changes_nothing() {
-    let (plain, long) = (offer(&Sample::new(), &[]).options, "x".repeat(256));
+    let (plain, long) = (offer(&Sample::new(), &[]).options, "x".repeat(1025));
     let names = ["54", "0", "256", "nonsense", "3,tag:a", "encap:255,1", "vendor:a,255"];
     let values =
         [("router", "x"), ("router", "::1"), ("mtu", "70000"), ("67", "a\nb"), ("67", &long)];
@@ -248,7 +303,7 @@ fn a_bad_extra_option_is_named_and_changes_nothing() {
 #[test]
 fn dhcpv6_gives_our_own_times_and_withdraws_a_wrong_address() {
     let (sample, wrong) = (Sample::new(), Ipv6Addr::LOCALHOST);
-    let advertise = ask6(&sample, 1, &[(3, &association(None))]).unwrap();
+    let advertise = ask6(&sample, 1, &[(3, &association(None)), (6, &[0, 24])]).unwrap();
     assert_eq!(advertise.msg_type(), v6::MessageType::Advertise);
     assert_eq!(leases(&advertise), ((43200, 75600), [(OWN_V6, 86400)].into()));
     let search = v6::DhcpOption::DomainSearchList(vec!["cloud.test.".parse().unwrap()]);
@@ -262,6 +317,111 @@ fn dhcpv6_gives_our_own_times_and_withdraws_a_wrong_address() {
     assert_eq!(confirm(Some(OWN_V6)), Some(v6::Status::Success));
     assert_eq!((confirm(Some(wrong)), confirm(None)), (Some(v6::Status::NotOnLink), None));
     assert_eq!(status(&ask6(&sample, 1, &[]).unwrap()), Some(v6::Status::NoAddrsAvail));
+}
+
+/// Each association of a reply: its option's code, its T1, and its status unless that is success.
+fn associations(reply: &v6::Message) -> Vec<(u16, Option<u32>, Option<v6::Status>)> {
+    let each = reply.opts().iter().filter_map(|option| {
+        let (code, t1, inside) = match option {
+            v6::DhcpOption::IANA(ia) => (3, Some(ia.t1), &ia.opts),
+            v6::DhcpOption::IATA(ia) => (4, None, &ia.opts),
+            v6::DhcpOption::IAPD(ia) => (25, Some(ia.t1), &ia.opts),
+            _ => return None,
+        };
+        let status = inside.iter().find_map(|option| match option {
+            v6::DhcpOption::StatusCode(code) => Some(code.status),
+            _ => None,
+        });
+        Some((code, t1, status))
+    });
+    each.collect()
+}
+
+#[test]
+fn each_association_gets_the_answer_of_rfc_8415() {
+    use v6::Status::{NoAddrsAvail, NoBinding, NoPrefixAvail, NotOnLink};
+    let (sample, t1) = (Sample::new(), Some(43200));
+    let server = [&[0, 3, 0, 1], &sample.settings.mac.octets()[..]].concat();
+    let ask = |kind, options: &[(u16, &[u8])]| {
+        associations(&ask6(&sample, kind, &[&[(2, &server[..])], options].concat()).unwrap())
+    };
+    let holding = |address: &str| association(address.parse().ok());
+    assert_eq!(
+        ask(3, &[(3, &holding("2001:db8::9")), (4, &[0; 4]), (25, &[0; 12])]),
+        [(3, t1, None), (4, None, Some(NoAddrsAvail)), (25, t1, Some(NoPrefixAvail))]
+    );
+    assert_eq!(ask(3, &[(3, &holding("::"))]), [(3, t1, None)]);
+    assert_eq!(ask(3, &[(3, &holding("2001:db9::5"))]), [(3, Some(0), Some(NotOnLink))]);
+    for release_or_decline in [8, 9] {
+        assert_eq!(ask(release_or_decline, &[(3, &holding("2001:db8::5"))]), []);
+        let unknown = ask(release_or_decline, &[(3, &holding("2001:db8::9"))]);
+        assert_eq!(unknown, [(3, Some(0), Some(NoBinding))]);
+    }
+
+    // An address stays in the association that has it.
+    let rebound = ask6(&sample, 6, &[(3, &[0; 12]), (3, &holding("2001:db8::5"))]).unwrap();
+    let is_holder = |option: &v6::DhcpOption| matches!(option, v6::DhcpOption::IANA(it) if it.id == 7 && it.opts.get(v6::OptionCode::StatusCode).is_none());
+    assert!(rebound.opts().iter().any(is_holder));
+
+    for (kind, options) in [(6, &[][..]), (11, &[(4, &[0; 4][..])]), (11, &[(25, &[0; 12][..])])] {
+        assert_eq!(ask6(&sample, kind, options), None, "{kind} {options:?}");
+    }
+}
+
+#[test]
+fn dhcpv6_options_are_those_asked_for_in_the_forms_of_their_rfcs() {
+    let mut sample = Sample::new();
+    (sample.settings.times, sample.settings.domain) = (Times::new(120, 0, 0), Default::default());
+    sample.add_option(6, "ntp-server", "[2001:db8::1],[2001:db8::2]");
+    let values = |kind, asked: &[u8], code: u16| {
+        let (_, reply) = exchange(&sample, &frame6(kind, &[(6, asked)])).unwrap();
+        let (mut values, mut rest) = (Vec::new(), &reply[4..]);
+        while let [high, low, _, length, tail @ ..] = rest {
+            let value;
+            (value, rest) = tail.split_at((*length).into());
+            values.extend((u16::from_be_bytes([*high, *low]) == code).then(|| value.to_vec()));
+        }
+        values
+    };
+    assert_eq!(values(11, &[0, 32], 32), [600u32.to_be_bytes()]);
+    assert!(values(1, &[0, 32], 32).is_empty() && values(11, &[], 56).is_empty());
+    assert_eq!(Vec::from_iter(values(11, &[0, 56], 56).iter().map(Vec::len)), [20, 20]);
+    assert_eq!(values(1, &[0, 39], 39), [b"\x01\x10host-2001-db8--5"]);
+}
+
+#[test]
+fn only_a_valid_solicitation_is_answered_and_at_its_own_address() {
+    const HOP_LIMIT: usize = 14 + 7;
+    let solicit = |from: Ipv6Addr, rest: &[u8]| {
+        let routers = advertisement::ALL_ROUTERS;
+        let to = Endpoint::new(advertisement::multicast_mac(routers), routers, 0);
+        Envelope { from: Endpoint::new(MAC, from, 0), to }.icmpv6(&[&[133], rest].concat())
+    };
+    let answered_at = |request: Vec<u8>| {
+        let reply = Answer::to(&Sample::new().client(), &request).frame?;
+        Some(frame::parse(&reply).unwrap().0.to.ip().to_string())
+    };
+    let (own, none) = (MAC.link_local(), Ipv6Addr::UNSPECIFIED);
+    let with_source = |length| [&[0; 7][..], &[1, length], &MAC.octets()].concat();
+    assert_eq!(answered_at(solicit(own, &with_source(1))), Some(own.to_string()));
+    assert_eq!(answered_at(solicit(none, &[0; 7])).as_deref(), Some("ff02::1"));
+
+    let mut routed = solicit(own, &[0; 7]);
+    routed[HOP_LIMIT] -= 1;
+    let malformed =
+        [&[0; 6][..], &[1; 7], &with_source(0), &with_source(2)].map(|it| solicit(own, it));
+    for request in malformed.into_iter().chain([routed, solicit(none, &with_source(1))]) {
+        assert_eq!(answered_at(request), None);
+    }
+}
+
+#[test]
+fn a_subnet_that_awaits_its_prefix_is_not_advertised() {
+    let mut sample = Sample::new();
+    assert!(advertisement::frame(&sample.client()).is_some());
+    sample.subnets[0].cidr = "::/64".parse().unwrap();
+    sample.port.fixed_ips[0].ip = "::5".parse().unwrap();
+    assert_eq!(advertisement::frame(&sample.client()), None);
 }
 
 #[test]

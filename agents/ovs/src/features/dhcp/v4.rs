@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use dhcproto::v4::{HType, Message, MessageType, Opcode, OptionCode as Code, UnknownOption};
-use dhcproto::{Decodable, Decoder, Encodable};
+use dhcproto::Decodable;
+use dhcproto::v4::{HType, Message, MessageType, Opcode, OptionCode as Code};
 use ipnet::Ipv4Net;
 use neutron_types::MacAddr;
 
 use super::client::{Binding, Client, Route, octets, route_octets};
-use super::extra::{self, Family, LONGEST_V4, NEXT_SERVER, Traits, Values};
+use super::extra::{self, Family, NEXT_SERVER, Traits, Values};
+use super::layout::{self, FILE, HEADER, LONGEST_PART, Layout, SNAME};
 use super::settings::FOREVER;
 use super::{Answer, Outcome};
 use crate::features::responder::frame::{Endpoint, Envelope};
@@ -18,13 +19,6 @@ pub(super) const SERVER_PORT: u16 = 67;
 pub(super) const CLIENT_PORT: u16 = 68;
 
 const MAGIC: [u8; 4] = [99, 130, 83, 99];
-/// The length of the fixed fields, with the magic cookie.
-const HEADER: usize = 240;
-/// The lengths of the `file` and `sname` fields.
-const FILE: usize = 128;
-const SNAME: usize = 64;
-/// BOOTP's length, below which some clients drop a message.
-const SHORTEST_MESSAGE: usize = 300;
 /// The IP packet that every client must accept.
 const SAFE_PACKET: u16 = 576;
 
@@ -42,8 +36,9 @@ const UNASKED: [Code; 7] = [
     Code::BroadcastAddr,
 ];
 
-/// The room that the message type, the server identifier and the [`UNASKED`] options need.
-const BEFORE_ROUTES: usize = 68;
+/// The room that the message type, the server identifier, an empty client identifier and the
+/// [`UNASKED`] options need.
+const BEFORE_ROUTES: usize = 70;
 
 /// A client's message.
 struct Request {
@@ -57,18 +52,20 @@ pub(super) fn answer(client: &Client<'_>, message: &[u8]) -> Option<Answer> {
     let held = Some(request.header.ciaddr()).filter(|address| !address.is_unspecified());
     let wanted = held.or(request.address(Code::RequestedIpAddress));
     let own = client.bindings().find(|binding| Some(binding.address) == wanted);
-    let binding = own.or_else(|| client.bindings().next())?;
+    let near = client.bindings().find(|it| wanted.is_some_and(|ip| it.cidr.contains(&ip)));
+    let binding = own.or(near).or_else(|| client.bindings().next())?;
     let is_ours = |server| client.bindings().any(|binding| binding.server() == server);
 
     let (kind, outcome) = match request.kind()? {
         MessageType::Discover => (MessageType::Offer, Outcome::Offer),
-        // The client has chosen another server's offer.
-        MessageType::Request if !request.address(Code::ServerIdentifier).is_none_or(is_ours) => {
-            return None;
-        }
+        // The client has chosen another server's offer, or has its lease from another.
+        _ if !request.address(Code::ServerIdentifier).is_none_or(is_ours) => return None,
         MessageType::Request if own.is_some() => (MessageType::Ack, Outcome::Lease),
         MessageType::Request if wanted.is_some() => (MessageType::Nak, Outcome::Refusal),
-        MessageType::Inform if held.is_some() => (MessageType::Ack, Outcome::Information),
+        // The mask and the router of one subnet would be wrong for an address of any other.
+        MessageType::Inform if held.is_some() && near.is_some() => {
+            (MessageType::Ack, Outcome::Information)
+        }
         MessageType::Decline if own.is_some() => return Some(Answer::silent(Outcome::Declined)),
         MessageType::Release => return Some(Answer::silent(Outcome::Released)),
         _ => return None,
@@ -98,16 +95,24 @@ fn reply(
     let (none, xid) = (Ipv4Addr::UNSPECIFIED, request.header.xid());
     let mut header = Message::new_with_id(xid, none, none, none, none, &client.mac.octets());
     header.set_opcode(Opcode::BootReply).set_flags(request.header.flags());
-    let mut options = vec![
-        (Code::MessageType, vec![kind.into()]),
-        (Code::ServerIdentifier, binding.server().octets().into()),
-    ];
+    let begin = |header| {
+        let mut layout = Layout::new(header, room);
+        layout.add(Code::MessageType, &[kind.into()]);
+        layout.add(Code::ServerIdentifier, &binding.server().octets());
+        layout
+    };
+    // RFC 6842 has every reply return it.
+    let client_id = request.option(Code::ClientIdentifier).unwrap_or_default();
+    let client_id = if client_id.len() <= LONGEST_PART { client_id } else { &[] };
     if outcome == Outcome::Refusal {
-        options.push((Code::Message, b"wrong address".into()));
-        return encode(header, options, room);
+        let mut layout = begin(header);
+        layout.add(Code::ClientIdentifier, client_id);
+        layout.add(Code::Message, b"wrong address");
+        return layout.finish(&[]);
     }
 
-    let mut values = configuration(client, binding, request, room);
+    let room_for_routes = (room - HEADER).saturating_sub(BEFORE_ROUTES + client_id.len());
+    let (mut values, surplus) = configuration(client, binding, request, room_for_routes);
     if kind == MessageType::Ack {
         header.set_ciaddr(request.header.ciaddr());
     }
@@ -120,27 +125,38 @@ fn reply(
     }
     set_boot_fields(&mut header, &mut values);
 
-    let mut asked = match request.option(Code::ParameterRequestList) {
+    let asked = match request.option(Code::ParameterRequestList) {
         Some(codes) => codes.to_vec(),
         None => values.keys().map(|&code| code as u8).collect(),
     };
+    let mut codes = Vec::from_iter(asked.iter().copied().map(Code::from));
     // The routes are too long for the fields that the other options can spill into.
-    asked.sort_by_key(|&code| Code::from(code) != Code::ClasslessStaticRoute);
-    for code in UNASKED.into_iter().chain(asked.into_iter().map(Code::from)) {
-        options.extend(values.remove(&key(code)).map(|value| (code, value)));
+    codes.sort_by_key(|&code| code != Code::ClasslessStaticRoute);
+    let (mut layout, mut has_routes) = (begin(header), false);
+    layout.add(Code::ClientIdentifier, client_id);
+    for code in UNASKED.into_iter().chain(codes) {
+        let is_added = values.remove(&key(code)).is_some_and(|value| layout.add(code, &value));
+        has_routes |= is_added && code == Code::ClasslessStaticRoute;
     }
-    encode(header, options, room)
+    // Each instance is a whole route, and the first has those that matter most. So a client that
+    // reads only the first, or each by itself, gets no wrong route.
+    if has_routes && request.joins_routes() {
+        for &route in surplus.iter().rev() {
+            layout.add(Code::ClasslessStaticRoute, &route_octets(route));
+        }
+    }
+    layout.finish(&asked)
 }
 
-/// Every option that there is for this client.
+/// Every option that there is for this client, and the routes that its option has no room for.
 fn configuration(
     client: &Client<'_>,
     binding: Binding<'_>,
     request: &Request,
-    room: usize,
-) -> Values {
-    let room_for_routes = LONGEST_V4.min(room - HEADER - BEFORE_ROUTES);
-    let (times, routes) = (client.settings.times, fit(&client.routes(binding), room_for_routes));
+    room_for_routes: usize,
+) -> (Values, Vec<Route>) {
+    let times = client.settings.times;
+    let routes = take_last(&mut client.routes(binding), room_for_routes);
     let timer = |seconds: u32| match seconds {
         FOREVER => Vec::new(),
         _ => seconds.to_be_bytes().into(),
@@ -174,8 +190,11 @@ fn configuration(
     // the way to whichever router the port's own options have left it.
     let router = values.get(&key(Code::Router)).and_then(|it| it.first_chunk::<4>());
     let default = router.map(|&router| (Ipv4Net::default(), router.into()));
-    let complete =
-        fit(&[client.routes(binding), Vec::from_iter(default)].concat(), room_for_routes);
+    let mut all = [client.routes(binding), Vec::from_iter(default)].concat();
+    let complete = take_last(&mut all, room_for_routes);
+    if values.get(&key(Code::ClasslessStaticRoute)) != Some(&routes) {
+        all.clear();
+    }
     for code in [Code::ClasslessStaticRoute, MICROSOFT_ROUTES.into()].map(key) {
         values.entry(code).and_modify(|value| {
             if *value == routes {
@@ -183,17 +202,14 @@ fn configuration(
             }
         });
     }
-    values
+    (values, all)
 }
 
-/// As many routes as there is room for, counted from the last.
-fn fit(routes: &[Route], room: usize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for route in routes.iter().rev().map(|&route| route_octets(route)) {
-        if bytes.len() + route.len() > room {
-            break;
-        }
-        bytes.splice(..0, route);
+/// Takes as many routes off the end as one instance of an option holds in this room.
+fn take_last(routes: &mut Vec<Route>, room: usize) -> Vec<u8> {
+    let (room, mut bytes) = (room.min(LONGEST_PART), Vec::new());
+    while let Some(route) = routes.pop_if(|it| bytes.len() + route_octets(*it).len() <= room) {
+        bytes.splice(..0, route_octets(route));
     }
     bytes
 }
@@ -204,45 +220,12 @@ fn set_boot_fields(header: &mut Message, values: &mut Values) {
     {
         header.set_siaddr(server);
     }
-    if let Some(file) = values.get(&key(Code::BootfileName)).filter(|it| it.len() < FILE) {
+    if let Some(file) = values.get(&key(Code::BootfileName)).filter(|it| it.len() < FILE.len()) {
         header.set_fname(file);
     }
-    if let Some(name) = values.get(&key(Code::TFTPServerName)).filter(|it| it.len() < SNAME) {
+    if let Some(name) = values.get(&key(Code::TFTPServerName)).filter(|it| it.len() < SNAME.len()) {
         header.set_sname(name);
     }
-}
-
-/// A message of at most `room` bytes. Options spill into the `file` and `sname` fields if those
-/// are free, and one that fits nowhere is left out.
-fn encode(mut header: Message, options: Vec<(Code, Vec<u8>)>, room: usize) -> Option<Vec<u8>> {
-    const OVERLOAD: usize = 3;
-    let end = u8::from(Code::End);
-    let if_free = |field: Option<&[u8]>, length| if field.is_none() { length } else { 0 };
-    let limits =
-        [room - HEADER - OVERLOAD, if_free(header.fname(), FILE), if_free(header.sname(), SNAME)];
-    let mut areas = [const { Vec::new() }; 3];
-    for (code, value) in options {
-        let option = UnknownOption::new(code, value).to_vec().ok()?;
-        // Each area keeps a byte for its end mark.
-        let fits = |(area, limit): &(&mut Vec<u8>, usize)| area.len() + option.len() < *limit;
-        if let Some((area, _)) = areas.iter_mut().zip(limits).find(fits) {
-            area.extend(option);
-        }
-    }
-    let [mut main, file, sname] = areas;
-    let overload = u8::from(!file.is_empty()) | u8::from(!sname.is_empty()) << 1;
-    if !file.is_empty() {
-        header.set_fname(&[file, vec![end]].concat());
-    }
-    if !sname.is_empty() {
-        header.set_sname(&[sname, vec![end]].concat());
-    }
-    if overload != 0 {
-        main.extend([Code::OptionOverload.into(), 1, overload]);
-    }
-    let mut message = [header.to_vec().ok()?, main, vec![end]].concat();
-    message.resize(message.len().max(SHORTEST_MESSAGE), 0);
-    Some(message)
 }
 
 fn key(code: Code) -> u16 {
@@ -250,28 +233,21 @@ fn key(code: Code) -> u16 {
 }
 
 impl Request {
-    /// Options are kept as bytes. The library's typed ones end, without a word, at the first value
-    /// that it dislikes, such as a host name that is not UTF-8.
     fn parse(message: &[u8]) -> Option<Self> {
-        let (fixed, rest) = message.split_at_checked(HEADER)?;
-        let header = Message::from_bytes(fixed).ok().filter(|_| fixed.ends_with(&MAGIC))?;
+        let fixed = message.get(..HEADER).filter(|fixed| fixed.ends_with(&MAGIC))?;
+        let header = Message::from_bytes(fixed).ok()?;
         let is_direct_request = header.opcode() == Opcode::BootRequest
             && (header.htype(), header.hlen()) == (HType::Eth, 6)
             && header.giaddr().is_unspecified();
-        if !is_direct_request {
-            return None;
-        }
-        let (mut decoder, mut options) = (Decoder::new(rest), BTreeMap::<_, Vec<_>>::new());
-        loop {
-            match decoder.peek_u8().map_or(Code::End, Code::from) {
-                Code::End => return Some(Self { header, options }),
-                Code::Pad => drop(decoder.read_u8()),
-                _ => {
-                    let (code, part) = UnknownOption::decode(&mut decoder).ok()?.into_parts();
-                    options.entry(code.into()).or_default().extend(part);
-                }
-            }
-        }
+        is_direct_request.then_some(Self { header, options: layout::read(message)? })
+    }
+
+    /// Whether it joins the instances of the routes option, as RFC 3442 requires of a client that
+    /// asks for that. Windows has its own way to carry a long option.
+    fn joins_routes(&self) -> bool {
+        let asked = self.option(Code::ParameterRequestList).unwrap_or_default();
+        asked.contains(&Code::ClasslessStaticRoute.into())
+            && !self.option(Code::ClassIdentifier).is_some_and(|class| class.starts_with(b"MSFT"))
     }
 
     fn option(&self, code: Code) -> Option<&[u8]> {

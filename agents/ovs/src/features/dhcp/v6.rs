@@ -1,12 +1,13 @@
 //! DHCP for IPv6 (RFC 8415).
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use agent_rpc::api::Ipv6Mode;
 use agent_rpc::resources::Subnet;
 use dhcproto::v6::{
-    DhcpOption, IAAddr, IANA, IAPD, Message, MessageType, OptionCode as Code, Status, StatusCode,
-    UnknownOption,
+    DhcpOption, IAAddr, IANA, IAPD, IATA, Message, MessageType, OptionCode as Code, Status,
+    StatusCode, UnknownOption,
 };
 use dhcproto::{Decoder, Encodable};
 use neutron_types::MacAddr;
@@ -26,9 +27,9 @@ pub(super) const LEAST_MTU: u16 = 1280;
 /// How the DUIDs of an Ethernet address begin, without a time and with one.
 const DUID_LL: [u8; 4] = [0, 3, 0, 1];
 const DUID_LLT: [u8; 4] = [0, 1, 0, 1];
-const LONGEST_DUID: usize = 130;
-/// The length of an identity association's id and timers.
-const ASSOCIATION_HEADER: usize = 12;
+const DUID_LENGTHS: RangeInclusive<usize> = 3..=130;
+/// The least time in seconds after which a client may be told to ask for its options again.
+const SHORTEST_REFRESH: u32 = 600;
 /// Limits that keep a reply within [`LEAST_MTU`].
 const MOST_ASSOCIATIONS: usize = 4;
 const MOST_ADDRESSES: usize = 16;
@@ -42,8 +43,9 @@ const OVERRIDDEN: u8 = 0b10;
 /// Options in the order in which they came.
 struct Options<'a>(Vec<(Code, &'a [u8])>);
 
-/// An IA_NA of the client's.
+/// An IA_NA, IA_TA or IA_PD of the client's.
 struct Association {
+    code: Code,
     id: u32,
     addresses: Vec<Ipv6Addr>,
 }
@@ -58,15 +60,17 @@ pub(super) fn answer(client: &Client<'_>, sender: Endpoint, message: &[u8]) -> O
     let (&[kind, xid @ ..], rest) = message.split_first_chunk::<4>()?;
     let (kind, request) = (MessageType::from(kind), Options::parse(rest)?);
     let (client_id, server_id) = (request.get(Code::ClientId), request.get(Code::ServerId));
+    let associations = request.associations()?;
     let is_valid = match kind {
-        Solicit | Confirm | Rebind => client_id.is_some() && server_id.is_none(),
+        Solicit | Confirm => client_id.is_some() && server_id.is_none(),
+        Rebind => client_id.is_some() && server_id.is_none() && !associations.is_empty(),
         Request | Renew | Release | Decline => client_id.is_some() && server_id.is_some(),
-        InformationRequest => request.get(Code::IANA).is_none(),
+        InformationRequest => associations.is_empty(),
         _ => false,
     };
     let mac = client.settings.mac;
     if !is_valid
-        || client_id.is_some_and(|id| id.len() > LONGEST_DUID)
+        || client_id.is_some_and(|id| !DUID_LENGTHS.contains(&id.len()))
         || server_id.is_some_and(|id| !is_ours(id, mac))
     {
         return None;
@@ -79,7 +83,7 @@ pub(super) fn answer(client: &Client<'_>, sender: Endpoint, message: &[u8]) -> O
     let outcome = match kind {
         InformationRequest => Outcome::Information,
         Confirm => {
-            let (outcome, code) = match is_on_link(client, &request)? {
+            let (outcome, code) = match holds_only_own(client, &associations)? {
                 true => (Outcome::Lease, Status::Success),
                 false => (Outcome::Refusal, Status::NotOnLink),
             };
@@ -87,11 +91,14 @@ pub(super) fn answer(client: &Client<'_>, sender: Endpoint, message: &[u8]) -> O
             outcome
         }
         Release | Decline => {
+            let own = stateful_addresses(client);
+            let unknown = associations.iter().filter(|it| !it.holds_any(&own));
+            options.extend(unknown.map(|it| it.answer((0, 0), vec![status(Status::NoBinding)])));
             options.push(status(Status::Success));
             if kind == Release { Outcome::Released } else { Outcome::Declined }
         }
         _ => {
-            let is_granted = assign(client, kind, &request, &mut options)?;
+            let is_granted = assign(client, kind, &associations, &mut options);
             match (is_granted, is_offer) {
                 (true, true) => options.push(DhcpOption::Preference(HIGHEST_PREFERENCE)),
                 (false, true) => options.push(status(Status::NoAddrsAvail)),
@@ -114,14 +121,27 @@ pub(super) fn answer(client: &Client<'_>, sender: Endpoint, message: &[u8]) -> O
     if !matches!(kind, Confirm | Release | Decline) {
         let room = envelope.room(client.mtu.max(LEAST_MTU));
         for (code, value) in configuration(client, subnet, kind, &request) {
-            let option = DhcpOption::Unknown(UnknownOption::new(code.into(), value));
-            let option = option.to_vec().ok()?;
-            if reply.len() + option.len() <= room {
-                reply.extend(option);
+            for value in instances(code.into(), &value) {
+                let option = DhcpOption::Unknown(UnknownOption::new(code.into(), value));
+                let option = option.to_vec().ok()?;
+                if reply.len() + option.len() <= room {
+                    reply.extend(option);
+                }
             }
         }
     }
     Some(Answer { outcome, frame: Some(envelope.udp(&reply)) })
+}
+
+/// The values of an option's instances. Each time source has one of its own (RFC 5908).
+fn instances(code: Code, value: &[u8]) -> Vec<Vec<u8>> {
+    let Some(Options(sources)) = Options::parse(value).filter(|_| code == Code::NtpServer) else {
+        return vec![value.into()];
+    };
+    let whole = |(code, value): (Code, &[u8])| {
+        [&u16::from(code).to_be_bytes(), &(value.len() as u16).to_be_bytes(), value].concat()
+    };
+    sources.into_iter().map(whole).collect()
 }
 
 /// Neutron's own agent puts the time of day in its DUID, and its clients renew with that.
@@ -132,47 +152,62 @@ fn is_ours(duid: &[u8], mac: MacAddr) -> bool {
     }
 }
 
-/// Whether all the addresses that a client has are the port's, unless it names none.
-fn is_on_link(client: &Client<'_>, request: &Options<'_>) -> Option<bool> {
-    let held = Vec::from_iter(request.associations()?.into_iter().flat_map(|it| it.addresses));
-    let is_own = |address: &Ipv6Addr| client.ipv6().any(|(own, ..)| own == *address);
-    (!held.is_empty()).then(|| held.iter().all(is_own))
+/// Whether all the addresses that a client has are the port's, unless it names none. Any other is
+/// of no use on this link, whatever its prefix.
+fn holds_only_own(client: &Client<'_>, associations: &[Association]) -> Option<bool> {
+    let mut held = associations.iter().flat_map(|it| &it.addresses).peekable();
+    held.peek()?;
+    Some(held.all(|address| client.ipv6().any(|(own, ..)| own == *address)))
 }
 
-/// Answers each identity association. The first gets all of the port's addresses, so that a boot
-/// loader and the system that it starts have the same. Returns whether any address was given.
+/// The addresses that the port gets by DHCPv6.
+fn stateful_addresses(client: &Client<'_>) -> Vec<Ipv6Addr> {
+    let stateful = client.ipv6().filter(|&(_, mode, _)| mode == Ipv6Mode::Stateful);
+    stateful.map(|(address, ..)| address).take(MOST_ADDRESSES).collect()
+}
+
+/// Answers each identity association. One gets all of the port's addresses, so that a boot loader
+/// and the system that it starts have the same. Returns whether any address was given.
 fn assign(
     client: &Client<'_>,
     kind: MessageType,
-    request: &Options<'_>,
+    associations: &[Association],
     options: &mut Vec<DhcpOption>,
-) -> Option<bool> {
-    let times = client.settings.times;
-    let stateful = client.ipv6().filter(|&(_, mode, _)| mode == Ipv6Mode::Stateful);
-    let mut unassigned = Vec::from_iter(stateful.map(|(address, ..)| address).take(MOST_ADDRESSES));
+) -> bool {
+    let (times, own) = (client.settings.times, stateful_addresses(client));
+    let is_on_link = |&address: &Ipv6Addr| {
+        client.subnets.iter().any(|subnet| subnet.cidr.contains(&IpAddr::V6(address)))
+    };
+    let is_off_link =
+        |it: &Association| kind == MessageType::Request && !it.addresses.iter().all(is_on_link);
+    let candidates = associations.iter().filter(|it| it.code == Code::IANA && !is_off_link(it));
+    let holder = candidates.min_by_key(|it| !it.holds_any(&own)).filter(|_| !own.is_empty());
+    // The timers are the same in every association of a reply.
+    let timers = holder.map_or((0, 0), |_| (times.renewal, times.rebinding));
     let lease = |addr, life| {
         let opts = Default::default();
         DhcpOption::IAAddr(IAAddr { addr, preferred_life: life, valid_life: life, opts })
     };
-    let mut is_granted = false;
-    for Association { id, addresses } in request.associations()? {
-        let own = std::mem::take(&mut unassigned);
-        let mut inside = Vec::from_iter(own.iter().map(|&address| lease(address, times.lease)));
-        if matches!(kind, MessageType::Renew | MessageType::Rebind) {
-            let lost = addresses.into_iter().filter(|address| !own.contains(address));
-            inside.extend(lost.take(MOST_WITHDRAWN).map(|address| lease(address, 0)));
+
+    for association in associations {
+        let is_holder = holder.is_some_and(|holder| std::ptr::eq(holder, association));
+        let given = if is_holder { &own[..] } else { &[] };
+        let mut inside = Vec::from_iter(given.iter().map(|&address| lease(address, times.lease)));
+        if matches!(kind, MessageType::Renew | MessageType::Rebind)
+            && association.code == Code::IANA
+        {
+            let lost = association.addresses.iter().filter(|address| !given.contains(address));
+            inside.extend(lost.take(MOST_WITHDRAWN).map(|&address| lease(address, 0)));
         }
-        inside.extend(own.is_empty().then(|| status(Status::NoAddrsAvail)));
-        let (t1, t2) = if own.is_empty() { (0, 0) } else { (times.renewal, times.rebinding) };
-        options.push(DhcpOption::IANA(IANA { id, t1, t2, opts: inside.into_iter().collect() }));
-        is_granted |= !own.is_empty();
+        let refusal = match association.code {
+            Code::IAPD => Status::NoPrefixAvail,
+            _ if is_off_link(association) => Status::NotOnLink,
+            _ => Status::NoAddrsAvail,
+        };
+        inside.extend((!is_holder).then(|| status(refusal)));
+        options.push(association.answer(timers, inside));
     }
-    for delegation in request.all(Code::IAPD).take(MOST_ASSOCIATIONS) {
-        let id = u32::from_be_bytes(*delegation.first_chunk()?);
-        let opts = [status(Status::NoPrefixAvail)].into_iter().collect();
-        options.push(DhcpOption::IAPD(IAPD { id, t1: 0, t2: 0, opts }));
-    }
-    Some(is_granted)
+    holder.is_some()
 }
 
 /// The options that the client has asked for, of those that there are for it.
@@ -204,12 +239,19 @@ fn configuration(
         &mut values,
     );
 
-    if let Some(asked) = request.get(Code::ORO) {
-        values.retain(|&code, _| {
-            asked.as_chunks().0.contains(&code.to_be_bytes())
-                || code == u16::from(Code::ClientFqdn) && request.get(Code::ClientFqdn).is_some()
-        });
+    // Whatever the port's options say, only a client with no lease to renew gets a time to refresh.
+    let refresh = Code::InformationRefreshTime.into();
+    if let Some(time) = values.remove(&refresh).filter(|_| kind == MessageType::InformationRequest)
+    {
+        values.insert(refresh, time.max(SHORTEST_REFRESH.to_be_bytes().into()));
     }
+    // RFC 4704 wants a client both to send a name and to ask for one. Few do both, and dnsmasq
+    // tells every client its name.
+    let asked = request.get(Code::ORO).unwrap_or_default().as_chunks().0;
+    values.retain(|&code, _| {
+        asked.contains(&code.to_be_bytes())
+            || code == u16::from(Code::ClientFqdn) && request.get(Code::ClientFqdn).is_some()
+    });
     values
 }
 
@@ -220,7 +262,10 @@ fn full_name(client: &Client<'_>, subnet: &Subnet, request: &Options<'_>) -> Opt
     let wish = request.get(Code::ClientFqdn).and_then(<[u8]>::first);
     let overridden =
         if wish.is_some_and(|flags| flags & SERVER_UPDATES == 0) { OVERRIDDEN } else { 0 };
-    Some([vec![SERVER_UPDATES | overridden], naming::encode(&name)?].concat())
+    let mut value = [vec![SERVER_UPDATES | overridden], naming::encode(&name)?].concat();
+    // A name without a domain does not end with the root.
+    value.truncate(value.len() - usize::from(client.domains.is_empty()));
+    Some(value)
 }
 
 fn status(status: Status) -> DhcpOption {
@@ -248,13 +293,32 @@ impl<'a> Options<'a> {
     }
 
     fn associations(&self) -> Option<Vec<Association>> {
-        let read = |value: &[u8]| {
-            let inside = Options::parse(value.get(ASSOCIATION_HEADER..)?)?;
+        let read = |code, value: &[u8]| {
+            // An id, and then two timers unless its addresses are temporary.
+            let inside = Options::parse(value.get(if code == Code::IATA { 4 } else { 12 }..)?)?;
             let addresses =
                 inside.all(Code::IAAddr).map(|it| Some((*it.first_chunk::<16>()?).into()));
-            let addresses = addresses.collect::<Option<_>>()?;
-            Some(Association { id: u32::from_be_bytes(*value.first_chunk()?), addresses })
+            let mut addresses: Vec<Ipv6Addr> = addresses.collect::<Option<_>>()?;
+            // That one is only a wish for lifetimes.
+            addresses.retain(|address| !address.is_unspecified());
+            Some(Association { code, id: u32::from_be_bytes(*value.first_chunk()?), addresses })
         };
-        self.all(Code::IANA).take(MOST_ASSOCIATIONS).map(read).collect()
+        let of_kind = |code| self.all(code).take(MOST_ASSOCIATIONS).map(move |it| read(code, it));
+        [Code::IANA, Code::IATA, Code::IAPD].into_iter().flat_map(of_kind).collect()
+    }
+}
+
+impl Association {
+    fn holds_any(&self, addresses: &[Ipv6Addr]) -> bool {
+        self.addresses.iter().any(|address| addresses.contains(address))
+    }
+
+    fn answer(&self, (t1, t2): (u32, u32), inside: Vec<DhcpOption>) -> DhcpOption {
+        let (id, opts) = (self.id, inside.into_iter().collect());
+        match self.code {
+            Code::IATA => DhcpOption::IATA(IATA { id, opts }),
+            Code::IAPD => DhcpOption::IAPD(IAPD { id, t1, t2, opts }),
+            _ => DhcpOption::IANA(IANA { id, t1, t2, opts }),
+        }
     }
 }

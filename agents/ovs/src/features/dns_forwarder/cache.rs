@@ -5,9 +5,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use hickory_proto::op::{Header, Query, ResponseCode};
-use hickory_proto::rr::{Name, RecordType};
-use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
+use hickory_proto::op::{Metadata, ResponseCode};
+use hickory_proto::rr::RecordType;
+
+use super::outline::{Outline, Place};
 
 /// The most bytes of queries and answers that are kept.
 const CAPACITY: usize = 8 * 1024;
@@ -33,15 +34,15 @@ impl Cache {
         let entry =
             self.entries.iter().find(|entry| entry.query == query && now < entry.expires)?;
         let (mut answer, age) = (entry.answer.clone(), (now - entry.stored).as_secs() as u32);
-        for (offset, ttl) in lifetimes(&entry.answer)? {
-            answer[offset..][..4].copy_from_slice(&ttl.saturating_sub(age).to_be_bytes());
+        for record in lasting_records(&entry.answer)? {
+            record.set_ttl(&mut answer, record.ttl.saturating_sub(age));
         }
         Some(answer)
     }
 
     /// Keeps an answer for as long as all of its records live.
     pub(super) fn put(&mut self, query: Vec<u8>, answer: &[u8], now: Instant) {
-        let ttl = lifetimes(answer).into_iter().flatten().map(|(_, ttl)| ttl).min().unwrap_or(0);
+        let ttl = lasting_records(answer).iter().flatten().map(|it| it.ttl).min().unwrap_or(0);
         let expires = now + LONGEST_STAY.min(Duration::from_secs(ttl.into()));
         let entry = Entry { query, answer: answer.into(), stored: now, expires };
         if ttl == 0 || entry.size() > CAPACITY {
@@ -62,28 +63,14 @@ impl Entry {
     }
 }
 
-/// Where each record's time to live is, and its value, if the answer is whole and final.
-///
-/// Records' data is skipped and not decoded, so that every type passes through byte for byte.
-fn lifetimes(answer: &[u8]) -> Option<Vec<(usize, u32)>> {
-    let mut decoder = BinDecoder::new(answer);
-    let Header { metadata, counts } = Header::read(&mut decoder).ok()?;
-    let is_final = matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
-    if !is_final || metadata.truncation || counts.queries != 1 {
+/// The records that have a time to live, if the answer may be kept.
+fn lasting_records(answer: &[u8]) -> Option<Vec<Place>> {
+    let outline = Outline::of(answer)?;
+    let Metadata { response_code, truncation, .. } = outline.metadata;
+    let is_final = matches!(response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+    // Without an SOA record, nothing says how long a denial holds (RFC 2308).
+    if !is_final || truncation || outline.is_negative() && outline.soa().is_none() {
         return None;
     }
-    Query::read(&mut decoder).ok()?;
-    let mut lifetimes = Vec::new();
-    for _ in [counts.answers, counts.authorities, counts.additionals].into_iter().flat_map(|n| 0..n)
-    {
-        Name::read(&mut decoder).ok()?;
-        let kind = RecordType::read(&mut decoder).ok()?;
-        let _class = decoder.read_u16().ok()?;
-        let (offset, ttl) = (decoder.index(), decoder.read_u32().ok()?.unverified());
-        let length = decoder.read_u16().ok()?.unverified();
-        decoder.read_slice(length.into()).ok()?;
-        // The OPT record keeps flags there.
-        lifetimes.extend((kind != RecordType::OPT).then_some((offset, ttl)));
-    }
-    Some(lifetimes)
+    Some(outline.records.into_iter().filter(|record| record.kind != RecordType::OPT).collect())
 }

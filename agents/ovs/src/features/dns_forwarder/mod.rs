@@ -5,6 +5,7 @@ mod cache;
 mod flows;
 mod lookups;
 mod names;
+mod outline;
 mod question;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod sample;
@@ -31,6 +32,7 @@ use ovs_lib::ovsdb::Replica;
 use self::cache::Cache;
 use self::lookups::{Asker, Lookup, Lookups, is_within_share};
 use self::names::{Host, Zone};
+use self::outline::Outline;
 use self::question::Question;
 use self::settings::{DnsOptions, Settings};
 use self::tcp::Connection;
@@ -121,7 +123,7 @@ impl Forwarder {
                 (Some(local), _) => local,
                 (None, Some(query)) if !self.settings.resolvers.is_empty() => {
                     match self.caches.get(&asker.port).and_then(|cache| cache.get(&query, now)) {
-                        Some(answer) => ("cached", Some(answer)),
+                        Some(answer) => ("cached", self.amend(port, &question, answer)),
                         None if self.lookups.has_room_for(asker.port) => {
                             self.lookups.start(Lookup { asker, question, query });
                             return Step::Forwarded;
@@ -129,6 +131,7 @@ impl Forwarder {
                         None => ("busy", question.error(ResponseCode::ServFail)),
                     }
                 }
+                (None, _) if self.has_name(port, &question) => ("local", question.answer(vec![])),
                 (None, _) => ("refused", question.error(ResponseCode::Refused)),
             };
         self.outcomes.count(outcome);
@@ -141,13 +144,33 @@ impl Forwarder {
         port: &WiredPort<'_>,
         question: &Question,
     ) -> Option<(&'static str, Option<Vec<u8>>)> {
-        let cloud = &self.settings.domain;
-        let zone = Zone { cloud, domains: cloud.domains(port.network) };
+        let zone = self.zone(port);
         let subject = zone.subject(&question.query)?;
         match self.hosts.get(port.record.network_id) {
             Some(hosts) => Some(("local", question.answer(zone.look_up(&subject, hosts)?))),
             // A resolver would deny a name that may well exist, and the guest would remember that.
             None => Some(("failed", question.error(ResponseCode::ServFail))),
+        }
+    }
+
+    fn zone(&self, port: &WiredPort<'_>) -> Zone<'_> {
+        let cloud = &self.settings.domain;
+        Zone { cloud, domains: cloud.domains(port.network) }
+    }
+
+    fn has_name(&self, port: &WiredPort<'_>, question: &Question) -> bool {
+        let hosts = self.hosts.get(port.record.network_id);
+        hosts.is_some_and(|hosts| self.zone(port).has_name(&question.query.name, hosts))
+    }
+
+    /// A resolver's answer, unless it denies a port's name when asked for some other type of
+    /// record. The guest would then take the port's addresses for gone too (RFC 2308, RFC 8020).
+    fn amend(&self, port: &WiredPort<'_>, question: &Question, answer: Vec<u8>) -> Option<Vec<u8>> {
+        let is_denial = Outline::of(&answer).is_some_and(|outline| outline.denies_name());
+        if is_denial && self.has_name(port, question) {
+            question.answer(vec![])
+        } else {
+            Some(answer)
         }
     }
 
@@ -163,6 +186,7 @@ impl Forwarder {
         if let Some(answer) = &answer {
             self.caches.entry(asker.port).or_default().put(query, answer, view.now());
         }
+        let answer = answer.and_then(|answer| self.amend(&port, &question, answer));
         let answer = answer.or_else(|| question.error(ResponseCode::ServFail));
         let answer = answer.and_then(|answer| finish(&port, asker, &question, answer));
         match (asker.connection, self.connections.get_mut(&key)) {
@@ -192,7 +216,7 @@ impl Forwarder {
         self.connections.entry((id, envelope)).or_insert_with(open).receive(packet, now);
     }
 
-    /// Answers a connection's queries until one must wait, and forgets the connection if it is over.
+    /// Takes up a connection's next queries, and forgets the connection if it is over.
     fn serve_connection(&mut self, view: &View, key: (PortId, Envelope)) -> Vec<PacketOut> {
         let (connection, port) =
             (self.connections.remove(&key), responder::open_guest(view, key.0));

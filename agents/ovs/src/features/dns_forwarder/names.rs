@@ -43,21 +43,43 @@ impl Zone<'_> {
     /// What a query asks, unless no port could be the answer.
     pub(super) fn subject(&self, query: &Query) -> Option<Subject> {
         match query.query_type {
-            RecordType::PTR => {
-                let network = query.name.parse_arpa_name().ok()?;
-                let is_whole = network.prefix_len() == network.max_prefix_len();
-                is_whole.then_some(Subject::Address(network.addr()))
-            }
+            RecordType::PTR => address_of(&query.name).map(Subject::Address),
             kind @ (RecordType::A | RecordType::AAAA | RecordType::ANY) => {
-                let text = query.name.to_ascii().to_ascii_lowercase();
-                let name = text.strip_suffix('.').unwrap_or(&text);
-                // A port's name stands alone only as one label, or it could be any name at all.
-                let alone = (query.name.num_labels() == 1).then_some(name);
-                let relative = self.domains.iter().find_map(|domain| naming::below(name, domain));
-                Some(Subject::Name(relative.or(alone)?.into(), kind))
+                Some(Subject::Name(self.relative(&query.name)?, kind))
             }
             _ => None,
         }
+    }
+
+    /// Whether a name exists because of a port: it is a port's, or a domain above one.
+    pub(super) fn has_name<'a>(
+        &self,
+        name: &Name,
+        mut hosts: impl Iterator<Item = &'a Host> + Clone,
+    ) -> bool {
+        if let Some(address) = address_of(name) {
+            return hosts.any(|host| host.addresses.contains(&address));
+        }
+        let is_ports = |relative: String| {
+            let is_below = |host: &Host| {
+                host.dns_name.contains(&relative)
+                    && (self.cloud.relative(&host.dns_name))
+                        .is_some_and(|own| naming::below(&own, &relative).is_some())
+            };
+            !self.addresses(&relative, hosts.clone()).is_empty()
+                || name.num_labels() > 1 && hosts.any(is_below)
+        };
+        self.domains.contains(&text_of(name)) || self.relative(name).is_some_and(is_ports)
+    }
+
+    /// A name without its domain, if a port could have it.
+    fn relative(&self, name: &Name) -> Option<String> {
+        let text = text_of(name);
+        // A port's name stands alone only as one label, or it could be any name at all. No port
+        // can be `localhost` to the others (RFC 6761).
+        let alone = (name.num_labels() == 1 && text != "localhost").then_some(&*text);
+        let relative = self.domains.iter().find_map(|domain| naming::below(&text, domain));
+        relative.or(alone).map(String::from)
     }
 
     /// The records, unless no port has the name. There are none if it has only the other family.
@@ -100,6 +122,18 @@ impl Zone<'_> {
         };
         hosts.filter(has_name).flat_map(|host| host.addresses.iter().copied()).collect()
     }
+}
+
+/// A name in lower case, without its last dot.
+fn text_of(name: &Name) -> String {
+    let text = name.to_ascii().to_ascii_lowercase();
+    text.strip_suffix('.').unwrap_or(&text).into()
+}
+
+/// The address whose reverse name this is.
+fn address_of(name: &Name) -> Option<IpAddr> {
+    let network = name.parse_arpa_name().ok()?;
+    (network.prefix_len() == network.max_prefix_len()).then_some(network.addr())
 }
 
 impl Mirrored for Host {

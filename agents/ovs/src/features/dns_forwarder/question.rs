@@ -3,8 +3,11 @@
 use hickory_proto::op::{
     Edns, Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode,
 };
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
-use hickory_proto::serialize::binary::{BinDecodable, BinDecoder};
+use hickory_proto::rr::rdata::SOA;
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
+
+use super::outline::{Outline, Section};
 
 /// The longest answer over UDP. It fits the least MTU of IPv6, so that none is ever fragmented.
 pub(super) const LONGEST_DATAGRAM: u16 = 1232;
@@ -24,15 +27,22 @@ impl Question {
     /// at all gives none.
     pub(super) fn parse(bytes: &[u8]) -> Result<Self, Option<Vec<u8>>> {
         let Header { metadata, counts } = Header::from_bytes(bytes).map_err(|_| None)?;
-        let bare_error =
-            |code| Message::error_msg(metadata.id, metadata.op_code, code).to_vec().ok();
         if metadata.message_type != MessageType::Query {
             return Err(None);
-        } else if metadata.op_code != OpCode::Query {
+        }
+        // An error without an OPT record would say that EDNS is not understood (RFC 6891).
+        let has_edns = Outline::of(bytes).is_some_and(|outline| outline.opt().is_some());
+        let bare_error = |code| {
+            let mut message = Message::error_msg(metadata.id, metadata.op_code, code);
+            message.metadata.recursion_desired = metadata.recursion_desired;
+            message.edns = has_edns.then(|| own_edns(false));
+            message.to_vec().ok()
+        };
+        if metadata.op_code != OpCode::Query {
             return Err(bare_error(ResponseCode::NotImp));
         }
         let is_plain = (counts.queries, counts.answers, counts.authorities) == (1, 0, 0)
-            && counts.additionals <= 1;
+            && counts.additionals == u16::from(has_edns);
         let message = is_plain.then(|| Message::from_vec(bytes).ok()).flatten();
         let parts = message.and_then(|mut message| Some((message.queries.pop()?, message.edns)));
         let (query, edns) = parts.ok_or_else(|| bare_error(ResponseCode::FormErr))?;
@@ -68,11 +78,49 @@ impl Question {
         is_answer.then_some(metadata)
     }
 
-    /// An answer of the agent's own.
+    /// A resolver's answer as the agent is to pass it on, unless it is malformed or has an error
+    /// that only EDNS can express.
+    pub(super) fn adopt(&self, mut answer: Vec<u8>) -> Option<Vec<u8>> {
+        let outline = Outline::of(&answer)?;
+        let opt = outline.opt();
+        if opt.is_some_and(|opt| opt.ttl >> 24 != 0) {
+            return None;
+        }
+        // A denial holds no longer than the last field of its SOA record says (RFC 2308).
+        if let Some(soa) = outline.soa().filter(|_| outline.is_negative()) {
+            let minimum = u32::from_be_bytes(*answer[soa.bytes.clone()].last_chunk()?);
+            soa.set_ttl(&mut answer, soa.ttl.min(minimum));
+        }
+
+        // An OPT record is for one hop (RFC 6891). What follows it is optional, and cannot be
+        // moved, because names point to each other.
+        let end = opt.map_or(outline.end, |opt| opt.bytes.start);
+        let kept = outline.section(Section::Additional).filter(|it| it.bytes.end <= end).count();
+        answer.truncate(end);
+        // This is how a resolver that lacks EDNS has the guest ask again without it.
+        let lacks_edns = opt.is_none() && outline.metadata.response_code == ResponseCode::FormErr;
+        let edns = self.edns().filter(|_| !lacks_edns);
+        if let Some(edns) = &edns {
+            answer.extend(edns.to_bytes().ok()?);
+        }
+
+        let mut header = Header::from_bytes(&answer).ok()?;
+        header.counts.additionals = u16::try_from(kept + usize::from(edns.is_some())).ok()?;
+        (header.metadata.authoritative, header.metadata.recursion_available) = (false, true);
+        let header = header.to_bytes().ok()?;
+        answer[..header.len()].copy_from_slice(&header);
+        u16::try_from(answer.len()).is_ok().then_some(answer)
+    }
+
+    /// An answer of the agent's own. One without records has the SOA record that RFC 2308 requires.
     pub(super) fn answer(&self, records: Vec<RData>) -> Option<Vec<u8>> {
         let mut message = self.response();
         message.metadata.authoritative = true;
         let record = |data| Record::from_rdata(self.query.name.clone(), PORT_TTL, data);
+        if records.is_empty() {
+            let soa = SOA::new(Name::root(), Name::root(), 0, 0, 0, 0, PORT_TTL);
+            message.add_authority(record(RData::SOA(soa)));
+        }
         message.add_answers(records.into_iter().map(record));
         message.to_vec().ok()
     }
@@ -110,13 +158,19 @@ impl Question {
         let mut message = Message::new(metadata.id, metadata.message_type, metadata.op_code);
         message.metadata = metadata;
         message.add_query(self.query.clone());
-        if let Some(theirs) = &self.edns {
-            let mut edns = Edns::new();
-            edns.set_max_payload(LONGEST_DATAGRAM).set_dnssec_ok(theirs.flags().dnssec_ok);
-            message.set_edns(edns);
-        }
+        message.edns = self.edns();
         message
     }
+
+    fn edns(&self) -> Option<Edns> {
+        self.edns.as_ref().map(|theirs| own_edns(theirs.flags().dnssec_ok))
+    }
+}
+
+fn own_edns(dnssec_ok: bool) -> Edns {
+    let mut edns = Edns::new();
+    edns.set_max_payload(LONGEST_DATAGRAM).set_dnssec_ok(dnssec_ok);
+    edns
 }
 
 pub(super) fn set_id(message: &mut [u8], id: u16) {

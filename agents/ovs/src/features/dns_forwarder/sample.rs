@@ -14,6 +14,16 @@ use crate::features::responder::naming::CloudDomain;
 
 /// The answer that the network's ports give, if they give any.
 pub(super) fn answer_locally(question: &Question) -> Option<Message> {
+    let records =
+        with_zone(|zone, hosts| zone.look_up(&zone.subject(&question.query)?, hosts.iter()))?;
+    Some(Message::from_vec(&question.answer(records)?).unwrap())
+}
+
+pub(super) fn has_name(question: &Question) -> bool {
+    with_zone(|zone, hosts| zone.has_name(&question.query.name, hosts.iter()))
+}
+
+fn with_zone<T>(look: impl FnOnce(&Zone<'_>, &[Host]) -> T) -> T {
     let host = |name: &str, addresses: &[&str]| Host {
         dns_name: name.into(),
         addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
@@ -24,11 +34,11 @@ pub(super) fn answer_locally(question: &Question) -> Option<Message> {
         host("", &["10.0.0.7"]),
         host("host-10-0-0-7", &["10.0.0.8"]),
         host("www.example.org", &["10.0.0.9"]),
+        host("localhost", &["10.0.0.10"]),
     ];
     let cloud = CloudDomain::new("cloud.test.").unwrap();
     let zone = Zone { cloud: &cloud, domains: vec!["own.test".into(), "cloud.test".into()] };
-    let records = zone.look_up(&zone.subject(&question.query)?, hosts.iter())?;
-    Some(Message::from_vec(&question.answer(records)?).unwrap())
+    look(&zone, &hosts)
 }
 
 /// Takes some bytes for a guest's query and for a resolver's answer. Returns whether they are the
@@ -40,7 +50,9 @@ pub fn read_message(bytes: &[u8]) -> bool {
     assert!(cache.get(&[], now).is_none_or(|answer| answer == bytes));
     let Ok(question) = Question::parse(bytes) else { return false };
     answer_locally(&question);
+    has_name(&question);
     question.check_answer(bytes, 0);
+    question.adopt(bytes.into());
     assert!(question.truncated().is_none_or(|answer| question.fits(&answer, 512)));
     assert!(question.for_resolver().is_none_or(|query| Question::parse(&query).is_ok()));
     true

@@ -22,8 +22,12 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_QUERY: usize = 1024;
 const RECEIVE_BUFFER: usize = 2 * LONGEST_QUERY;
 const SEND_BUFFER: usize = 8 * 1024;
+/// How many queries may await their answers at once. Further ones stay in the socket.
+const MOST_PENDING: usize = 8;
+/// A guest that leaves more than a whole answer unread is cut when the next one comes.
+const LONGEST_BACKLOG: usize = 64 * 1024;
 
-/// A connection, which serves one query at a time.
+/// A connection. Each answer is sent when it is ready, so a slow lookup holds up no other (RFC 7766).
 pub(super) struct Connection {
     /// The addresses of the frames that it sends.
     envelope: Envelope,
@@ -34,8 +38,10 @@ pub(super) struct Connection {
     pub(super) opened: Instant,
     /// The query that has come so far, with its length in front.
     inbound: Vec<u8>,
-    /// The part of the answer that the socket has had no room for.
+    /// The part of the answers that the socket has had no room for.
     outbound: VecDeque<u8>,
+    /// How many queries have yet to be answered.
+    pending: usize,
     /// When it is cut. There is no such time while the guest waits for an answer.
     idle_at: Option<Instant>,
     wake_at: Option<Instant>,
@@ -71,6 +77,7 @@ impl Connection {
             opened: now,
             inbound: Vec::new(),
             outbound: VecDeque::new(),
+            pending: 0,
             idle_at: Some(now + IDLE_TIMEOUT),
             wake_at: None,
         }
@@ -91,20 +98,27 @@ impl Connection {
         let mut query = None;
         match self.idle_at {
             Some(idle_at) if idle_at <= now => socket.abort(),
-            Some(_) if self.outbound.is_empty() => query = read_query(socket, &mut self.inbound),
+            _ if self.outbound.is_empty() && self.pending < MOST_PENDING => {
+                query = read_query(socket, &mut self.inbound, self.pending == 0);
+            }
             _ => {}
         }
         if query.is_some() {
-            self.idle_at = None;
+            (self.pending, self.idle_at) = (self.pending + 1, None);
         }
         self.run(now);
         query
     }
 
-    /// Queues the answer to the last query. Without one, the connection is cut.
+    /// Queues the answer to a query. Without one, the connection is cut.
     pub(super) fn answer(&mut self, message: Option<Vec<u8>>, now: Instant) {
-        self.idle_at = Some(if message.is_some() { now + IDLE_TIMEOUT } else { now });
-        self.outbound = message.map(|message| framed(&message)).unwrap_or_default().into();
+        let Some(message) = message.filter(|_| self.outbound.len() <= LONGEST_BACKLOG) else {
+            self.sockets.get_mut::<Socket<'_>>(self.socket).abort();
+            return self.run(now);
+        };
+        self.outbound.extend(framed(&message));
+        self.pending = self.pending.saturating_sub(1);
+        self.idle_at = (self.pending == 0).then_some(now + IDLE_TIMEOUT);
         self.wake_at = Some(now + SHORTEST_PAUSE);
     }
 
@@ -130,8 +144,13 @@ impl Connection {
     }
 }
 
-/// Moves what has come into `inbound`, and takes a query from that once it is whole.
-fn read_query(socket: &mut Socket<'_>, inbound: &mut Vec<u8>) -> Option<Vec<u8>> {
+/// Moves what has come into `inbound`, and takes a query from that once it is whole. If the guest
+/// has closed its side and `is_answered`, this side is closed too.
+fn read_query(
+    socket: &mut Socket<'_>,
+    inbound: &mut Vec<u8>,
+    is_answered: bool,
+) -> Option<Vec<u8>> {
     loop {
         let length = inbound.first_chunk().map(|&bytes| usize::from(u16::from_be_bytes(bytes)));
         let missing = 2 + length.unwrap_or(0) - inbound.len();
@@ -148,7 +167,7 @@ fn read_query(socket: &mut Socket<'_>, inbound: &mut Vec<u8>) -> Option<Vec<u8>>
         });
         match taken {
             Ok(1..) => {}
-            Err(smoltcp::socket::tcp::RecvError::Finished) => {
+            Err(smoltcp::socket::tcp::RecvError::Finished) if is_answered => {
                 socket.close();
                 return None;
             }

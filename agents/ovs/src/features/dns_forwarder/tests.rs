@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use hickory_proto::op::{Edns, Message, OpCode, Query, ResponseCode};
 use hickory_proto::rr::rdata::opt::EdnsOption;
+use hickory_proto::rr::rdata::{CNAME, SOA};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use neutron_types::MacAddr;
 use proptest::prelude::*;
@@ -10,7 +11,7 @@ use tokio::net::UdpSocket;
 
 use super::cache::Cache;
 use super::lookups::is_within_share;
-use super::question::Question;
+use super::question::{Question, framed};
 use super::sample;
 use super::tcp::{Connection, IDLE_TIMEOUT};
 use super::upstream::Resolvers;
@@ -52,12 +53,94 @@ fn ports_have_their_own_names_and_can_take_no_others() {
         ("webcloud.test.", A, None),
         ("web.cloud.test.", MX, None),
         (".", A, None),
+        ("localhost.", A, None),
     ];
     for (name, kind, expected) in cases {
         let answer = sample::answer_locally(&question(&query(name, kind)));
         let texts =
             answer.map(|it| Vec::from_iter(it.answers.iter().map(|it| it.data.to_string())));
         assert_eq!(texts.map(|it| it.join(" ")).as_deref(), expected, "{name} {kind}");
+    }
+}
+
+#[test]
+fn a_ports_name_and_the_domains_above_it_exist_for_every_type() {
+    let has_name = |name: &&str| sample::has_name(&question(&query(name, RecordType::HTTPS)));
+    let existing = [
+        "Web.own.test.",
+        "web.",
+        "cloud.test.",
+        "example.org.cloud.test.",
+        "7.0.0.10.in-addr.arpa.",
+    ];
+    let others = ["db.own.test.", "org.", "ample.org.cloud.test.", "99.0.0.10.in-addr.arpa.", "."];
+    assert!(existing.iter().all(has_name) && !others.iter().any(has_name));
+
+    let empty = sample::answer_locally(&question(&query("host-10-0-0-7.", RecordType::AAAA)));
+    let [soa] = &empty.unwrap().authorities[..] else { panic!("no SOA record") };
+    assert_eq!((soa.record_type(), soa.ttl), (RecordType::SOA, 0));
+}
+
+#[test]
+fn an_error_has_an_opt_record_if_its_query_had_one() {
+    for has_edns in [false, true] {
+        let mut message = Message::query();
+        message.metadata.recursion_desired = true;
+        message.edns = has_edns.then(Edns::new);
+        let error = Question::parse(&message.to_vec().unwrap()).unwrap_err().unwrap();
+        let error = Message::from_vec(&error).unwrap();
+        assert_eq!((error.edns.is_some(), error.metadata.recursion_desired), (has_edns, true));
+    }
+}
+
+#[test]
+fn a_forwarded_answer_has_our_opt_record_and_claims_no_authority() {
+    let mut asked = query("example.test.", RecordType::A);
+    asked.edns.insert(Edns::new()).set_dnssec_ok(true);
+    let adopt = |edit: fn(&mut Message)| {
+        let mut theirs = Message::from_vec(&answer(asked.clone(), 9, [1; 4])).unwrap();
+        theirs.metadata.authoritative = true;
+        let edns = theirs.edns.insert(Edns::new()).set_max_payload(4096);
+        edns.options_mut().insert(EdnsOption::Unknown(3, b"resolver7".into()));
+        edit(&mut theirs);
+        Some(Message::from_vec(&question(&asked).adopt(theirs.to_vec().unwrap())?).unwrap())
+    };
+    for ours in [adopt(|_| ()).unwrap(), adopt(|it| it.edns = None).unwrap()] {
+        let edns = ours.edns.unwrap();
+        assert_eq!((edns.max_payload(), edns.flags().dnssec_ok), (1232, true));
+        assert!(edns.options().as_ref().is_empty());
+        assert_eq!((ours.answers.len(), ours.metadata.authoritative), (1, false));
+    }
+    assert!(adopt(|it| it.metadata.response_code = ResponseCode::BADVERS).is_none());
+    let old = adopt(|it| (it.edns, it.metadata.response_code) = (None, ResponseCode::FormErr));
+    assert!(old.unwrap().edns.is_none());
+}
+
+#[test]
+fn a_denial_is_cached_only_for_as_long_as_its_soa_record_says() {
+    let (asked, start) = (query("example.test.", RecordType::A), Instant::now());
+    let record = |data| Record::from_rdata(asked.queries[0].name.clone(), 200, data);
+    for code in [ResponseCode::NXDomain, ResponseCode::NoError] {
+        let mut denial = asked.clone().into_response();
+        denial.metadata.response_code = code;
+        denial.add_answer(record(RData::CNAME(CNAME(Name::root()))));
+        let is_kept = |denial: &Message, seconds| {
+            let (mut cache, ours) =
+                (Cache::default(), question(&asked).adopt(denial.to_vec().unwrap()));
+            cache.put(Vec::new(), &ours.unwrap(), start);
+            cache.get(&[], start + Duration::from_secs(seconds)).is_some()
+        };
+        assert!(!is_kept(&denial, 0));
+        denial.add_authority(record(RData::SOA(SOA::new(
+            Name::root(),
+            Name::root(),
+            1,
+            1,
+            1,
+            1,
+            30,
+        ))));
+        assert!(is_kept(&denial, 29) && !is_kept(&denial, 30));
     }
 }
 
@@ -174,6 +257,42 @@ fn a_connection_is_reset_if_there_is_no_room_or_once_it_is_idle() {
     assert_eq!((state(&mut welcome), state(&mut surplus)), ((false, true), (true, false)));
     welcome.advance(now + IDLE_TIMEOUT);
     assert_eq!(state(&mut welcome), (true, false));
+}
+
+#[test]
+fn a_connections_queries_are_answered_in_any_order_and_before_it_closes() {
+    const TCP: usize = 14 + 20;
+    const FIN: u8 = 1;
+    let (syn, now) = (syn(), Instant::now());
+    let Some((envelope, Body::Tcp(packet))) = frame::parse(&syn) else { panic!("no segment") };
+    let mut connection = Connection::new(envelope, 1280, true, now);
+    connection.receive(packet, now);
+    let theirs =
+        smoltcp::wire::TcpPacket::new_unchecked(connection.take_frames()[0].split_off(TCP));
+
+    // One segment ends the handshake, has two queries, and closes the guest's side.
+    let mut segment = [packet, &framed(b"slow"), &framed(b"quick")].concat();
+    let mut tcp = smoltcp::wire::TcpPacket::new_unchecked(&mut segment[20..]);
+    tcp.clear_flags();
+    tcp.set_ack(true);
+    tcp.set_fin(true);
+    tcp.set_seq_number(theirs.ack_number());
+    tcp.set_ack_number(theirs.seq_number() + 1);
+    let length = segment.len() as u16;
+    let mut ip = smoltcp::wire::Ipv4Packet::new_unchecked(&mut segment);
+    ip.set_total_len(length);
+    ip.fill_checksum();
+    connection.receive(&segment, now);
+
+    let queries = Vec::from_iter(std::iter::from_fn(|| connection.advance(now)));
+    assert_eq!(queries, [&b"slow"[..], b"quick"]);
+    for (answer, is_last) in [(&b"quick"[..], false), (b"slow", true)] {
+        connection.answer(Some(answer.into()), now);
+        connection.advance(now);
+        let frames = connection.take_frames();
+        assert!(frames.iter().any(|frame| frame.ends_with(&framed(answer))));
+        assert_eq!(frames.iter().any(|frame| frame[TCP + 13] & FIN != 0), is_last);
+    }
 }
 
 proptest! {

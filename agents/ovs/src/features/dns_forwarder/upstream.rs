@@ -68,7 +68,7 @@ async fn exchange(resolver: SocketAddr, question: &Question, query: &[u8]) -> io
         code @ (ResponseCode::ServFail | ResponseCode::Refused) => {
             Err(io::Error::other(code.to_str()))
         }
-        _ => Ok(answer),
+        _ => question.adopt(answer).ok_or_else(|| io::Error::other("its answer is unusable")),
     }
 }
 

@@ -33,7 +33,7 @@ pub(crate) enum Body<'a> {
     Udp(&'a [u8]),
     /// A segment, with its IP header.
     Tcp(&'a [u8]),
-    /// A message, with its ICMPv6 header.
+    /// A message that has passed no router, with its ICMPv6 header.
     Icmpv6(&'a [u8]),
 }
 
@@ -66,7 +66,11 @@ pub(crate) fn parse(frame: &[u8]) -> Option<(Envelope, Body<'_>)> {
             let tcp = TcpPacket::new_checked(payload).ok()?;
             (tcp.src_port(), tcp.dst_port(), Body::Tcp(packet))
         }
-        IpProtocol::Icmpv6 if src.is_ipv6() => (0, 0, Body::Icmpv6(payload)),
+        IpProtocol::Icmpv6
+            if src.is_ipv6() && Ipv6Packet::new_unchecked(packet).hop_limit() == HOP_LIMIT =>
+        {
+            (0, 0, Body::Icmpv6(payload))
+        }
         _ => return None,
     };
     let from = Endpoint::new(MacAddr::new(ethernet.src_addr().0), src, src_port);

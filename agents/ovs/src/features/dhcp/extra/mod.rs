@@ -14,16 +14,15 @@ use agent_rpc::api::DhcpOption;
 use self::catalogue::Kind;
 pub(super) use self::catalogue::NEXT_SERVER;
 use super::client::octets;
+use super::layout::LONGEST_PART;
 
 const NAME_SERVERS_V4: u16 = 6;
 const NAME_SERVERS_V6: u16 = 23;
 const VENDOR_SPECIFIC: u16 = 43;
 const VENDOR_IDENTIFYING: u16 = 125;
 const END: u8 = 255;
-/// The longest DHCPv4 option. Too few clients can join the parts of a longer one.
-pub(super) const LONGEST_V4: usize = 255;
-/// The longest DHCPv6 option that leaves room for the rest of a reply in the least MTU.
-const LONGEST_V6: usize = 1024;
+/// The longest option that leaves room for the rest of a reply in IPv6's least MTU.
+const LONGEST: usize = 1024;
 
 /// Options' values, by their codes.
 pub(super) type Values = BTreeMap<u16, Vec<u8>>;
@@ -110,6 +109,8 @@ pub(super) fn apply(
             .flat_map(|(code, value)| [code as u8, value.len() as u8].into_iter().chain(value));
         let mut bytes = Vec::from_iter(children);
         match enterprise {
+            // An enterprise's options have one byte for their length.
+            Some(_) if bytes.len() > LONGEST_PART => {}
             Some(number) => {
                 let header = number.to_be_bytes().into_iter().chain([bytes.len() as u8]);
                 values.entry(parent).or_default().extend(header.chain(bytes));
@@ -120,7 +121,7 @@ pub(super) fn apply(
             }
         }
     }
-    values.retain(|_, value| (1..=family.longest()).contains(&value.len()));
+    values.retain(|_, value| (1..=LONGEST).contains(&value.len()));
 }
 
 /// The names of the options that no client can be given, each with the reason.
@@ -133,10 +134,6 @@ pub(super) fn refusals(options: &[DhcpOption]) -> impl Iterator<Item = (&str, Re
 impl Family {
     fn of(option: &DhcpOption) -> Self {
         if option.ip_version == 6 { Self::V6 } else { Self::V4 }
-    }
-
-    fn longest(self) -> usize {
-        if self == Self::V4 { LONGEST_V4 } else { LONGEST_V6 }
     }
 
     fn look_up(self, name: &str) -> Result<(u16, Kind), Refusal> {
@@ -210,7 +207,7 @@ impl<'a> Extra<'a> {
         };
         let value = value::encode(kind, family, &option.opt_value);
         let value = value.ok_or("its value is not of the option's type")?;
-        if value.len() > family.longest() {
+        if value.len() > if parent.is_some() { LONGEST_PART } else { LONGEST } {
             return Err("its value is too long");
         }
         Ok(Self { tags, parent, code, kind, value })
