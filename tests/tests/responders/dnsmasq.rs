@@ -14,8 +14,11 @@ fn options(guest: &Vm) -> ([Lease; 2], Options6) {
     let leases = ["", "-x 175:01"].map(|class| {
         let arguments = format!("{} {class}", asked.join(" "));
         let mut lease = eventually("a lease", || guest.try_lease_with(&arguments));
-        // Each server names itself, and dnsmasq fills a fixed field only in place of its option.
-        lease.retain(|name, _| !["serverid", "boot_file", "sname"].contains(&name.as_str()));
+        // Each server names itself. dnsmasq fills a fixed field only in place of its option, and
+        // does not return the client identifier.
+        lease.retain(|name, _| {
+            !["serverid", "boot_file", "sname", "opt61"].contains(&name.as_str())
+        });
         // The order of routes means nothing.
         for name in ["staticroutes", "msstaticroutes"] {
             let words = Vec::from_iter(lease[name].split(' '));
