@@ -178,7 +178,73 @@ fn each_reply_comes_from_the_address_that_was_asked() {
     let [host] = &cloud.ovs_hosts(&options("local_ip", "openvswitch"));
     let (_, [client, server, owner], local_ip) = &scene(host);
     associate(&cloud, local_ip, server);
+    assert_replies_are_placed(client, server, owner);
+
+    let group = cloud.create("security_group", json!({"name": "stateless", "stateful": false}));
+    let rule = json!({"security_group_id": id(&group), "direction": "ingress"});
+    cloud.create("security_group_rule", rule);
+    for vm in [client, server] {
+        cloud.update("port", vm.id(), json!({"security_groups": [id(&group)]}));
+    }
+    // A stateless port's filter is entered with bit 8 of the firewall's register set.
+    eventually("both to be stateless", || {
+        host.flows("br-int", "table=60").iter().filter(|it| it.contains("0x10101->")).count() == 2
+    });
+    assert_replies_are_placed(client, server, owner);
+}
+
+/// The client and the server are on two subnets of one network, and no filter keeps any state. A
+/// guest stands in for the router, first beside them and then on another host.
+#[test]
+fn replies_are_placed_with_no_filter_and_by_way_of_a_router() {
+    let cloud = Cloud::attach();
+    let options = options("local_ip", "noop").set("local_ip", "static_nat", true);
+    let hosts @ [host, _] = &cloud.ovs_hosts(&options);
+    let network = cloud.network("vxlan", CIDR);
+    cloud.subnet(&network.id, "10.0.1.0/24", json!({}));
+    let guest = |host: &Host, address: &str| {
+        let fixed = json!([{"ip_address": address}]);
+        Vm::new(
+            host,
+            host.port(&network, json!({"fixed_ips": fixed, "port_security_enabled": false})),
+        )
+    };
+    let vms @ [client, server, owner] =
+        &["10.0.0.5", "10.0.1.6", "10.0.0.7"].map(|it| guest(host, it));
+    let routers = [(&hosts[0], "10.0.1.8"), (&hosts[1], "10.0.1.9")].map(|(on, it)| guest(on, it));
+    cloud.boot(vms.iter().chain(&routers));
+    vms.iter().chain(&routers).for_each(Vm::configure_addresses);
+    serve(server);
+    associate(&cloud, &create(&cloud, json!({"local_port_id": owner.id()})), server);
+    client.sh("ip route add 10.0.1.0/24 dev eth0");
+    for router in &routers {
+        router.sh(&format!(
+            "cd /proc/sys/net/ipv4; echo 1 > ip_forward; echo 0 | tee conf/*/send_redirects
+             ip route add {CIDR} dev eth0"
+        ));
+        server.sh(&format!("ip route replace {CIDR} via {}", router.ip()));
+        assert_replies_are_placed(client, server, owner);
+        let ping = client.sh(&format!("ping -n -c1 -w60 {}", owner.ip()));
+        assert!(ping.contains("ttl=63"), "{ping}");
+    }
+}
+
+/// Checks the replies that show no ports, while the client uses both of the server's addresses.
+#[track_caller]
+fn assert_replies_are_placed(client: &Vm, server: &Vm, owner: &Vm) {
     wait_answer(client, owner.ip(), server);
+    wait_answer(client, server.ip(), server);
+
+    // One socket turns from one address to the other, and back.
+    let turning = socket(client, owner.ip());
+    for address in [owner.ip(), server.ip(), owner.ip()] {
+        turning.connect((address, PORT)).unwrap();
+        eventually(&format!("a reply from {address}"), || exchange(&turning, 1));
+    }
+    // The server's own request is no reply, whatever the client last sent to.
+    client.sh(&format!("ping -c1 -w60 {}", owner.ip()));
+    let ping = server.sh(&format!("ping -n -c1 -w60 {}", client.ip()));
+    assert!(ping.contains(&format!(" from {}:", client.ip())), "{ping}");
 
     // Both requests are sent before either reply, so the order of requests says nothing.
     eventually("a fragmented reply from each address", || {

@@ -48,7 +48,7 @@ mod wording;
 
 pub use differences::Difference;
 pub use judge::{Datagram, Frame, Payload, Transport, Verdict};
-pub use openflow::{OpenFlowFirewall, Part, before_delivery, with_connection};
+pub use openflow::{OpenFlowFirewall, Part, before_delivery, once_passed};
 pub use policy::{Changes, Driver, Limit, OverLimit, Policy, Settings};
 pub use port::{AddressPair, FilteredPort, Member};
 pub use rule::{Direction, Family, Group, RawRule, RejectedRule, Remote, Rule, RuleError};

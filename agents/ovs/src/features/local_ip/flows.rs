@@ -2,24 +2,32 @@
 //!
 //! ```text
 //! client ─► 0 ─► 30 ─► 31 destination := the server's ─► 32 learn ─► 58 meters ─► filters ─► server
-//! server ─► 0 ─► 30 look up in 33 ─► 58 meters ─► filters ─► 34 source := the local IP ─► client
+//! server ─► 0 ─► 30 ─┬─► 36 recall ─► 58 meters ─► filters ─► 34 source := the local IP ─► client
+//! router ─► 0 ─► 58 ─┘
 //! ```
 //!
 //! A request is translated before the filters and a reply after them, so that security groups judge
-//! one connection between the two ports' own addresses. With conntrack, tables 32 to 34 are unused,
-//! and a reply is translated at once: only iptables filters such a segment, outside the switch.
+//! one connection between the two ports' own addresses.
+//!
+//! Only its request tells which of the server's addresses a reply must come from. For TCP, the switch
+//! learns that into table 33. It can match no ICMP id and no fragment's ports, so for every other
+//! protocol the tracker keeps a *note*: a record that translates nothing, with that address in its
+//! label. A note has an alias in place of the server's address, so no filter ever meets it.
+//!
+//! With conntrack, only tables 30, 31 and 35 are used, and a reply is translated at once: only
+//! iptables filters such a segment, outside the switch.
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use agent_pipeline::firewall::{before_delivery, with_connection};
-use agent_pipeline::tables::{COOKIE, REG_VLAN, int};
+use agent_pipeline::firewall::{before_delivery, once_passed};
+use agent_pipeline::tables::{COOKIE, int};
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{
     Action, Cookie, Ct, CtState, Field, Flow, Learn, Match, Nat, NatSide, OfPort, Subfield,
     TableId, eth_type, ip_proto,
 };
 
-use super::fragments::Aliases;
+use super::aliases::{self, Aliases};
 use crate::features::arp;
 
 /// Records a client's request, so that the reply can be translated back.
@@ -28,36 +36,46 @@ const LEARN: TableId = TableId(32);
 const REPLIES: TableId = TableId(33);
 /// Gives a reply the source that its client expects.
 const RESTORE: TableId = TableId(34);
-/// Takes a request back from the tracker.
+/// Takes a packet back from the tracker.
 const TRACKED: TableId = TableId(35);
-pub(super) const TABLES: &[TableId] = &[LEARN, REPLIES, RESTORE, TRACKED];
+/// Finds the request that a packet from a server's address answers, if any.
+const RECALL: TableId = TableId(36);
+pub(super) const TABLES: &[TableId] = &[LEARN, REPLIES, RESTORE, TRACKED, RECALL];
 
-/// The address that the client sent to.
+/// What stands for the server's address in a note.
+const ALIAS: Field = Field::reg(2);
+/// The address that the client sent to. Until that is recalled, a reply has its own source here.
 const ASKED: Field = Field::reg(3);
 /// The client's local VLAN. The firewall's register would tell other features that it has been there.
 const SEGMENT: Subfield = Subfield::new(Field::reg(4), 0, 12);
 /// Whether the request was translated, and so its reply is still to be.
 const IS_TRANSLATED: Subfield = Subfield::new(Field::reg(4), 12, 1);
-/// Whether a reply was known only by its addresses, and so is taken for that of the last request.
-const IS_GUESS: Subfield = Subfield::new(Field::reg(4), 13, 1);
-/// Whether this is a request that has been translated.
-const IS_REQUEST: Subfield = Subfield::new(Field::reg(4), 14, 1);
+/// Whether this is a request that is still to be noted.
+const NEEDS_NOTE: Subfield = Subfield::new(Field::reg(4), 13, 1);
+/// Whether the tracker is looking for this packet's note.
+const SEEKS_NOTE: Subfield = Subfield::new(Field::reg(4), 14, 1);
+/// Whether it has a server's address, but comes from a router.
+const IS_ROUTED: Subfield = Subfield::new(Field::reg(4), 15, 1);
 
-/// [`ASKED`] and [`IS_TRANSLATED`], in the label of the firewall's record of a connection.
+/// A note's [`ASKED`], and the bit that tells a note from any other record.
 const LABEL_ASKED: Subfield = Subfield::new(Field::CT_LABEL, 0, 32);
-const LABEL_TRANSLATED: Subfield = Subfield::new(Field::CT_LABEL, 32, 1);
+const LABEL_IS_NOTE: Subfield = Subfield::new(Field::CT_LABEL, 32, 1);
+
+/// Above the meters of table 58.
+const ROUTED_PRIORITY: u16 = 110;
+/// In table 60, below the firewall's flows, and above those that switch without it.
+const UNFILTERED_PRIORITY: u16 = 21;
 
 /// How many flows the switch may learn for one client.
 const LEARNED_PER_CLIENT: u32 = 8192;
 const TCP_IDLE_SECONDS: u16 = 3600;
 const CLOSED_IDLE_SECONDS: u16 = 10;
-const IDLE_SECONDS: u16 = 30;
 
 /// How replies find their way back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mode {
     Conntrack,
-    /// By learned flows. The userspace datapath needs [`Aliases`] for fragments.
+    /// By learned flows and notes. The userspace datapath needs [`Aliases`] for fragments.
     Static {
         is_userspace: bool,
     },
@@ -80,6 +98,10 @@ pub(super) struct Service {
     pub(super) fixed_ip: Option<Ipv4Addr>,
     /// The guests that go on reaching the address's real owner.
     pub(super) exempt: Vec<OfPort>,
+    /// The other ports that may send from `fixed_ip`, as a router does when it passes a reply on.
+    pub(super) routers: Vec<OfPort>,
+    /// The way to the routers of other hosts.
+    pub(super) uplink: Option<OfPort>,
 }
 
 pub(super) fn segment(
@@ -105,8 +127,9 @@ pub(super) fn segment(
         }
     }
     if mode != Mode::Conntrack {
-        flows.extend(guests.iter().flat_map(|&guest| learning(guest)));
-        flows.extend(labels(vlan, guests));
+        flows.extend(guests.iter().map(|&guest| learning(guest)));
+        flows.extend(notes(vlan, guests));
+        flows.extend(recollection());
         flows.extend(restoration());
     }
     flows
@@ -134,9 +157,13 @@ fn requests(vlan: LocalVlan, mode: Mode, service: &Service) -> Vec<Flow> {
         }
         (Some(fixed_ip), Mode::Static { .. }) => {
             redirect.extend(translate(address, fixed_ip));
-            // A request to the server's own address corrects the guess at replies that show no ports.
-            let direct = learn(fixed_ip, false).into_iter().chain([onward]);
-            flows.push(Flow::new(int::LOCAL_IP, 9, to(fixed_ip).eth_dst(server.mac), direct));
+            // A socket that turns to the server's own address must overwrite its note.
+            let direct = || to(fixed_ip).eth_dst(server.mac);
+            let note = [Action::load(NEEDS_NOTE, 1), onward.clone()];
+            flows.extend([
+                Flow::new(int::LOCAL_IP, 9, direct().ip_proto(ip_proto::TCP), [onward]),
+                Flow::new(int::LOCAL_IP, 8, direct(), about(fixed_ip, fixed_ip).chain(note)),
+            ]);
         }
     }
     flows.push(Flow::new(int::LOCAL_IP, 10, to(address), redirect));
@@ -163,21 +190,15 @@ fn inherited(vlan: LocalVlan, service: &Service, fixed_ip: Ipv4Addr) -> [Flow; 4
 
 /// Sends a request for `address` on to `fixed_ip`.
 fn translate(address: Ipv4Addr, fixed_ip: Ipv4Addr) -> impl Iterator<Item = Action> {
-    let onward = [
-        Action::load(IS_TRANSLATED, 0),
-        Action::load(IS_GUESS, 0),
-        Action::load(IS_REQUEST, 1),
+    about(address, fixed_ip).chain([
+        Action::set(Field::IPV4_DST, fixed_ip),
+        Action::resubmit(LEARN),
         Action::GotoTable(int::PACKET_RATE),
-    ];
-    [Action::set(Field::IPV4_DST, fixed_ip)].into_iter().chain(learn(address, true)).chain(onward)
+    ])
 }
 
-fn learn(asked: Ipv4Addr, is_translated: bool) -> [Action; 3] {
-    [
-        Action::set(ASKED, asked),
-        Action::load(IS_TRANSLATED, u8::from(is_translated)),
-        Action::resubmit(LEARN),
-    ]
+fn about(asked: Ipv4Addr, fixed_ip: Ipv4Addr) -> impl Iterator<Item = Action> {
+    [Action::set(ASKED, asked), Action::set(ALIAS, aliases::in_notes(fixed_ip))].into_iter()
 }
 
 /// Has the tracker translate the fragments of a UDP datagram, between the service's [`Aliases`].
@@ -208,105 +229,113 @@ fn fragments(vlan: LocalVlan, service: &Service) -> Option<[Flow; 3]> {
     ])
 }
 
-fn replies(vlan: LocalVlan, mode: Mode, service: &Service) -> Option<Flow> {
-    let sent = from(service.server).ip_src(IpAddr::from(service.fixed_ip?).into());
-    let look_up = match mode {
-        Mode::Conntrack => track_back(vlan),
-        Mode::Static { .. } => Action::resubmit(REPLIES),
+fn replies(vlan: LocalVlan, mode: Mode, service: &Service) -> Vec<Flow> {
+    let Some(fixed_ip) = service.fixed_ip else { return Vec::new() };
+    let sent = |base: Match| base.ip_src(IpAddr::from(fixed_ip).into());
+    let on_link = |look_up: Vec<Action>| {
+        let actions = [Action::load(SEGMENT, vlan)].into_iter().chain(look_up);
+        Flow::new(int::LOCAL_EGRESS, 11, sent(from(service.server)), actions)
     };
-    // The server may be another local IP's client.
-    let onward = (mode != Mode::Conntrack).then_some(Action::GotoTable(int::LOCAL_IP));
-    let actions = [Action::load(SEGMENT, vlan), look_up].into_iter().chain(onward);
-    Some(Flow::new(int::LOCAL_EGRESS, 11, sent, actions))
+    if mode == Mode::Conntrack {
+        return vec![on_link(vec![track_back(vlan)])];
+    }
+    let recall = || about(fixed_ip, fixed_ip).chain([Action::resubmit(RECALL)]);
+    // A reply that the server gives to a router is not yet addressed to its client.
+    let here = service.routers.iter().map(|&port| Match::new().in_port(port).untagged());
+    let elsewhere = service.uplink.map(|link| Match::new().in_port(link).vlan(vlan));
+    let routed = here.chain(elsewhere).map(|arriving| {
+        let matches = sent(arriving).bits(IS_ROUTED, 0).bits(NEEDS_NOTE, 0);
+        let enter = [Action::load(IS_ROUTED, 1), Action::load(SEGMENT, vlan)];
+        Flow::new(int::PACKET_RATE, ROUTED_PRIORITY, matches, enter.into_iter().chain(recall()))
+    });
+    routed.chain([on_link(recall().collect())]).collect()
 }
 
 /// What is learned applies only to frames for the client's own MAC address. So a forged source,
 /// which no filter has seen yet, cannot alter another guest's traffic.
-fn learning(client: Endpoint) -> Vec<Flow> {
-    let template = |priority, idle_seconds| {
-        // The switch counts each cookie's flows apart.
-        let cookie = Cookie(COOKIE.0 ^ (u64::from(client.ofport.get()) << 8));
-        Learn::new(REPLIES, priority)
-            .cookie(cookie)
-            .limit(LEARNED_PER_CLIENT)
-            .idle_timeout(idle_seconds)
-            .match_field(SEGMENT, SEGMENT)
-            .match_field(Field::ETH_SRC, Field::ETH_DST)
-            .match_field(Field::ETH_DST, Field::ETH_SRC)
-            .match_value(Field::ETH_TYPE, eth_type::IPV4)
-            .match_field(Field::IPV4_SRC, Field::IPV4_DST)
-            .match_field(Field::IPV4_DST, Field::IPV4_SRC)
-    };
-    let finish = |learn: Learn| -> Action {
-        learn.load_field(ASKED, ASKED).load_field(IS_TRANSLATED, IS_TRANSLATED).into()
-    };
-    let by_ports = |protocol: u8, source: Field, destination: Field, idle_seconds| {
-        let learn = template(2, idle_seconds).match_value(Field::IP_PROTO, protocol);
-        learn.match_field(source, destination).match_field(destination, source)
-    };
-    let mut tcp = by_ports(ip_proto::TCP, Field::TCP_SRC, Field::TCP_DST, TCP_IDLE_SECONDS);
-    tcp.fin_idle_timeout = CLOSED_IDLE_SECONDS;
-    let udp = by_ports(ip_proto::UDP, Field::UDP_SRC, Field::UDP_DST, IDLE_SECONDS);
-    // The switch sees no ports in a fragment, even the first.
-    let guess = |priority| template(priority, IDLE_SECONDS).load_value(IS_GUESS, 1);
-    let fragments = guess(3).match_value(Field::IP_PROTO, ip_proto::UDP);
-    let fragments = fragments.match_value(Field::UDP_SRC, 0).match_value(Field::UDP_DST, 0);
-    let other = guess(1).match_field(Field::IP_PROTO, Field::IP_PROTO);
-
-    let ip = || Match::new().in_port(client.ofport).eth_type(eth_type::IPV4);
-    let translated = |protocol: u8| ip().ip_proto(protocol).bits(IS_TRANSLATED, 1);
-    // A request in fragments may have a reply that is whole, and whose ports no flow has learned.
-    let without_ports = [finish(fragments.clone()), finish(other.clone())];
-    vec![
-        Flow::new(LEARN, 4, fragment(ip()).bits(IS_TRANSLATED, 1), without_ports.clone()),
-        Flow::new(LEARN, 3, translated(ip_proto::TCP), [finish(tcp)]),
-        Flow::new(LEARN, 3, translated(ip_proto::UDP), [finish(udp), finish(fragments)]),
-        Flow::new(LEARN, 2, ip().ip_proto(ip_proto::TCP), []),
-        Flow::new(LEARN, 2, ip().ip_proto(ip_proto::UDP), without_ports),
-        Flow::new(LEARN, 1, ip(), [finish(other)]),
-    ]
+fn learning(client: Endpoint) -> Flow {
+    // The switch counts each cookie's flows apart.
+    let cookie = Cookie(COOKIE.0 ^ (u64::from(client.ofport.get()) << 8));
+    let mut learn = Learn::new(REPLIES, 2)
+        .cookie(cookie)
+        .limit(LEARNED_PER_CLIENT)
+        .idle_timeout(TCP_IDLE_SECONDS)
+        .match_field(SEGMENT, SEGMENT)
+        .match_field(Field::ETH_DST, Field::ETH_SRC)
+        .match_value(Field::ETH_TYPE, eth_type::IPV4)
+        .match_field(Field::IPV4_SRC, Field::IPV4_DST)
+        .match_field(Field::IPV4_DST, Field::IPV4_SRC)
+        .match_value(Field::IP_PROTO, ip_proto::TCP)
+        .match_field(Field::TCP_SRC, Field::TCP_DST)
+        .match_field(Field::TCP_DST, Field::TCP_SRC)
+        .load_field(ASKED, ASKED)
+        .load_value(IS_TRANSLATED, 1);
+    learn.fin_idle_timeout = CLOSED_IDLE_SECONDS;
+    Flow::new(LEARN, 2, ip().in_port(client.ofport).ip_proto(ip_proto::TCP), [learn.into()])
 }
 
-/// Labels the firewall's record of a translated connection, for the replies that learned flows cannot
-/// place: those that show no ports, and those that come by way of a router.
-fn labels(vlan: LocalVlan, guests: &[Endpoint]) -> Vec<Flow> {
-    let ip = || Match::new().eth_type(eth_type::IPV4);
-    // An ICMP error has the label of the connection that it is about.
-    let others = CtState::RELATED | CtState::INVALID;
-    let request = || ip().ct_state(CtState::TRACKED, CtState::REPLY | others);
-    let reply = || ip().ct_state(CtState::TRACKED | CtState::REPLY, others);
-    let write = [Action::copy(ASKED, LABEL_ASKED), Action::load(LABEL_TRANSLATED, 1)];
-    let write = Ct::new().zone(Subfield::new(REG_VLAN, 0, 16)).commit().exec(write);
-    let read = |unmark| {
-        [unmark, Action::copy(LABEL_ASKED, ASKED), Action::copy(LABEL_TRANSLATED, IS_TRANSLATED)]
-    };
-
-    let unlabelled = request().bits(IS_REQUEST, 1).bits(LABEL_TRANSLATED, 0);
-    let (known, own) = (Action::load(IS_GUESS, 0), Action::load(IS_TRANSLATED, 0));
-    let mut flows = vec![
-        with_connection(unlabelled, [Action::load(IS_REQUEST, 0)], [write.into()]),
-        with_connection(reply().bits(IS_GUESS, 1), read(known.clone()), []),
-        with_connection(request().bits(IS_GUESS, 1), [known, own], []),
+/// Writes and seeks a segment's notes. A request is noted only once the filters have passed it, so
+/// what is forged or refused changes no note, and takes no room in the tracker.
+fn notes(vlan: LocalVlan, guests: &[Endpoint]) -> Vec<Flow> {
+    let ip = || ip().bits(SEGMENT, vlan);
+    let label = [Action::copy(ASKED, LABEL_ASKED), Action::load(LABEL_IS_NOTE, 1)];
+    let write =
+        vec![Action::copy(ALIAS, Field::IPV4_DST), tracker(vlan).commit().exec(label).into()];
+    let (request, done) = (|| ip().bits(NEEDS_NOTE, 1), Action::load(NEEDS_NOTE, 0));
+    let unfiltered =
+        [done.clone(), Action::Clone(write.clone().into()), Action::resubmit(int::DISPATCH)];
+    let seek = [
+        Action::load(SEEKS_NOTE, 1),
+        Action::copy(ALIAS, Field::IPV4_SRC),
+        tracker(vlan).table(TRACKED).into(),
     ];
-    flows.extend(guests.iter().map(|guest| {
-        let routed = reply().bits(SEGMENT, 0).with(REG_VLAN, vlan).eth_dst(guest.mac);
-        with_connection(routed.bits(LABEL_TRANSLATED, 1), read(Action::load(SEGMENT, vlan)), [])
-    }));
+    let mut flows = vec![
+        Flow::new(LEARN, 1, ip(), [Action::load(NEEDS_NOTE, 1)]),
+        once_passed(request(), done, write),
+        Flow::new(int::DISPATCH, UNFILTERED_PRIORITY, request(), unfiltered),
+    ];
+    flows.extend(guests.iter().map(|it| Flow::new(RECALL, 1, ip().eth_dst(it.mac), seek.clone())));
     flows
+}
+
+/// Takes in what a learned flow or a note says, and leads the packet on.
+fn recollection() -> [Flow; 5] {
+    // A server may be another local IP's client.
+    let onward = || Action::resubmit(int::LOCAL_IP);
+    let sought = || ip().bits(SEEKS_NOTE, 1);
+    // An ICMP error has the label of the record that it is about.
+    let (reply, others) = (CtState::TRACKED | CtState::REPLY, CtState::RELATED | CtState::INVALID);
+    let found = sought().ct_state(reply, others).bits(LABEL_IS_NOTE, 1);
+    let resume = |read: &[Action]| {
+        let unseek = [Action::load(SEEKS_NOTE, 0), Action::copy(ASKED, Field::IPV4_SRC)];
+        // The firewall must not take a note's state for that of its own record.
+        [&unseek, read, &[Action::CtClear, onward()]].concat()
+    };
+    let read = [Action::copy(LABEL_ASKED, ASKED), Action::load(IS_TRANSLATED, 1)];
+    let is_routed = Match::new().bits(IS_ROUTED, 1);
+    [
+        Flow::new(RECALL, 2, ip().ip_proto(ip_proto::TCP), [Action::resubmit(REPLIES), onward()]),
+        Flow::new(RECALL, 0, Match::new(), [onward()]),
+        Flow::new(TRACKED, 4, found, resume(&read)),
+        Flow::new(TRACKED, 3, sought(), resume(&[])),
+        Flow::new(int::LOCAL_IP, 15, is_routed, [Action::GotoTable(int::PACKET_RATE)]),
+    ]
 }
 
 /// Gives a reply the source that its client expects, once no filter in the switch is left to see it.
 fn restoration() -> [Flow; 3] {
-    let ip = || Match::new().eth_type(eth_type::IPV4);
     let reply = || ip().bits(IS_TRANSLATED, 1);
     let (done, restore) = (Action::load(IS_TRANSLATED, 0), Action::resubmit(RESTORE));
-    // This lies below the firewall's flows, and above those that switch without it.
     let unfiltered = [done.clone(), restore.clone(), Action::resubmit(int::DISPATCH)];
     [
         before_delivery(reply(), done, [restore]),
-        Flow::new(int::DISPATCH, 20, reply(), unfiltered),
+        Flow::new(int::DISPATCH, UNFILTERED_PRIORITY, reply(), unfiltered),
         Flow::new(RESTORE, 1, ip(), [Action::copy(ASKED, Field::IPV4_SRC)]),
     ]
+}
+
+fn ip() -> Match {
+    Match::new().eth_type(eth_type::IPV4)
 }
 
 /// What a segment's guests send, but for replies that are to be translated.

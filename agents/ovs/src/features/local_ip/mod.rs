@@ -1,9 +1,9 @@
 //! The `local_ip` extension: guests that send to a local IP reach a port of their own host and
 //! segment, if one is associated with it. Otherwise they reach the address's real owner.
 
+mod aliases;
 mod associations;
 mod flows;
-mod fragments;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -36,7 +36,7 @@ pub(super) const OFFER: Offer = Offer {
 agent_runtime::options! {
     struct LocalIp {
         local_ip {
-            /// Translate by learned flows, not by conntrack. A segment with a port that flows filter always does.
+            /// Translate by flows, not by conntrack. A segment with a port that flows filter always does.
             static_nat: bool = false,
         }
     }
@@ -188,12 +188,16 @@ impl LocalIps {
             let translates = association.local_ip.ip_mode != "passthrough" && fixed_ip != address;
             // With the real owner's MAC address, a guest reaches it as soon as the server has gone.
             let owner = self.associations.owner(&association.local_ip);
+            let others = ports.iter().filter(|port| port.is_open && port.ofport != server.ofport);
+            let routers = others.filter(|port| may_send_from(port.record, fixed_ip));
             Some(Service {
                 address,
                 server: endpoint(server),
                 mac: owner.filter(|_| !is_foreign(server, association)).unwrap_or(server.mac),
                 fixed_ip: translates.then_some(fixed_ip),
                 exempt: exempt.map(|port| port.ofport).collect(),
+                routers: routers.map(|port| port.ofport).collect(),
+                uplink: server.uplink,
             })
         };
         offers.into_iter().filter_map(service).collect()
@@ -212,6 +216,16 @@ fn has_address(port: &Port, address: Ipv4Addr) -> bool {
     port.fixed_ips.iter().any(|fixed| fixed.ip == address)
 }
 
+/// Whether a port may send from an address that is not its own.
+fn may_send_from(port: &Port, address: Ipv4Addr) -> bool {
+    !is_secured(port)
+        || port.address_pairs.iter().any(|it| it.prefix.contains(&IpAddr::V4(address)))
+}
+
+fn is_secured(port: &Port) -> bool {
+    port.port_security && !port.device_owner.starts_with("network:")
+}
+
 fn shares_project(one: &Port, other: &Port) -> bool {
     let details = one.details.as_ref().zip(other.details.as_ref());
     details.is_some_and(|(one, other)| one.project_id == other.project_id)
@@ -222,9 +236,7 @@ fn may_be_tracked(view: &View, port: &WiredPort<'_>) -> bool {
     match view.firewall_driver() {
         Driver::Noop => false,
         Driver::Hybrid => {
-            let is_secured =
-                port.record.port_security && !port.record.device_owner.starts_with("network:");
-            is_secured && !view.vif(port.record.id).is_some_and(has_linux_bridge)
+            is_secured(port.record) && !view.vif(port.record.id).is_some_and(has_linux_bridge)
         }
         _ => true,
     }

@@ -29,7 +29,7 @@ use ovs_lib::flow::{Action, Field, Flow, OfPort};
 use self::egress::Source;
 use self::index::Index;
 use self::switching::Segment;
-pub use self::verdict::{before_delivery, with_connection};
+pub use self::verdict::{before_delivery, once_passed};
 use super::policy::Outline;
 use super::port::Address;
 use super::{Changes, Driver, Family, FilteredPort, Policy, Remote, Settings};

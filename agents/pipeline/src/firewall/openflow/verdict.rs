@@ -55,19 +55,11 @@ pub fn before_delivery(
     )
 }
 
-/// A flow for those `packets` whose connection the tracker keeps, which comes ahead of any flow of
-/// [`before_delivery`].
-///
-/// `first` can read the connection's label, and must keep a packet from matching again. By the time
-/// of `then` the connection is on record, in the zone that [`REG_VLAN`](crate::tables::REG_VLAN) holds.
-pub fn with_connection(
-    packets: Match,
-    first: impl IntoIterator<Item = Action>,
-    then: impl IntoIterator<Item = Action>,
-) -> Flow {
-    let actions = first.into_iter().chain([Action::resubmit(int::EGRESS_HOOK)]).chain(then);
-    let packets = Stage::Record.among(packets).is(RECORDS).unless(COPIED);
-    Flow::new(int::EGRESS_HOOK, EXCEPTION + 11, packets, actions)
+/// A flow that runs `aside` on a copy of the `packets` that every filter has passed, whether they
+/// go to one port or to several. `unmark` must keep a packet from matching again.
+pub fn once_passed(packets: Match, unmark: Action, aside: Vec<Action>) -> Flow {
+    let actions = [unmark, Action::resubmit(int::EGRESS_HOOK), Action::Clone(aside.into())];
+    Flow::new(int::EGRESS_HOOK, EXCEPTION + 11, Stage::Record.among(packets), actions)
 }
 
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {

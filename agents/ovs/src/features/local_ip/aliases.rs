@@ -1,6 +1,6 @@
-//! How fragments change their address on the userspace datapath.
+//! Addresses that stand for others in the tracker, and that a fragment can safely be given.
 //!
-//! When that datapath sets an address, it adjusts the UDP checksum of every fragment. In all but the
+//! When the userspace datapath sets an address, it adjusts the UDP checksum of every fragment. In all but the
 //! first, those two bytes are payload. Its tracker translates the joined datagram, and makes no such
 //! mistake. Nor does a change between two addresses that add the same to a checksum.
 //!
@@ -15,6 +15,8 @@ use std::net::Ipv4Addr;
 
 /// The first 16 bits of 240.0.0.0/4, which is reserved.
 const RESERVED: u16 = 0xf000;
+/// The first byte of 127.0.0.0/8, which is on no link.
+const LOOPBACK: u8 = 127;
 
 /// Addresses that have the same checksums as a local IP and a fixed address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,13 +29,20 @@ impl Aliases {
     pub(super) fn of(local: Ipv4Addr, fixed: Ipv4Addr) -> Self {
         // Both depend on both, so a port that takes a local IP over meets no record of the last.
         let high = RESERVED | (local.to_bits() ^ fixed.to_bits()) as u16;
-        let alias = |address: Ipv4Addr| {
-            // A checksum is a sum of 16-bit words, modulo 65,535.
-            let low = (address.to_bits() % 0xffff + 0xffff - u32::from(high)) % 0xffff;
-            Ipv4Addr::from_bits(u32::from(high) << 16 | low)
-        };
-        Self { local: alias(local), fixed: alias(fixed) }
+        Self { local: alias(high, local), fixed: alias(high, fixed) }
     }
+}
+
+/// What stands for a server's address in the tracker's notes. It differs from any of [`Aliases`].
+pub(super) fn in_notes(fixed: Ipv4Addr) -> Ipv4Addr {
+    alias(u16::from_be_bytes([LOOPBACK, fixed.octets()[1]]), fixed)
+}
+
+/// The address that begins with `high`, and has the checksum of `address`.
+fn alias(high: u16, address: Ipv4Addr) -> Ipv4Addr {
+    // A checksum is a sum of 16-bit words, modulo 65,535.
+    let low = (address.to_bits() % 0xffff + 0xffff - u32::from(high)) % 0xffff;
+    Ipv4Addr::from_bits(u32::from(high) << 16 | low)
 }
 
 #[cfg(test)]
@@ -56,6 +65,8 @@ mod tests {
                 prop_assert!(alias.octets()[0] >= 240);
                 prop_assert_eq!(checksum(alias), checksum(address));
             }
+            prop_assert!(in_notes(fixed).is_loopback());
+            prop_assert_eq!(checksum(in_notes(fixed)), checksum(fixed));
         }
     }
 
