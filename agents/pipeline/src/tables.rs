@@ -13,6 +13,8 @@ pub const COOKIE: Cookie = Cookie(0x6e65_7574_726f_6e01);
 pub(crate) const REG_QOS: Field = Field::reg(1);
 /// Set once the agent has its copy of a router solicitation. QoS leaves this bit free.
 pub const SOLICITATION_COPIED: Subfield = Subfield::new(REG_QOS, 31, 1);
+/// Set once the agent has been told where a source address is. QoS leaves this bit free too.
+pub const SOURCE_REPORTED: Subfield = Subfield::new(REG_QOS, 30, 1);
 /// The OpenFlow port of the VIF whose filter a packet is in.
 pub const REG_PORT: Field = Field::reg(5);
 /// The packet's local VLAN, which is also its conntrack zone.

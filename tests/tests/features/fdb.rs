@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use neutron_lab::{Agent, Cloud, Host, Ini, Signal, binary, eventually};
+use neutron_lab::wire::ethernet;
+use neutron_lab::{Agent, Cloud, Host, Ini, Signal, Vm, binary, eventually};
 use serde_json::json;
 
 use crate::{AGENT, CIDR};
@@ -20,10 +21,20 @@ fn wait_for(host: &Host, device: &str, expected: &[&str]) {
     });
 }
 
+/// Has a guest announce the paired address, as a new VRRP master does, until `host` has followed.
+#[track_caller]
+fn announce(master: &Vm, host: &Host, is_on_host: bool) {
+    let (wire, rarp) = (master.wire(), ethernet(PAIRED, "ff:ff:ff:ff:ff:ff", 0x8035, &[0; 46]));
+    eventually("the paired address to be followed", || {
+        wire.send(&rarp);
+        host.sh("bridge fdb show dev pf0").contains(PAIRED) == is_on_host
+    });
+}
+
 #[test]
 fn shared_devices_have_the_addresses_of_the_ports_on_their_network() {
     let cloud = Cloud::attach();
-    let host = &cloud.host();
+    let (host, [peer]) = (&cloud.host(), &cloud.ovs_hosts(&Ini::new()));
     host.sh(&format!("ip link add pf0 type veth; bridge fdb add {OPERATORS} dev pf0 self"));
     let mappings = format!("{0}:pf0, {0}:pf1", cloud.physnet(1));
     let options = Ini::new().set("agent", "extensions", "fdb").set(
@@ -43,7 +54,20 @@ fn shared_devices_have_the_addresses_of_the_ports_on_their_network() {
     let a = host.vm(&network, json!({"allowed_address_pairs": pairs}));
     let b = host.vm(&network, json!({"device_owner": "trunk:subport"}));
     let tunnelled = host.vm(&overlay, json!({}));
-    cloud.boot([&a, &b, &tunnelled]);
+    let rival = peer.vm(&network, json!({"allowed_address_pairs": pairs}));
+    cloud.boot([&a, &b, &tunnelled, &rival]);
+
+    // A pair's address has an entry only while it was last heard from here, also over a restart.
+    wait_for(host, "pf0", &[OPERATORS, a.mac(), b.mac()]);
+    announce(&a, host, true);
+    announce(&rival, host, false);
+    announce(&a, host, true);
+    eventually("the uplink to be watched", || !run("check").contains("flows of br-"));
+    let watch = host.watch_flows();
+    host.stop(AGENT, Signal::SIGKILL);
+    host.start_again(AGENT);
+    eventually("the next agent", || run("status").contains("cannot find pf1"));
+    assert_eq!(watch.changes(), [""; 0]);
     wait_for(host, "pf0", &[OPERATORS, a.mac(), PAIRED, b.mac()]);
     eventually("status to name the device", || run("status").contains("cannot find pf1"));
     host.sh("ip link add pf1 type veth");

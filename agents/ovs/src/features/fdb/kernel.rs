@@ -150,7 +150,7 @@ pub(super) fn preview(record: &Path, wanted: &Entries, findings: &mut Findings) 
 }
 
 /// Each line is a device and an address. What cannot be read claims nothing.
-fn load(record: &Path) -> Entries {
+pub(super) fn load(record: &Path) -> Entries {
     let mut entries = Entries::new();
     for line in fs::read_to_string(record).unwrap_or_default().lines() {
         if let Some((device, Ok(mac))) = line.split_once(' ').map(|(name, mac)| (name, mac.parse()))

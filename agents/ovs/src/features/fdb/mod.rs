@@ -4,6 +4,7 @@
 //! addresses of this host's ports are put in the forwarding database of the card's device.
 
 mod kernel;
+mod pairs;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -16,22 +17,24 @@ use std::time::{Duration, Instant};
 use agent_rpc::resources::Port;
 use agent_runtime::admin::{Counter, Findings, Gauge, Metrics, Status};
 use agent_runtime::{Capability, CommonOptions, Config, ConfigError, Options};
-use neutron_types::{MacAddr, PortId};
+use neutron_types::{LocalVlan, PortId};
 use nix::libc::IFNAMSIZ;
+use ovs_lib::flow::TableId;
 use tokio::task::JoinHandle;
 use tracing::warn;
 
 use self::kernel::{Entries, Outcome};
+use self::pairs::Whereabouts;
 use super::Offer;
-use crate::extension::{Datagram, Extension, Feature, Handling, PacketOut, View};
+use crate::extension::{
+    Datagram, Extension, Failure, Feature, Handling, PacketIn, PacketOut, Plan, View,
+};
 use crate::host::is_bound_to;
 
 pub(super) const OFFER: Offer = Offer { name: "fdb", options: FdbOptions::DECLARED, read };
 
 /// A device loses its entries when its driver is loaded again, and says nothing of it.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
-/// A card has room for few addresses, and a tenant chooses how many address pairs a port has.
-const MAX_PAIR_MACS: usize = 16;
 const DISTRIBUTED_ROUTER: &str = "network:router_interface_distributed";
 
 agent_runtime::options! {
@@ -81,7 +84,13 @@ fn read(config: &Config) -> Result<Arc<dyn Extension>, ConfigError> {
 }
 
 impl Fdb {
-    fn wanted(&self, view: &View) -> Entries {
+    fn shares(&self, view: &View, port: PortId) -> bool {
+        let wiring = view.state(port).and_then(|state| state.wiring());
+        let network = wiring.and_then(|wiring| wiring.segment.physical_network.as_deref());
+        self.mappings.iter().any(|it| network == Some(&it.physical_network))
+    }
+
+    fn wanted(&self, view: &View, whereabouts: &Whereabouts) -> Entries {
         let mut wanted: Entries =
             self.mappings.iter().map(|it| (it.device.clone(), BTreeSet::new())).collect();
         for (id, wiring) in view.wirings() {
@@ -90,7 +99,9 @@ impl Fdb {
             let is_here = !wiring.is_on_several_hosts || is_in_use_on(record, view.host());
             let mappings = self.mappings.iter().filter(|it| network == Some(&it.physical_network));
             for mapping in mappings.filter(|_| is_here) {
-                wanted.entry(mapping.device.clone()).or_default().extend(macs(wiring.mac, record));
+                let paired = pairs::of(wiring.mac, record);
+                let macs = paired.filter(|&mac| whereabouts.is_here((wiring.vlan, mac)));
+                wanted.entry(mapping.device.clone()).or_default().extend(macs.chain([wiring.mac]));
             }
         }
         wanted
@@ -103,17 +114,13 @@ fn is_in_use_on(port: &Port, host: &str) -> bool {
     port.device_owner == DISTRIBUTED_ROUTER || is_bound_to(port, host)
 }
 
-fn macs(own: MacAddr, port: &Port) -> impl Iterator<Item = MacAddr> {
-    let is_usable =
-        move |mac: &MacAddr| *mac != own && *mac != MacAddr::ZERO && !mac.is_multicast();
-    let paired: BTreeSet<_> =
-        port.address_pairs.iter().map(|it| it.mac).filter(is_usable).collect();
-    paired.into_iter().take(MAX_PAIR_MACS).chain([own])
-}
-
 impl Extension for Fdb {
     fn name(&self) -> &'static str {
         OFFER.name
+    }
+
+    fn tables(&self) -> &[TableId] {
+        &[pairs::REPORT]
     }
 
     fn capabilities(&self) -> &[Capability] {
@@ -121,8 +128,10 @@ impl Extension for Fdb {
     }
 
     fn start(&self, view: &View) -> Option<Box<dyn Feature>> {
+        let inherited = kernel::load(&self.record).into_values().flatten().collect();
         Some(Box::new(Keeper {
             settings: self.clone(),
+            whereabouts: Whereabouts::new(view, inherited),
             wanted: None,
             is_changed: false,
             next_check: view.now(),
@@ -138,6 +147,7 @@ impl Extension for Fdb {
 #[derive(Debug)]
 struct Keeper {
     settings: Fdb,
+    whereabouts: Whereabouts,
     /// It is `None` until the first sync, so that no entry of a port that is still unknown goes.
     wanted: Option<Entries>,
     is_changed: bool,
@@ -166,8 +176,27 @@ impl Keeper {
 }
 
 impl Feature for Keeper {
+    fn plan_segment(&self, view: &View, vlan: LocalVlan) -> Result<Plan, Failure> {
+        let ports = view.ports_on(vlan).filter(|port| self.settings.shares(view, port.record.id));
+        Ok(self.whereabouts.watch(ports))
+    }
+
+    fn wants_packets(&self) -> bool {
+        true
+    }
+
+    fn receive(&mut self, _: &View, packet: &PacketIn) -> Vec<PacketOut> {
+        self.whereabouts.hear(packet);
+        Vec::new()
+    }
+
     fn conclude(&mut self, view: &View) {
-        let wanted = Some(self.settings.wanted(view));
+        let ports = view.wirings().filter_map(|(id, _)| view.wired_port(id));
+        self.whereabouts
+            .retain(ports.flat_map(|port| {
+                pairs::of(port.mac, port.record).map(move |mac| (port.vlan, mac))
+            }));
+        let wanted = Some(self.settings.wanted(view, &self.whereabouts));
         self.is_changed |= wanted != self.wanted;
         self.wanted = wanted;
     }
