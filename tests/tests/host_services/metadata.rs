@@ -58,7 +58,15 @@ fn a_guest_reads_its_own_metadata_whatever_it_claims() {
     let [red, blue] = [(); 2].map(|()| cloud.network("vxlan", CIDR));
     cloud.subnet(&red.id, "2001:db8:1::/64", json!({}));
     let at = |ips: &[&str]| Value::from_iter(ips.iter().map(|ip| json!({"ip_address": ip})));
-    let addresses = at(&["10.0.0.5", "10.0.0.6", "2001:db8:1::5"]);
+    let addresses = at(&[
+        "10.0.0.5",
+        "10.0.0.6",
+        "10.0.0.71",
+        "10.0.0.72",
+        "10.0.0.73",
+        "10.0.0.74",
+        "2001:db8:1::5",
+    ]);
     let a =
         guest(host, &red, json!({"device_id": "a", "fixed_ips": addresses, "security_groups": []}));
     // It has the same addresses on another network.
@@ -68,7 +76,10 @@ fn a_guest_reads_its_own_metadata_whatever_it_claims() {
     let open = guest(host, &red, open);
 
     assert!(assert_is(&a, "a", URL).contains("x-forwarded-for: 10.0.0.5\n"));
-    assert!(assert_is(&a, "a", &format!("--interface 10.0.0.6 {URL}")).contains(": 10.0.0.6\n"));
+    for source in ["10.0.0.6", "10.0.0.74"] {
+        let head = assert_is(&a, "a", &format!("--interface {source} {URL}"));
+        assert!(head.contains(&format!(": {source}\n")), "{head}");
+    }
     assert_is(&a, "a", "'http://[fe80::a9fe:a9fe%25eth0]/latest'");
     assert_is(&twin, "twin", URL);
     let claims =
@@ -128,7 +139,8 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     let pid = proxy_pid(host);
 
     let service = (Ipv4Addr::new(169, 254, 169, 254), 80);
-    let b = guest(host, &network, json!({"device_id": "b"}));
+    let addresses = vec![json!({"subnet_id": network.subnet_id}); 2];
+    let b = guest(host, &network, json!({"device_id": "b", "fixed_ips": addresses}));
     assert_is(&b, "b", URL);
     let mut begun = a.netns().enter(|| TcpStream::connect(service)).unwrap();
     begun.write_all(b"GET /latest HTTP/1.1\r\n").unwrap();
@@ -140,11 +152,13 @@ fn the_proxy_lasts_through_changes_and_restarts() {
     begun.set_read_timeout(Some(PATIENCE)).unwrap();
     assert!(BufReader::new(&begun).lines().next().unwrap().unwrap().starts_with("HTTP/1.1 200"));
 
-    // A guest that holds all the connections that it may shuts out only itself.
+    // A guest that holds all the connections that it may shuts out only itself, at all its addresses.
     let mut hoard = Vec::new();
     eventually("the limit", || {
         hoard.extend(b.netns().enter(|| [(); 40].map(|()| TcpStream::connect(service).ok())));
-        b.curl(URL).is_none()
+        let sources = b.port()["fixed_ips"].as_array().unwrap().iter();
+        let mut sources = sources.map(|it| it["ip_address"].as_str().unwrap());
+        sources.all(|source| b.curl(&format!("--interface {source} {URL}")).is_none())
     });
     assert_is(&a, "a", URL);
     drop(hoard);

@@ -13,6 +13,9 @@ use neutron_types::PortId;
 
 /// Longer than all of haproxy's timeouts for one connection together.
 const REST: Duration = Duration::from_secs(300);
+/// How many addresses a port may have however few are left. It gets more only while half of the
+/// pool is free, so that ports with very many leave every other port its first.
+const ASSURED: usize = 4;
 
 #[derive(Debug)]
 pub(super) struct Pool {
@@ -52,11 +55,15 @@ impl Pool {
         }
     }
 
-    /// Gives a port more addresses until it has `count`, or none is free. It keeps any that it no
+    /// Gives a port more addresses until it has `count`, or all that it may. It keeps any that it no
     /// longer needs, so that a tenant cannot drain the pool by changing a port over and over.
     pub(super) fn grow(&mut self, port: PortId, count: usize) {
-        while self.of(port).len() < count && self.taken.len() < self.range.len() {
-            let mut all = self.range.clone().map(Ipv4Addr::from_bits);
+        let mut all = self.range.clone().map(Ipv4Addr::from_bits);
+        for held in self.of(port).len()..count {
+            let available = self.range.len() / if held < ASSURED { 1 } else { 2 };
+            if self.taken.len() >= available {
+                return;
+            }
             let Some(free) = all.find(|address| !self.taken.contains(address)) else { return };
             self.restore(port, free);
         }
@@ -102,10 +109,20 @@ mod tests {
     }
 
     #[test]
+    fn a_port_may_have_many_addresses_but_leaves_others_theirs() {
+        let (_, [a, b], _) = pool();
+        let mut pool = Pool::new("240.0.0.0/24".parse().unwrap());
+        pool.grow(a, 100);
+        assert_eq!(pool.of(a).len(), 100);
+        [a, b].into_iter().for_each(|port| pool.grow(port, 1000));
+        assert_eq!([pool.of(a).len(), pool.of(b).len()], [126, ASSURED]);
+    }
+
+    #[test]
     fn an_address_rests_before_it_changes_hands() {
         let (mut pool, [a, b], now) = pool();
-        pool.grow(a, 9);
-        assert_eq!(pool.of(a).len(), 5);
+        pool.grow(a, 4);
+        pool.grow(PortId::from_u128(3), 1);
         for (time, count) in [(now, 0), (now + REST / 2, 0), (now + REST, 1)] {
             pool.reclaim(|port| port == b, time);
             pool.grow(b, 1);

@@ -19,7 +19,8 @@ use super::tap::{self, Tap};
 /// punctuation in a name as a dash.
 const CLAIMS: &str = "^x[^a-z0-9](instance|tenant|forwarded|metadata[^a-z0-9]provider)";
 
-// What one address of one guest may use.
+// What one instance may use, from all of its addresses. A tenant chooses its ports' instance ids, so
+// the project is part of the key.
 const CONNECTIONS: u32 = 32;
 const REQUESTS_IN_TEN_SECONDS: u32 = 1000;
 
@@ -65,8 +66,8 @@ listen metadata
   timeout server 32s
   timeout http-request 30s
   timeout http-keep-alive 30s
-  stick-table type ipv6 size 64k expire 60s store conn_cur,http_req_rate(10s)
-  tcp-request connection track-sc0 src
+  stick-table type string len 128 size 64k expire 60s store conn_cur,http_req_rate(10s)
+  tcp-request connection track-sc0 src,map_ip({map},{NOBODY}),field(1,\\',\\',2)
   tcp-request connection reject if {{ sc0_conn_cur gt {CONNECTIONS} }}
   http-request deny deny_status 429 if {{ sc0_http_req_rate gt {REQUESTS_IN_TEN_SECONDS} }}
   http-request set-var(txn.guest) src,map_ip({map},{NOBODY})

@@ -44,9 +44,8 @@ pub(super) const OFFER: Offer = Offer {
     read: |config| Ok(Arc::new(MetadataPath(Arc::new(Settings::read(config)?)))),
 };
 
-/// The keys of a Port's `other_config` that hold its provider addresses, one for each of its first
-/// IPv4 addresses. Neutron's agent has only the first.
-const KEYS: [&str; 4] = ["provider_ip", "provider_ip_2", "provider_ip_3", "provider_ip_4"];
+/// The key of a Port's `other_config` that holds its first provider address, as Neutron's agent has it.
+const KEY: &str = "provider_ip";
 
 #[derive(Debug)]
 struct MetadataPath(Arc<Settings>);
@@ -101,6 +100,8 @@ struct Guest {
     wanted: Result<Vec<Translation>, &'static str>,
     /// Those of `wanted` whose entries are confirmed.
     served: Input<Vec<Translation>>,
+    /// How many of its IPv4 addresses the pool had no provider address for.
+    unserved: Input<usize>,
 }
 
 impl Feature for Metadata {
@@ -134,8 +135,10 @@ impl Feature for Metadata {
         for (id, vif) in view.vifs() {
             let held = pool.of(id);
             if !stored(vif).eq(held.iter().copied()) {
-                let addresses = KEYS.iter().zip(held.iter().map(Ipv4Addr::to_string));
-                batch.edit(vif.port).remove_other_config(KEYS).other_config(addresses);
+                let old = vif.other_config.iter().map(|(key, _)| key);
+                let old = old.filter(|key| key.starts_with(KEY));
+                let addresses = keys().zip(held.iter().map(Ipv4Addr::to_string));
+                batch.edit(vif.port).remove_other_config(old).other_config(addresses);
             }
         }
     }
@@ -156,7 +159,7 @@ impl Feature for Metadata {
             return Ok(Plan::default());
         };
         let served = guest.served.get();
-        if served.is_empty() {
+        if served.is_empty() || *guest.unserved.get() > 0 {
             // This asks for a round when an address next falls free, which may be what it lacks.
             self.pool.as_ref().and_then(Pool::next_free).map(|time| view.has_passed(time));
         }
@@ -204,10 +207,14 @@ impl Feature for Metadata {
         }
         let proxy = self.fault.iter().map(|fault| ("the metadata proxy".into(), fault.clone()));
         let ports = self.guests.iter().filter_map(|(id, guest)| {
-            Some((
-                format!("port {id}"),
-                format!("it has no metadata: {}", guest.wanted.as_ref().err()?),
-            ))
+            let cause = match (&guest.wanted, guest.unserved.get()) {
+                (Err(cause), _) => format!("it has no metadata: {cause}"),
+                (Ok(_), 0) => return None,
+                (Ok(_), count) => {
+                    format!("{count} of its addresses have no metadata: provider_cidr is too small")
+                }
+            };
+            Some((format!("port {id}"), cause))
         });
         status.failing(proxy.chain(ports))
     }
@@ -251,7 +258,11 @@ impl Metadata {
             let guest = self.guests.entry(id).or_insert_with(|| Guest {
                 wanted: Ok(Vec::new()),
                 served: view.input("metadata", Vec::new()),
+                unserved: view.input("addresses without metadata", 0),
             });
+            let port = view.record(id).found().filter(|port| port.is_compute() && wanted.is_ok());
+            let ipv4 = port.iter().flat_map(|port| &port.fixed_ips).filter(|it| it.ip.is_ipv4());
+            guest.unserved.set(ipv4.count().saturating_sub(pool.of(id).len()));
             if let Some(cause) = wanted.as_ref().err().filter(|_| wanted != guest.wanted) {
                 warn!("port {id} has no metadata: {cause}");
             }
@@ -263,7 +274,7 @@ impl Metadata {
     }
 
     fn serve(&mut self) {
-        for Guest { wanted, served } in self.guests.values_mut() {
+        for Guest { wanted, served, .. } in self.guests.values_mut() {
             let confirmed =
                 wanted.iter().flatten().filter(|it| self.confirmed.contains_key(&it.provider));
             served.set(confirmed.copied().collect());
@@ -312,7 +323,7 @@ fn enrol_port(
     let identity = Identity::of(port, &settings.options.metadata_proxy_shared_secret)?;
     let (ipv4, ipv6): (Vec<_>, Vec<_>) =
         port.fixed_ips.iter().map(|fixed| fixed.ip).partition(IpAddr::is_ipv4);
-    pool.grow(port.id, ipv4.len().clamp(1, KEYS.len()));
+    pool.grow(port.id, ipv4.len().max(1));
     let held = pool.of(port.id);
     let first = held.first().ok_or("provider_cidr has no free address")?;
 
@@ -325,7 +336,12 @@ fn enrol_port(
 }
 
 fn stored(vif: &Vif) -> impl Iterator<Item = Ipv4Addr> {
-    KEYS.iter().filter_map(|key| vif.other_config.get(key)?.parse().ok())
+    keys().map_while(|key| vif.other_config.get(&key)?.parse().ok())
+}
+
+/// One key for each of a port's provider addresses.
+fn keys() -> impl Iterator<Item = String> {
+    [KEY.to_owned()].into_iter().chain((2u32..).map(|number| format!("{KEY}_{number}")))
 }
 
 fn in_ipv6(provider: Ipv4Addr) -> IpAddr {
