@@ -295,6 +295,11 @@ impl Host {
         untrunked
     }
 
+    #[cfg(test)]
+    pub(crate) fn feature_names(&self) -> impl Iterator<Item = &'static str> {
+        self.features.named().map(|(name, _)| name)
+    }
+
     /// Gives a packet to the feature whose flow sent it, and returns the answers.
     pub(crate) fn receive(&mut self, packet: PacketIn, now: Instant) -> Vec<PacketOut> {
         self.view.tracker.set_time(now);

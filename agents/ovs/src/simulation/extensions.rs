@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use agent_pipeline::tables::int;
 use agent_rpc::PluginClient;
 use ovs_lib::flow::{Flow, MeterId, OfPort};
 
 use super::Simulation;
 use crate::extension::*;
+use crate::features::BUILT_IN;
 
 /// What an extension wants for the port with this number.
 type Script = fn(u8, OfPort) -> Result<Plan, Failure>;
@@ -99,6 +101,27 @@ fn a_flow_that_the_agent_also_wants_costs_an_extension_nothing() {
     let same: Script =
         |_, _| plan(&["priority=9,actions=drop", "priority=0,actions=goto_table:58"], &[]);
     assert_eq!(result(&[same]).0.len(), result(&[]).0.len() + 1);
+}
+
+#[test]
+fn a_host_that_turns_no_extension_on_has_none_of_their_flows_meters_or_tasks() {
+    for firewall in ["noop", "openvswitch", "iptables_hybrid"] {
+        let mut sim = Simulation::new(&format!("[securitygroup]\nfirewall_driver = {firewall}"));
+        sim.boot(&[1, 2]);
+        sim.settle_for(super::A_WHILE);
+        for flow in sim.integration_flows() {
+            let (table, text) = (flow.key.table, flow.to_string());
+            let is_hook = [int::LOCAL_IP, int::PACKET_RATE, int::BANDWIDTH].contains(&table);
+            assert!(int::OWNED.contains(&table) && !(is_hook && flow.key.priority > 0), "{text}");
+            // Only the samples of drops go to the agent.
+            assert!(table == int::DROP_HOOK || !text.contains("controller"), "{text}");
+        }
+        let of_drops = 0x200_0000..0x202_0000;
+        assert!(sim.switch().meters.keys().all(|MeterId(id)| of_drops.contains(id)));
+        let is_built_in = |name| BUILT_IN.iter().any(|it| it.0 == name);
+        assert!(sim.host().feature_names().all(is_built_in));
+        assert_eq!(sim.runtime.metrics().num_alive_tasks(), 0);
+    }
 }
 
 /// A call that only the simulated server knows.
