@@ -1,14 +1,16 @@
 //! Reading routers and floating IPs, as an agent that hosts none.
 //!
 //! Neither is a versioned object. Only the L3 agents' `sync_routers` tells of them, and that call
-//! first binds those of the router's ports that are not bound to the named host. So
-//! [`PluginClient::router`] makes it only where it finds nothing to bind. `get_router_ids`, which
-//! schedules routers, is never called.
+//! first binds each port that is not where its router is scheduled. No argument turns that off: the
+//! server skips it for a null host, but then finds no agent to answer for. So
+//! [`PluginClient::router`] makes the call only where it finds nothing to bind, on any router that
+//! the answer will cover. `get_router_ids`, which schedules routers, is never called.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use futures_util::future::try_join_all;
 use neutron_types::{NetworkId, PortId, RouterId};
 use serde::Deserialize;
 use serde_json::json;
@@ -32,6 +34,8 @@ pub const ROUTER_OWNERS: [&str; 4] = [
 ];
 /// The owner of the port by which one host's copy of an HA router hears the others.
 const VRRP_OWNER: &str = "network:router_ha_interface";
+/// The most routers that are checked because they share a network with the one that is asked for.
+const MAX_NEIGHBOURS: usize = 16;
 
 /// What a router's ports do not tell, as one host's L3 agent is told it.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -99,8 +103,11 @@ pub enum RouterWithheld {
     #[error("its host has no live L3 agent")]
     NoAgent,
     /// Asking would have made the server bind a port.
-    #[error("its ports are not all bound yet, and asking would bind them")]
+    #[error("its ports are not all in place yet, and asking could bind them")]
     Unsettled,
+    /// The same goes for a distributed router that the server would describe along with it.
+    #[error("asking could bind the ports of a router that shares one of its networks")]
+    UnsettledNeighbour,
     /// The router is down, or is not scheduled to the host.
     #[error("it is disabled, or not scheduled to the host of its ports")]
     NotHosted,
@@ -163,12 +170,16 @@ impl PluginClient {
         router: RouterId,
         host: &str,
     ) -> Result<Result<Router, RouterWithheld>, Error> {
-        if !self.agent("L3 agent", host).await?.is_some_and(|agent| agent.is_alive) {
+        if !self.has_l3_agent(host).await? {
             return Ok(Err(RouterWithheld::NoAgent));
         }
-        let ports = self.pull_fields("Port", json!({"device_id": router})).await?;
-        if !is_settled(&ports, router, host) {
+        let Some(ports) = self.settled_ports(router, host).await? else {
             return Ok(Err(RouterWithheld::Unsettled));
+        };
+        if !is_scheduled_to(&ports, host)
+            && !self.are_neighbours_settled(router, &ports, host).await?
+        {
+            return Ok(Err(RouterWithheld::UnsettledNeighbour));
         }
         let (target, args) =
             (Target::new("q-l3-plugin"), json!({"host": host, "router_ids": [router]}));
@@ -177,6 +188,48 @@ impl PluginClient {
         // A distributed router comes with those that share its networks.
         routers.retain(|it| it.id == router);
         Ok(routers.pop().map(|it| it.router).ok_or(RouterWithheld::NotHosted))
+    }
+
+    async fn has_l3_agent(&self, host: &str) -> Result<bool, Error> {
+        Ok(self.agent("L3 agent", host).await?.is_some_and(|agent| agent.is_alive))
+    }
+
+    /// A router's ports, if `sync_routers` for `host` would leave them as they are.
+    async fn settled_ports(
+        &self,
+        router: RouterId,
+        host: &str,
+    ) -> Result<Option<Vec<RouterPort>>, Error> {
+        let ports = self.pull_fields("Port", json!({"device_id": router})).await?;
+        if !is_settled(&ports, router, host) {
+            return Ok(None);
+        }
+        // A dead host's ports stay active when the router is taken from it.
+        let is_served = match central_hosts(&ports).first().filter(|&&central| central != host) {
+            Some(central) => self.has_l3_agent(central).await?,
+            None => true,
+        };
+        Ok(is_served.then_some(ports))
+    }
+
+    /// To a host that it is not scheduled to, a router comes with each distributed router that has
+    /// an interface on one of its networks.
+    async fn are_neighbours_settled(
+        &self,
+        router: RouterId,
+        ports: &[RouterPort],
+        host: &str,
+    ) -> Result<bool, Error> {
+        let networks = BTreeSet::from_iter(ports.iter().map(|port| port.network_id));
+        let filters = json!({"network_id": networks, "device_owner": [DISTRIBUTED_OWNER]});
+        let interfaces = self.ports(&filters).await?.items;
+        let ids = interfaces.iter().filter_map(|port| port.device_id.parse().ok());
+        let neighbours: BTreeSet<RouterId> = ids.filter(|&id| id != router).collect();
+        if neighbours.len() > MAX_NEIGHBOURS {
+            return Ok(false);
+        }
+        let checks = neighbours.into_iter().map(|id| self.settled_ports(id, host));
+        Ok(try_join_all(checks).await?.iter().all(Option::is_some))
     }
 }
 
@@ -189,7 +242,9 @@ struct Identified {
 
 #[derive(Deserialize)]
 struct RouterPort {
+    network_id: NetworkId,
     device_owner: String,
+    status: String,
     #[serde(default, deserialize_with = "or_default")]
     bindings: Vec<Object<Binding>>,
     #[serde(default, deserialize_with = "or_default")]
@@ -209,27 +264,37 @@ impl Binding {
     }
 }
 
+/// The ports that are on one host at a time, and move with their router.
+fn central(ports: &[RouterPort]) -> impl Iterator<Item = &RouterPort> {
+    ports.iter().filter(|port| ![DISTRIBUTED_OWNER, VRRP_OWNER].contains(&&*port.device_owner))
+}
+
+fn central_hosts(ports: &[RouterPort]) -> BTreeSet<&str> {
+    central(ports).flat_map(|port| &port.bindings).map(|it| it.data.host.as_str()).collect()
+}
+
+/// No call tells where a router is scheduled. Its ports stay bound to a host that it has been taken
+/// from, but go down.
+fn is_scheduled_to(ports: &[RouterPort], host: &str) -> bool {
+    central_hosts(ports) == [host].into() && central(ports).all(|port| port.status == "ACTIVE")
+}
+
 /// Whether `sync_routers` for `host` would leave all of a router's ports as they are.
 fn is_settled(ports: &[RouterPort], router: RouterId, host: &str) -> bool {
-    let is_distributed = ports.iter().any(|port| port.device_owner == DISTRIBUTED_OWNER);
-    let mut central_hosts = BTreeSet::new();
-    let all_bound = ports.iter().all(|port| {
-        let mut bindings = port.bindings.iter().map(|it| &it.data);
-        match port.device_owner.as_str() {
+    let all_bound =
+        ports.iter().all(|port| match port.device_owner.as_str() {
             DISTRIBUTED_OWNER => port.distributed_bindings.iter().map(|it| &it.data).any(|it| {
                 it.host == host && it.is_bound() && it.router_id == Some(router.to_string())
             }),
-            VRRP_OWNER => bindings.any(Binding::is_bound),
-            _ => {
-                central_hosts.extend(bindings.clone().map(|it| it.host.as_str()));
-                bindings.any(Binding::is_bound)
-            }
-        }
-    });
-    // A distributed router's gateway and SNAT ports stay on one host, whichever host asks.
-    all_bound
-        && central_hosts.len() <= 1
-        && (is_distributed || central_hosts.first() == Some(&host))
+            _ => port.bindings.iter().any(|it| it.data.is_bound()),
+        });
+    let hosts = central_hosts(ports);
+    let is_in_place = match ports.iter().any(|port| port.device_owner == DISTRIBUTED_OWNER) {
+        // Whichever host asks, the gateway and SNAT ports are moved to where the router is scheduled.
+        true => hosts.iter().all(|central| is_scheduled_to(ports, central)),
+        false => hosts == [host].into(),
+    };
+    all_bound && is_in_place
 }
 
 #[cfg(test)]
@@ -244,7 +309,10 @@ mod tests {
     fn port(owner: &str, host: &str, vif_type: &str) -> RouterPort {
         let binding = json!({"host": host, "vif_type": vif_type, "router_id": ROUTER});
         let list = if owner == DISTRIBUTED_OWNER { "distributed_bindings" } else { "bindings" };
-        let fields = json!({"device_owner": owner, list: [{"versioned_object.data": binding}]});
+        let fields = json!({
+            "network_id": NetworkId::from_u128(1), "device_owner": owner, "status": "ACTIVE",
+            list: [{"versioned_object.data": binding}],
+        });
         serde_json::from_value(fields).unwrap()
     }
 
@@ -266,6 +334,11 @@ mod tests {
         assert!(!settled(&[distributed("one"), distributed("two")]));
         assert!(!settled(&[distributed("one"), port(GATEWAY_OWNER, "", "unbound")]));
         assert!(!is_settled(&[distributed("one")], RouterId::from_u128(8), "one"));
+
+        let abandoned = RouterPort { status: "DOWN".into(), ..port(GATEWAY_OWNER, "two", "ovs") };
+        assert!(!settled(&[distributed("one"), abandoned]));
+        let ports = [distributed("one"), port(GATEWAY_OWNER, "two", "ovs")];
+        assert_eq!(["one", "two"].map(|host| is_scheduled_to(&ports, host)), [false, true]);
     }
 
     #[test]
