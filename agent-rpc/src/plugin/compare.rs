@@ -1,9 +1,9 @@
 //! The cheap questions by which a cache is compared with the server.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use neutron_types::{NetworkId, PortId};
+use neutron_types::{MacAddr, NetworkId, PortId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -79,6 +79,33 @@ impl PluginClient {
     ) -> Result<Listing<api::Port>, Error> {
         let since = ago(period.saturating_add(RECENT));
         self.ports(&json!({"network_id": networks, "changed_since": since})).await
+    }
+
+    /// Those of these addresses that no port of their network has.
+    ///
+    /// If there are any, it returns 5 s after the answer, so that the news on its way has arrived.
+    pub async fn vanished_addresses(
+        &self,
+        mut addresses: BTreeSet<(NetworkId, MacAddr)>,
+    ) -> Result<BTreeSet<(NetworkId, MacAddr)>, Error> {
+        #[derive(Deserialize)]
+        struct Port {
+            network_id: NetworkId,
+            mac_address: MacAddr,
+        }
+        // The server would take an empty list for no filter.
+        if addresses.is_empty() {
+            return Ok(addresses);
+        }
+        let (networks, macs): (BTreeSet<_>, BTreeSet<_>) = addresses.iter().copied().unzip();
+        let args = json!({"filters": {"network_id": networks, "mac_address": macs}});
+        for port in self.call::<Vec<Port>>(0, "get_ports", args).await? {
+            addresses.remove(&(port.network_id, port.mac_address));
+        }
+        if !addresses.is_empty() {
+            tokio::time::sleep(PUSH_DELAY).await;
+        }
+        Ok(addresses)
     }
 
     async fn revisions(&self, filter: &Filter, depth: Depth) -> Result<Vec<Revision>, Error> {

@@ -76,6 +76,16 @@ impl Fdb {
         self.endpoints.get(&mac).copied()
     }
 
+    /// The remote ports' MAC addresses, in order.
+    pub fn macs(&self) -> impl Iterator<Item = MacAddr> {
+        self.endpoints.keys().copied()
+    }
+
+    /// The MAC address that ARP for an address is answered with.
+    pub fn mac_of(&self, address: Ipv4Addr) -> Option<MacAddr> {
+        self.arp.get(&address).copied()
+    }
+
     /// Whether it has all that an entry for a port's address would add, wherever that port is.
     pub fn has(&self, mac: MacAddr, address: IpAddr) -> bool {
         self.endpoint_of(mac).is_some_and(|endpoint| self.flood.contains(&endpoint))

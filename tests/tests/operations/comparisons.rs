@@ -96,6 +96,12 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     proxy.restore();
     let arp = format!("table=21,arp,arp_tpa={}", newcomer.ip());
     eventually("the port to be known", || !host.flows("br-tun", &arp).is_empty());
+
+    proxy.tamper(Direction::In, "remove_fdb_entries", "remove_fdb_is_lost");
+    cloud.delete("port", newcomer.id());
+    found(&format!("network {}: {} has gone", network.id, newcomer.mac()));
+    eventually("the port to be forgotten", || host.flows("br-tun", &arp).is_empty());
+    assert!(!host.flows("br-tun", &format!("table=21,arp,arp_tpa={}", client.ip())).is_empty());
 }
 
 #[test]

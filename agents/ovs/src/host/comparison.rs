@@ -1,5 +1,6 @@
 //! Comparing the host's state with the server's, to find what no notification has told of.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use agent_rpc::api;
@@ -8,6 +9,7 @@ use agent_rpc::resources::PortStatus;
 
 use super::port::REPLICATED;
 use super::reports::is_an_ovs_agents;
+use super::world::Remote;
 use super::{Host, Request};
 
 /// Something that had changed unannounced, and is being put right.
@@ -16,6 +18,8 @@ pub(crate) enum Missed {
     Push(Subject),
     /// The way to a port on another host.
     Forwarding(neutron_types::PortId),
+    /// The end of a port on another host.
+    Removal(Remote),
 }
 
 impl Host {
@@ -27,10 +31,17 @@ impl Host {
             self.features.each(|feature| feature.refresh());
             self.review_absentees(true);
             let networks = self.view.world.peers.networks();
-            requests
-                .extend((!networks.is_empty()).then_some(Request::Neighbours(networks, period)));
+            if !networks.is_empty() {
+                let remotes = self.view.world.peers.roll_call();
+                requests.push(Request::Neighbours(networks, period, remotes));
+            }
         }
         requests
+    }
+
+    pub(super) fn remove_vanished(&mut self, remotes: BTreeSet<Remote>) {
+        let known = remotes.into_iter().filter(|&it| self.view.world.peers.remove_vanished(it));
+        self.missed.extend(known.map(Missed::Removal));
     }
 
     /// Asking for a network's forwarding entries makes the server notify every host, so it is done
@@ -42,6 +53,13 @@ impl Host {
                 && is_an_ovs_agents(port)
                 && !REPLICATED.contains(&port.device_owner.as_str())
         };
+        // An address that is used again cannot wait for its last port's turn in the roll call.
+        for port in ports {
+            let mut addresses = port.fixed_ips.iter().map(|fixed| fixed.ip_address);
+            if addresses.any(|it| peers.is_usurped(port.network_id, port.mac_address, it)) {
+                self.missed.push(Missed::Forwarding(port.id));
+            }
+        }
         for port in ports.iter().filter(is_remote) {
             let addresses = Vec::from_iter(port.fixed_ips.iter().map(|fixed| fixed.ip_address));
             let host = (port.status == PortStatus::Active).then_some(port.host.as_str());

@@ -2,6 +2,7 @@
 //!
 //! No call is ever awaited on the wiring path: the loop starts them, and feeds the answers back.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use serde_json::{Map, Value};
 use super::Host;
 use super::adoption::PullFailures;
 use super::reports::Report;
+use super::world::Remote;
 use crate::extension::{Call, Reply};
 
 #[derive(Debug)]
@@ -28,8 +30,9 @@ pub(crate) enum Request {
     Compare(Comparison),
     /// The comparison of restored ports.
     Revalidate(Comparison),
-    /// The ports of these networks that changed within this time.
-    Neighbours(Vec<NetworkId>, Duration),
+    /// The ports of these networks that changed within this time, and which of these remote ports
+    /// have gone.
+    Neighbours(Vec<NetworkId>, Duration, BTreeSet<Remote>),
     /// The ports that the server has active on this host.
     ActivePorts,
 }
@@ -47,7 +50,7 @@ pub(crate) enum Answer {
     Feature(usize, Reply),
     Compare(Comparison, Result<Summary, agent_rpc::Error>),
     Revalidate(Comparison, Option<Summary>),
-    Neighbours(Vec<api::Port>),
+    Neighbours(Vec<api::Port>, BTreeSet<Remote>),
     ActivePorts(Option<Vec<api::Port>>),
 }
 
@@ -165,7 +168,10 @@ impl Host {
             }
             Answer::Compare(_, Err(_)) => {}
             Answer::Revalidate(_, None) => world.cache.invalidate(),
-            Answer::Neighbours(ports) => self.compare_neighbours(&ports),
+            Answer::Neighbours(changed, vanished) => {
+                self.remove_vanished(vanished);
+                self.compare_neighbours(&changed)
+            }
             Answer::ActivePorts(ports) => self.report_absentees(ports),
             Answer::Feature(index, reply) => self.features.answer(&self.view, index, reply),
             Answer::Report { report, segments, failed } => {

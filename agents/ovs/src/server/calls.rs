@@ -33,9 +33,11 @@ pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) ->
             let summary = plugin.compare(&comparison).await.ok();
             Answer::Revalidate(comparison, summary)
         }
-        Request::Neighbours(networks, period) => {
+        Request::Neighbours(networks, period, remotes) => {
+            let vanished = plugin.vanished_addresses(remotes).await.inspect_err(cannot_compare);
             let ports = plugin.changed_ports(&networks, period).await.inspect_err(cannot_compare);
-            Answer::Neighbours(ports.map(|ports| ports.items).unwrap_or_default())
+            let ports = ports.map(|ports| ports.items).unwrap_or_default();
+            Answer::Neighbours(ports, vanished.unwrap_or_default())
         }
         Request::ActivePorts => {
             let filters = json!({"binding:host_id": [host], "status": ["ACTIVE"]});

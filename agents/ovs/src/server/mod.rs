@@ -193,6 +193,9 @@ impl<S: Server> Session<S> {
                 Missed::Forwarding(port) => {
                     warn!("a comparison found a missed change to the way to port {port}")
                 }
+                Missed::Removal((network, mac)) => {
+                    warn!("a comparison found a missed change to network {network}: {mac} has gone")
+                }
             }
         }
     }

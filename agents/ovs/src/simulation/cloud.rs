@@ -258,7 +258,7 @@ impl Cloud {
             Request::Revalidate(comparison) => {
                 Answer::Revalidate(comparison, (!fails).then(Default::default))
             }
-            Request::Neighbours(..) => Answer::Neighbours(Vec::new()),
+            Request::Neighbours(..) => Answer::Neighbours(Vec::new(), BTreeSet::new()),
             Request::ActivePorts => Answer::ActivePorts(Some(Vec::new())),
             Request::Report(report, segments) if fails => {
                 Answer::Report { failed: report.ports.clone(), report, segments }

@@ -11,6 +11,7 @@ use agent_rpc::resources::{Network, Port, QosPolicy, SecurityGroup};
 use neutron_types::{NetworkId, PortId, QosPolicyId, SecurityGroupId};
 use vlan_manager::Segment;
 
+pub(crate) use self::peers::Remote;
 pub(super) use self::peers::{Peers, SavedPeers, TunnelNetwork};
 use super::tracker::{Source, Tracker};
 use crate::config::Settings;

@@ -2,7 +2,7 @@
 //! l2population names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use agent_pipeline::fdb::{Entry, Fdb};
@@ -19,6 +19,11 @@ use crate::host::tracker::Tracker;
 /// The server sends no dump for a network that has no peers, so only silence can say so. Waiting
 /// too long costs a little needless flooding; giving up on a slow dump would cut tenants off.
 const DUMP_TIMEOUT: Duration = Duration::from_secs(300);
+/// How many remote ports one comparison asks about in turn. Each costs the server a whole port.
+const ROLL_CALL: usize = 50;
+
+/// A remote port, as l2population knows it.
+pub(crate) type Remote = (NetworkId, MacAddr);
 
 #[derive(Debug)]
 pub(crate) struct Peers {
@@ -35,6 +40,8 @@ pub(crate) struct Peers {
     /// Entries read back from the switch, until their segment joins.
     recovered: BTreeMap<LocalVlan, Fdb>,
     is_restored: bool,
+    /// Where the last roll call ended.
+    last_called: Option<Remote>,
 }
 
 /// The peers' part of the saved state.
@@ -87,6 +94,7 @@ impl Peers {
             fdbs: Inputs::new(tracker.source("forwarding entries")),
             recovered: BTreeMap::new(),
             is_restored: false,
+            last_called: None,
         }
     }
 
@@ -349,6 +357,46 @@ impl Peers {
 impl Peers {
     pub(crate) fn networks(&self) -> Vec<NetworkId> {
         Vec::from_iter(BTreeSet::from_iter(self.segments.values().map(|it| it.network.id)))
+    }
+
+    /// The next remote ports to ask the server about. It lists no deleted port, so only such a
+    /// question shows that a removal was lost.
+    pub(crate) fn roll_call(&mut self) -> BTreeSet<Remote> {
+        let all = || {
+            let fdbs = self.fdbs.all().iter();
+            fdbs.flat_map(|(network, fdb)| fdb.macs().map(|mac| (network.id, mac)))
+        };
+        let has_had_turn = |remote: &Remote| Some(*remote) <= self.last_called;
+        let turn = all().filter(|it| !has_had_turn(it)).chain(all().filter(has_had_turn));
+        let called = Vec::from_iter(turn.take(ROLL_CALL));
+        self.last_called = called.last().copied();
+        called.into_iter().collect()
+    }
+
+    /// Removes the entries of a port that the server no longer has. Returns whether there were any.
+    pub(crate) fn remove_vanished(&mut self, (id, mac): Remote) -> bool {
+        let mut was_known = false;
+        for network in self.networks_where(|network| network.id == id) {
+            let Some(endpoint) = self.fdbs.get(network).and_then(|it| it.endpoint_of(mac)) else {
+                continue;
+            };
+            let entry = Entry::Port(mac, Ipv6Addr::UNSPECIFIED.into());
+            self.fdbs.edit(network, |fdb| fdb.remove(endpoint, entry));
+            // Only a dump tells whether its host still needs broadcasts, and what else was lost.
+            let joined = self.segments.values_mut().filter(|it| it.network == network);
+            joined.for_each(|joined| joined.needs_dump = true);
+            was_known = true;
+        }
+        was_known
+    }
+
+    /// Whether ARP for a port's address is answered for another port. If so, the server is asked
+    /// for the network's entries again.
+    pub(crate) fn is_usurped(&mut self, network: NetworkId, mac: MacAddr, address: IpAddr) -> bool {
+        let joined = self.segments.values_mut().find(|it| it.network.id == network);
+        let (Some(joined), IpAddr::V4(address)) = (joined, address) else { return false };
+        let answer = self.fdbs.get(joined.network).and_then(|fdb| fdb.mac_of(address));
+        answer.is_some_and(|it| it != mac) && !std::mem::replace(&mut joined.needs_dump, true)
     }
 
     /// Checks the way to another host's port, which is active on `host` if that is given. Returns
