@@ -106,6 +106,12 @@ fn upstreams_agent_can_be_replaced_and_brought_back(driver: &str) {
     traffic.assert_lost_at_most(|sent| (sent / 20).max(100));
     assert_eq!(scene.tags(), tags);
     assert!(cookies().is_disjoint(&ours), "upstream could not sweep all of our flows");
+    if driver == "iptables_hybrid" {
+        eventually("our nftables rules to let go of the bridges", || {
+            scene.vm.reaches(&scene.far)
+                && host.sh("nft list set inet neutron-ovs-agent released").contains("qbr")
+        });
+    }
 }
 
 with_each_firewall!(switch_restarts_are_repaired_without_the_server);

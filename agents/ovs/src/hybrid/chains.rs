@@ -1,14 +1,16 @@
 //! The agent's nftables rules, which do for VIFs' Linux bridges what iptables cannot.
 //!
-//! The `inet` table acts only on the bridges in its sets, whose entries expire. So once the agent
-//! is gone, the table neither holds a network to an old credit nor overrides another agent's zones.
+//! The `inet` table stays in force while the agent is stopped, but must not override the zones of
+//! another agent, which would never remove it. So each bridge is *released* from it by the first
+//! packet that shows the agent's iptables rules to be gone. And since old credits would hold a
+//! network back for good, they give way to standing rates when their lease runs out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use agent_pipeline::firewall::drops::{Reason, SAMPLING};
-use agent_pipeline::firewall::iptables::Grant;
 use agent_pipeline::firewall::iptables::log::{GROUP, SAMPLE_GROUP};
+use agent_pipeline::firewall::iptables::{Allowance, Grant, MARK_WITNESS};
 use agent_pipeline::firewall::log::RateLimit;
 use neutron_types::{LocalVlan, PortId};
 use nix::libc;
@@ -18,9 +20,15 @@ use super::nftables::{Batch, Statement};
 pub(super) const LEASE: Duration = Duration::from_secs(60);
 /// Ahead of reassembly, which is at -400. The `raw` table comes after it.
 const BEFORE_REASSEMBLY: i32 = -450;
+const AFTER_RAW: i32 = -290;
 const AFTER_FILTERING: i32 = 10;
 /// The status bit of a connection that is on record.
 const CONFIRMED: u32 = 8;
+
+/// The set of the bridges whose networks' credits are fresh.
+const LEASED: &str = "leased";
+/// The set of the bridges that another agent has taken over.
+const RELEASED: &str = "released";
 
 /// The ports behind Linux bridges. Those that iptables filters have a network and a zone.
 pub(super) type Ports = BTreeMap<PortId, Option<(LocalVlan, u16)>>;
@@ -61,8 +69,12 @@ pub(super) fn write(
     for (set, is_filtered) in [("filtered", true), ("unfiltered", false)] {
         let those = ports.iter().filter(|(_, tracking)| tracking.is_some() == is_filtered);
         let bridges: Vec<_> = those.map(|(&id, _)| bridge(id)).collect();
-        batch.links(set, &bridges, Some(LEASE));
+        batch.links(set, &bridges, None);
+        if is_filtered {
+            batch.links(LEASED, &bridges, Some(LEASE));
+        }
     }
+    releases(batch);
     zones(batch, ports);
     accounts(batch, grant, counters);
     if !grant.credits.is_empty() {
@@ -94,11 +106,25 @@ fn filtered(ports: &Ports) -> impl Iterator<Item = (PortId, LocalVlan, u16)> {
     ports.iter().filter_map(|(&id, tracking)| tracking.map(|(vlan, zone)| (id, vlan, zone)))
 }
 
+/// Takes the witness's bit off each packet again, and releases a bridge whose packet has none.
+fn releases(batch: &mut Batch) {
+    batch.links(RELEASED, &[], None);
+    batch.hook("witness", libc::NF_INET_PRE_ROUTING, AFTER_RAW);
+    let mark = |mask: u32| Statement::meta(libc::NFT_META_MARK).masked(&mask.to_ne_bytes());
+    let is_witnessed = mark(MARK_WITNESS).differs_from(&[0; 4]);
+    let clear = mark(!MARK_WITNESS).store_in(libc::NFT_META_MARK);
+    batch.rule("witness", [input().equals(b"qbr"), is_witnessed, clear, Statement::accept()]);
+    for set in ["filtered", "unfiltered"] {
+        batch.rule("witness", [input().among(set), input().add_to(RELEASED)]);
+    }
+}
+
 /// Keeps unfiltered ports out of the tracker, and gives fragments their zone early enough that
 /// those of different networks are never joined.
 fn zones(batch: &mut Batch, ports: &Ports) {
     batch.hook("zones", libc::NF_INET_PRE_ROUTING, BEFORE_REASSEMBLY);
     batch.chain("fragment");
+    batch.rule("zones", [input().among(RELEASED), Statement::accept()]);
     batch.rule("zones", [input().among("unfiltered"), Statement::notrack()]);
     let offset_and_more = Statement::payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 6);
     for (family, is_fragment) in [
@@ -119,12 +145,21 @@ fn zones(batch: &mut Batch, ports: &Ports) {
     }
 }
 
-/// Adds a token bucket. It refills in two minutes, which is how long the tracker keeps a closed TCP
-/// connection. So a busy network keeps working while the agent restarts.
-fn draw(batch: &mut Batch, chain: &str, size: u64, then: Statement) {
-    if size > 0 {
-        batch.rule(chain, [Statement::bucket(size, size.div_ceil(2)), then]);
+/// Adds a token bucket for the packets that meet `condition`.
+fn draw_if(
+    batch: &mut Batch,
+    chain: &str,
+    condition: Option<Statement>,
+    rate: Allowance,
+    then: Statement,
+) {
+    if rate.burst > 0 && rate.per_minute > 0 {
+        batch.rule(chain, condition.into_iter().chain([Statement::bucket(rate), then]));
     }
+}
+
+fn draw(batch: &mut Batch, chain: &str, size: u64, then: Statement) {
+    draw_if(batch, chain, None, Allowance::of(size), then);
 }
 
 fn chains_of(vlan: impl std::fmt::Display) -> [String; 2] {
@@ -134,6 +169,9 @@ fn chains_of(vlan: impl std::fmt::Display) -> [String; 2] {
 fn accounts(batch: &mut Batch, grant: &Grant, mut counters: BTreeSet<&str>) {
     batch.chain("pool");
     draw(batch, "pool", grant.pool, Statement::accept());
+    let (standing, has_lapsed) = (grant.standing, || input().not_among(LEASED));
+    batch.chain("standing-pool");
+    draw_if(batch, "standing-pool", None, standing.pool, Statement::accept());
     for (&vlan, &size) in &grant.credits {
         let (opened, refused) = (opened_counter(vlan), refused_counter(vlan));
         for name in [&opened, &refused] {
@@ -144,6 +182,10 @@ fn accounts(batch: &mut Batch, grant: &Grant, mut counters: BTreeSet<&str>) {
         let [credit, reserve] = chains_of(vlan);
         batch.chain(&credit);
         batch.chain(&reserve);
+        let from_pool = Statement::jump("standing-pool");
+        draw_if(batch, &credit, Some(has_lapsed()), standing.reserve, Statement::accept());
+        draw_if(batch, &credit, Some(has_lapsed()), standing.credit, from_pool);
+        batch.rule(&credit, [has_lapsed(), Statement::count(&refused), Statement::drop()]);
         draw(batch, &credit, size, Statement::jump(&reserve));
         batch.rule(&credit, [Statement::count(&refused), Statement::drop()]);
         batch.rule(&reserve, [Statement::count(&opened)]);
@@ -166,6 +208,7 @@ fn accounts(batch: &mut Batch, grant: &Grant, mut counters: BTreeSet<&str>) {
 /// Charges each packet that has passed the filter, and so is about to add an entry to the tracker.
 fn charges(batch: &mut Batch, ports: &Ports) {
     batch.chain("charge");
+    batch.rule("charge", [input().among(RELEASED), Statement::accept()]);
     for (chain, hook) in [("forward", libc::NF_INET_FORWARD), ("input", libc::NF_INET_LOCAL_IN)] {
         batch.hook(chain, hook, AFTER_FILTERING);
         let is_new = Statement::status().masked(&CONFIRMED.to_ne_bytes()).equals(&[0; 4]);

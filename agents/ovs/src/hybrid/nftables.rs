@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
+use agent_pipeline::firewall::iptables::Allowance;
 use agent_pipeline::firewall::log::RateLimit;
 use nix::libc::{self, c_int};
 
@@ -127,9 +128,25 @@ impl Statement {
         self.then(Self::new("lookup", &[text(1, set), number(2, REGISTER)]))
     }
 
-    /// Matches while a bucket of `size` packets lasts. It starts full, and `size` must not be 0.
-    pub(super) fn bucket(size: u64, per_minute: u64) -> Self {
-        let burst = number(3, size.try_into().unwrap_or(c_int::MAX));
+    pub(super) fn not_among(self, set: &str) -> Self {
+        let inverted = number(5, libc::NFT_LOOKUP_F_INV);
+        self.then(Self::new("lookup", &[text(1, set), number(2, REGISTER), inverted]))
+    }
+
+    /// Adds the loaded link to a set of [links](Batch::links).
+    pub(super) fn add_to(self, set: &str) -> Self {
+        let operation = number(3, libc::NFT_DYNSET_OP_ADD);
+        self.then(Self::new("dynset", &[text(1, set), operation, number(4, REGISTER)]))
+    }
+
+    /// Writes what is loaded to a property of the packet.
+    pub(super) fn store_in(self, key: c_int) -> Self {
+        self.then(Self::new("meta", &[number(2, key), number(3, REGISTER)]))
+    }
+
+    /// Matches while a bucket lasts. It starts full, and neither number may be 0.
+    pub(super) fn bucket(Allowance { burst, per_minute }: Allowance) -> Self {
+        let burst = number(3, burst.try_into().unwrap_or(c_int::MAX));
         Self::new("limit", &[wide(1, per_minute), wide(2, 60), burst])
     }
 

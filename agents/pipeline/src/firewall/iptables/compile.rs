@@ -8,7 +8,7 @@ use ovs_lib::flow::ip_proto;
 
 use super::log::Verdicts;
 use super::names::{CUT, DISPATCH, Device, FALLBACK, FORWARD, INPUT, Outcome, PREROUTING, Table};
-use super::{MARK_BY_MAC, MARK_REVOKED, bpf, filters, opened_mark};
+use super::{MARK_BY_MAC, MARK_REVOKED, MARK_WITNESS, bpf, filters, opened_mark};
 use crate::firewall::essential::{self, Control};
 use crate::firewall::rule::{Peer, Rule, Service};
 use crate::firewall::{Direction, Family, FilteredPort, Policy, Remote};
@@ -56,6 +56,8 @@ pub(super) fn entries() -> [Hook; 7] {
 pub(super) fn base() -> Wanted {
     let mut hooks = Vec::from(entries());
     hooks.push(Hook { table: Table::Filter, chain: DISPATCH, rule: ACCEPT.into() });
+    let rule = format!("-i qbr+ -j MARK --set-xmark {MARK_WITNESS:#x}/{MARK_WITNESS:#x}");
+    hooks.push(Hook { table: Table::Raw, chain: PREROUTING, rule });
     Wanted { chains: vec![(FALLBACK.into(), vec!["-j DROP".into()])], hooks }
 }
 

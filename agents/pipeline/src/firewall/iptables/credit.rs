@@ -63,6 +63,48 @@ pub struct Grant {
     pub reserves: BTreeMap<LocalVlan, u64>,
     /// What they all share.
     pub pool: u64,
+    /// What holds instead once the buckets are no longer set anew.
+    pub standing: Standing,
+}
+
+/// Rates that need no count of what each network holds. They keep room in the tracker as long as
+/// entries last at most two minutes, as those of a flood and of closed connections do.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Standing {
+    /// What each network has to itself.
+    pub reserve: Allowance,
+    /// What each may draw from the pool beyond that.
+    pub credit: Allowance,
+    /// What they all share.
+    pub pool: Allowance,
+}
+
+/// A rate of new connections.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Allowance {
+    /// How many may come at once.
+    pub burst: u64,
+    /// How many more may come in each minute.
+    pub per_minute: u64,
+}
+
+impl Allowance {
+    /// A bucket that refills in two minutes, which is how long the tracker keeps a closed TCP
+    /// connection. So a busy network keeps working while the agent restarts.
+    pub fn of(size: u64) -> Self {
+        Self { burst: size, per_minute: size.div_ceil(2) }
+    }
+}
+
+impl Standing {
+    fn of(max: u64, networks: usize) -> Self {
+        Self {
+            reserve: Allowance::of(max / RESERVED_PART / (networks as u64 + 1)),
+            credit: Allowance { burst: max / 32, per_minute: max * 3 / 8 },
+            pool: Allowance { burst: max / 16, per_minute: max * 7 / 16 },
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -142,7 +184,8 @@ impl Credits {
     /// The buckets as they should now be. The caller sets them so.
     pub fn grant(&mut self, usage: Usage) -> &Grant {
         let networks = self.accounts.len();
-        self.granted = Grant { pool: usage.share(0), ..Grant::default() };
+        let standing = Standing::of(usage.max, networks);
+        self.granted = Grant { pool: usage.share(0), standing, ..Grant::default() };
         for (&vlan, account) in &mut self.accounts {
             account.spent = 0;
             self.granted.credits.insert(vlan, usage.credit(account.held, networks));
@@ -157,6 +200,16 @@ mod tests {
     use super::*;
 
     const MAX: u64 = 108_800;
+
+    #[test]
+    fn standing_rates_fill_no_tracker_in_two_minutes_and_leave_room_beside_a_flood() {
+        let most = |rate: Allowance| rate.burst + 2 * rate.per_minute;
+        for networks in [1, 2, 50, 1000] {
+            let Standing { reserve, credit, pool } = Standing::of(MAX, networks);
+            assert!(most(pool) + networks as u64 * most(reserve) <= MAX);
+            assert!(most(pool) - most(credit) >= MAX / 8 && reserve.burst > 0);
+        }
+    }
 
     /// A tracker with buckets, and an agent that looks at it once a second.
     struct Host {

@@ -19,7 +19,7 @@ use std::ops::RangeInclusive;
 use neutron_types::{LocalVlan, MacAddr, PortId};
 
 use self::compile::{SetNames, Wanted};
-pub use self::credit::{Credits, Grant, Usage};
+pub use self::credit::{Allowance, Credits, Grant, Standing, Usage};
 use self::log::Verdicts;
 pub use self::names::Device;
 use self::names::STAND_IN;
@@ -47,6 +47,10 @@ pub const MARK_REVOKED: u32 = 0x2000_0000;
 /// The bit of a connection's mark that says that only its peer's MAC address can still allow it.
 /// ICMP errors about it then pass only to and from members.
 pub const MARK_BY_MAC: u32 = 0x0400_0000;
+
+/// The bit of a packet's own mark that the `raw` table sets on VIFs' Linux bridges. Neutron's agent
+/// deletes that rule, so the bit shows whose rules are in force.
+pub const MARK_WITNESS: u32 = 0x1000_0000;
 
 /// The bit of a connection's mark that says that it was opened in this direction.
 const fn opened_mark(direction: Direction) -> u32 {
