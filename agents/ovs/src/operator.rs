@@ -3,18 +3,18 @@
 use agent_runtime::admin::{Admin, Call, Status};
 
 use crate::config::Settings;
-use crate::explain::{Inquiries, Inquiry};
+use crate::explain::{Inquiries, Inquiry, Judged, Pending};
 use crate::reconciler::{EventLoop, LiveDataplane, Reconciler};
 use crate::server::Broker;
 use crate::switch::Switch;
 use crate::tools::Query;
 use crate::tools::metrics::Instruments;
-use crate::uplinks::{EndpointWatch, Memory, Uplinks};
+use crate::uplinks::{EndpointWatch, FaultLog, Uplinks};
 
 pub(crate) enum AdminRequest {
     Call(Call<Query>),
-    /// An `explain` for which the server has now been heard.
-    Explain(Box<Inquiry>),
+    /// An `explain` that has what it waited for.
+    Explain(Pending),
     /// It is time to look at the uplinks.
     Survey,
 }
@@ -24,7 +24,7 @@ pub(crate) struct Operator {
     instruments: Instruments,
     inquiries: Inquiries,
     endpoint: EndpointWatch,
-    uplinks: Memory,
+    link_faults: FaultLog,
 }
 
 impl Operator {
@@ -35,7 +35,7 @@ impl Operator {
             instruments,
             inquiries: Inquiries::default(),
             endpoint,
-            uplinks: Memory::default(),
+            link_faults: FaultLog::default(),
         }
     }
 
@@ -87,34 +87,39 @@ impl Operator {
             }
             AdminRequest::Call(Call::Query(Query::Explain(question), responder)) => {
                 self.endpoint.refresh().await;
-                self.explain(Inquiry::new(question, responder), agent).await
+                self.explain(Inquiry::new(question, responder), agent)
             }
-            AdminRequest::Explain(inquiry) => self.explain(inquiry, agent).await,
+            AdminRequest::Explain(Pending::Unjudged(inquiry)) => self.explain(inquiry, agent),
+            AdminRequest::Explain(Pending::Judged(judged)) => self.conclude(judged, agent),
             AdminRequest::Survey => drop(self.survey(agent)),
         }
     }
 
-    async fn explain(&mut self, inquiry: Box<Inquiry>, agent: &EventLoop<Switch, Broker>) {
-        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+    fn explain(&mut self, inquiry: Box<Inquiry>, agent: &EventLoop<Switch, Broker>) {
         let (uplinks, plugin) = (self.survey(agent), agent.session.server.plugin());
-        let Some(judged) = self.inquiries.advance(inquiry, &host.for_explain(&uplinks), plugin)
-        else {
-            return;
-        };
+        let local = agent.reconciler.host.for_explain(&uplinks);
+        if let Some(judged) = self.inquiries.advance(inquiry, &local, plugin) {
+            self.conclude(judged, agent);
+        }
+    }
+
+    fn conclude(&mut self, judged: Box<Judged>, agent: &EventLoop<Switch, Broker>) {
+        let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
+        let inspected = self.inquiries.inspect(judged, switch.iptables.adopted(), host.policy());
+        let Some((judged, in_iptables)) = inspected else { return };
         let mut differences = switch.faults();
         let failed = |cause| format!("the switch may differ from what the agent wants: {cause}");
         differences.extend(agent.failure().map(failed));
-        differences.extend(switch.iptables.inspect(host.policy()).await);
-        self.inquiries.conclude(judged, differences, switch.control());
+        differences.extend(in_iptables);
+        self.inquiries.conclude(*judged, differences, switch.control());
     }
 
     /// Looks at the ways out of the host, and tells the log, the metrics and the server.
     fn survey(&mut self, agent: &EventLoop<Switch, Broker>) -> Uplinks {
         let Reconciler { host, dataplane: switch, .. } = &agent.reconciler;
-        let uplinks =
-            host.survey_uplinks(&switch.replica(), &self.endpoint.latest(), &mut self.uplinks);
+        let uplinks = host.survey_uplinks(&switch.replica(), &self.endpoint.latest());
         uplinks.measure(&self.instruments.uplinks);
-        self.uplinks.log_changes(uplinks.faults());
+        self.link_faults.log_changes(uplinks.faults());
         agent.session.server.set_alarms(uplinks.faults().to_alarms());
         uplinks
     }

@@ -139,6 +139,37 @@ fn fragments_from_different_networks_are_never_joined() {
 }
 
 #[test]
+fn zones_and_shares_outlast_the_agent_but_not_its_iptables_rules() {
+    let mut bench = small_tracker();
+    bench.hybrid = Hybrid::new().tracking_at_most(320);
+    bench.port(STRANGER, |port| port.fixed_ips = plain_port(2).fixed_ips);
+    bench.sync();
+    let [own, stranger, free] = [2, STRANGER, 4].map(|end| Bridge::of(&bench, end));
+    // This is all that would expire without the agent.
+    bench.switch.sh("nft flush set inet neutron-ovs-agent leased");
+    assert!(!bench.switch.sh("nft list table inet neutron-ovs-agent").contains("expires"));
+
+    let joins = |id| {
+        let trial = packet(2, UPLINK, false, 253 + id % 2, Transport::Opaque);
+        let token = fastrand::u64(..).to_be_bytes();
+        let [_, foreign] = fragments(&trial.with_macs(mac(STRANGER), mac(UPLINK)), id, token);
+        let [first, _] = fragments(&trial, id, token);
+        !stranger.passes(&[foreign], token) && own.passes(&[first], token)
+    };
+    assert!(!joins(1));
+    assert!((1..=50).all(|port| free.sends(udp(4, UPLINK, port))) && tracked(&bench) < 10);
+    let admitted = (1..=300).take_while(|&port| own.sends(udp(2, UPLINK, port))).count();
+    assert!((10..200).contains(&admitted), "{admitted}");
+    assert!(stranger.sends(udp(2, UPLINK, 53).with_macs(mac(STRANGER), mac(UPLINK))));
+
+    // Neutron's agent deletes the rules that it does not know from its chains.
+    bench.switch.sh("iptables-save | grep -v -- '-j MARK' | iptables-restore");
+    assert!((1001..=1300).all(|port| own.sends(udp(2, UPLINK, port))));
+    assert!(stranger.sends(udp(2, UPLINK, 53).with_macs(mac(STRANGER), mac(UPLINK))));
+    assert!(joins(2), "the zones are left to iptables");
+}
+
+#[test]
 fn a_tagged_frame_reaches_no_filtered_guest() {
     let bench = Bench::populated(Driver::Hybrid);
     assert_eq!(bench.heard(&udp(UPLINK, 1, 53)), [2, 3, 4].into());
@@ -202,6 +233,22 @@ fn another_programs_change_is_noticed_and_the_agents_own_is_not() {
 }
 
 /// Some kernels record a broadcast as the bridge takes its own copy, whatever the filter said.
+#[test]
+fn a_listing_shows_altered_rules_unless_the_driver_has_written_since() {
+    let mut bench = small_tracker();
+    let list = |bench: &mut Bench| {
+        bench.drive(async |hybrid, policy| hybrid.listing(policy).unwrap().await.unwrap())
+    };
+    let [current, overtaken] = [(); 2].map(|()| list(&mut bench));
+    assert_eq!(bench.hybrid.differs(&bench.policy, current), Some(false));
+    bench.group(2, vec![rule("egress", "IPv4")]);
+    bench.sync();
+    assert_eq!(bench.hybrid.differs(&bench.policy, overtaken), None);
+    bench.switch.sh("iptables -F neutron-openvswi-FORWARD");
+    let altered = list(&mut bench);
+    assert_eq!(bench.hybrid.differs(&bench.policy, altered), Some(true));
+}
+
 #[test]
 fn a_refused_broadcast_opens_no_connection() {
     let bench = Bench::populated(Driver::Hybrid);

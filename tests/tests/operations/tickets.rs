@@ -190,6 +190,12 @@ fn a_floating_ips_bridge_loses_its_uplink() {
     tools[1].text(&question);
     tools[1].wait_ready();
 
+    // The next agent misses it too, until the operator says that the removal was meant.
+    gateway.replace_agent(Signal::SIGKILL, Agent::Ovs, &filtering());
+    let advice = tools[0].wait_failing("uplinks");
+    gateway.sh(advice.split('`').nth(1).expect(&advice));
+    tools[0].wait_ready();
+
     gateway.vsctl("add-port br-phys2 phys2");
     tools[0].wait_ready();
     eventually("the floating IP to work again", || probe.udp());

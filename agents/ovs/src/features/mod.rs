@@ -34,6 +34,7 @@ pub(crate) const BUILT_IN: &[(&str, Start)] = &[
     ("dvr", dvr::start),
     ("trunks", trunks::start),
     ("smartnic", smartnic::start),
+    ("uplinks", crate::uplinks::record::start),
     (drops::NAME, drops::start),
 ];
 

@@ -24,7 +24,7 @@ const LOCK_COMPLAINTS: [&str; 2] = ["xtables lock", "can't open lock file"];
 /// The limit on output is some two million rules, or four million set entries.
 const LIMITS: Limits = Limits { deadline: DEADLINE, stdout: Some(256 << 20), stderr: 400 };
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Kernel {
     /// Where the programs are, if not on the `PATH`.
     pub(super) programs: PathBuf,

@@ -55,6 +55,13 @@ pub struct Findings {
     pub needs_recheck: bool,
 }
 
+/// The kernel's rules and sets, as [`Hybrid::listing`] has read them.
+#[derive(Debug)]
+pub struct Listing {
+    netfilter: Netfilter,
+    writes: usize,
+}
+
 /// Why the kernel is not up to date. What is left undone is done by the next call.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -164,6 +171,8 @@ pub struct Hybrid {
     with_revoked: BTreeSet<PortId>,
     /// Whether a sweep could find anything.
     needs_sweep: bool,
+    /// A count of the steps that it has run.
+    writes: usize,
 }
 
 impl Hybrid {
@@ -191,7 +200,7 @@ impl Hybrid {
 
     /// Renews each network's share of the connection tracker. Call it every [`TEND_INTERVAL`].
     ///
-    /// It runs no program. A minute after the last call, the shares no longer hold.
+    /// It runs no program. A minute after the last call, fixed rates take the shares' place.
     pub async fn tend(&mut self) -> Result<Findings, Error> {
         if !self.has_bridges() {
             return Ok(Findings::default());
@@ -316,6 +325,7 @@ impl Hybrid {
     }
 
     async fn run_steps(&mut self, steps: &[Step]) -> Result<(), Error> {
+        self.writes = self.writes.wrapping_add(steps.len());
         for step in steps {
             if let Step::Rules(_, script) = step {
                 let commits = script.matches("\nCOMMIT\n").count() as u32;
@@ -340,14 +350,27 @@ impl Hybrid {
         self.tolerate_failure(policy, outcome)
     }
 
-    /// Whether [`recheck`](Self::recheck) would find rules or sets to put right. It only reads.
-    pub async fn differs(&self, policy: &Policy) -> Result<bool, Error> {
-        if self.iptables != IptablesUse::InUse {
-            return Ok(false);
-        }
+    /// Reads the kernel's rules and sets, if it should have any. The driver is free meanwhile.
+    pub fn listing(
+        &self,
+        policy: &Policy,
+    ) -> Option<impl Future<Output = Result<Listing, Error>> + Send + use<>> {
         let ipset = policy.settings().enable_ipset && is_required(policy);
-        let (mut netfilter, (ports, _)) = (self.read(ipset).await?, self.by_refusal(policy));
-        Ok(!netfilter.plan(policy, &ports, &Changes::default()).steps.is_empty())
+        let (kernel, writes) = (self.kernel.clone(), self.writes);
+        let read = async move { Ok(Listing { netfilter: kernel.read(ipset).await?, writes }) };
+        (self.iptables == IptablesUse::InUse).then_some(read)
+    }
+
+    /// Whether [`recheck`](Self::recheck) would find rules or sets to put right. A listing that the
+    /// driver's own changes have overtaken cannot tell.
+    pub fn differs(&self, policy: &Policy, listing: Listing) -> Option<bool> {
+        (listing.writes == self.writes).then(|| {
+            let mut netfilter = listing.netfilter.silent(self.is_silent);
+            !netfilter
+                .plan(policy, &self.by_refusal(policy).0, &Changes::default())
+                .steps
+                .is_empty()
+        })
     }
 
     async fn compare(&mut self, policy: &Policy) -> Result<bool, Error> {

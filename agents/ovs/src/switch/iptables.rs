@@ -106,13 +106,8 @@ impl Iptables {
         self.driver.unlogged(policy).map(|id| (format!("port {id}"), cause.into())).collect()
     }
 
-    /// How the rules differ from what the agent wants, if they do. Nothing is changed.
-    pub(crate) async fn inspect(&self, policy: &Policy) -> Option<String> {
-        match self.is_adopted.then_some(&self.driver)?.differs(policy).await {
-            Ok(differs) => {
-                differs.then(|| "iptables rules or ipsets were deleted or altered".into())
-            }
-            Err(error) => Some(format!("cannot check iptables: {}", Causes(&error))),
-        }
+    /// The driver, once the rules are its own.
+    pub(crate) fn adopted(&self) -> Option<&Hybrid> {
+        self.is_adopted.then_some(&self.driver)
     }
 }

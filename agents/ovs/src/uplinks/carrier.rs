@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use agent_pipeline::names;
 use ovs_lib::ovsdb::{BridgeRow, InterfaceRow, Replica};
 
-use super::{Endpoint, Memory};
+use super::Endpoint;
 
 /// The interfaces that lead out, any one of which is enough.
 #[derive(Debug, Default)]
@@ -19,12 +19,13 @@ pub(super) struct Carrier {
     /// Why nothing leaves a bridge that has never had an uplink. A host that routes for the bridge
     /// needs none, and a cloud of one host needs neither.
     pub(super) dead_end: Option<String>,
+    /// What an operator can do about a loss.
+    advice: Option<String>,
 }
 
 pub(super) struct Survey<'a> {
     pub(super) replica: &'a Replica,
     pub(super) integration: &'a str,
-    pub(super) memory: &'a mut Memory,
 }
 
 impl Carrier {
@@ -35,6 +36,12 @@ impl Carrier {
     /// Why nothing is carried.
     pub(super) fn loss(&self) -> Option<String> {
         (self.working.is_empty() && !self.broken.is_empty()).then(|| self.broken.join(", and "))
+    }
+
+    /// The loss, for the host's own operator.
+    pub(super) fn loss_with_advice(&self) -> Option<String> {
+        let advice = self.advice.iter().map(|advice| format!("; {advice}"));
+        Some(self.loss()? + &String::from_iter(advice))
     }
 
     /// What is wrong short of a loss, such as one member of a bond.
@@ -58,7 +65,7 @@ impl Carrier {
 
 impl<'a> Survey<'a> {
     /// A bridge that is missing is the `switch` check's to report.
-    pub(super) fn bridge(&mut self, name: &str) -> Carrier {
+    pub(super) fn bridge(&self, name: &str) -> Carrier {
         let Some(bridge) = self.replica.bridge_named(name) else { return Carrier::default() };
         let mut carrier = Carrier::default();
         let uplinks = self.uplinks(bridge, &mut BTreeSet::new());
@@ -77,20 +84,18 @@ impl<'a> Survey<'a> {
             }
         }
         if !uplinks.is_empty() {
-            self.memory
-                .uplinks
-                .insert(name.into(), uplinks.iter().map(|it| it.name.clone()).collect());
-        } else if let Some(former) = self.memory.uplinks.get(name) {
-            carrier
-                .broken
-                .extend(former.iter().map(|it| format!("uplink {it} is gone from {name}")));
-        } else if !self.interfaces(bridge).any(|it| is_internal(it) && is_up(it)) {
+            return carrier;
+        }
+        if let Some(former) = self.former_uplinks(name) {
+            carrier.broken.extend(former.map(|it| format!("uplink {it} is gone from {name}")));
+            carrier.advice = Some(self.how_to_forget(name));
+        } else if !self.serves_host(bridge) {
             carrier.dead_end = Some(format!("{name} has no uplink, and its internal port is down"));
         }
         carrier
     }
 
-    pub(super) fn underlay(&mut self, local_ip: IpAddr, endpoint: &Endpoint) -> Carrier {
+    pub(super) fn underlay(&self, local_ip: IpAddr, endpoint: &Endpoint) -> Carrier {
         let (device, lower) = match endpoint {
             Endpoint::Unread(cause) => {
                 return Carrier { working: vec![format!("not known: {cause}")], ..<_>::default() };
@@ -124,8 +129,13 @@ impl<'a> Survey<'a> {
         carrier
     }
 
+    /// Whether the host itself has a working device on a bridge.
+    pub(super) fn serves_host(&self, bridge: &'a BridgeRow) -> bool {
+        self.interfaces(bridge).any(|it| is_internal(it) && is_up(it))
+    }
+
     /// A bridge's own uplinks, and those of the bridges that its patches lead to.
-    fn uplinks(
+    pub(super) fn uplinks(
         &self,
         bridge: &'a BridgeRow,
         seen: &mut BTreeSet<&'a str>,

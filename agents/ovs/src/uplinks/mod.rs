@@ -6,6 +6,7 @@
 
 mod carrier;
 mod endpoint;
+pub(crate) mod record;
 #[cfg(test)]
 mod tests;
 
@@ -71,11 +72,9 @@ pub(crate) struct LinkFaults {
     pub(crate) uplinks: BTreeMap<String, String>,
 }
 
-/// What earlier surveys found.
+/// The faults that the log has been told of.
 #[derive(Debug, Default)]
-pub(crate) struct Memory {
-    /// The uplinks that each bridge last had. Nothing else tells a lost uplink from none at all.
-    uplinks: BTreeMap<String, BTreeSet<String>>,
+pub(crate) struct FaultLog {
     logged: BTreeSet<String>,
 }
 
@@ -93,9 +92,8 @@ impl Uplinks {
         replica: &Replica,
         endpoint: &Endpoint,
         segments: &[Carried],
-        memory: &mut Memory,
     ) -> Self {
-        let mut survey = Survey { replica, integration: layout.integration_bridge(), memory };
+        let survey = Survey { replica, integration: layout.integration_bridge() };
         let mut uplinks = Self::default();
         for (id, bridge) in layout.bridges.iter() {
             let Role::Physical(network) = &bridge.role else { continue };
@@ -134,7 +132,8 @@ impl Uplinks {
             status = status.check("uplinks", outcome);
         }
         if let Some(carrier) = &self.underlay {
-            status = status.check("underlay", carrier.loss().map_or(Ok(carrier.summary()), Err));
+            let outcome = carrier.loss_with_advice().map_or(Ok(carrier.summary()), Err);
+            status = status.check("underlay", outcome);
         }
         let in_use = self.physical.values().filter(|it| it.is_in_use);
         let bridges = in_use.map(|it| (format!("bridge {}", it.bridge), &it.carrier));
@@ -196,7 +195,7 @@ impl Uplinks {
 impl Physical {
     /// Many hosts map a bridge that they have no cable for, and never use.
     fn loss(&self) -> Option<String> {
-        let cause = self.carrier.loss().filter(|_| self.is_in_use)?;
+        let cause = self.carrier.loss_with_advice().filter(|_| self.is_in_use)?;
         Some(format!("physical network {} is cut off: {cause}", self.network))
     }
 
@@ -220,7 +219,7 @@ impl LinkFaults {
     }
 }
 
-impl Memory {
+impl FaultLog {
     /// Logs each fault once as it begins, and once as it ends.
     pub(crate) fn log_changes(&mut self, faults: LinkFaults) {
         let causes: BTreeSet<_> = faults.uplinks.into_values().chain(faults.underlay).collect();

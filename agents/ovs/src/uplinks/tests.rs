@@ -10,7 +10,8 @@ const NETWORK: NetworkId = NetworkId::from_u128(1);
 /// A host with `br-ex` mapped, and with tunnels.
 struct Host {
     layout: Layout,
-    memory: Memory,
+    /// The integration bridge's `external_ids`.
+    record: BTreeMap<String, String>,
     endpoint: Endpoint,
     segments: Vec<Carried>,
 }
@@ -35,7 +36,7 @@ fn patch(name: &str, peer: &str) -> Value {
 }
 
 /// Each interface is a port of its own.
-fn replica(bridges: &[(&str, &[Value])]) -> Replica {
+fn replica(bridges: &[(&str, &[Value])], record: &BTreeMap<String, String>) -> Replica {
     let (mut tables, mut count) = (json!({}), 0);
     let mut insert = |table: &str, row: Value| {
         count += 1;
@@ -43,13 +44,18 @@ fn replica(bridges: &[(&str, &[Value])]) -> Replica {
         tables[table][&id] = json!({"insert": row});
         json!(["uuid", id])
     };
-    for (name, interfaces) in bridges {
+    let integration = bridges.iter().all(|it| it.0 != "br-int").then_some(("br-int", &[][..]));
+    for (name, interfaces) in bridges.iter().chain(&integration) {
         let ports = interfaces.iter().map(|interface| {
             let id = insert("Interface", interface.clone());
             insert("Port", json!({"name": interface["name"], "interfaces": id}))
         });
         let ports: Vec<_> = ports.collect();
-        insert("Bridge", json!({"name": name, "ports": ["set", ports]}));
+        let ids = Vec::from_iter(record.iter().filter(|_| *name == "br-int"));
+        insert(
+            "Bridge",
+            json!({"name": name, "ports": ["set", ports], "external_ids": ["map", ids]}),
+        );
     }
     let mut replica = Replica::default();
     replica.apply(&tables.to_string()).unwrap();
@@ -63,17 +69,17 @@ impl Host {
         let layout = settings(options).unwrap().layout;
         let path = Path::Provider(layout.physical_bridge("public").unwrap(), None);
         let segments = vec![Carried { network: NETWORK, path, mtu: Some(1500) }];
-        Self { layout, memory: Memory::default(), endpoint: device("eth0", 1500, true), segments }
+        Self { layout, record: BTreeMap::new(), endpoint: device("eth0", 1500, true), segments }
     }
 
     fn survey(&mut self, bridges: &[(&str, &[Value])]) -> Uplinks {
-        Uplinks::of(
-            &self.layout,
-            &replica(bridges),
-            &self.endpoint,
-            &self.segments,
-            &mut self.memory,
-        )
+        for (key, names) in record::changes(&self.layout, &replica(bridges, &self.record)) {
+            self.record.remove(&key);
+            self.record.extend(names.map(|names| (key, names)));
+        }
+        let replica = replica(bridges, &self.record);
+        assert_eq!(record::changes(&self.layout, &replica), BTreeMap::new());
+        Uplinks::of(&self.layout, &replica, &self.endpoint, &self.segments)
     }
 
     /// Why `br-ex` fails readiness with these interfaces.
@@ -93,6 +99,26 @@ fn an_uplink_is_lost_when_it_is_down_gone_or_removed() {
     let rest = [internal("br-ex", "up"), nic("phy-br-ex", "up"), vif];
     assert!(host.loss(&rest).unwrap().contains("eth1 is gone from br-ex"));
     assert_eq!(host.loss(&[nic("eth2", "up")]), None);
+}
+
+#[test]
+fn a_removed_uplink_is_missed_until_it_is_struck_from_the_record() {
+    let mut host = Host { endpoint: device("br-under", 1500, true), ..Host::new() };
+    let own = || internal("br-under", "up");
+    host.survey(&[
+        ("br-ex", &[nic("eth1", "up"), nic("eth2", "up")]),
+        ("br-under", &[own(), nic("eth0", "up")]),
+        ("br-tun", &[internal("br-tun", "up"), nic("vxlan-1", "up")]),
+    ]);
+    assert_eq!(Vec::from_iter(host.record.values()), ["eth1,eth2", "eth0"]);
+    let faults = host.survey(&[("br-under", &[own()])]).faults();
+    assert_eq!(faults.underlay.unwrap(), "uplink eth0 is gone from br-under");
+
+    // The mapped bridge has been deleted and made again meanwhile.
+    let loss = host.loss(&[]).unwrap();
+    assert!(loss.contains("eth2 is gone") && loss.ends_with("neutron-uplinks-br-ex`"), "{loss}");
+    host.record.remove("neutron-uplinks-br-ex");
+    assert_eq!((host.loss(&[]), host.record.len()), (None, 0));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::config::BridgeId;
 use crate::explain::judge::{Entry, Exit, Local, Plugged};
 use crate::extension::Handling;
 use crate::host::{Host, Path};
-use crate::uplinks::{Carried, Endpoint, Memory, Uplinks};
+use crate::uplinks::{Carried, Endpoint, Uplinks};
 
 /// The bit of a VLAN header's match that says that there is one.
 const TAGGED: u16 = 0x1000;
@@ -28,18 +28,13 @@ impl Host {
         Here { host: self, uplinks }
     }
 
-    pub(crate) fn survey_uplinks(
-        &self,
-        replica: &Replica,
-        endpoint: &Endpoint,
-        memory: &mut Memory,
-    ) -> Uplinks {
+    pub(crate) fn survey_uplinks(&self, replica: &Replica, endpoint: &Endpoint) -> Uplinks {
         let segments = self.view.vlans.manager.iter().filter_map(|mapping| {
             let network = mapping.segment.network;
             let mtu = self.view.network(network).found().and_then(|network| network.mtu);
             Some(Carried { network, path: self.view.path(mapping.vlan)?, mtu })
         });
-        Uplinks::of(&self.view.layout, replica, endpoint, &Vec::from_iter(segments), memory)
+        Uplinks::of(&self.view.layout, replica, endpoint, &Vec::from_iter(segments))
     }
 }
 

@@ -46,6 +46,19 @@ pub(super) fn ip(network: u8, host: u8) -> IpAddr {
     [10, network, 0, host].into()
 }
 
+/// Every network also has `2001:db8:n::/64`, on which ports get an address only by [`Cloud::add_ipv6`].
+pub(super) fn ip6(network: u8, host: u8) -> IpAddr {
+    [0x2001, 0xdb8, network.into(), 0, 0, 0, 0, host.into()].into()
+}
+
+fn subnets(network: NetworkId) -> [Subnet; 2] {
+    let number = network.as_u128() as u8;
+    let cidr = ipnet::IpNet::new_assert(ip6(number, 0), 64);
+    let mut ipv6 = Subnet::new(SubnetId::from_u128(0x600 + u128::from(number)), network, cidr);
+    ipv6.gateway_ip = Some(ip6(number, 1));
+    [subnet(network), ipv6]
+}
+
 fn subnet(network: NetworkId) -> Subnet {
     let number = network.as_u128() as u8;
     let cidr = format!("10.{number}.0.0/24").parse().unwrap();
@@ -100,6 +113,24 @@ impl Cloud {
             (Some("udp".into()), Some(peers.into()));
         self.groups.insert(id, group);
         id
+    }
+
+    /// Gives every port the IPv6 address that matches its IPv4 one.
+    pub(super) fn add_ipv6(&mut self) {
+        for port in &mut self.ports {
+            let ([_, subnet], [.., network, number]) =
+                (subnets(port.network_id), port.mac.octets());
+            port.fixed_ips.push(FixedIp { subnet_id: subnet.id, ip: ip6(network, number) });
+        }
+    }
+
+    /// Lets a guest send IPv6 to `peers`, or take it in from them.
+    pub(super) fn allow_ipv6(&mut self, guest: PortId, direction: Direction, peers: &str) {
+        let group = self.groups.get_mut(&guest).unwrap();
+        let id = RuleId::from_u128(guest.as_u128() << 8 | group.rules.len() as u128);
+        let mut rule = Rule::new(id, group.id, direction, EtherType::Ipv6);
+        rule.remote_prefix = Some(peers.into());
+        group.rules.push(rule);
     }
 
     pub(super) fn get(&mut self, id: PortId) -> &mut Port {
@@ -180,7 +211,7 @@ impl Cloud {
                     ports(&|it| it.network_id == *network && pair_for(it, *address).is_some());
             }
             Need::Network(id) => {
-                (pulled.segments, pulled.subnets) = (vec![segment(*id)], vec![subnet(*id)])
+                (pulled.segments, pulled.subnets) = (vec![segment(*id)], subnets(*id).into())
             }
             Need::Groups(ids) => {
                 pulled.groups =
@@ -200,7 +231,8 @@ impl Cloud {
             }
             Need::RouterPorts(id) => {
                 pulled.ports = ports(&|port| port.device_id == id.to_string());
-                pulled.subnets = pulled.ports.iter().map(|port| subnet(port.network_id)).collect();
+                pulled.subnets =
+                    pulled.ports.iter().flat_map(|port| subnets(port.network_id)).collect();
             }
             Need::Router(id, host) => {
                 let details = self.routers.iter().find(|(key, _)| key.0 == *id && key.1 == host);

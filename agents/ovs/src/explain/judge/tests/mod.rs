@@ -2,12 +2,13 @@ mod cloud;
 
 use std::cell::RefCell;
 
-use agent_rpc::resources::{AddressPair, PortStatus};
+use agent_rpc::plugin::routers::GATEWAY_OWNER;
+use agent_rpc::resources::{AddressPair, Direction, PortStatus};
 use serde_json::json;
 
-use self::cloud::{Cloud, EXTERNAL, HOSTS, ip};
+use self::cloud::{Cloud, EXTERNAL, HOSTS, ip, ip6};
 use super::Need;
-use super::Stage::{Ingress, Network, Port, Router};
+use super::Stage::{Egress, Ingress, Network, Port, Router};
 use super::Verdict::{self, Allow, Drop, Unknown};
 
 const ANYONE: &str = "0.0.0.0/0";
@@ -154,6 +155,33 @@ fn a_receiver_sees_the_source_that_the_routers_give() {
     cloud.routers.insert((near, ONE), json!({"enable_snat": false}));
     check(&cloud, [&plain, &public], Allow, "ingress");
     check(&cloud, [&server, &ip(EXTERNAL, 16)], Drop(Router), "not associated");
+}
+
+#[test]
+fn ipv6_has_its_own_rules_and_is_routed_without_translation() {
+    let mut cloud = Cloud::default();
+    let [a, near, far, public] =
+        [(1, 5), (1, 6), (2, 5), (EXTERNAL, 50)].map(|address| cloud.guest(address, TWO, ANYONE));
+    cloud.guest((3, 5), TWO, ANYONE);
+    cloud.router(&[(1, 1), (2, 1)], json!({}));
+    cloud.add_ipv6();
+    check(&cloud, [&a, &ip(1, 6)], Allow, "ingress");
+    check(&cloud, [&a, &ip6(1, 6)], Drop(Egress), "no rule");
+    cloud.allow_ipv6(a, Direction::Egress, "::/0");
+    check(&cloud, [&a, &ip6(1, 6)], Drop(Ingress), "no rule");
+    for receiver in [near, far, public] {
+        cloud.allow_ipv6(receiver, Direction::Ingress, "2001:db8:1::5/128");
+    }
+    check(&cloud, [&a, &ip6(1, 6)], Allow, "ingress");
+    check(&cloud, [&ip6(1, 5), &far], Allow, "routes it");
+    check(&cloud, [&a, &ip6(3, 5)], Drop(Network), "no router joins them");
+
+    let (router, gateway) = (cloud.ports[5].device_id.clone(), (EXTERNAL, 2));
+    cloud.port(gateway, GATEWAY_OWNER, ONE).device_id = router;
+    cloud.ports.iter_mut().for_each(|port| port.fixed_ips.truncate(1));
+    cloud.add_ipv6();
+    check(&cloud, [&a, &ip(EXTERNAL, 50)], Allow, "becomes the gateway's address");
+    check(&cloud, [&a, &ip6(EXTERNAL, 50)], Allow, "routes it");
 }
 
 #[test]
