@@ -5,9 +5,9 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::ifaddrs::getifaddrs;
-use nix::libc::{ETH_P_ALL, PACKET_OUTGOING};
+use nix::libc::{self, ETH_P_ALL, PACKET_OUTGOING};
 use nix::sys::socket::{LinkAddr, bind, recvfrom};
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
 use crate::namespace::Netns;
 use crate::probe::{ATTEMPT, ATTEMPTS};
@@ -33,6 +33,22 @@ impl Wire {
             bind(socket.as_raw_fd(), &link).expect("binding a packet socket");
             Self(socket)
         })
+    }
+
+    /// From now on, receives only the frames that came with this VLAN tag, or for 0 with none.
+    pub fn keep_to_vlan(&self, vlan: u16) {
+        let step = |code: u32, skip, value| SockFilter::new(code as u16, 0, skip, value);
+        let tag = (libc::SKF_AD_OFF + libc::SKF_AD_VLAN_TAG).cast_unsigned();
+        let program = [
+            step(libc::BPF_LD | libc::BPF_ABS, 0, tag),
+            step(libc::BPF_ALU | libc::BPF_AND, 0, 0xfff),
+            step(libc::BPF_JMP | libc::BPF_JEQ, 1, vlan.into()),
+            step(libc::BPF_RET, 0, u32::MAX),
+            step(libc::BPF_RET, 0, 0),
+        ];
+        self.0.attach_filter(&program).expect("filtering a packet socket");
+        // This discards what came before the filter.
+        self.receive(Duration::ZERO, |_| false);
     }
 
     /// Sends a frame.

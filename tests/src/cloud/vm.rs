@@ -74,7 +74,7 @@ impl Vm {
     /// Plugs it into `br-int` on the dead VLAN, as os-vif does with `isolate_vif`.
     #[track_caller]
     pub fn plug_isolated(&self) {
-        let dead = format!("-- set Port {} tag=4095 vlan_mode=trunk trunks=4095", self.ovs_port);
+        let dead = isolate_commands(&self.ovs_port);
         self.vsctl(&format!("{} {dead}", self.plug_commands("br-int")));
     }
 
@@ -97,6 +97,10 @@ pub(super) fn plug_commands(bridge: &str, name: &str, port: &Value) -> String {
         "-- add-port {bridge} {name} -- set Interface {name} external_ids:iface-id={id} \
          external_ids:attached-mac={mac} external_ids:iface-status=active"
     )
+}
+
+pub(super) fn isolate_commands(name: &str) -> String {
+    format!("-- set Port {name} tag=4095 vlan_mode=trunk trunks=4095")
 }
 
 impl Deref for Vm {

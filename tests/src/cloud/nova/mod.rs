@@ -15,7 +15,8 @@ use crate::wait::eventually;
 /// The compute service of a cloud of its own.
 pub struct Nova {
     cloud: Cloud,
-    events: Events,
+    events: Option<Events>,
+    isolates_vifs: bool,
 }
 
 impl Nova {
@@ -27,7 +28,19 @@ impl Nova {
             .set("nova", "auth_type", "none")
             .set("nova", "endpoint", format!("http://{}/v2.1", events::ADDRESS));
         let cloud = Cloud::private(&Ini::new(), &notifying.with(server));
-        Self { events: Events::listen(cloud.controller().netns()), cloud }
+        let events = Some(Events::listen(cloud.controller().netns()));
+        Self { cloud, events, isolates_vifs: false }
+    }
+
+    /// A Nova for any cloud, even one that loses events. It waits for none, as with
+    /// `vif_plugging_timeout = 0`, and has os-vif's `isolate_vif` on.
+    pub fn impatient(cloud: &Cloud) -> Self {
+        Self { cloud: cloud.clone(), events: None, isolates_vifs: true }
+    }
+
+    /// An instance that has this port, and is on no host until [`Instance::spawn_on`].
+    pub fn instance(&self, port: &str) -> Instance<'_> {
+        Instance { nova: self, port: port.to_owned(), vif: None }
     }
 
     /// Its cloud.
@@ -37,8 +50,8 @@ impl Nova {
 
     /// Boots an instance with one port.
     pub fn boot<'a>(&'a self, host: &'a Host, network: &Network) -> Instance<'a> {
-        let port = id(&self.cloud.create("port", json!({"network_id": network.id}))).to_owned();
-        let mut instance = Instance { nova: self, port, vif: None };
+        let port = self.cloud.create("port", json!({"network_id": network.id}));
+        let mut instance = self.instance(id(&port));
         instance.attach(host);
         instance
     }
@@ -143,19 +156,19 @@ impl<'a> Instance<'a> {
         let mut port = self.record();
         port["binding:vif_details"] = binding["vif_details"].clone();
         self.awaiting_plug("a migration's target", |this| {
-            let target = Vif::plug(to, port);
+            let target = Vif::plug(to, port, this.nova.isolates_vifs);
             this.update(json!({"binding:profile": {"migrating_to": to.name()}}));
             target
         })
     }
 
     fn create_guest(&mut self, host: &'a Host) {
-        let vif = Vif::plug(host, self.record());
+        let vif = Vif::plug(host, self.record(), self.nova.isolates_vifs);
         self.vif.insert(vif).run();
     }
 
-    /// Returns the host that it was on.
-    fn destroy(&mut self) -> &'a Host {
+    /// Ends the guest and unplugs its VIF. Returns the host that it was on.
+    pub fn destroy(&mut self) -> &'a Host {
         let vif = self.vif.take().expect("a VIF");
         let host = vif.host;
         vif.unplug();
@@ -163,10 +176,11 @@ impl<'a> Instance<'a> {
     }
 
     fn awaiting_plug<T>(&mut self, what: &str, work: impl FnOnce(&mut Self) -> T) -> T {
-        let before = self.nova.events.plugs(&self.port);
+        let Some(events) = &self.nova.events else { return work(self) };
+        let before = events.plugs(&self.port);
         let result = work(self);
         eventually(&format!("network-vif-plugged for {what}"), || {
-            self.nova.events.plugs(&self.port) > before
+            events.plugs(&self.port) > before
         });
         result
     }

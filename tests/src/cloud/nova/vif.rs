@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use crate::cloud::vm::plug_commands;
+use crate::cloud::vm::{isolate_commands, plug_commands};
 use crate::cloud::{Host, Vm, id};
+use crate::datapath::Datapath;
 
 pub(super) struct Vif<'a> {
     pub(super) host: &'a Host,
@@ -14,19 +15,29 @@ pub(super) struct Vif<'a> {
 
 impl<'a> Vif<'a> {
     /// os-vif's part. Unless the binding asks for a Linux bridge or a tap, that is only a row.
-    pub(super) fn plug(host: &'a Host, port: Value) -> Self {
+    pub(super) fn plug(host: &'a Host, port: Value, is_isolated: bool) -> Self {
         let mut vif = Self { host, port, guest: None };
         let details = &vif.port["binding:vif_details"];
-        if details["ovs_hybrid_plug"] == true || details["ovs_create_tap"] == true {
+        let name = if details["ovs_hybrid_plug"] == true || details["ovs_create_tap"] == true {
             let guest = vif.guest.insert(Vm::new(host, vif.port.clone()));
             // It is not running yet, and must not show the switch its address.
             guest.sh("ip link set eth0 down");
-            guest.plug();
+            guest.ovs_port().to_owned()
         } else {
-            // The switch complains that there is no such device.
-            let commands = plug_commands("br-int", &format!("tap{}", vif.stem()), &vif.port);
-            host.sh(&format!("ovs-vsctl --timeout=60 {commands} 2>&1"));
-        }
+            format!("tap{}", vif.stem())
+        };
+        let plug = |bridge| plug_commands(bridge, &name, &vif.port);
+        let commands = match vif.trunk_bridge() {
+            Some(bridge) => format!(
+                "--may-exist add-br {bridge} -- set Bridge {bridge} datapath_type={} {}",
+                Datapath::current(),
+                plug(bridge)
+            ),
+            None if is_isolated => format!("{} {}", plug("br-int"), isolate_commands(&name)),
+            None => plug("br-int"),
+        };
+        // The switch complains if there is no such device.
+        host.sh(&format!("ovs-vsctl --timeout=60 {commands} 2>&1"));
         vif
     }
 
@@ -57,6 +68,14 @@ impl<'a> Vif<'a> {
                  if [ -e /sys/class/net/$device ]; then ip link delete $device; fi
              done"
         ));
+        if let Some(bridge) = self.trunk_bridge() {
+            self.host.vsctl(&format!("--if-exists del-br {bridge}"));
+        }
+    }
+
+    fn trunk_bridge(&self) -> Option<&str> {
+        let bridge = self.port["binding:vif_details"]["bridge_name"].as_str();
+        bridge.filter(|name| name.starts_with("tbr-"))
     }
 
     fn stem(&self) -> &str {
