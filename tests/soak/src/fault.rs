@@ -1,15 +1,18 @@
 //! Causes faults, and ends them.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use neutron_lab::{Agent, Controller, Host, Node, Signal, Switch, eventually, is_learned};
+use neutron_lab::{
+    Agent, Controller, Direction, Host, Node, Signal, Switch, eventually, is_learned,
+};
 
+use crate::invariant::isolation::Lapse;
 use crate::invariant::steady::Scope;
-use crate::invariant::{Invariant, Verdict};
+use crate::invariant::{Invariant, Verdict, recovery};
 use crate::model::HostId;
-use crate::plan::faults::{Fault, Link, Process};
-use crate::site::{Site, processes};
+use crate::plan::faults::{Fault, Link, PROXIED, Process};
+use crate::site::{AGENTS, ROUTER_HOSTS, Site, fetch, processes};
 
 /// Ends a fault.
 type Remedy<'a> = Box<dyn FnOnce() -> Verdict + Send + 'a>;
@@ -18,12 +21,19 @@ type Remedy<'a> = Box<dyn FnOnce() -> Verdict + Send + 'a>;
 /// the streams that it may have stopped.
 pub(crate) fn cause(site: &Site, fault: Fault, time: Duration) -> impl FnOnce() -> Verdict + Send {
     let outage = scope(fault).map(|scope| site.traffic.begin_outage(scope));
+    let blindness = blinded(fault).map(|host| site.traffic.begin_blindness(host));
     let remedy = match fault {
         Fault::Kill(process) => kill(site, process),
         Fault::Freeze(process) => freeze(site, process),
         Fault::Cut(host, link) => cut(site, host, link),
         Fault::DeleteFlows(host, selection) => delete_flows(site, host, selection),
         Fault::FillDisk(host) => fill_disk(&site[host]),
+        Fault::LosePushes => lose_pushes(site),
+        Fault::RestartInOutage(host) => restart_in_outage(site, host),
+        Fault::ChangeFirewall(host) => change_firewall(site, host),
+        Fault::SwapOvsAgent(host) => swap_ovs_agent(site, host),
+        Fault::SwapDhcpAgent(host) => swap_dhcp_agent(site, host),
+        Fault::FailOver => fail_over(site),
     };
     move || {
         // Deleted flows are for the agent to put back, and excuse nothing once it has.
@@ -31,7 +41,19 @@ pub(crate) fn cause(site: &Site, fault: Fault, time: Duration) -> impl FnOnce() 
             sleep(time);
         }
         remedy()?;
-        outage.map_or(Ok(()), |outage| outage.end(site))
+        outage.map_or(Ok(()), |outage| outage.end(site))?;
+        blindness.into_iter().for_each(|blindness| blindness.end(site));
+        Ok(())
+    }
+}
+
+/// The host that a fault makes wrong with no sign to its agent.
+fn blinded(fault: Fault) -> Option<HostId> {
+    match fault {
+        Fault::Freeze(Process::Switch(host))
+        | Fault::Cut(host, Link::Underlay | Link::Physical) => Some(host),
+        Fault::LosePushes => Some(PROXIED),
+        _ => None,
     }
 }
 
@@ -43,7 +65,7 @@ fn scope(fault: Fault) -> Option<Scope> {
         | Fault::Freeze(Process::Switch(host))
         | Fault::DeleteFlows(host, _) => Some(Scope::Switch(host)),
         Fault::Cut(host, link) => Some(Scope::Link(host, link)),
-        Fault::Kill(_) | Fault::Freeze(_) | Fault::FillDisk(_) => None,
+        _ => None,
     }
 }
 
@@ -123,14 +145,21 @@ fn freeze(site: &Site, process: Process) -> Remedy<'_> {
 fn cut(site: &Site, host: HostId, link: Link) -> Remedy<'_> {
     let bridge = match link {
         Link::Management => {
+            // The proxy's connections do not go over the link.
+            let proxy = site.proxy.as_ref().filter(|_| host == PROXIED);
+            proxy.inspect(|proxy| proxy.stall());
             site[host].cut_management();
-            return remedy(move || site[host].restore_management());
+            return remedy(move || {
+                site[host].restore_management();
+                proxy.inspect(|proxy| proxy.restore());
+            });
         }
         Link::Underlay => "underlay",
         Link::Physical => "phys1",
     };
     let set = move |state: &str| {
-        site.cloud.fabric().sh(&format!("ip link set {bridge}-{} {state}", host.0));
+        let cable = site[host].name().replace("host", &format!("{bridge}-"));
+        site.cloud.fabric().sh(&format!("ip link set {cable} {state}"));
     };
     set("nomaster");
     remedy(move || set(&format!("master {bridge}")))
@@ -139,7 +168,7 @@ fn cut(site: &Site, host: HostId, link: Link) -> Remedy<'_> {
 fn delete_flows<'a>(site: &'a Site, id: HostId, selection: (&'a str, &'a str)) -> Remedy<'a> {
     let (host, (bridge, filter)) = (&site[id], selection);
     let deleted = host.flows(bridge, filter);
-    let breach = site.traffic.begin_breach(id);
+    let breach = site.traffic.begin_breach(id, Lapse::Anything);
     host.ofctl(&format!("del-flows {bridge} {filter}"));
     Box::new(move || {
         // Churn changes the flows meanwhile. A repair is one bundle, so any flow's return shows it.
@@ -151,6 +180,84 @@ fn delete_flows<'a>(site: &'a Site, id: HostId, selection: (&'a str, &'a str)) -
         breach.end(site);
         Ok(())
     })
+}
+
+/// It is over when a comparison that began after the last loss has ended.
+fn lose_pushes(site: &Site) -> Remedy<'_> {
+    let proxy = site.proxy.as_ref().expect("a proxy to the broker");
+    proxy.tamper(Direction::In, r#"\"push\""#, r#"\"lost\""#);
+    Box::new(move || {
+        proxy.restore();
+        let restored = Instant::now();
+        site.expect(Invariant::Recovery, || {
+            let page = fetch(&site[PROXIED], Agent::Ovs, "readyz")?;
+            let age =
+                page.split_once("in step: ").and_then(|it| it.1.split(' ').next()?.parse().ok());
+            let is_new = age.is_some_and(|age: u64| age + 3 < restored.elapsed().as_secs());
+            is_new
+                .then_some(())
+                .ok_or_else(|| format!("{PROXIED:?} has made no comparison: {page}"))
+        })
+    })
+}
+
+fn restart_in_outage(site: &Site, host: HostId) -> Remedy<'_> {
+    let mend = cut(site, host, Link::Management);
+    AGENTS.into_iter().for_each(|agent| site[host].restart(agent.name(), Signal::SIGKILL));
+    mend
+}
+
+fn change_firewall(site: &Site, host: HostId) -> Remedy<'_> {
+    // The drivers learn addresses in different tables.
+    site.traffic.expect_flooding();
+    site.change_driver(host);
+    replace(site, host, Agent::Ovs);
+    remedy(|| {})
+}
+
+/// Upstream's agent stays at least until it has taken the whole host over. It writes its firewall
+/// a hundred flows at a time, so streams may lose datagrams meanwhile. None may as ours returns.
+fn swap_ovs_agent(site: &Site, host: HostId) -> Remedy<'_> {
+    let breach = site.traffic.begin_breach(host, Lapse::WithinNetworks);
+    let outage = site.traffic.begin_outage(Scope::Switch(host));
+    replace(site, host, Agent::UpstreamOvs);
+    Box::new(move || {
+        site[host].wait_log(Agent::UpstreamOvs.name(), "iteration:1 completed");
+        let takeover = outage.end(site);
+        replace(site, host, Agent::Ovs);
+        recovery::wait_ready(site, host, Agent::Ovs)?;
+        breach.end(site);
+        takeover
+    })
+}
+
+fn swap_dhcp_agent(site: &Site, host: HostId) -> Remedy<'_> {
+    replace(site, host, Agent::UpstreamDhcp);
+    remedy(move || {
+        site[host].wait_log(Agent::UpstreamDhcp.name(), "Synchronizing state complete");
+        replace(site, host, Agent::Dhcp);
+    })
+}
+
+fn replace(site: &Site, host: HostId, agent: Agent) {
+    site[host].stop(agent.name(), Signal::SIGTERM);
+    site.start_agent(host, agent);
+}
+
+fn fail_over(site: &Site) -> Remedy<'_> {
+    site.traffic.expect_flooding();
+    let router = eventually("a master of the HA router", || {
+        ROUTER_HOSTS.into_iter().find_map(|host| {
+            let names = site[host].sh("ls /run/netns");
+            let router = site[host].in_netns(names.lines().find(|it| it.starts_with("qrouter-"))?);
+            router.sh("ip -4 address").contains("qg-").then_some(router)
+        })
+    });
+    let set = move |state| {
+        router.sh(&format!("ip link set $(ip -o link | grep -o 'ha-[^@:]*') {state}"));
+    };
+    set("down");
+    remedy(move || set("up"))
 }
 
 fn fill_disk(host: &Host) -> Remedy<'_> {

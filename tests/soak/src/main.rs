@@ -16,23 +16,27 @@ mod site;
 mod tenant;
 mod traffic;
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::panic;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::Parser;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+use neutron_lab::stretched;
 
 use crate::invariant::Violation;
-use crate::plan::{Pace, Planner};
+use crate::model::Router;
+use crate::plan::{Layout, Pace, Planner};
 use crate::run::Length;
-use crate::site::Firewall;
+use crate::site::{Firewall, Setup};
 
 /// Runs three lab hosts under seeded churn and faults. Exits with 1 if an invariant breaks, and
 /// with 3 if the lab itself fails.
 #[derive(Parser)]
 struct Cli {
-    /// The same seed gives the same sequence of actions and faults.
+    /// The same seed and options give the same sequence of actions and faults.
     #[arg(long)]
     seed: u64,
     /// Go on for this long, and in any case until every kind of action and fault has occurred.
@@ -41,9 +45,21 @@ struct Cli {
     /// Stop after this many rounds instead.
     #[arg(long, conflicts_with = "minutes")]
     rounds: Option<usize>,
-    /// The firewall driver of every host.
+    /// The firewall driver that every host starts with.
     #[arg(long, value_enum, default_value_t = Firewall::Openvswitch)]
     firewall: Firewall,
+    /// Add a router of upstream's L3 agent, an external network and floating IPs.
+    #[arg(long, value_enum)]
+    router: Option<Router>,
+    /// Make only these kinds of change and fault. An unknown name lists them all.
+    #[arg(long, value_delimiter = ',', value_name = "KINDS")]
+    only: Vec<String>,
+    /// Leave these kinds out.
+    #[arg(long, value_delimiter = ',', value_name = "KINDS")]
+    without: Vec<String>,
+    /// Note a broken invariant and go on. The run still fails.
+    #[arg(long)]
+    keep_going: bool,
     /// Crowd brief faults into few rounds, to pass through every kind quickly.
     #[arg(long)]
     trial: bool,
@@ -55,9 +71,29 @@ struct Cli {
     plan: bool,
 }
 
+impl Cli {
+    fn kinds(&self, layout: Layout) -> BTreeSet<String> {
+        let mut kinds = layout.kinds();
+        if let Some(name) = self.only.iter().chain(&self.without).find(|it| !kinds.contains(*it)) {
+            let known = Vec::from_iter(kinds).join(", ");
+            refuse(&format!("with these options there is no kind '{name}', only: {known}"));
+        }
+        kinds.retain(|it| {
+            (self.only.is_empty() || self.only.contains(it)) && !self.without.contains(it)
+        });
+        kinds
+    }
+}
+
+fn refuse(reason: &str) -> ! {
+    Cli::command().error(ErrorKind::InvalidValue, reason).exit()
+}
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let planner = Planner::new(cli.seed, if cli.trial { Pace::TRIAL } else { Pace::SOAK });
+    let layout = Layout { router: cli.router };
+    let pace = if cli.trial { Pace::TRIAL } else { Pace::SOAK };
+    let planner = Planner::new(cli.seed, pace, layout, &cli.kinds(layout));
     let length = match cli.rounds {
         Some(rounds) if cli.plan => {
             // A reader such as `head` may stop early.
@@ -67,9 +103,14 @@ fn main() -> ExitCode {
         Some(rounds) => Length::Rounds(rounds),
         None => Length::AtLeast(Duration::from_mins(cli.minutes.into())),
     };
-    let patience = Duration::from_secs(cli.patience.into());
+    let setup = Setup {
+        firewall: cli.firewall,
+        router: cli.router,
+        patience: stretched(Duration::from_secs(cli.patience.into())),
+        keeps_going: cli.keep_going,
+    };
     let seed = cli.seed;
-    match panic::catch_unwind(move || run::run(planner, length, cli.firewall, patience)) {
+    match panic::catch_unwind(move || run::run(planner, length, setup)) {
         Ok(()) => {
             println!("seed {seed}: every invariant held");
             ExitCode::SUCCESS

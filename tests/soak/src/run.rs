@@ -10,7 +10,7 @@ use crate::invariant::{Verdict, fresh_start, leases, policy, recovery, status, s
 use crate::model::{Action, HOSTS, HostId};
 use crate::plan::faults::{Fault, Process};
 use crate::plan::{Episode, Planner, Round};
-use crate::site::{Firewall, Site};
+use crate::site::{Setup, Site};
 use crate::tenant::Tenant;
 
 #[derive(Clone, Copy)]
@@ -21,13 +21,13 @@ pub(crate) enum Length {
 }
 
 /// Unwinds with the violation if there is one, since that is what makes the lab keep its logs.
-pub(crate) fn run(planner: Planner, length: Length, firewall: Firewall, patience: Duration) {
-    println!("Starting a controller and three hosts");
-    let site = Site::boot(firewall, patience);
+pub(crate) fn run(planner: Planner, length: Length, setup: Setup) {
+    println!("Starting the cloud");
+    let site = Site::boot(setup);
     let mut run = Run { site: &site, tenant: Tenant::new(&site), round: 0, step: 0, plugs: 0 };
-    if let Err(violation) = run.all(planner, length) {
-        let (name, evidence) = (violation.invariant, &violation.evidence);
-        run.note(format_args!("the invariant \"{name}\" broke: {evidence}"));
+    let verdict =
+        run.all(planner, length).inspect_err(|violation| run.note(format_args!("{violation}")));
+    if let Err(violation) = site.first_noted().and(verdict) {
         site.save_state();
         resume_unwind(Box::new(violation));
     }
@@ -50,7 +50,7 @@ impl Run<'_> {
         let (mut growth, start) = (Growth::new(site), Instant::now());
         for round in planner {
             self.round = round.number;
-            round.episodes.iter().try_for_each(|episode| self.episode(episode))?;
+            round.episodes.iter().try_for_each(|episode| site.note(self.episode(episode)))?;
             self.settle(&mut growth)?;
             let is_last = match length {
                 Length::Rounds(rounds) => round.number >= rounds,
@@ -92,36 +92,42 @@ impl Run<'_> {
         self.note(format_args!("{action:?}"));
         self.plugs += match action {
             Action::AddGuest(..) | Action::RemoveGuest { .. } => 1,
-            Action::Migrate(..) | Action::AddNetwork(..) | Action::RemoveNetwork(_) => 2,
+            Action::Nova(..) | Action::AddNetwork(..) | Action::RemoveNetwork(_) => 2,
             _ => 0,
         };
-        self.tenant.perform(action)
+        self.tenant.perform(action);
+        self.site.note(self.site.traffic.verdict())
     }
 
     fn settle(&mut self, growth: &mut Growth) -> Verdict {
         let (site, model, start) = (self.site, &self.tenant.model, Instant::now());
-        status::check(site, &self.tenant)?;
-        recovery::check(site)?;
-        let (open, closed) = policy::check(site, model)?;
-        site.traffic.settle(model);
-        let time = start.elapsed();
-        let leases = leases::check(site, &self.tenant)?;
-        growth.check(site, model)?;
+        site.note(status::check(site, &self.tenant))?;
+        site.note(recovery::check(site))?;
+        site.note(policy::check(site, model).map(|(allowed, denied)| {
+            let time = start.elapsed();
+            self.note(format_args!(
+                "settled in {time:.1?}: {allowed} probes pass, {denied} do not"
+            ));
+        }))?;
+        site.traffic.settle();
+        site.note(leases::check(site, &self.tenant).map(|count| {
+            site.journal.note(format_args!("    {count} leases"));
+        }))?;
+        site.note(growth.check(site, model))?;
         // No stream ran while the cloud was being built.
         let plugs = std::mem::take(&mut self.plugs);
-        site.traffic.audit(if self.round == 0 { 0 } else { plugs })?;
-        self.note(format_args!(
-            "settled in {time:.1?}: {open} passages open, {closed} closed, {leases} leases"
-        ));
+        site.note(site.traffic.audit(if self.round == 0 { 0 } else { plugs }))?;
+        // Its transcript would otherwise grow for the whole run.
+        site.proxy.iter().for_each(|proxy| proxy.forget());
         self.summarize(growth);
         Ok(())
     }
 
     fn fresh_start(&self, host: HostId) -> Verdict {
         self.note(format_args!("fresh start of {host:?}"));
-        let count = fresh_start::check(self.site, host)?;
-        self.note(format_args!("{count} flows, rules and lines are as they were"));
-        Ok(())
+        self.site.note(fresh_start::check(self.site, host).map(|count| {
+            self.note(format_args!("{count} flows, rules and lines were compared"));
+        }))
     }
 
     /// The first host goes first, before the others' starts can refresh what it knows.
@@ -129,7 +135,7 @@ impl Run<'_> {
         HOSTS.into_iter().try_for_each(|host| self.fresh_start(host))?;
         status::check(self.site, &self.tenant)?;
         leases::check(self.site, &self.tenant)?;
-        thread::sleep(steady::OVERDUE);
+        thread::sleep(steady::overdue());
         self.site.traffic.audit(0)?;
         self.site.traffic.verdict()?;
 

@@ -1,18 +1,27 @@
-//! The lab that a run takes place in: a controller of its own, and three hosts with both agents.
+//! The lab that a run takes place in: a controller, and three hosts with both agents.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::ops::Index;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use neutron_lab::{Agent, Cloud, Host, Ini, poll};
+use neutron_lab::{Agent, Cloud, Host, Ini, Netns, Nova, Proxy, poll, stretched};
 
-use crate::invariant::{Invariant, Verdict};
+use crate::invariant::{Invariant, Verdict, Violation};
 use crate::journal::Journal;
-use crate::model::{HOSTS, HostId};
+use crate::model::{HOSTS, HostId, Router};
+use crate::plan::faults::PROXIED;
 use crate::traffic::Traffic;
 
 pub(crate) const AGENTS: [Agent; 2] = [Agent::Ovs, Agent::Dhcp];
+/// The hosts of an HA router.
+pub(crate) const ROUTER_HOSTS: [HostId; 2] = [HOSTS[1], HOSTS[2]];
+/// How many violations of each invariant are noted, in a run that keeps going.
+const NOTED_VIOLATIONS: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -21,39 +30,127 @@ pub(crate) enum Firewall {
     IptablesHybrid,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    /// The driver that every host starts with.
+    pub(crate) firewall: Firewall,
+    pub(crate) router: Option<Router>,
+    pub(crate) patience: Duration,
+    pub(crate) keeps_going: bool,
+}
+
 pub(crate) struct Site {
     pub(crate) traffic: Traffic,
+    /// Between [`PROXIED`] and the broker.
+    pub(crate) proxy: Option<Proxy>,
     hosts: [Host; 3],
+    pub(crate) nova: Nova,
     pub(crate) cloud: Cloud,
     pub(crate) journal: Journal,
-    patience: Duration,
+    pub(crate) setup: Setup,
+    drivers: Mutex<BTreeMap<HostId, Driver>>,
+    violations: Mutex<Vec<Violation>>,
+}
+
+struct Driver {
+    firewall: Firewall,
+    /// Whether some VIFs may still have the other.
+    has_changed: bool,
 }
 
 impl Site {
-    pub(crate) fn boot(firewall: Firewall, patience: Duration) -> Self {
+    pub(crate) fn boot(setup: Setup) -> Self {
         // The server binds no port to a host that a run of faults has kept silent for too long.
         let server = Ini::new().set("DEFAULT", "agent_down_time", 600);
         let cloud = Cloud::private(&Ini::new(), &server);
-        let journal = Journal::create(cloud.controller().dir().parent().expect("the lab's folder"));
-        let driver = firewall.to_possible_value().expect("a driver with a name");
-        let options = Ini::new()
-            .set("DEFAULT", "enable_isolated_metadata", true)
-            .set("DEFAULT", "resync_interval", 2)
-            .set("DEFAULT", "rpc_response_timeout", 10)
-            .set("agent", "report_interval", 10)
-            .set("oslo_messaging_rabbit", "heartbeat_timeout_threshold", 4)
-            .set("securitygroup", "firewall_driver", driver.get_name());
         let hosts = HOSTS.map(|_| cloud.host());
-        for host in &hosts {
+        let journal = Journal::create(hosts[0].dir().parent().expect("the lab's folder"));
+        let drivers = HOSTS.map(|id| (id, Driver { firewall: setup.firewall, has_changed: false }));
+        let mut site = Self {
+            traffic: Traffic::start(),
+            proxy: None,
+            hosts,
+            nova: Nova::impatient(&cloud),
+            cloud,
+            journal,
+            setup,
+            drivers: Mutex::new(drivers.into()),
+            violations: Mutex::default(),
+        };
+        site.proxy = Some(site[PROXIED].broker_proxy());
+        for id in HOSTS {
             // A disk of its own, small enough to fill.
-            let state = host.state_path();
+            let (host, state) = (&site[id], site[id].state_path());
             host.sh(&format!("mount -t tmpfs -o size=4m,mode=755 state {}", state.display()));
-            for agent in AGENTS {
-                let options = options.clone().set("metrics", "listen", http_address(agent));
-                host.start_agent(agent, &options);
-            }
+            AGENTS.into_iter().for_each(|agent| site.start_agent(id, agent));
+            site.start_l3_agent(id);
+            let netns = host.netns().clone();
+            site.traffic.watch(id, move || get(&netns, Agent::Ovs, "readyz").is_ok());
         }
-        Self { traffic: Traffic::start(), hosts, cloud, journal, patience }
+        // Until then it may not have all its queues.
+        for host in site.hosts.iter().filter(|host| host.is_running(Agent::UpstreamL3.name())) {
+            host.wait_log(Agent::UpstreamL3.name(), "L3 agent started");
+        }
+        site
+    }
+
+    /// Starts one of our agents, or upstream's in its place.
+    pub(crate) fn start_agent(&self, id: HostId, agent: Agent) {
+        let seconds = |seconds| stretched(Duration::from_secs(seconds)).as_secs();
+        let driver = self.drivers.lock().expect("the drivers")[&id].firewall.to_possible_value();
+        let extensions = if agent == Agent::Ovs { "qos,log" } else { "qos" };
+        let mut options = Ini::new()
+            .set("DEFAULT", "force_metadata", true)
+            .set("DEFAULT", "resync_interval", 2)
+            .set("DEFAULT", "rpc_response_timeout", seconds(10))
+            .set("agent", "report_interval", seconds(10))
+            .set("metrics", "listen", http_address(agent))
+            .set("oslo_messaging_rabbit", "heartbeat_timeout_threshold", seconds(4))
+            .set("securitygroup", "firewall_driver", driver.expect("a named driver").get_name());
+        if agent.name() == Agent::Ovs.name() {
+            let log = self[id].dir().join("packets.log");
+            options = options.set("agent", "extensions", extensions).set(
+                "network_log",
+                "local_output_log_base",
+                log.display(),
+            );
+        }
+        // Frequent comparisons would hide an agent's own mistakes, so only this one makes them.
+        if let (Some(proxy), PROXIED, Agent::Ovs) = (&self.proxy, id, agent) {
+            options = options.through(proxy).set("agent", "comparison_interval", seconds(20));
+        }
+        self[id].start_agent(agent, &options);
+    }
+
+    fn start_l3_agent(&self, id: HostId) {
+        if self.setup.router.is_none() || !ROUTER_HOSTS.contains(&id) {
+            return;
+        }
+        // Unlike an internal port, a veth pair outlives a restart of the userspace datapath.
+        let options = Ini::new()
+            .set("DEFAULT", "ovs_use_veth", true)
+            .set("DEFAULT", "ha_vrrp_advert_int", 1)
+            .set("DEFAULT", "enable_metadata_proxy", false)
+            // The state disk is for our agents to find full.
+            .set("DEFAULT", "state_path", self[id].dir().display());
+        self[id].start_agent(Agent::UpstreamL3, &options);
+    }
+
+    /// Takes effect when the host's OVS agent is next started.
+    pub(crate) fn change_driver(&self, id: HostId) {
+        self.drivers.lock().expect("the drivers").entry(id).and_modify(|driver| {
+            driver.has_changed = true;
+            driver.firewall = match driver.firewall {
+                Firewall::Openvswitch => Firewall::IptablesHybrid,
+                Firewall::IptablesHybrid => Firewall::Openvswitch,
+            };
+        });
+    }
+
+    /// Whether the host's driver has changed since this was last asked.
+    pub(crate) fn take_driver_change(&self, id: HostId) -> bool {
+        let mut drivers = self.drivers.lock().expect("the drivers");
+        drivers.get_mut(&id).is_some_and(|driver| std::mem::take(&mut driver.has_changed))
     }
 
     /// Waits for `check` to pass. If it never does, its last complaint is how `invariant` broke.
@@ -62,14 +159,32 @@ impl Site {
         invariant: Invariant,
         mut check: impl FnMut() -> Result<T, String>,
     ) -> Verdict<T> {
-        let mut complaint = String::new();
-        let verdict = poll(self.patience, || match self.traffic.verdict() {
+        let (mut complaint, patience) = (String::new(), self.setup.patience);
+        let verdict = poll(patience, || match self.note(self.traffic.verdict()) {
             Err(violation) => Some(Err(violation)),
             Ok(()) => check().map_err(|text| complaint = text).ok().map(Ok),
         });
-        verdict.unwrap_or_else(|| {
-            Err(invariant.broken(format!("after {:?}, {complaint}", self.patience)))
-        })
+        verdict.unwrap_or_else(|| Err(invariant.broken(format!("after {patience:?}, {complaint}"))))
+    }
+
+    /// In a run that keeps going, takes note of a violation. Otherwise passes it on.
+    pub(crate) fn note(&self, verdict: Verdict) -> Verdict {
+        match verdict {
+            Err(violation) if self.setup.keeps_going => {
+                let mut noted = self.violations.lock().expect("the violations");
+                let alike = noted.iter().filter(|it| it.invariant == violation.invariant);
+                if alike.count() < NOTED_VIOLATIONS {
+                    self.journal.note(&violation);
+                    noted.push(violation);
+                }
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn first_noted(&self) -> Verdict {
+        self.violations.lock().expect("the violations").first().cloned().map_or(Ok(()), Err)
     }
 
     /// Copies the state disks, which go with their hosts, to beside the logs.
@@ -90,15 +205,20 @@ impl Index<HostId> for Site {
 
 /// A page of an agent's probes and metrics, if it answers with success.
 pub(crate) fn fetch(host: &Host, agent: Agent, page: &str) -> Result<String, String> {
-    let output =
-        host.output(&format!("timeout 10 busybox wget -qO- http://{}/{page}", http_address(agent)));
-    match output.status.success() {
-        true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        false => {
-            let cause = String::from_utf8_lossy(&output.stderr);
-            Err(format!("/{page} of {} on {} fails: {}", agent.name(), host.name(), cause.trim()))
-        }
-    }
+    get(host.netns(), agent, page)
+        .map_err(|cause| format!("/{page} of {} on {} fails: {cause}", agent.name(), host.name()))
+}
+
+fn get(netns: &Netns, agent: Agent, page: &str) -> Result<String, String> {
+    let exchange = || {
+        let (mut stream, mut reply) = (TcpStream::connect(http_address(agent))?, String::new());
+        stream.set_read_timeout(Some(stretched(Duration::from_secs(10))))?;
+        stream.write_all(format!("GET /{page} HTTP/1.0\r\n\r\n").as_bytes())?;
+        stream.read_to_string(&mut reply).map(|_| reply)
+    };
+    let reply = netns.enter(exchange).map_err(|error| error.to_string())?;
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap_or_default();
+    if head.split(' ').nth(1) == Some("200") { Ok(body.into()) } else { Err(body.trim().into()) }
 }
 
 fn http_address(agent: Agent) -> &'static str {

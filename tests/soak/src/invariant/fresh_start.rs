@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use neutron_lab::{Agent, Host, Signal, eventually, is_learned};
 
+use super::isolation::Lapse;
 use super::steady::Scope;
 use super::{Invariant, Verdict, compare, recovery};
 use crate::model::HostId;
@@ -23,8 +24,10 @@ pub(crate) fn check(site: &Site, id: HostId) -> Verdict<usize> {
     let old = site.expect(Invariant::FreshStart, || still_state(host))?;
     host.write("before-fresh-start.txt", Vec::from_iter(old.iter().cloned()).join("\n"));
 
-    let (outage, breach) =
-        (site.traffic.begin_outage(Scope::Switch(id)), site.traffic.begin_breach(id));
+    let (outage, breach) = (
+        site.traffic.begin_outage(Scope::Switch(id)),
+        site.traffic.begin_breach(id, Lapse::Anything),
+    );
     wipe_switch(host);
     host.start_again(Agent::Ovs.name());
     wipe_dhcp(host);
@@ -33,6 +36,10 @@ pub(crate) fn check(site: &Site, id: HostId) -> Verdict<usize> {
     breach.end(site);
     outage.end(site)?;
 
+    // A live VIF keeps its firewall driver, so the wipe has only now changed that of some.
+    if site.take_driver_change(id) {
+        return Ok(0);
+    }
     site.expect(Invariant::FreshStart, || {
         compare(&format!("{id:?} differed from its fresh start"), &old, &still_state(host)?)
     })?;

@@ -9,7 +9,7 @@ use std::{fmt, fs};
 use neutron_lab::Agent;
 
 use super::{Invariant, Verdict, compare};
-use crate::model::{HOSTS, HostId, Model};
+use crate::model::{Attachment, HOSTS, HostId, Model};
 use crate::site::{AGENTS, Site, processes};
 
 /// For bounded caches that fill, and for what the allocator keeps of a peak.
@@ -17,6 +17,9 @@ const SPARE_KIB: u64 = 2048;
 /// Four for the bridges, which connect to their controller in their own time, and four that the
 /// AMQP library opens once, when it first loses a connection.
 const SPARE_DESCRIPTORS: usize = 8;
+
+const ROUTERS_VIFS: &str = "select concat('tap', id) from ports
+    where device_owner like 'network:%' and device_owner != 'network:dhcp'";
 
 pub(crate) struct Growth {
     /// How many of the broker's queues had a consumer at the start, when agents have the most.
@@ -66,10 +69,11 @@ impl Growth {
     }
 
     fn check_broker(&self, site: &Site) -> Result<(), String> {
+        let most = self.queues;
         let queues = consumed_queues(site);
-        match queues.len() <= self.queues && queues.values().all(|&messages| messages == 0) {
+        match queues.len() <= most && queues.values().all(|&messages| messages == 0) {
             true => Ok(()),
-            false => Err(format!("the broker had {} empty queues, now {queues:#?}", self.queues)),
+            false => Err(format!("the broker had {most} empty queues, now {queues:#?}")),
         }
     }
 }
@@ -109,29 +113,52 @@ fn consumed_queues(site: &Site) -> BTreeMap<String, u64> {
 /// A host has exactly the processes, namespaces and VIFs that its guests and networks call for.
 fn check_inventory(site: &Site, id: HostId, model: &Model) -> Result<(), String> {
     let host = &site[id];
-    let guests = model.guests.values().filter(|guest| guest.host == id).count();
+    let guests = Vec::from_iter(model.guests.values().filter(|guest| guest.host == id));
+    let count = |kind| guests.iter().filter(|guest| guest.attachment == kind).count();
+    let (plain, trunks) = (count(Attachment::Plain), count(Attachment::TrunkParent));
     let served = model.served_by(id);
-    // The first two are the node's own.
-    let daemons = ["bash", "cat", "ovsdb-server", "ovs-vswitchd", "ovs-agent", "dhcp-agent"];
+    let daemons = ["ovsdb-server", "ovs-vswitchd", "ovs-agent", "dhcp-agent"];
     let varying = [
         ("dnsmasq", served),
         ("haproxy", served),
-        ("namespace", guests + served),
-        ("VIF", guests + served),
+        ("namespace", plain + trunks + served),
+        ("VIF", plain + served),
+        ("trunk patch", guests.len() - plain),
     ];
-    let wanted = daemons.map(|name| (name, 1)).into_iter().chain(varying);
+    let mut wanted = BTreeMap::from_iter(daemons.map(|name| (name, 1)).into_iter().chain(varying));
+    wanted.retain(|_, count| *count > 0);
 
-    let mut found = BTreeMap::<String, usize>::new();
-    for (name, _) in processes(host) {
-        *found.entry(name).or_default() += 1;
+    let mut things = Vec::from_iter(processes(host).into_iter().map(|(name, _)| name));
+    match site.setup.router {
+        // Upstream's L3 agent has helpers that come and go.
+        Some(_) => things.retain(|name| {
+            varying.iter().any(|it| it.0 == name) || daemons.contains(&name.as_str())
+        }),
+        // These are the node's own.
+        None => wanted.extend([("bash", 1), ("head", 1)]),
     }
-    let namespaces = fs::read_dir(host.path("/run/netns")).expect("listing namespaces");
-    found.insert("namespace".into(), namespaces.count());
-    let is_vif = |port: &&String| port.starts_with("tap") || port.starts_with("qvo");
-    found.insert("VIF".into(), host.ports("br-int").iter().filter(is_vif).count());
+    for entry in fs::read_dir(host.path("/run/netns")).expect("listing namespaces").flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_routers = ["qrouter-", "snat-", "fip-"].iter().any(|it| name.starts_with(it));
+        things.extend((!is_routers).then(|| "namespace".into()));
+    }
+    let routers = site.cloud.sql(ROUTERS_VIFS);
+    for port in host.ports("br-int").iter().filter(|port| !routers.contains(*port)) {
+        match port.get(..3) {
+            Some("tap" | "qvo") => things.push("VIF".into()),
+            Some("tpi" | "spi") => things.push("trunk patch".into()),
+            _ => {}
+        }
+    }
+    let mut found = BTreeMap::<String, usize>::new();
+    things.into_iter().for_each(|name| *found.entry(name).or_default() += 1);
 
     let found = BTreeSet::from_iter(found.iter().map(|(name, &count)| (name.as_str(), count)));
-    compare(&format!("{id:?} has the wrong number of things"), &found, &wanted.collect())
+    compare(
+        &format!("{id:?} has the wrong number of things"),
+        &found,
+        &wanted.into_iter().collect(),
+    )
 }
 
 impl fmt::Display for Growth {

@@ -4,20 +4,42 @@
 use std::fmt;
 use std::time::Duration;
 
+use neutron_lab::stretched;
+
 use super::{Invariant, Verdict, Violation};
 use crate::clock::{Moment, Period};
 use crate::model::{GuestId, HostId, Model, NetworkId};
-use crate::oracle::{Passage, Policy, Service};
-use crate::traffic::Heard;
+use crate::oracle::{Policy, Probe};
 
 /// How long the datapath may go on using what it cached before a repair.
 const REVALIDATION: Duration = Duration::from_secs(1);
+
+/// What a host may let through, for a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lapse {
+    /// The run has deleted its flows.
+    Anything,
+    /// It runs upstream's agent, which lets some frames past the rules but keeps networks apart.
+    WithinNetworks,
+}
+
+/// A frame that a guest has heard.
+pub(crate) struct Arrival {
+    pub(crate) hearer: GuestId,
+    pub(crate) host: HostId,
+    /// The other network that one of its MAC addresses belongs to.
+    pub(crate) crossed_from: Option<NetworkId>,
+    pub(crate) probe: Option<Probe>,
+    /// Where and when it was sent, as far as that is known.
+    pub(crate) origin: (HostId, Moment),
+    pub(crate) now: Moment,
+}
 
 #[derive(Default)]
 pub(crate) struct Isolation {
     /// Each time that the cloud settled, with its policy then, widened by each change until the next.
     epochs: Vec<(Moment, Policy)>,
-    breaches: Vec<(HostId, Period)>,
+    breaches: Vec<(HostId, Lapse, Period)>,
     violation: Option<Violation>,
     sent: u64,
     judged: u64,
@@ -36,62 +58,59 @@ impl Isolation {
         self.epochs.push((now, Policy::of(model)));
     }
 
-    pub(crate) fn begin_breach(&mut self, host: HostId, now: Moment) -> usize {
-        self.breaches.push((host, Period { start: now, end: None }));
+    pub(crate) fn begin_breach(&mut self, host: HostId, lapse: Lapse, now: Moment) -> usize {
+        self.breaches.push((host, lapse, Period { start: now, end: None }));
         self.breaches.len() - 1
     }
 
     pub(crate) fn end_breach(&mut self, index: usize, now: Moment) {
-        self.breaches[index].1.end = Some(now + REVALIDATION);
+        self.breaches[index].2.end = Some(now + stretched(REVALIDATION));
     }
 
     pub(crate) fn count_sent(&mut self) {
         self.sent += 1;
     }
 
-    pub(crate) fn judge(&mut self, heard: Heard, at: (GuestId, NetworkId, HostId), now: Moment) {
-        let (to, network, host) = at;
-        let (origin, sent) = heard.stamp.map_or((host, now), |stamp| (stamp.host, stamp.sent));
-        // Unicast for another guest may go only where a broadcast may.
-        let service = heard.stamp.map(|_| heard.service.unwrap_or(Service::Broadcast));
-        let passage = service.map(|service| Passage { from: heard.from, to, service });
+    pub(crate) fn judge(&mut self, arrival: Arrival) {
+        let Arrival { hearer, host, crossed_from, probe, origin: (origin, sent), now } = arrival;
         self.judged += 1;
-        let offence = match passage {
-            _ if heard.network != network => format!("crossed from {:?}", heard.network),
-            Some(passage) if !self.may_pass(passage, sent) => {
-                format!("passed a settled denial of {:?}", passage.service)
+        let offence = match (crossed_from, probe) {
+            (Some(network), _) => format!("crossed from {network:?}"),
+            (_, Some(probe)) if !self.may_hear(probe, hearer, sent) => {
+                "passed a settled denial".into()
             }
             _ => return,
         };
-        let excuses = |&(breached, period): &(HostId, Period)| {
-            [origin, host].contains(&breached) && period.overlaps(sent, now)
+        let excuses = |&(breached, lapse, period): &(HostId, Lapse, Period)| {
+            [origin, host].contains(&breached)
+                && period.overlaps(sent, now)
+                && (lapse == Lapse::Anything || crossed_from.is_none())
         };
         if self.breaches.iter().any(excuses) {
             self.excused += 1;
             return;
         }
         self.violation.get_or_insert_with(|| {
-            let from = heard.from;
             Invariant::Isolation.broken(format!(
-                "a frame of {sent} from {from:?} {offence}, and reached {to:?} on {network:?} \
-                 and {host:?} at {now}"
+                "a frame of {sent} from {origin:?} {offence}, and reached {hearer:?} on {host:?} \
+                 at {now}: {probe:?}"
             ))
         });
     }
 
-    pub(crate) fn verdict(&self) -> Verdict {
-        self.violation.clone().map_or(Ok(()), Err)
+    pub(crate) fn verdict(&mut self) -> Verdict {
+        self.violation.take().map_or(Ok(()), Err)
     }
 
     /// A packet may wait in a frozen switch, so any policy since it was sent may have judged it.
-    fn may_pass(&self, passage: Passage, sent: Moment) -> bool {
+    fn may_hear(&self, probe: Probe, hearer: GuestId, sent: Moment) -> bool {
         let first = self.epochs.partition_point(|&(start, _)| start < sent).saturating_sub(1);
         match &self.epochs[first..] {
-            [(_, only)] => only.allows(passage),
+            [(_, only)] => only.may_hear(probe, hearer),
             several => {
                 let mut mixture = Policy::default();
                 several.iter().for_each(|(_, policy)| mixture.widen(policy));
-                mixture.allows(passage)
+                mixture.may_hear(probe, hearer)
             }
         }
     }
@@ -100,7 +119,10 @@ impl Isolation {
 impl fmt::Display for Isolation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { sent, judged, excused, .. } = self;
-        write!(out, "frames: {sent} sent, {judged} arrivals judged, {excused} let by deleted flows")
+        write!(
+            out,
+            "frames: {sent} sent, {judged} arrivals judged, {excused} let by deleted flows or upstream's agent"
+        )
     }
 }
 
@@ -108,32 +130,36 @@ impl fmt::Display for Isolation {
 mod tests {
     use super::*;
     use crate::model::{GroupId, Peer};
-    use crate::oracle::tests::{REQUEST, policy};
-    use crate::traffic::Stamp;
+    use crate::oracle::tests::{REQUEST, SERVER, policy};
 
     /// The request is allowed until 10 s. Its sender's host is breached from 20 s to 21 s.
-    fn is_tolerated(network: u16, second: u64) -> bool {
+    fn is_tolerated(crossed_from: Option<NetworkId>, second: u64, lapse: Lapse) -> bool {
         let (open, closed) = (policy(Peer::Any), policy(Peer::Group(GroupId(2))));
         let epochs = vec![(Moment(0), open), (Moment(10_000), closed)];
         let mut isolation = Isolation { epochs, ..Isolation::default() };
-        let breach = isolation.begin_breach(HostId(1), Moment(20_000));
+        let breach = isolation.begin_breach(HostId(1), lapse, Moment(20_000));
         isolation.end_breach(breach, Moment(21_000));
-        isolation.begin_breach(HostId(3), Moment(0));
+        isolation.begin_breach(HostId(3), Lapse::Anything, Moment(0));
 
         let sent = Moment(second * 1000);
-        let (stamp, service) = (Some(Stamp { host: HostId(1), sent }), Some(REQUEST.service));
-        let heard = Heard { from: REQUEST.from, network: NetworkId(network), stamp, service };
-        isolation.judge(heard, (REQUEST.to, NetworkId(1), HostId(2)), sent + 2 * REVALIDATION);
+        let (origin, now) = ((HostId(1), sent), sent + 2 * REVALIDATION);
+        let (hearer, host, probe) = (SERVER, HostId(2), Some(REQUEST));
+        isolation.judge(Arrival { hearer, host, crossed_from, probe, origin, now });
         isolation.verdict().is_ok()
     }
 
     #[test]
     fn a_denial_counts_once_it_has_settled_unless_a_host_on_the_way_lost_flows() {
-        assert_eq!([9, 11, 20, 23].map(|at| is_tolerated(1, at)), [true, false, true, false]);
+        assert_eq!(
+            [9, 11, 20, 23].map(|at| is_tolerated(None, at, Lapse::WithinNetworks)),
+            [true, false, true, false]
+        );
     }
 
     #[test]
     fn a_crossing_counts_whatever_the_rules() {
-        assert!(is_tolerated(1, 5) && !is_tolerated(2, 5));
+        let crosses = |second, lapse| is_tolerated(Some(NetworkId(2)), second, lapse);
+        assert!(!crosses(5, Lapse::Anything) && !crosses(20, Lapse::WithinNetworks));
+        assert!(crosses(20, Lapse::Anything));
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use neutron_lab::Vm;
 use neutron_lab::wire::mac_bytes;
+use neutron_lab::{Vm, stretched};
 
 use super::{Invariant, Verdict};
 use crate::site::Site;
@@ -24,9 +24,15 @@ struct Offer {
 
 /// Returns how many leases were given.
 pub(crate) fn check(site: &Site, tenant: &Tenant) -> Verdict<usize> {
-    let guests = Vec::from_iter(tenant.model.guests.iter().filter(|(_, guest)| guest.is_enabled));
+    let model = &tenant.model;
+    // A subport has no device for a client to use.
+    let guests = Vec::from_iter(model.guests.iter().filter(|(_, guest)| {
+        guest.is_enabled
+            && guest.parent().is_none()
+            && !model.networks[&guest.network].dhcp_hosts.is_empty()
+    }));
     for &(&id, guest) in &guests {
-        let network = tenant.model.networks[&guest.network];
+        let network = &model.networks[&guest.network];
         let (address, nameserver) = (guest.ip, network.nameserver);
         let wanted = Offer { address, nameserver, boot_file: guest.boot_file.clone() };
         let servers = network.dhcp_hosts.len();
@@ -48,7 +54,7 @@ fn lease(vm: &Vm, servers: usize) -> Option<BTreeSet<(Ipv4Addr, Offer)>> {
     vm.try_lease()?;
     let mut offers = BTreeSet::new();
     loop {
-        let patience = if offers.len() < servers { LAG } else { Duration::ZERO };
+        let patience = if offers.len() < servers { stretched(LAG) } else { Duration::ZERO };
         let Some(frame) = wire.receive(patience, |frame| read(frame, &mac).is_some()) else {
             return Some(offers);
         };

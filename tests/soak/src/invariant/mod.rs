@@ -5,6 +5,8 @@ pub(crate) mod growth;
 pub(crate) mod isolation;
 pub(crate) mod leases;
 pub(crate) mod policy;
+pub(crate) mod privacy;
+pub(crate) mod readiness;
 pub(crate) mod recovery;
 pub(crate) mod status;
 pub(crate) mod steady;
@@ -15,6 +17,8 @@ use std::fmt::{self, Debug};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Invariant {
     Isolation,
+    Privacy,
+    Readiness,
     Steady,
     Recovery,
     Status,
@@ -34,6 +38,8 @@ impl fmt::Display for Invariant {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Isolation => "isolation",
+            Self::Privacy => "privacy",
+            Self::Readiness => "readiness",
             Self::Steady => "steady traffic",
             Self::Recovery => "recovery",
             Self::Status => "port status",
@@ -49,6 +55,12 @@ impl fmt::Display for Invariant {
 pub(crate) struct Violation {
     pub(crate) invariant: Invariant,
     pub(crate) evidence: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "the invariant \"{}\" broke: {}", self.invariant, self.evidence)
+    }
 }
 
 pub(crate) type Verdict<T = ()> = Result<T, Violation>;

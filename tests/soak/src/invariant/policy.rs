@@ -1,17 +1,25 @@
-//! Every change takes effect: of all the probes, exactly those that the oracle allows arrive.
+//! Every change takes effect: each probe has exactly the effects that the oracle gives it.
+
+use std::collections::BTreeSet;
 
 use super::{Invariant, Verdict, compare};
 use crate::model::Model;
 use crate::oracle::Policy;
 use crate::site::Site;
+use crate::traffic::effects;
 
-/// Returns how many passages are open, and how many closed.
+/// Returns how many probes are allowed, and how many denied.
 pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
     let policy = Policy::of(model);
     site.expect(Invariant::Policy, || {
-        let (tried, passed) = site.traffic.survey();
-        let allowed = tried.iter().copied().filter(|&passage| policy.allows(passage)).collect();
-        compare("the wrong probes arrive", &passed, &allowed)?;
-        Ok((passed.len(), tried.len() - passed.len()))
+        let survey = site.traffic.survey();
+        let (mut found, mut wanted) = (BTreeSet::new(), BTreeSet::new());
+        for (&probe, seen) in &survey {
+            found.extend(seen.iter().map(|&effect| (probe, effect)));
+            wanted.extend(effects(&policy, probe).into_iter().map(|effect| (probe, effect)));
+        }
+        compare("probes have the wrong effects", &found, &wanted)?;
+        let denied = survey.values().filter(|seen| seen.is_empty()).count();
+        Ok((survey.len() - denied, denied))
     })
 }

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
+use neutron_lab::{Datapath, stretched};
+
 use super::{Invariant, Verdict};
 use crate::clock::{Moment, Period};
 use crate::model::{GuestId, HostId, Model, NetworkType};
@@ -14,14 +16,17 @@ use crate::plan::fixture::STREAMS;
 const IN_FLIGHT: Duration = Duration::from_millis(500);
 /// An outage ends when its streams have lost nothing for this long.
 const PROOF: Duration = Duration::from_millis(500);
-/// A datagram that has not arrived by then is lost.
-pub(crate) const OVERDUE: Duration = Duration::from_secs(2);
 /// Two losses that are closer than this are a gap.
 const APART: Duration = Duration::from_millis(90);
 /// Over a run, this many plugs excuse one stray loss. It leaves room for chance above the measured
 /// rate, which `docs/testing.md` gives, and so do the first few.
 const PLUGS_PER_STRAY: usize = 8;
 const FIRST_STRAYS: usize = 3;
+
+/// A datagram that has not arrived by then is lost.
+pub(crate) fn overdue() -> Duration {
+    stretched(Duration::from_secs(2))
+}
 
 /// What a fault touches.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +54,7 @@ impl Stream {
     }
 
     fn has_flowed_since(&self, since: Moment) -> bool {
-        let start = self.newest_arrived - PROOF;
+        let start = self.newest_arrived - stretched(PROOF);
         start >= since && self.pending.range(start..self.newest_arrived).next().is_none()
     }
 }
@@ -94,7 +99,7 @@ impl Steady {
     }
 
     pub(crate) fn begin_outage(&mut self, scope: Scope, now: Moment) -> usize {
-        self.outages.push((scope, Period { start: now - IN_FLIGHT, end: None }));
+        self.outages.push((scope, Period { start: now - stretched(IN_FLIGHT), end: None }));
         self.outages.len() - 1
     }
 
@@ -121,9 +126,9 @@ impl Steady {
     pub(crate) fn audit(&mut self, plugs: usize, now: Moment) -> Verdict {
         let (mut strays, mut is_tolerable, mut evidence) = (0, true, String::new());
         for (ends, stream) in &mut self.streams {
-            let recent = stream.pending.split_off(&(now - OVERDUE));
-            let overdue = std::mem::replace(&mut stream.pending, recent);
-            let (excused, lost): (Vec<_>, Vec<_>) = overdue.into_iter().partition(|&sent| {
+            let recent = stream.pending.split_off(&(now - overdue()));
+            let late = std::mem::replace(&mut stream.pending, recent);
+            let (excused, lost): (Vec<_>, Vec<_>) = late.into_iter().partition(|&sent| {
                 let mut outages = self.outages.iter();
                 outages.any(|&(scope, time)| stream.is_within(scope) && time.overlaps(sent, sent))
             });
@@ -133,6 +138,7 @@ impl Steady {
             }
             strays += lost.len();
             is_tolerable &= stream.link == Some(Link::Underlay)
+                && Datapath::current() == Datapath::Userspace
                 && lost.windows(2).all(|pair| pair[0] + APART < pair[1]);
             let times: Vec<_> = lost.iter().take(20).map(Moment::to_string).collect();
             let (hosts, link, count) = (stream.hosts, stream.link, lost.len());
@@ -164,7 +170,8 @@ impl fmt::Display for Steady {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Pace, Planner};
+    use crate::plan::Pace;
+    use crate::plan::tests::planner;
 
     const TUNNEL: usize = 0;
     const VLAN: usize = 3;
@@ -174,7 +181,7 @@ mod tests {
     /// 40 to tick 60.
     fn passes(stream: usize, lost: &[u64], plugs: usize, outage: Option<Scope>) -> bool {
         let (mut model, mut steady) = (Model::default(), Steady::default());
-        let first = Planner::new(0, Pace::SOAK).next().unwrap();
+        let first = planner(0, Pace::SOAK).next().unwrap();
         first.episodes[0].before.iter().for_each(|action| model.apply(action));
         steady.start(&model);
         let at = |tick| Moment(tick * 50);
@@ -191,7 +198,7 @@ mod tests {
             assert_eq!(is_too_soon, !matches!(scope, Scope::Link(_, Link::Management)));
             steady.end_outage(index, at(50), at(60)).unwrap();
         }
-        steady.audit(plugs, at(100) + OVERDUE).is_ok()
+        steady.audit(plugs, at(100) + overdue()).is_ok()
     }
 
     #[test]

@@ -2,12 +2,15 @@
 
 use fastrand::Rng;
 
-use super::pick;
-use crate::model::{HOSTS, HostId};
+use super::{Layout, pick};
+use crate::model::{HOSTS, HostId, Router};
 
 /// The hosts whose agents may be restarted. A restart hides a leak, so the first host's agents
 /// live through the whole run, and every other fault.
 pub(super) const RESTARTABLE: [HostId; 2] = [HOSTS[1], HOSTS[2]];
+
+/// The host whose agents reach the broker through a proxy, which can lose their pushes.
+pub(crate) const PROXIED: HostId = HOSTS[2];
 
 /// A bridge and which of its flows to delete. Each selection has a flow that is always there.
 const SELECTIONS: [(&str, &str); 8] = [
@@ -48,10 +51,21 @@ pub(crate) enum Fault {
     Cut(HostId, Link),
     DeleteFlows(HostId, (&'static str, &'static str)),
     FillDisk(HostId),
+    /// Pushes to the OVS agent of [`PROXIED`] vanish, with no sign.
+    LosePushes,
+    /// Both agents are killed and started while the host is cut off from the broker.
+    RestartInOutage(HostId),
+    /// The OVS agent is restarted with the other driver, which it then keeps.
+    ChangeFirewall(HostId),
+    /// Upstream's agent takes the place of ours, and gives it back.
+    SwapOvsAgent(HostId),
+    SwapDhcpAgent(HostId),
+    /// The HA router's master loses its VRRP link.
+    FailOver,
 }
 
-/// One fault of each kind, shuffled.
-pub(super) fn deck(rng: &mut Rng) -> Vec<Fault> {
+/// One fault of each kind that the layout allows, shuffled.
+pub(super) fn deck(rng: &mut Rng, layout: Layout) -> Vec<Fault> {
     let mut deck = Vec::new();
     for agent in [Process::OvsAgent, Process::DhcpAgent] {
         deck.push(Fault::Kill(agent(pick(rng, RESTARTABLE))));
@@ -66,35 +80,64 @@ pub(super) fn deck(rng: &mut Rng) -> Vec<Fault> {
     deck.extend(links.map(|link| Fault::Cut(pick(rng, HOSTS), link)));
     deck.push(Fault::DeleteFlows(pick(rng, HOSTS), pick(rng, SELECTIONS)));
     deck.push(Fault::FillDisk(pick(rng, HOSTS)));
+    let restarts =
+        [Fault::RestartInOutage, Fault::ChangeFirewall, Fault::SwapOvsAgent, Fault::SwapDhcpAgent];
+    deck.extend(restarts.map(|fault| fault(pick(rng, RESTARTABLE))));
+    deck.push(Fault::LosePushes);
+    deck.extend((layout.router == Some(Router::Ha)).then_some(Fault::FailOver));
     rng.shuffle(&mut deck);
     deck
 }
 
 impl Fault {
-    pub(super) fn kind(self) -> String {
+    pub(crate) fn kind(self) -> String {
         match self {
-            Self::Kill(process) => format!("kill {}", process.name()),
-            Self::Freeze(process) => format!("freeze {}", process.name()),
-            Self::Cut(_, link) => format!("cut {link:?} link").to_lowercase(),
-            Self::DeleteFlows(..) => "delete flows".into(),
-            Self::FillDisk(_) => "fill disk".into(),
+            Self::Kill(process) => format!("kill-{}", process.name()),
+            Self::Freeze(process) => format!("freeze-{}", process.name()),
+            Self::Cut(_, link) => format!("cut-{link:?}").to_lowercase(),
+            Self::DeleteFlows(..) => "delete-flows".into(),
+            Self::FillDisk(_) => "fill-disk".into(),
+            Self::LosePushes => "lose-pushes".into(),
+            Self::RestartInOutage(_) => "restart-in-outage".into(),
+            Self::ChangeFirewall(_) => "change-firewall".into(),
+            Self::SwapOvsAgent(_) => "swap-ovs-agent".into(),
+            Self::SwapDhcpAgent(_) => "swap-dhcp-agent".into(),
+            Self::FailOver => "fail-over".into(),
         }
     }
 
     /// Whether one would keep the other from being caused or ended.
     pub(super) fn clashes_with(self, other: Self) -> bool {
-        self.kind() == other.kind() || self.needs().is_some_and(|it| Some(it) == other.needs())
+        self.kind() == other.kind() || self.needs().iter().any(|it| other.needs().contains(it))
     }
 
-    fn needs(self) -> Option<Process> {
+    fn needs(self) -> Vec<Need> {
+        use Process::{Database, DhcpAgent, Dnsmasq, OvsAgent, Switch};
+        let processes = |all: &[Process]| Vec::from_iter(all.iter().copied().map(Need::Process));
         match self {
-            Self::Kill(Process::Database(host))
-            | Self::Freeze(Process::Database(host))
-            | Self::DeleteFlows(host, _) => Some(Process::Switch(host)),
-            Self::Kill(process) | Self::Freeze(process) => Some(process),
-            Self::Cut(..) | Self::FillDisk(_) => None,
+            Self::Kill(Database(host)) | Self::Freeze(Database(host)) => processes(&[Switch(host)]),
+            Self::Kill(process) | Self::Freeze(process) => processes(&[process]),
+            Self::DeleteFlows(host, _) => processes(&[Switch(host)]),
+            Self::Cut(host, Link::Management) => vec![Need::Management(host)],
+            Self::LosePushes => vec![Need::Management(PROXIED)],
+            Self::RestartInOutage(host) => {
+                let agents = processes(&[OvsAgent(host), DhcpAgent(host)]);
+                [agents, vec![Need::Management(host)]].concat()
+            }
+            Self::ChangeFirewall(host) => processes(&[OvsAgent(host)]),
+            // Upstream's agent repairs no flows, and may end when it loses the switch.
+            Self::SwapOvsAgent(host) => processes(&[OvsAgent(host), Switch(host)]),
+            Self::SwapDhcpAgent(host) => processes(&[DhcpAgent(host), Dnsmasq(host), Switch(host)]),
+            Self::Cut(..) | Self::FillDisk(_) | Self::FailOver => Vec::new(),
         }
     }
+}
+
+/// What a fault must have to itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Process(Process),
+    Management(HostId),
 }
 
 impl Process {

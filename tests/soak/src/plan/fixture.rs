@@ -1,25 +1,29 @@
 //! The part of the cloud that is the same in every run, and carries the steady streams.
 
+use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 
 use crate::model::{
-    Action, Direction, GroupId, Guest, GuestId, HOSTS, Network, NetworkId, NetworkType, Peer,
-    Protocol, Rule, address,
+    Action, Direction, Family, GroupId, Guest, GuestId, HOSTS, Network, NetworkId, NetworkType,
+    OUTSIDE, Peer, Protocol, Role, Router, Rule, address, beside,
 };
 
 /// The ports that the changing rules open and close. No rule covers the port that probes come
 /// from, so an answer never opens a connection for later probes to ride on.
-pub(crate) const PROBED_PORTS: RangeInclusive<u16> = 5000..=5002;
+pub(crate) const PROBED_PORTS: RangeInclusive<u16> = 5000..=5001;
 pub(crate) const BEACON_PORT: u16 = 6000;
 pub(crate) const STREAM_PORT: u16 = 7000;
 
 /// The group that allows the streams.
 pub(super) const STEADY: GroupId = GroupId(0);
-pub(super) const NETWORKS: [NetworkId; 2] = [NetworkId(0), NetworkId(1)];
+/// Lower numbers are the fixture's.
+pub(super) const FIRST_SERIAL: u16 = 10;
 
 /// The network and the host of each *anchor*: a guest that stays, enabled and in [`STEADY`].
 /// Anchors are the first guests.
-const ANCHORS: [(usize, usize); 7] = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 0)];
+const ANCHORS: [(u16, usize); 7] = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 0)];
+/// With a router, there are also guests on a second routed network, and one on the external network.
+const ROUTED_ANCHORS: [(u16, usize); 3] = [(2, 0), (2, 2), (3, 0)];
 
 /// A ring through the tunnels, a ring over the VLAN, and a stream within one host.
 pub(crate) const STREAMS: [(GuestId, GuestId); 7] = [
@@ -37,38 +41,49 @@ pub(crate) const STREAMS: [(GuestId, GuestId); 7] = [
 pub(super) const BEACON: Rule = steady(Direction::Ingress, (BEACON_PORT, BEACON_PORT), Peer::Any);
 
 const fn steady(direction: Direction, ports: (u16, u16), peer: Peer) -> Rule {
-    Rule { group: STEADY, direction, protocol: Protocol::Udp, ports, peer }
+    Rule { group: STEADY, direction, family: Family::V4, protocol: Protocol::Udp, ports, peer }
 }
 
 pub(super) fn is_anchor(guest: GuestId) -> bool {
-    usize::from(guest.0) < ANCHORS.len()
+    guest.0 < FIRST_SERIAL
 }
 
-pub(super) fn actions() -> Vec<Action> {
-    let network = |index: usize, kind| {
-        let dhcp_hosts = [HOSTS[index], HOSTS[index + 1]];
-        Action::AddNetwork(NETWORKS[index], Network { kind, dhcp_hosts, nameserver: address(200) })
+pub(super) fn actions(router: Option<Router>) -> Vec<Action> {
+    let mut actions = vec![Action::AddGroup(STEADY)];
+    let out = steady(Direction::Egress, (*PROBED_PORTS.start(), STREAM_PORT), Peer::Any);
+    for family in [Family::V4, Family::V6] {
+        let rules = [Protocol::Udp, Protocol::Tcp].map(|protocol| Rule { family, protocol, ..out });
+        actions.extend(rules.map(Action::AddRule));
+    }
+    let streams = steady(Direction::Ingress, (STREAM_PORT, STREAM_PORT), Peer::Group(STEADY));
+    actions.push(Action::AddRule(streams));
+
+    let network = |kind, role, subnet, dhcp_hosts: &[_]| Network {
+        kind,
+        role,
+        subnet,
+        dhcp_hosts: dhcp_hosts.into(),
+        nameserver: address(200),
     };
-    let mut actions = vec![
-        Action::AddGroup(STEADY),
-        Action::AddRule(steady(Direction::Egress, (*PROBED_PORTS.start(), STREAM_PORT), Peer::Any)),
-        Action::AddRule(steady(
-            Direction::Ingress,
-            (STREAM_PORT, STREAM_PORT),
-            Peer::Group(STEADY),
-        )),
-        network(0, NetworkType::Vxlan),
-        network(1, NetworkType::Vlan),
+    let role = router.map_or(Role::Isolated, |_| Role::Routed);
+    let mut networks = vec![
+        network(NetworkType::Vxlan, role, address(0), &HOSTS[..2]),
+        network(NetworkType::Vlan, Role::Isolated, address(0), &HOSTS[1..]),
     ];
-    for (number, (network, host)) in (0..).zip(ANCHORS) {
-        let guest = Guest {
-            network: NETWORKS[network],
-            host: HOSTS[host],
-            ip: address(16 + number),
-            groups: [STEADY].into(),
-            is_enabled: true,
-            boot_file: None,
-        };
+    let mut anchors = Vec::from(ANCHORS);
+    if router.is_some() {
+        networks.push(network(NetworkType::Vlan, role, Ipv4Addr::new(10, 2, 0, 0), &[]));
+        networks.push(network(NetworkType::Flat, Role::External, OUTSIDE, &[]));
+        anchors.extend(ROUTED_ANCHORS);
+    }
+    actions
+        .extend((0..).zip(&networks).map(|(id, it)| Action::AddNetwork(NetworkId(id), it.clone())));
+    actions.extend(router.map(Action::AddRouter));
+    for (number, (network, host)) in (0..).zip(anchors) {
+        let Network { subnet, role, .. } = networks[usize::from(network)];
+        let groups = (role != Role::External).then(|| [STEADY].into());
+        let guest =
+            Guest::new(NetworkId(network), HOSTS[host], beside(subnet, 16 + number), groups);
         actions.push(Action::AddGuest(GuestId(number.into()), guest));
     }
     actions

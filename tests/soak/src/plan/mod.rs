@@ -1,12 +1,12 @@
-//! What happens in a run. It depends on the seed and the pace alone, never on the clock or the lab.
+//! What happens in a run. It depends on the arguments alone, never on the clock or the lab.
 
 mod churn;
 pub(crate) mod faults;
 pub(crate) mod fixture;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -15,7 +15,21 @@ use fastrand::Rng;
 
 use self::churn::Churn;
 use self::faults::{Fault, RESTARTABLE};
-use crate::model::{Action, HostId};
+use crate::model::{Action, HostId, Router};
+
+/// What the cloud is made of, as far as that decides which moves and faults there can be.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub(crate) router: Option<Router>,
+}
+
+impl Layout {
+    /// The name of each kind of move and fault.
+    pub(crate) fn kinds(self) -> BTreeSet<String> {
+        let faults = faults::deck(&mut Rng::with_seed(0), self).into_iter().map(Fault::kind);
+        churn::kinds(self.router).chain(faults).collect()
+    }
+}
 
 /// How a round is filled.
 #[derive(Clone, Debug)]
@@ -43,7 +57,7 @@ impl Pace {
         episodes: 5,
         overlap: 1.0,
         fault_seconds: 1..=2,
-        moves: 1..=1,
+        moves: 1..=2,
         has_fresh_starts: false,
     };
 }
@@ -91,6 +105,7 @@ impl fmt::Display for Round {
 pub(crate) struct Planner {
     rng: Rng,
     pace: Pace,
+    layout: Layout,
     churn: Churn,
     deck: Vec<Fault>,
     counts: BTreeMap<String, usize>,
@@ -98,12 +113,11 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(seed: u64, pace: Pace) -> Self {
+    pub(crate) fn new(seed: u64, pace: Pace, layout: Layout, kinds: &BTreeSet<String>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let deck = faults::deck(&mut rng);
-        let kinds = churn::kinds().chain(deck.iter().map(|fault| fault.kind()));
-        let counts = kinds.map(|kind| (kind, 0)).collect();
-        Self { churn: Churn::new(rng.fork()), rng, pace, deck, counts, rounds: 0 }
+        let churn = Churn::new(rng.fork(), kinds);
+        let counts = kinds.iter().map(|kind| (kind.clone(), 0)).collect();
+        Self { rng, pace, layout, churn, deck: Vec::new(), counts, rounds: 0 }
     }
 
     fn episode(&mut self) -> Episode {
@@ -120,7 +134,9 @@ impl Planner {
         let mut all = Vec::new();
         for _ in 0..count {
             let (kind, actions) = self.churn.play();
-            *self.counts.entry(kind).or_default() += 1;
+            if let Some(kind) = kind {
+                *self.counts.entry(kind.into()).or_default() += 1;
+            }
             all.extend(actions);
         }
         all
@@ -128,7 +144,8 @@ impl Planner {
 
     fn fault(&mut self, beside: Option<Fault>) -> Option<(Fault, Duration)> {
         if self.deck.is_empty() {
-            self.deck = faults::deck(&mut self.rng);
+            self.deck = faults::deck(&mut self.rng, self.layout);
+            self.deck.retain(|fault| self.counts.contains_key(&fault.kind()));
         }
         let fits = |fault: &Fault| beside.is_none_or(|other| !fault.clashes_with(other));
         let fault = self.deck.remove(self.deck.iter().position(fits)?);
@@ -145,7 +162,7 @@ impl Iterator for Planner {
         self.rounds += 1;
         let calm = |before| Episode { before, ..Episode::default() };
         let mut episodes = match number {
-            0 => vec![calm(self.churn.build())],
+            0 => vec![calm(self.churn.build(self.layout.router))],
             _ => (0..self.pace.episodes).map(|_| self.episode()).collect(),
         };
         episodes.push(calm(self.churn.toggle_beacon()));

@@ -1,37 +1,41 @@
 //! Keeps the guests talking for the whole run, and hands all that they hear to its judges.
 //!
-//! Guests use raw frames and have no address configured, so nothing depends on ARP or on a socket.
+//! Guests use raw frames and have no address configured, so nothing depends on their kernels.
 
 mod board;
 mod frame;
+mod probes;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle, sleep};
 use std::time::Duration;
 
-use neutron_lab::eventually;
 use neutron_lab::wire::Wire;
+use neutron_lab::{eventually, stretched};
 
 use self::board::{Board, Speaker};
-#[cfg(test)]
-pub(crate) use self::frame::Stamp;
-pub(crate) use self::frame::{Endpoint, Heard};
+use self::frame::Heard;
+pub(crate) use self::frame::Mac;
+pub(crate) use self::probes::{Attempt, Effect, effects};
 use crate::clock::Moment;
+use crate::invariant::isolation::Lapse;
 use crate::invariant::steady::Scope;
 use crate::invariant::{Invariant, Verdict};
-use crate::model::{HostId, Model};
-use crate::oracle::Passage;
+use crate::model::{Guest, GuestId, HostId, Model};
+use crate::oracle::Probe;
 use crate::site::Site;
 
 /// Each tick sends one datagram on each stream, and a few probes.
 const TICK: Duration = Duration::from_millis(50);
+/// How often an agent is asked whether it is ready.
+const POLL: Duration = Duration::from_millis(400);
 /// How long a survey waits for its last probes.
-const FLIGHT: Duration = Duration::from_millis(300);
+const FLIGHT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Traffic {
-    _sender: Worker,
+    workers: Vec<Worker>,
     board: Shared,
 }
 
@@ -41,48 +45,63 @@ impl Traffic {
         let shared = board.clone();
         let sender = Worker::repeat(move || {
             shared.lock().tick();
-            sleep(TICK);
+            sleep(stretched(TICK));
         });
-        Self { _sender: sender, board }
+        Self { workers: vec![sender], board }
     }
 
-    /// Judges all that a guest hears, until the listener is dropped.
-    pub(crate) fn listen(&self, endpoint: Endpoint, host: HostId, wire: Wire) -> Listener {
-        let speaker = Speaker { endpoint, host, wire: Arc::new(wire) };
-        let (board, wire) = (self.board.clone(), speaker.wire.clone());
+    /// Keeps asking whether a host is ready.
+    pub(crate) fn watch(&mut self, host: HostId, is_ready: impl Fn() -> bool + Send + 'static) {
+        let board = self.board.clone();
+        self.workers.push(Worker::repeat(move || {
+            let is_ready = is_ready();
+            board.lock().readiness.record(host, is_ready, Moment::now());
+            sleep(stretched(POLL));
+        }));
+    }
+
+    /// Has a guest send, and judges all that it hears, until the listener is dropped.
+    pub(crate) fn listen(
+        &self,
+        id: GuestId,
+        guest: &Guest,
+        vlan: Option<u16>,
+        wire: Wire,
+    ) -> Listener {
+        let Guest { network, host, .. } = *guest;
+        let speaker = Speaker { guest: id, network, host, vlan, wire: Arc::new(wire) };
+        self.board.lock().speakers.insert(id, speaker.clone());
+        let board = self.board.clone();
         let receiver = Worker::repeat(move || {
-            if let Some(frame) = wire.receive(4 * TICK, |_| true)
-                && let Some(heard) = Heard::read(&frame, endpoint)
-                && board.lock().hear(heard, endpoint, host)
+            if let Some(frame) = speaker.wire.receive(4 * TICK, |_| true)
+                && let Some(heard) = Heard::read(&frame)
             {
-                wire.send(&frame::answer(&frame));
+                board.lock().hear(heard, &speaker);
             }
         });
-        Listener { _receiver: receiver, speaker, board: self.board.clone() }
+        Listener { _receiver: receiver, guest: id, board: self.board.clone() }
     }
 
     /// Call it before the cloud is told of a change.
-    pub(crate) fn change(&self, model: &Model) {
-        self.board.lock().isolation.change(model);
+    pub(crate) fn change(&self, model: &Model, disturbed: &[GuestId]) {
+        self.board.lock().change(model, disturbed);
     }
 
-    /// From now on, only what this model allows may pass, and the streams must flow.
-    pub(crate) fn settle(&self, model: &Model) {
-        let mut board = self.board.lock();
-        board.isolation.settle(model, Moment::now());
-        board.steady.start(model);
+    /// From now on, only what the model allows may pass, and the streams must flow.
+    pub(crate) fn settle(&self) {
+        self.board.lock().settle();
     }
 
-    /// Whether every packet so far was allowed.
+    /// What the judges have found since they were last asked.
     pub(crate) fn verdict(&self) -> Verdict {
-        self.board.lock().isolation.verdict()
+        self.board.lock().verdict()
     }
 
-    /// Sends every probe once, and returns all passages that were tried, and those that worked.
-    pub(crate) fn survey(&self) -> (BTreeSet<Passage>, BTreeSet<Passage>) {
+    /// Sends every probe once, and returns what came of each.
+    pub(crate) fn survey(&self) -> BTreeMap<Probe, BTreeSet<Effect>> {
         self.board.lock().begin_survey();
         eventually("every probe to be sent", || self.board.lock().is_survey_sent());
-        sleep(FLIGHT);
+        sleep(stretched(FLIGHT));
         self.board.lock().survey()
     }
 
@@ -93,16 +112,26 @@ impl Traffic {
     }
 
     pub(crate) fn begin_outage(&self, scope: Scope) -> Outage {
+        self.expect_flooding();
         Outage(self.board.lock().steady.begin_outage(scope, Moment::now()))
     }
 
-    pub(crate) fn begin_breach(&self, host: HostId) -> Breach {
-        Breach(self.board.lock().isolation.begin_breach(host, Moment::now()))
+    /// Until the cloud settles, switches may not know where addresses are.
+    pub(crate) fn expect_flooding(&self) {
+        self.board.lock().privacy.forget();
     }
 
-    pub(crate) fn summary(&self) -> [String; 2] {
-        let board = self.board.lock();
-        [board.isolation.to_string(), board.steady.to_string()]
+    pub(crate) fn begin_breach(&self, host: HostId, lapse: Lapse) -> Breach {
+        Breach(self.board.lock().isolation.begin_breach(host, lapse, Moment::now()))
+    }
+
+    pub(crate) fn begin_blindness(&self, host: HostId) -> Blindness {
+        Blindness(self.board.lock().readiness.begin_blindness(host, Moment::now()))
+    }
+
+    pub(crate) fn summary(&self) -> [String; 4] {
+        let Board { isolation, privacy, readiness, steady, .. } = &*self.board.lock();
+        [isolation.to_string(), privacy.to_string(), readiness.to_string(), steady.to_string()]
     }
 }
 
@@ -120,7 +149,7 @@ impl Outage {
     }
 }
 
-/// A time in which a host lacks flows that the run itself deleted, and may let anything through.
+/// A time in which the run itself has made a host let too much through.
 #[must_use]
 pub(crate) struct Breach(usize);
 
@@ -130,22 +159,25 @@ impl Breach {
     }
 }
 
-pub(crate) struct Listener {
-    _receiver: Worker,
-    speaker: Speaker,
-    board: Shared,
+/// A time in which a host's agent cannot know that the host is wrong.
+#[must_use]
+pub(crate) struct Blindness(usize);
+
+impl Blindness {
+    pub(crate) fn end(self, site: &Site) {
+        site.traffic.board.lock().readiness.end_blindness(self.0, Moment::now());
+    }
 }
 
-impl Listener {
-    /// Makes the guest send from here, and no longer from any other host.
-    pub(crate) fn speak(&self) {
-        self.board.lock().add(self.speaker.clone());
-    }
+pub(crate) struct Listener {
+    _receiver: Worker,
+    guest: GuestId,
+    board: Shared,
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.board.lock().remove(&self.speaker);
+        self.board.lock().speakers.remove(&self.guest);
     }
 }
 
