@@ -76,7 +76,7 @@ pub struct StateClient {
 }
 
 impl StateClient {
-    /// A client whose calls have this deadline.
+    /// A client whose calls have this deadline. A report may first wait as long again for the broker.
     pub fn new(transport: &Transport, timeout: Duration) -> Self {
         let target = Target::new("q-reports-plugin").version(1, 2).timeout(timeout);
         Self { transport: transport.clone(), target }
@@ -103,6 +103,9 @@ impl StateClient {
     /// Reports the state. `None` means that the server ignored the report, as it does any that
     /// is dated before its own start.
     pub async fn report(&self, state: &AgentState) -> Result<Option<AgentStatus>, Error> {
+        // A report that spent most of its deadline waiting for the broker would time out, and a lost
+        // reply makes an agent resync.
+        self.transport.ready_for(&self.target).await?;
         let mut state = json!(state);
         state["uuid"] = json!(uuid::Uuid::new_v4());
         let time = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f").to_string();

@@ -7,6 +7,7 @@ mod lookup;
 mod pull;
 pub mod routers;
 mod trunk;
+mod turn;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -137,6 +137,14 @@ impl Transport {
         }
     }
 
+    /// Waits for a connection for as long as a call to `target` would. A call that follows then has
+    /// its whole deadline for the server.
+    #[cfg(feature = "neutron")]
+    pub(crate) async fn ready_for(&self, target: &Target) -> Result<(), Error> {
+        let allowed = target.timeout.unwrap_or(self.shared.settings.rpc_response_timeout);
+        self.shared.link_within(allowed).await.map(drop)
+    }
+
     /// The connection's state.
     pub fn state(&self) -> ConnectionState {
         *self.shared.state.borrow()
