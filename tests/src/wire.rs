@@ -51,6 +51,11 @@ impl Wire {
         self.receive(Duration::ZERO, |_| false);
     }
 
+    /// The socket, for a caller that cannot afford [`Wire::receive`]'s system calls.
+    pub fn into_socket(self) -> Socket {
+        self.0
+    }
+
     /// Sends a frame.
     pub fn send(&self, frame: &[u8]) {
         self.0.send(frame).expect("sending a frame");

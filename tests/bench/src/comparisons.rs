@@ -8,11 +8,11 @@ use std::time::Duration;
 use agent_rpc::cache::Depth;
 use agent_rpc::{PluginClient, ResourceCache, Settings, Transport};
 use futures_util::future::join_all;
-use neutron_lab::{Cloud, Controller, Ini, id};
-use serde_json::{Value, json};
+use neutron_lab::{Cloud, Controller, Ini};
 
 use crate::figure::{Figure, Target, Unit};
 use crate::report::{Report, Sheet, Side, progress};
+use crate::tenant::{Placement, Tenant};
 use crate::usage;
 
 const REPEATS: u32 = 20;
@@ -21,7 +21,6 @@ const SPACING: Duration = Duration::from_millis(400);
 /// The mean times between comparisons, with the default `comparison_interval`.
 const RECENT_EVERY: Duration = Duration::from_millis(62_500);
 const WHOLE_EVERY: Duration = Duration::from_secs(450);
-const RULES: u16 = 10;
 
 /// One host's share of a cloud.
 struct Size {
@@ -49,41 +48,11 @@ pub(crate) fn run(report: &mut Report) {
     });
 }
 
-struct Tenant {
-    network: String,
-    ports: Vec<String>,
-}
-
-/// The API would take an hour over so many ports, so they are written by SQL, as a day old.
 fn tenant(cloud: &Cloud, size: &Size) -> Tenant {
-    let network = cloud.network("vxlan", "10.0.0.0/16");
-    let group = id(&cloud.create("security_group", json!({"name": "any"}))).to_owned();
-    let rule = |port| {
-        json!({"project_id": cloud.project_id(), "security_group_id": group, "remote_group_id": group,
-            "direction": "ingress", "protocol": "tcp", "port_range_min": port, "port_range_max": port})
-    };
-    let rules = json!({"security_group_rules": Value::from_iter((1..=RULES).map(rule))});
-    cloud.request("POST", "security-group-rules", Some(rules));
-    let (network, subnet, count) = (network.id, network.subnet_id, size.members);
-    let ports = cloud.sql(&format!(
-        "select max(id) into @first from standardattributes;
-         create temporary table fresh select seq, uuid() as id from seq_1_to_{count};
-         insert into standardattributes (id, resource_type, created_at, revision_number)
-             select @first + seq, 'ports', now(), 1 from fresh;
-         insert into ports (project_id, id, network_id, mac_address, admin_state_up, status,
-                 device_id, device_owner, standard_attr_id)
-             select 'any', id, '{network}', concat('fa:16:3e:00:01:', lpad(lower(hex(seq)), 2, 0)),
-                 1, 'ACTIVE', '', 'compute:nova', @first + seq from fresh;
-         insert into ml2_port_bindings (port_id, host, vif_type) select id, 'any', 'ovs' from fresh;
-         insert into portsecuritybindings select id, 1 from fresh;
-         insert into ipallocations (port_id, ip_address, subnet_id, network_id)
-             select id, concat('10.0.1.', seq), '{subnet}', '{network}' from fresh;
-         insert into securitygroupportbindings select id, '{group}' from fresh;
-         update standardattributes set updated_at = now() - interval 1 day;
-         select id from fresh limit {}",
-        size.local
-    ));
-    Tenant { network, ports: ports.lines().map(String::from).collect() }
+    let placement = Placement { ports: size.members, first_host: 0, hosts: 1 };
+    let mut tenant = Tenant::create(cloud, "vxlan", &placement);
+    tenant.ports.truncate(size.local);
+    tenant
 }
 
 async fn measure(cloud: &Cloud, tenants: &[Tenant], sheet: &mut Sheet<'_>) {
@@ -95,7 +64,7 @@ async fn measure(cloud: &Cloud, tenants: &[Tenant], sheet: &mut Sheet<'_>) {
 
     let mut cache = ResourceCache::new("bench");
     let ports = tenants.iter().flat_map(|tenant| &tenant.ports);
-    ports.for_each(|port| cache.watch_port(port.parse().expect("a port's id")));
+    ports.for_each(|&(port, _)| cache.watch_port(port));
     let mut pulling = Duration::ZERO;
     // The first time, the server compiles its queries.
     for _ in 0..2 {
@@ -110,7 +79,7 @@ async fn measure(cloud: &Cloud, tenants: &[Tenant], sheet: &mut Sheet<'_>) {
         pulling = cpu() - before;
     }
 
-    let networks = Vec::from_iter(tenants.iter().map(|it| it.network.parse().expect("an id")));
+    let networks = Vec::from_iter(tenants.iter().map(|it| it.network));
     let mut cost = async |depth| {
         let comparison = cache.comparison(depth);
         let compare = async || {

@@ -31,7 +31,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, report: &mut Report) {
     let title = format!("DHCP agent, {} networks", args.size);
-    for (side, agent) in args.comparison.sides(Agent::Dhcp, Agent::UpstreamDhcp) {
+    for (side, agent) in args.comparison.sides.agents(Agent::Dhcp, Agent::UpstreamDhcp) {
         report.measure(&title, side, |sheet| measure(agent, args, sheet));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// What a figure counts. Less is better in every unit.
+/// What a figure counts. Less is better in every unit but `PerSecond`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Unit {
@@ -13,6 +13,7 @@ pub(crate) enum Unit {
     Mebibytes,
     Count,
     Percent,
+    PerSecond,
     /// A multiple of some other measurement.
     Times,
 }
@@ -26,6 +27,7 @@ impl Unit {
             Self::Mebibytes => format!("{} MiB", rounded(value)),
             Self::Count => format!("{value:.0}"),
             Self::Percent => format!("{}%", rounded(value)),
+            Self::PerSecond => format!("{}k/s", rounded(value / 1e3)),
             Self::Times => format!("{}x", rounded(value)),
         }
     }
@@ -50,7 +52,7 @@ pub(crate) enum Target {
     AtMost(f64),
     /// No more than this above the figure's floor.
     OverFloor(f64),
-    /// This many times less than upstream, in the same run.
+    /// This many times better than upstream, in the same run.
     Ratio(f64),
     /// No more than upstream's in the same run, times one number plus another.
     Near { times: f64, plus: f64 },
@@ -73,11 +75,15 @@ pub(crate) struct Figure {
     pub(crate) floor: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) target: Option<Target>,
+    /// How many times better than OVN our agent should be, besides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) lead_on_ovn: Option<f64>,
 }
 
 impl Figure {
     pub(crate) fn new(name: impl Into<String>, unit: Unit, value: f64) -> Self {
-        Self { name: name.into(), unit, value, samples: Vec::new(), floor: None, target: None }
+        let (name, samples) = (name.into(), Vec::new());
+        Self { name, unit, value, samples, floor: None, target: None, lead_on_ovn: None }
     }
 
     pub(crate) fn time(name: impl Into<String>, time: Duration) -> Self {
@@ -86,8 +92,14 @@ impl Figure {
 
     /// The median of `times`.
     pub(crate) fn times(name: impl Into<String>, times: &[Duration]) -> Self {
-        let samples = times.iter().map(Duration::as_secs_f64).collect();
-        Self { samples, ..Self::time(name, median(times)) }
+        Self::median(name, Unit::Seconds, times.iter().map(Duration::as_secs_f64).collect())
+    }
+
+    /// The median of `samples`.
+    #[track_caller]
+    pub(crate) fn median(name: impl Into<String>, unit: Unit, samples: Vec<f64>) -> Self {
+        let value = middle(samples.clone());
+        Self { samples, ..Self::new(name, unit, value) }
     }
 
     /// How often a guarantee was broken.
@@ -103,17 +115,40 @@ impl Figure {
         Self { target: Some(target), ..self }
     }
 
-    /// How many times less this is than `upstream`.
-    pub(crate) fn ratio(&self, upstream: &Figure) -> Option<f64> {
-        (self.value > 0.0 && upstream.value > 0.0).then(|| upstream.value / self.value)
+    pub(crate) fn lead_on_ovn(self, times: f64) -> Self {
+        Self { lead_on_ovn: Some(times), ..self }
     }
 
-    /// Whether it reaches its target, if it has one and the means to tell.
-    pub(crate) fn is_met(&self, upstream: Option<&Figure>) -> Option<bool> {
+    /// How many times better this is than `rival`.
+    pub(crate) fn ratio(&self, rival: &Figure) -> Option<f64> {
+        let (larger, smaller) = self.ranked(rival);
+        (larger > 0.0 && smaller > 0.0).then(|| larger / smaller)
+    }
+
+    /// The two values, with the one first that is larger if this is the better.
+    fn ranked(&self, rival: &Figure) -> (f64, f64) {
+        match self.unit {
+            Unit::PerSecond => (self.value, rival.value),
+            _ => (rival.value, self.value),
+        }
+    }
+
+    fn leads(&self, rival: &Figure, times: f64) -> bool {
+        let (larger, smaller) = self.ranked(rival);
+        smaller * times <= larger
+    }
+
+    /// Whether it reaches those of its targets that there are the means to judge, if any.
+    pub(crate) fn is_met(&self, upstream: Option<&Figure>, ovn: Option<&Figure>) -> Option<bool> {
+        let leads_ovn = self.lead_on_ovn.zip(ovn).map(|(times, ovn)| self.leads(ovn, times));
+        self.reaches_target(upstream).into_iter().chain(leads_ovn).min()
+    }
+
+    fn reaches_target(&self, upstream: Option<&Figure>) -> Option<bool> {
         Some(match self.target? {
             Target::AtMost(limit) => self.value <= limit,
             Target::OverFloor(margin) => self.value <= self.floor? + margin,
-            Target::Ratio(ratio) => self.value * ratio <= upstream?.value,
+            Target::Ratio(ratio) => self.leads(upstream?, ratio),
             Target::Near { times, plus } => self.value <= upstream?.value * times + plus,
             Target::Zero => self.value == 0.0,
         })
@@ -128,13 +163,15 @@ impl Figure {
     }
 
     pub(crate) fn show_target(&self) -> Option<String> {
-        self.target.map(|target| match target {
+        let own = self.target.map(|target| match target {
             Target::AtMost(limit) => format!("at most {}", self.unit.show(limit)),
             Target::OverFloor(margin) => format!("floor + {}", self.unit.show(margin)),
             Target::Ratio(ratio) => Unit::Times.show(ratio),
             Target::Near { times, plus } => format!("upstream x {times} + {plus}"),
             Target::Zero => "0".to_owned(),
-        })
+        });
+        let lead = self.lead_on_ovn.map(|lead| format!("{} OVN", Unit::Times.show(lead)));
+        own.into_iter().chain(lead).reduce(|own, lead| format!("{own}, {lead}"))
     }
 }
 
@@ -153,10 +190,14 @@ impl Display for Figure {
 /// The middle one of `times`, or the mean of the middle two.
 #[track_caller]
 pub(crate) fn median(times: &[Duration]) -> Duration {
-    assert!(!times.is_empty(), "a median needs a sample");
-    let mut times = times.to_vec();
-    times.sort();
-    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
+    Duration::from_secs_f64(middle(times.iter().map(Duration::as_secs_f64).collect()))
+}
+
+#[track_caller]
+fn middle(mut values: Vec<f64>) -> f64 {
+    assert!(!values.is_empty(), "a median needs a sample");
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
 #[cfg(test)]
@@ -183,7 +224,10 @@ mod tests {
     fn each_target_can_be_met_and_missed() {
         let upstream = Figure::time("plug", ms(1000));
         let is_met = |millis, target| {
-            Figure::time("plug", ms(millis)).floor(ms(20)).target(target).is_met(Some(&upstream))
+            Figure::time("plug", ms(millis))
+                .floor(ms(20))
+                .target(target)
+                .is_met(Some(&upstream), None)
         };
         for target in [
             Target::Near { times: 0.04, plus: 0.01 },
@@ -193,6 +237,17 @@ mod tests {
         ] {
             assert_eq!((is_met(49, target), is_met(51, target)), (Some(true), Some(false)));
         }
-        assert_eq!(upstream.clone().target(Target::Ratio(2.0)).is_met(None), None);
+        assert_eq!(upstream.clone().target(Target::Ratio(2.0)).is_met(None, None), None);
+    }
+
+    #[test]
+    fn a_rate_must_be_high_enough_beside_each_rival_that_was_measured() {
+        let rate = |value| Figure::new("connections", Unit::PerSecond, value);
+        let ours = rate(100.0).target(Target::Ratio(1.0)).lead_on_ovn(2.0);
+        assert_eq!(ours.ratio(&rate(25.0)), Some(4.0));
+        assert_eq!(ours.is_met(Some(&rate(99.0)), Some(&rate(49.0))), Some(true));
+        assert_eq!(ours.is_met(Some(&rate(99.0)), Some(&rate(51.0))), Some(false));
+        assert_eq!(ours.is_met(Some(&rate(101.0)), None), Some(false));
+        assert_eq!(ours.is_met(None, Some(&rate(49.0))), Some(true));
     }
 }

@@ -1,4 +1,4 @@
-//! Measures our agents beside upstream's, in the lab.
+//! Measures our agents beside upstream's and beside ML2/OVN, in the lab.
 
 mod chart;
 mod client;
@@ -7,9 +7,13 @@ mod datapath;
 mod dhcp;
 mod figure;
 mod growth;
+mod hosts;
+mod ovn;
 mod ovs;
 mod report;
 mod subject;
+mod tenant;
+mod throughput;
 mod timing;
 mod usage;
 
@@ -23,12 +27,12 @@ use chart::Chart;
 use report::Report;
 use subject::Comparison;
 
-/// Measures our agents beside upstream's, each on a cloud of its own. It needs root, and
+/// Measures our agents beside upstream's and ML2/OVN, each on a cloud of its own. It needs root, and
 /// `scripts/setup`.
 ///
 /// It fails if a measurement does not finish, or if one of our agents loses a datagram in a
 /// restart, lets one past policy, leaves a guest unanswered, or replaces a dnsmasq. `growth`,
-/// `datapath` and `comparisons` also fail if they miss any other target.
+/// `datapath`, `throughput`, `comparisons` and `hosts` also fail if they miss any other target.
 #[derive(Parser)]
 #[command(name = "bench")]
 struct Cli {
@@ -37,27 +41,31 @@ struct Cli {
     /// Save the figures here, each as it is measured.
     #[arg(long, global = true, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Draw upstream's figures against ours here, as SVG.
+    /// Draw the other sides' figures against ours here, as SVG.
     #[arg(long, global = true, value_name = "FILE")]
     chart: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run `ovs`, `extensions`, `datapath`, `dhcp`, `growth` and `comparisons`. This is the default.
+    /// Run every benchmark but `hosts`. This is the default.
     All(Comparison),
-    /// Compare the OVS agents.
+    /// Compare the OVS agents and OVN.
     Ovs(ovs::Args),
     /// Compare their `dhcp`, `dns_forwarder` and `log` extensions.
     Extensions(ovs::Args),
     /// Compare what their firewalls cost the kernel datapath.
     Datapath(datapath::Args),
+    /// Compare the connections and exchanges a second that pass their firewalls and OVN's.
+    Throughput(Comparison),
     /// Compare the DHCP agents.
     Dhcp(dhcp::Args),
     /// Measure our agents at sizes that the real server is too slow to drive.
     Growth(growth::Args),
     /// Measure what idle OVS agents cost the server by comparing their state with its.
     Comparisons,
+    /// Simulate many hosts against the real broker and server, and restart the broker.
+    Hosts(hosts::Args),
     /// Measure nothing, and show saved runs as one. With `--chart`, draw them.
     #[command(visible_alias = "chart")]
     Show {
@@ -78,8 +86,14 @@ fn main() -> ExitCode {
 /// Returns the faults that it found in the agents, or fails with one of its own.
 fn run(cli: Cli) -> Result<Vec<String>, String> {
     let command = cli.command.unwrap_or_else(|| Command::All(defaults()));
-    let is_strict =
-        matches!(command, Command::Growth(_) | Command::Datapath(_) | Command::Comparisons);
+    let is_strict = matches!(
+        command,
+        Command::Growth(_)
+            | Command::Datapath(_)
+            | Command::Throughput(_)
+            | Command::Comparisons
+            | Command::Hosts(_)
+    );
     let mut report = Report::default();
     if let Command::Show { runs } = &command {
         for file in runs {
@@ -91,10 +105,11 @@ fn run(cli: Cli) -> Result<Vec<String>, String> {
     }
     match command {
         Command::All(comparison) => {
-            let host = ovs::Args { size: ovs::PORTS, comparison };
+            let host = ovs::Args { size: ovs::PORTS, comparison: comparison.clone() };
             ovs::run(&host, &mut report);
             ovs::extensions::run(&host, &mut report);
-            datapath::run(&datapath::Args { no_upstream: comparison.no_upstream }, &mut report)?;
+            datapath::run(&datapath::Args { sides: comparison.sides.clone() }, &mut report)?;
+            throughput::run(&comparison, &mut report);
             dhcp::run(&dhcp::Args { size: dhcp::NETWORKS, comparison }, &mut report);
             growth::run(&defaults(), &mut report);
             comparisons::run(&mut report);
@@ -102,14 +117,20 @@ fn run(cli: Cli) -> Result<Vec<String>, String> {
         Command::Ovs(args) => ovs::run(&args, &mut report),
         Command::Extensions(args) => ovs::extensions::run(&args, &mut report),
         Command::Datapath(args) => datapath::run(&args, &mut report)?,
+        Command::Throughput(args) => throughput::run(&args, &mut report),
         Command::Dhcp(args) => dhcp::run(&args, &mut report),
         Command::Growth(args) => growth::run(&args, &mut report),
         Command::Comparisons => comparisons::run(&mut report),
+        Command::Hosts(args) => hosts::run(&args, &mut report),
         Command::Show { .. } => {}
+    }
+    if report.is_empty() {
+        return Err("there are no figures; only `ovs` and `throughput` have the side `ovn`".into());
     }
     print!("{report}");
     if let Some(file) = &cli.chart {
-        let chart = Chart::of(&report).ok_or("a chart needs figures of both upstream and ours")?;
+        let chart =
+            Chart::of(&report).ok_or("a chart needs figures of ours and of another side")?;
         fs::write(file, chart.to_string()).map_err(cannot("write", file))?;
     }
     Ok(report.faults(is_strict))

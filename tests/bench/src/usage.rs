@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use neutron_lab::Node;
-use nix::time::clock_getcpuclockid;
+use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
 use crate::timing::when;
@@ -18,6 +18,11 @@ const NOT_HELPERS: [&str; 2] = ["dnsmasq", "haproxy"];
 #[track_caller]
 pub(crate) fn cpu(node: &Node, daemon: &str) -> Duration {
     family(node, daemon).iter().filter_map(Process::cpu).sum()
+}
+
+/// The CPU time of this program, without its children's.
+pub(crate) fn own_cpu() -> Duration {
+    ClockId::CLOCK_PROCESS_CPUTIME_ID.now().expect("reading a clock").into()
 }
 
 /// The CPU time of a daemon's first thread.

@@ -55,6 +55,13 @@ impl Controller {
         Self::serve(Self::boot(common), server)
     }
 
+    /// As [`Controller::start`], once `prepare` has started whatever else the server needs.
+    pub(super) fn start_after(server: &Ini, prepare: impl FnOnce(&Node)) -> Self {
+        let this = Self::boot(&Ini::new());
+        prepare(&this);
+        Self::serve(this, server)
+    }
+
     /// As [`Controller::start`], with a [`Cluster`] in place of its own broker.
     pub(super) fn start_clustered(common: &Ini, server: &Ini) -> Self {
         let url = Ini::new().set("DEFAULT", "transport_url", Cluster::transport_url(&[0, 1, 2]));

@@ -70,6 +70,11 @@ impl Cloud {
         })
     }
 
+    /// As [`Cloud::private`], for a server that needs more daemons on its node. `prepare` starts them.
+    pub fn private_after(server: &Ini, prepare: impl FnOnce(&Node)) -> Self {
+        Self::on(Controller::start_after(server, prepare))
+    }
+
     /// As [`Cloud::private`], on a [`Cluster`] of three brokers.
     pub fn clustered(common: &Ini, server: &Ini) -> Self {
         Self::on(Controller::start_clustered(common, server))

@@ -11,15 +11,15 @@ use neutron_lab::{Agent, Cloud, Connection, Datapath, Host, Ini, Signal};
 
 use crate::figure::{Figure, Target, Unit};
 use crate::report::{Report, Sheet, progress};
+use crate::subject::Sides;
 use traffic::Site;
 
 const TITLE: &str = "Kernel datapath";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Measure only our agent.
-    #[arg(long)]
-    pub(crate) no_upstream: bool,
+    #[command(flatten)]
+    pub(crate) sides: Sides,
 }
 
 /// Runs this program again on the kernel datapath, perhaps in an emulated machine, whose only way
@@ -27,8 +27,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args, report: &mut Report) -> Result<(), String> {
     if Datapath::current() == Datapath::Kernel {
         let mut inner = Report::default();
-        for (side, agent) in crate::subject::sides(Agent::Ovs, Agent::UpstreamOvs, args.no_upstream)
-        {
+        for (side, agent) in args.sides.agents(Agent::Ovs, Agent::UpstreamOvs) {
             inner.measure(TITLE, side, |sheet| measure(agent, sheet));
         }
         println!("{}", serde_json::to_string(&inner).map_err(|error| error.to_string())?);
@@ -37,7 +36,7 @@ pub(crate) fn run(args: &Args, report: &mut Report) -> Result<(), String> {
     let this = env::current_exe().map_err(|error| error.to_string())?;
     let mut command = Command::new(this.with_file_name("lab"));
     command.args(["kernel", "--"]).arg(&this).arg("datapath").stdout(Stdio::piped());
-    command.args(args.no_upstream.then_some("--no-upstream"));
+    command.arg(args.sides.flag());
     let mut child = command.spawn().map_err(|error| format!("cannot run the lab: {error}"))?;
     let output = BufReader::new(child.stdout.take().expect("a piped output"));
     for line in output.lines().map_while(Result::ok) {

@@ -46,9 +46,10 @@ impl Crowd {
         let cloud = host.cloud();
         let groups = json!([id(&ranges_group(cloud)), member.port()["security_groups"][0]]);
         let outsiders = cloud.create("security_group", json!({"name": "outsiders"}));
+        let kind = first.body["provider:network_type"].as_str().expect("a network's type");
         let tenant = |number: u16| {
             let network =
-                if number == 0 { first.clone() } else { cloud.network("vxlan", &cidr(number)) };
+                if number == 0 { first.clone() } else { cloud.network(kind, &cidr(number)) };
             let count = (usize::from(number)..size).step_by(NETWORKS.into()).len();
             Tenant {
                 number,
@@ -105,7 +106,7 @@ impl Tenant {
     }
 }
 
-fn ranges_group(cloud: &Cloud) -> Value {
+pub(crate) fn ranges_group(cloud: &Cloud) -> Value {
     let group = cloud.create("security_group", json!({"name": "ranges"}));
     let rule = |rule| {
         json!({

@@ -34,7 +34,7 @@ const GOAL: Target = Target::Ratio(20.0);
 
 pub(crate) fn run(args: &Args, report: &mut Report) {
     let title = format!("Extensions, {} ports", args.size);
-    for (side, agent) in args.comparison.sides(Agent::Ovs, Agent::UpstreamOvs) {
+    for (side, agent) in args.comparison.sides.agents(Agent::Ovs, Agent::UpstreamOvs) {
         report.measure(&title, side, |sheet| measure(agent, args, sheet));
     }
 }

@@ -1,6 +1,6 @@
 //! The OVS agent with its OpenFlow firewall: on an empty host, then filling it, then restarts.
 
-mod crowd;
+pub(crate) mod crowd;
 pub(crate) mod extensions;
 mod latency;
 mod watch;
@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use clap::value_parser;
-use neutron_lab::{Agent, Ini, Signal, Switch, Vm};
+use neutron_lab::{Signal, Switch, Vm};
 use serde_json::json;
 
 use crate::figure::{Figure, Target, Unit};
@@ -33,23 +33,22 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args, report: &mut Report) {
     let title = format!("OVS agent, {} ports", args.size);
-    for (side, agent) in args.comparison.sides(Agent::Ovs, Agent::UpstreamOvs) {
-        report.measure(&title, side, |sheet| measure(agent, args, sheet));
+    for side in args.comparison.sides.all() {
+        report.measure(&title, side, |sheet| measure(args, sheet));
     }
 }
 
-fn measure(agent: Agent, args: &Args, sheet: &mut Sheet<'_>) {
-    let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch");
-    let subject = Subject::boot(agent, options);
+fn measure(args: &Args, sheet: &mut Sheet<'_>) {
+    let subject = Subject::boot_firewall(sheet);
     let (host, samples) = (&subject.host, args.comparison.samples);
-    let network = subject.cloud().network("vxlan", &crowd::cidr(0));
+    let network = subject.cloud().network(subject.overlay, &crowd::cidr(0));
     let peer = host.boot_vm(&network, json!({}));
 
     progress("  single changes on an empty host");
     let plug = latency::plug("Plug to first packet, empty host", host, &network, &peer, samples);
-    sheet.record(plug.target(Target::OverFloor(0.025)));
+    sheet.record(plug.target(Target::OverFloor(0.004)).lead_on_ovn(1.0));
     let rule = latency::rule("Rule request to first packet", host, &network, &peer, samples);
-    sheet.record(rule.target(Target::OverFloor(0.1)));
+    sheet.record(rule.target(Target::OverFloor(0.005)));
 
     progress(format_args!("  creating {} ports", args.size));
     // It is made now because a new member of the group keeps upstream's agent busy on a full host.
@@ -59,14 +58,14 @@ fn measure(agent: Agent, args: &Args, sheet: &mut Sheet<'_>) {
 
     progress("  plugging them at once");
     burst(&subject, &crowd, sheet);
-    let flows = flow_count(host);
-    sheet.record(Figure::new("Flows on br-int", Unit::Count, flows).target(Target::Ratio(10.0)));
+    let flows = Figure::new("Flows on br-int", Unit::Count, flow_count(host));
+    sheet.record(flows.target(Target::Ratio(10.0)).lead_on_ovn(3.0));
     let memory = Figure::new("Memory", Unit::Mebibytes, subject.memory());
-    sheet.record(memory.target(Target::Ratio(20.0)));
+    sheet.record(memory.target(Target::Ratio(20.0)).lead_on_ovn(2.0));
 
     progress("  plugging one more");
     let plug = latency::plug("Plug to first packet, full host", host, &network, &peer, samples);
-    sheet.record(plug.target(Target::Ratio(200.0)));
+    sheet.record(plug.target(Target::OverFloor(0.01)));
 
     progress("  restarting the agent");
     restart(&subject, &crowd, &latecomer, sheet);
@@ -87,7 +86,7 @@ fn burst(subject: &Subject, crowd: &Crowd, sheet: &mut Sheet<'_>) {
     let (time, leaks) = watch.finish(start);
 
     let filtered = Figure::time("Burst to forwarding and filtered", time);
-    sheet.record(filtered.floor(switch_time).target(Target::Ratio(25.0)));
+    sheet.record(filtered.floor(switch_time).target(Target::Ratio(25.0)).lead_on_ovn(4.0));
     sheet.record(active.floor(server_time).target(Target::Ratio(1.7)));
     sheet.record(agent_cpu.target(Target::Ratio(40.0)));
     sheet.record(Figure::violations("Burst datagrams let past policy", leaks));
@@ -109,7 +108,7 @@ fn restart(subject: &Subject, crowd: &Crowd, latecomer: &Vm, sheet: &mut Sheet<'
     let time = first_datagram(&new, subject.start());
     let floor = subject.server_cpu() - server_cpu;
     let forwarding = Figure::time("Restart to new port forwarding", time);
-    sheet.record(forwarding.floor(floor).target(Target::Ratio(15.0)));
+    sheet.record(forwarding.floor(floor).target(Target::Ratio(15.0)).lead_on_ovn(4.0));
     drop(new);
 
     latency::wait_active(&subject.host, latecomer);
@@ -138,7 +137,7 @@ fn restart_switch(subject: &Subject, crowd: &Crowd, sheet: &mut Sheet<'_>) {
     let (time, leaks) = watch.finish(start);
 
     let filtered = Figure::time("Switch restart to forwarding and filtered", time);
-    sheet.record(filtered.floor(floor).target(Target::Ratio(30.0)));
+    sheet.record(filtered.floor(floor).target(Target::Ratio(30.0)).lead_on_ovn(5.0));
     sheet.record(Figure::violations("Switch restart datagrams let past policy", leaks));
 }
 
