@@ -111,6 +111,11 @@ impl Host {
         revalidation
     }
 
+    /// Registers the tunnel endpoints again, which the server may have dropped with the agent's record.
+    pub(crate) fn register_again(&mut self) {
+        self.view.world.peers.register_again();
+    }
+
     /// The pulls that are due.
     pub(crate) fn start_pulls(&mut self) -> impl Iterator<Item = Request> + use<> {
         self.view.world.cache.next_pulls().into_iter().map(Request::Pull)

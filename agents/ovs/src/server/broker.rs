@@ -15,7 +15,7 @@ use tokio::task::{JoinError, JoinSet};
 use super::calls::call;
 use super::{News, Server, Session};
 use crate::config::{PROGRAM, Settings};
-use crate::host::{Answer, Host, Request};
+use crate::host::{Host, Request};
 use crate::tools::metrics::Instruments;
 
 /// The most notifications taken in before the switch gets a look again.
@@ -30,7 +30,7 @@ pub(crate) struct Broker {
     /// It starts once the switch has been seen to work.
     heartbeat: Option<Heartbeat>,
     subscription: Subscription<Notification>,
-    calls: JoinSet<Option<Answer>>,
+    calls: JoinSet<Option<News>>,
     has_discovered: bool,
     rpc_time: Histogram,
 }
@@ -111,7 +111,15 @@ impl Server for Broker {
             let (kind, start) = (request.kind(), Instant::now());
             let answer = call(&plugin, &host, request).await;
             time.observe(kind, start.elapsed());
-            Some(answer)
+            Some(News::Answer(answer))
+        });
+    }
+
+    fn ask_for_turn(&mut self) {
+        let plugin = self.plugin();
+        self.calls.spawn(async move {
+            plugin.wait_for_turn().await;
+            Some(News::Turn)
         });
     }
 
@@ -168,7 +176,7 @@ fn notified(event: Event<Notification>) -> News {
     }
 }
 
-fn answered(joined: Result<Option<Answer>, JoinError>) -> Option<News> {
+fn answered(joined: Result<Option<News>, JoinError>) -> Option<News> {
     // No call is ever cancelled, so one that did not finish has panicked.
-    joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())).map(News::Answer)
+    joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

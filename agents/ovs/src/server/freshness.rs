@@ -33,9 +33,14 @@ impl Freshness {
 
     /// Everything is being pulled again, which is as good as a comparison.
     pub(super) fn resyncing(&mut self, now: Instant) {
+        self.postpone(now);
+        self.pending = Some(now);
+    }
+
+    /// Starts both periods again. After a long gap, every host's comparisons would be due at once.
+    pub(super) fn postpone(&mut self, now: Instant) {
         self.next.restart(now);
         self.next_whole.restart(now);
-        self.pending = Some(now);
     }
 
     pub(super) fn due(&self) -> Option<Instant> {

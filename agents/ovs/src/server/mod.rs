@@ -35,6 +35,9 @@ pub(crate) trait Server {
 
     fn start(&mut self, request: Request);
 
+    /// Has [`News::Turn`] come once the server has room for a resync.
+    fn ask_for_turn(&mut self);
+
     /// Whether the server has accepted a heartbeat.
     fn is_registered(&self) -> bool;
 
@@ -54,6 +57,8 @@ pub(crate) enum News {
     Interrupted(String),
     Notification(Notification),
     Answer(Answer),
+    /// The server has room for a resync.
+    Turn,
     /// The server has accepted a heartbeat, perhaps after giving this agent up for dead.
     Heartbeat {
         is_revival: bool,
@@ -67,6 +72,10 @@ pub(crate) struct Session<S> {
     /// Why there is none, if so. A pull made meanwhile could be outdated without our hearing.
     subscription: Result<(), String>,
     was_subscribed: bool,
+    /// Whether a resync is due, and waits until the server has room for it.
+    awaits_turn: bool,
+    /// Whether the server has given the agent up since the last resync.
+    is_revived: bool,
     has_answered: bool,
     started_at: Instant,
     pull_failure: Option<String>,
@@ -83,6 +92,8 @@ impl<S: Server> Session<S> {
             report_size: settings.report_size,
             subscription: Err("not connected yet".into()),
             was_subscribed: false,
+            awaits_turn: false,
+            is_revived: false,
             has_answered: false,
             started_at: now(),
             pull_failure: None,
@@ -100,7 +111,7 @@ impl<S: Server> Session<S> {
     /// Whether the host has all that the server has said, and would hear of any change.
     pub(crate) fn is_current(&self, host: &Host) -> bool {
         let is_listening = self.subscription.is_ok() && self.failing_since.is_none();
-        is_listening && host.is_synced() && !host.is_provisional()
+        is_listening && !self.awaits_turn && host.is_synced() && !host.is_provisional()
     }
 
     /// Why the last pull failed, if it did.
@@ -183,7 +194,8 @@ impl<S: Server> Session<S> {
         if host.is_in_step() {
             self.freshness.settled();
         }
-        for missed in host.take_missed() {
+        // A gap that is known of explains whatever a comparison finds.
+        for missed in host.take_missed().into_iter().filter(|_| !self.awaits_turn) {
             self.instruments.missed.add("", 1);
             match missed {
                 Missed::Push(subject) => {
@@ -207,7 +219,13 @@ impl<S: Server> Session<S> {
                     std::mem::replace(&mut self.was_subscribed, true) && self.has_answered;
                 self.instruments.reconnects.add("broker", is_again.into());
                 self.subscription = Ok(());
-                self.resync(host);
+                if is_again { self.catch_up(host) } else { self.resync(host) }
+            }
+            News::Turn => {
+                // A subscription that has been lost since will ask for another turn.
+                if std::mem::take(&mut self.awaits_turn) && self.subscription.is_ok() {
+                    self.resync(host);
+                }
             }
             News::Interrupted(cause) => {
                 (self.subscription, self.was_subscribed) = (Err(cause), true)
@@ -221,14 +239,29 @@ impl<S: Server> Session<S> {
                 self.has_answered = true;
                 if is_revival {
                     info!("the server had given this agent up for dead, so it resyncs");
-                    self.resync(host);
+                    self.is_revived = true;
+                    self.catch_up(host);
                 }
             }
         }
     }
 
+    /// Resyncs after a gap. A whole cloud's hosts may have had the same one, so a host that can work
+    /// from what it has waits for its turn. New ports' calls and comparisons go on meanwhile.
+    fn catch_up(&mut self, host: &mut Host) {
+        if !host.is_synced() || host.is_provisional() {
+            self.resync(host);
+        } else if !std::mem::replace(&mut self.awaits_turn, true) {
+            self.freshness.postpone(now());
+            self.server.ask_for_turn();
+        }
+    }
+
     fn resync(&mut self, host: &mut Host) {
         self.freshness.resyncing(now());
+        if std::mem::take(&mut self.is_revived) {
+            host.register_again();
+        }
         host.resync().into_iter().for_each(|request| self.server.start(request));
     }
 

@@ -9,7 +9,9 @@ use neutron_types::LocalVlan;
 
 use super::cloud::{NETWORKS, PARENT, POLICY, SUBPORTS, VLAN_NETWORK, group_id, port_id};
 use super::{A_WHILE, FOR_GOOD, SABOTAGED, Simulation};
+use crate::host::Request;
 use crate::host::Status;
+use crate::server::News;
 
 const OPENFLOW: &str = "l2_population = true\n[securitygroup]\nfirewall_driver = openvswitch";
 
@@ -184,6 +186,7 @@ fn one_unanswered_request_for_a_dump_removes_no_entry() {
     sim.boot(&[0]);
     sim.cloud().lose_notifications();
     sim.step();
+    sim.step();
     let requests = std::mem::take(&mut sim.cloud().transit.requests);
     requests.into_iter().for_each(|request| sim.cloud().serve(request, false));
     assert_eq!(sim.cloud().transit.dumps.drain(..).count(), 1);
@@ -294,6 +297,41 @@ fn a_trunk_is_active_once_its_subports_work_and_its_empty_bridge_goes_after_a_mi
     assert!(has_bridge(&sim) && !sim.forwards(SUBPORTS[0]));
     sim.settle_for(Duration::from_secs(2));
     assert!(!has_bridge(&sim));
+}
+
+#[test]
+fn a_resync_waits_for_a_busy_server_and_a_new_port_does_not() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().add_rule(0, 1111, None);
+    sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(0)]);
+    sim.boot(&[0]);
+    sim.cloud().set_prompt(false);
+    sim.cloud().set_busy(true);
+    sim.cloud().delete_oldest_rule(0);
+    sim.cloud().lose_notifications();
+    sim.boot(&[1]);
+    assert!(admits(&sim, 1111));
+
+    sim.cloud().set_busy(false);
+    sim.settle();
+    assert!(!admits(&sim, 1111));
+}
+
+#[test]
+fn under_l2population_only_a_revival_announces_the_endpoint_again() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0]);
+    sim.cloud().set_prompt(false);
+    let announces = |sim: &mut Simulation| {
+        sim.run(Duration::from_secs(1));
+        let cloud = sim.cloud();
+        assert!(cloud.transit.requests.iter().any(|it| matches!(it, Request::Pull(_))));
+        cloud.transit.requests.iter().any(|it| matches!(it, Request::TunnelSync(..)))
+    };
+    sim.cloud().lose_notifications();
+    assert!(!announces(&mut sim));
+    sim.cloud().transit.inbox.push_back(News::Heartbeat { is_revival: true });
+    assert!(announces(&mut sim));
 }
 
 #[test]

@@ -16,6 +16,9 @@ use crate::server::{News, Server};
 pub(super) struct Transit {
     /// Whether everything arrives at once.
     is_prompt: bool,
+    /// Whether the server has no room for a resync, and whether the agent waits for some.
+    is_busy: bool,
+    owes_turn: bool,
     pub(super) requests: Vec<Request>,
     pub(super) answers: Vec<Answer>,
     /// These arrive in order.
@@ -29,6 +32,17 @@ impl Cloud {
     pub(super) fn set_prompt(&mut self, is_prompt: bool) {
         self.transit.is_prompt = is_prompt;
         self.deliver_if_prompt();
+    }
+
+    pub(super) fn set_busy(&mut self, is_busy: bool) {
+        self.transit.is_busy = is_busy;
+        self.give_turn();
+    }
+
+    fn give_turn(&mut self) {
+        if !self.transit.is_busy && std::mem::take(&mut self.transit.owes_turn) {
+            self.transit.inbox.push_back(News::Turn);
+        }
     }
 
     pub(super) fn deliver_pushes(&mut self) {
@@ -100,6 +114,12 @@ impl Server for SimulatedServer {
         let mut cloud = self.0.borrow_mut();
         cloud.transit.requests.push(request);
         cloud.deliver_if_prompt();
+    }
+
+    fn ask_for_turn(&mut self) {
+        let mut cloud = self.0.borrow_mut();
+        cloud.transit.owes_turn = true;
+        cloud.give_turn();
     }
 
     fn is_registered(&self) -> bool {

@@ -198,7 +198,13 @@ impl Peers {
     /// Asks for everything again, because a notification may have been lost.
     pub(crate) fn invalidate(&mut self) {
         let needs_dump = self.is_populated();
-        self.meshes.values_mut().for_each(|mesh| mesh.sync.restart());
+        // Each sync is announced to every host, and l2population's entries do not depend on it.
+        let meshes = self.meshes.iter_mut();
+        for (_, mesh) in
+            meshes.filter(|(kind, _)| !(needs_dump && self.registered.contains(**kind)))
+        {
+            mesh.sync.restart();
+        }
         for joined in self.segments.values_mut() {
             (joined.needs_dump, joined.dump_deadline, joined.was_silent) =
                 (needs_dump, None, false);
@@ -245,6 +251,10 @@ impl Peers {
 impl Peers {
     pub(crate) fn is_registered(&self, kind: TunnelType) -> bool {
         self.registered.contains(kind)
+    }
+
+    pub(crate) fn register_again(&mut self) {
+        self.meshes.values_mut().for_each(|mesh| mesh.sync.restart());
     }
 
     /// Starts a `tunnel_sync` that is due.
@@ -421,6 +431,10 @@ impl Peers {
             None => found.is_some(),
             Some(endpoint) => {
                 let has_moved = endpoint.zip(found).is_some_and(|(right, found)| right != found);
+                if has_moved {
+                    // It may be the list of hosts that is out of date.
+                    mesh.sync.outdate();
+                }
                 has_moved || !addresses.iter().all(|&address| fdb.has(mac, address))
             }
         };
