@@ -15,7 +15,7 @@ use super::{PluginClient, target};
 use crate::Error;
 
 /// A server that answers an empty call within this time has room.
-const PROMPT: Duration = Duration::from_millis(300);
+const PROMPT: Duration = Duration::from_secs(1);
 /// That limit grows by the time waited, divided by this, so a server that is always slow is not
 /// waited for for ever.
 const LENIENCE: u32 = 200;
@@ -101,8 +101,8 @@ mod tests {
         fastrand::seed(1);
         assert_eq!(wait_with(ms(5), Ok(())).await, ms(5));
         assert_eq!(wait_with(ms(0), Err(Error::Closed)).await, ms(0));
-        let waited = wait_with(ms(1300), Ok(())).await.as_secs();
-        assert!((200..=263).contains(&waited), "{waited}");
+        let waited = wait_with(ms(2000), Ok(())).await.as_secs();
+        assert!((200..=264).contains(&waited), "{waited}");
     }
 
     #[tokio::test(start_paused = true)]
