@@ -193,6 +193,29 @@ fn each_reply_comes_from_the_address_that_was_asked() {
     assert_replies_are_placed(client, server, owner);
 }
 
+/// A client without port security may move, so the switch forgets where it is when it is silent.
+#[test]
+fn a_server_may_speak_first_to_a_client_that_has_long_been_silent() {
+    let cloud = Cloud::attach();
+    let [host] = &cloud.ovs_hosts(&options("local_ip", "openvswitch"));
+    let open = json!({"port_security_enabled": false});
+    let network = cloud.network_with("vxlan", CIDR, open, json!({}));
+    let vms @ [client, server, owner] = &[(); 3].map(|()| host.vm(&network, json!({})));
+    cloud.boot(vms);
+    serve(server);
+    associate(&cloud, &create(&cloud, json!({"local_port_id": owner.id()})), server);
+    wait_answer_to(&[1], client, owner.ip(), server);
+
+    let listener = server.netns().enter(|| TcpListener::bind(("0.0.0.0", PORT + 1))).unwrap();
+    let mut stream = client.netns().enter(|| TcpStream::connect((owner.ip(), PORT + 1))).unwrap();
+    let (mut accepted, _) = listener.accept().unwrap();
+    host.ofctl("del-flows br-int table=63");
+    host.appctl("revalidator/purge");
+    accepted.write_all(b"x").unwrap();
+    stream.set_read_timeout(Some(neutron_lab::PATIENCE)).unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+}
+
 /// The client and the server are on two subnets of one network, and no filter keeps any state. A
 /// guest stands in for the router, first beside them and then on another host.
 #[test]

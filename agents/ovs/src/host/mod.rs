@@ -28,6 +28,7 @@ use std::time::Instant;
 
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::{Ledger, Subject};
+use net_support::Gather;
 use neutron_types::{LocalVlan, NetworkId, PortId};
 use ovs_lib::Culprit;
 use ovs_lib::flow::OfPort;
@@ -237,6 +238,10 @@ impl Host {
             }
             self.view.ports.set(id, state);
         }
+        let states = self.view.ports.all().iter();
+        let unprotected = states.filter(|(_, state)| matches!(state, PortState::Unprotected(_)));
+        let unprotected = unprotected.map(|(&id, _)| id).gather();
+        self.firewall.shut_out(unprotected, &mut self.ledgers[BridgeId::INTEGRATION]);
         self.features.plan(&self.view, &mut self.ledgers);
     }
 

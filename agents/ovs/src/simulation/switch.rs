@@ -347,6 +347,12 @@ impl Dataplane for SimulatedSwitch {
         if bridge == BridgeId::INTEGRATION {
             switch.meters = ledger.meters();
             switch.meters.retain(|id, _| !crate::features::drops::METERS.contains(id));
+            for vif in switch.vifs().iter().filter(|vif| self.lacks_rules(vif, switch)) {
+                let output = Action::output(vif.ofport.unwrap());
+                let is_reached =
+                    switch.flows[bridge].values().any(|it| it.actions.contains(&output));
+                assert!(!is_reached, "{} is sent frames while it has no filter", vif.name);
+            }
             for vif in switch.vifs().iter().filter(|vif| !switch.is_gated(vif)) {
                 let is_tagged = vif.vlan.tag.and_then(LocalVlan::new).is_some();
                 let is_placed = is_tagged || switch.vlan_by_flows(vif).is_some();

@@ -191,6 +191,7 @@ pub struct Policy {
     /// Each remote's addresses, and how many members have each.
     addresses: BTreeMap<Remote, BTreeMap<Address, u32>>,
     bystanders: BTreeSet<(LocalVlan, Bystander, OfPort)>,
+    unprotected: BTreeSet<PortId>,
     snooping: Option<Snooping>,
     changes: Changes,
 }
@@ -209,6 +210,7 @@ impl Policy {
             members: BTreeMap::new(),
             addresses: BTreeMap::new(),
             bystanders: BTreeSet::new(),
+            unprotected: BTreeSet::new(),
             snooping: None,
             changes: Changes::default(),
         }
@@ -287,6 +289,13 @@ impl Policy {
         let changed = self.bystanders.symmetric_difference(&bystanders);
         self.changes.segments.extend(changed.map(|&(vlan, ..)| vlan));
         self.bystanders = bystanders;
+    }
+
+    /// Says which ports lack their iptables rules. Flows that switch a segment send those nothing,
+    /// since a tag would not stop them.
+    pub fn set_unprotected(&mut self, ports: BTreeSet<PortId>) {
+        self.changes.ports.extend(self.unprotected.symmetric_difference(&ports));
+        self.unprotected = ports;
     }
 
     /// Replaces what snooping has learned. With `None`, multicast goes to every port that allows it.
@@ -403,6 +412,11 @@ impl Policy {
 
     pub(super) fn foreign_ports(&self, vlan: LocalVlan) -> impl Iterator<Item = OfPort> {
         self.bystanders(vlan, Bystander::Foreign)
+    }
+
+    /// A port that flows may deliver to.
+    pub(super) fn receiver(&self, id: PortId) -> Option<&FilteredPort> {
+        self.port(id).filter(|_| !self.unprotected.contains(&id))
     }
 
     pub(super) fn has_shut_port(&self, vlan: LocalVlan) -> bool {

@@ -99,6 +99,21 @@ fn a_vif_that_has_lost_the_last_filter_of_its_segment_is_sent_nothing() {
 }
 
 #[test]
+fn a_port_that_lacks_its_iptables_rules_is_sent_nothing() {
+    let mut host = network();
+    let mut port = host.policy.port(port_id(2)).unwrap().clone();
+    (port.driver, port.has_linux_bridge) = (Some(Driver::Hybrid), true);
+    host.policy.set_port(port_id(2), Some(port));
+    let everyone = (MacAddr::BROADCAST, [10, 0, 0, 255].into());
+    for is_protected in [true, false, true] {
+        host.policy.set_unprotected((!is_protected).then_some(port_id(2)).into_iter().collect());
+        let mut switch = switch_of(&mut host);
+        let hears = [at(2), everyone].map(|to| heard(&mut switch, UPLINK, to, 53).contains(&2));
+        assert_eq!(hears, [is_protected; 2]);
+    }
+}
+
+#[test]
 fn a_port_that_is_not_neutrons_is_switched_like_an_open_one() {
     let mut host = network();
     host.policy.set_port(port_id(4), None);

@@ -284,6 +284,13 @@ impl Firewall {
         changes
     }
 
+    /// Keeps flows from delivering to the ports whose iptables rules are not in place.
+    pub(super) fn shut_out(&mut self, unprotected: BTreeSet<PortId>, ledger: &mut Ledger) {
+        self.policy.set_unprotected(unprotected);
+        let changes = self.policy.take_changes();
+        self.flows.update(&self.policy, &changes, ledger);
+    }
+
     fn admit(&mut self, id: PortId, port: FilteredPort) -> Result<(), OverLimit> {
         let verdict = self.policy.check(&port);
         self.policy.set_port(id, verdict.is_ok().then_some(port));

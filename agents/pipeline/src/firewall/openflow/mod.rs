@@ -130,7 +130,7 @@ impl OpenFlowFirewall {
         }
         self.update_switching(policy, &mut stale, ledger);
         for &id in &stale.ports {
-            let port = policy.port(id).filter(|port| self.switched.contains(&port.vlan));
+            let port = policy.receiver(id).filter(|port| self.switched.contains(&port.vlan));
             ledger
                 .set(Purpose::Port(id).into(), port.into_iter().flat_map(|port| own(policy, port)));
         }
@@ -204,7 +204,8 @@ impl OpenFlowFirewall {
         let switches_all = settings.flows_switch_everything()
             || is_the_hosts_driver(settings) && settings.explicitly_egress_direct;
         for &vlan in &stale.segments {
-            let ports: Vec<_> = self.segments.get(&vlan).filter_map(|id| policy.port(id)).collect();
+            let ports: Vec<_> =
+                self.segments.get(&vlan).filter_map(|id| policy.receiver(id)).collect();
             let is_switched = policy.has_shut_port(vlan)
                 || ports.iter().any(|port| switches_all || is_filtered(policy, port));
             let is_news =
@@ -218,7 +219,7 @@ impl OpenFlowFirewall {
             ledger.set(Purpose::Segment(vlan).into(), flows.unwrap_or_default());
         }
         for key @ &(vlan, mac) in &stale.addresses {
-            let holders = self.holders.get(key).filter_map(|id| policy.port(id)).collect();
+            let holders = self.holders.get(key).filter_map(|id| policy.receiver(id)).collect();
             let is_needed = self.switched.contains(&vlan) && self.holders.has(key);
             let flows = is_needed.then(|| switching::address(policy, vlan, mac, holders));
             ledger.set(Purpose::Address(vlan, mac).into(), flows.unwrap_or_default());

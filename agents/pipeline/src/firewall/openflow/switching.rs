@@ -233,6 +233,14 @@ fn movable(holders: Segment<'_>, mac: MacAddr, is_here: bool, flows: &mut Vec<Fl
         let heard = addressed().with(REG_PORT, port.ofport);
         flows.push(Flow::new(TABLE, SPECIFIC, heard, arrive(policy, port)));
     }
+    // With only one place to go it is no copy, and so can still be changed on its way.
+    if let [port] = ports[..]
+        && is_here
+        && !is_filtered(policy, port)
+    {
+        let deliver = record().into_iter().chain([Action::output(port.ofport)]);
+        return flows.push(Flow::new(TABLE, GENERAL, addressed(), deliver));
+    }
     let mut actions = Vec::new();
     if !is_here {
         actions.push(COPIED.set());
