@@ -86,9 +86,9 @@ fn a_daemon_that_cannot_start_is_tried_less_and_less_often() {
         host.switch.write("extra.conf", script);
         let start = Instant::now();
         host.kill("dnsmasq", host.pid("dnsmasq"));
-        // The pauses are 0, 0.1, 0.2 and 0.4 s.
+        // The pauses are 0, 0.1, 0.2 and 0.4 s, less up to a quarter for jitter.
         eventually("four tries", || count() >= 4);
-        assert!(start.elapsed() >= Duration::from_millis(700));
+        assert!(start.elapsed() >= Duration::from_millis(525));
 
         host.switch.write("extra.conf", "");
         wait_respawns(host, 1);

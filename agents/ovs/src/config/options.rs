@@ -103,7 +103,7 @@ agent_runtime::options! {
             veth_mtu: Option<u32> = 9000,
             /// Serve distributed routers. With tunnels it needs `l2_population`.
             enable_distributed_routing: bool = false,
-            /// The extensions to run. `qos` is built in.
+            /// The extensions to run.
             extensions: Vec<String>,
             /// Run on a smart NIC, and plug the representors of the bare-metal ports that are bound to it.
             baremetal_smartnic: bool = false,

@@ -18,8 +18,8 @@ const IN_FLIGHT: Duration = Duration::from_millis(500);
 const PROOF: Duration = Duration::from_millis(500);
 /// Two losses that are closer than this are a gap.
 const APART: Duration = Duration::from_millis(90);
-/// Over a run, this many plugs excuse one stray loss. It leaves room for chance above the measured
-/// rate, which `docs/testing.md` gives, and so do the first few.
+/// Over a run, this many plugs excuse one stray loss. It leaves room for chance above the worst
+/// rate seen on two cores, and so do the first few.
 const PLUGS_PER_STRAY: usize = 8;
 const FIRST_STRAYS: usize = 3;
 
