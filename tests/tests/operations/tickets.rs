@@ -101,7 +101,7 @@ fn two_networks_are_on_separate_routers() {
     eventually("explain to leave the port unbound", || {
         cloud.update("port", id(&port), json!({"binding:host_id": ""}));
         proxy.forget();
-        mentions(&tool.json(&udp(a.id(), b.id(), OPEN))["unseen"], "not all bound")
+        mentions(&tool.json(&udp(a.id(), b.id(), OPEN))["unseen"], "not all in place")
             && proxy.requests(Direction::Out, "sync_routers").is_empty()
             && cloud.get(&format!("ports/{}", id(&port)))["binding:host_id"] == ""
     });
