@@ -1,12 +1,13 @@
 //! Neutron's REST API.
 
 use std::net::SocketAddr;
+use std::sync::MutexGuard;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use ureq::http::Request;
 
-use super::{Cloud, Controller};
+use super::{Addresses, Cloud, Controller};
 use crate::namespace::Netns;
 
 pub(super) const ADDRESS: SocketAddr = SocketAddr::new(Controller::IP, 9696);
@@ -58,7 +59,34 @@ impl Cloud {
     #[track_caller]
     pub fn create(&self, kind: &str, fields: Value) -> Value {
         let fields = merge(json!({"project_id": self.project_id()}), fields);
-        self.request("POST", &collection(kind), Some(json!({kind: fields})))
+        if kind == "port" && fields.get("fixed_ips").is_none() {
+            return self.create_addressed_port(fields);
+        }
+        let body = self.request("POST", &collection(kind), Some(json!({kind: fields})));
+        if kind == "subnet" {
+            self.addresses().add_subnet(&fields, body.clone());
+        }
+        body
+    }
+
+    #[track_caller]
+    fn create_addressed_port(&self, fields: Value) -> Value {
+        loop {
+            let Some(fixed_ips) = self.addresses().next(&fields["network_id"]) else {
+                return self.request("POST", "ports", Some(json!({"port": fields})));
+            };
+            let port = merge(fields.clone(), json!({"fixed_ips": fixed_ips}));
+            match self.try_request("POST", "ports", Some(json!({"port": port}))) {
+                Ok(body) => return body,
+                // Neutron has given it to a port that it made itself, such as a floating IP's.
+                Err(error) if error.contains("IpAddressAlreadyAllocated") => {}
+                Err(error) => panic!("POST ports: {error}"),
+            }
+        }
+    }
+
+    fn addresses(&self) -> MutexGuard<'_, Addresses> {
+        self.0.addresses.lock().expect("the cloud's addresses")
     }
 
     /// Changes a resource.
@@ -71,6 +99,9 @@ impl Cloud {
     #[track_caller]
     pub fn delete(&self, kind: &str, id: &str) {
         self.request("DELETE", &format!("{}/{id}", collection(kind)), None);
+        if kind == "subnet" {
+            self.addresses().remove_subnet(id);
+        }
     }
 
     /// Creates a network of a `kind` such as `vxlan`, with one subnet and no DHCP. Flat and VLAN

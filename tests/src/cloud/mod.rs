@@ -1,5 +1,6 @@
 //! One test's share of a Neutron cloud.
 
+mod addresses;
 mod api;
 mod cluster;
 mod controller;
@@ -13,7 +14,7 @@ mod vm;
 use std::env;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub use api::{Network, id};
 pub use cluster::Cluster;
@@ -29,6 +30,7 @@ use crate::machine::is_emulated;
 use crate::node::Node;
 use crate::proxy::Proxy;
 use crate::wait::eventually;
+use addresses::Addresses;
 use relay::{Request, Wanted};
 use slot::{PHYSNETS, Slot};
 
@@ -43,6 +45,7 @@ struct Inner {
     slot: Option<Slot>,
     physnets: [String; PHYSNETS],
     fabric: OnceLock<Node>,
+    addresses: Mutex<Addresses>,
     controller: Controller,
 }
 
@@ -98,7 +101,8 @@ impl Cloud {
                 (Some(slot), physnets)
             }
         };
-        Self(Arc::new(Inner { project_id, slot, physnets, fabric: OnceLock::new(), controller }))
+        let (fabric, addresses) = (OnceLock::new(), Mutex::new(Addresses::new()));
+        Self(Arc::new(Inner { project_id, slot, physnets, fabric, addresses, controller }))
     }
 
     /// The controller. Its network namespace reaches the broker.
