@@ -63,6 +63,8 @@ impl<T> Lookup<T> {
 pub struct Changes {
     /// Ports that changed, or whose [completeness](ResourceCache::is_complete) did.
     pub ports: BTreeSet<PortId>,
+    /// Those of `ports` of which nothing but the status changed.
+    pub statuses: BTreeSet<PortId>,
     /// Networks.
     pub networks: BTreeSet<NetworkId>,
     /// Groups whose rules or statefulness changed.
@@ -81,6 +83,12 @@ impl Changes {
     /// Whether nothing changed.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// Whether nothing changed but the status of ports, which has no bearing on their wiring.
+    pub fn is_only_status(&self) -> bool {
+        let ports = self.statuses.clone();
+        *self == Self { statuses: ports.clone(), ports, ..Self::default() }
     }
 }
 
@@ -352,8 +360,12 @@ impl ResourceCache {
     }
 
     fn take_dirty(&mut self) -> Changes {
+        let mut ports = take(&mut self.ports.dirty);
+        let statuses = &take(&mut self.ports.restated) - &ports;
+        ports.extend(&statuses);
         Changes {
-            ports: take(&mut self.ports.dirty),
+            ports,
+            statuses,
             networks: take(&mut self.networks.dirty),
             security_groups: take(&mut self.groups.dirty),
             address_groups: take(&mut self.address_groups.dirty),

@@ -19,10 +19,15 @@ pub(super) trait Revised: PartialEq {
     fn bits(id: Self::Id) -> u128;
     fn revision(&self) -> u64;
     fn set_revision(&mut self, revision: u64);
+
+    /// Whether `newer`, which has the same revision, is this object with another status.
+    fn differs_only_in_status(&self, _newer: &Self) -> bool {
+        false
+    }
 }
 
 macro_rules! revised {
-    ($($type:ty: $id:ty),*) => {$(
+    ($($type:ty: $id:ty $({ $more:item })?),*) => {$(
         impl Revised for $type {
             type Id = $id;
 
@@ -41,12 +46,19 @@ macro_rules! revised {
             fn set_revision(&mut self, revision: u64) {
                 self.revision = revision;
             }
+
+            $($more)?
         }
     )*};
 }
 
-revised!(Port: PortId, Network: NetworkId, SecurityGroup: SecurityGroupId,
-    AddressGroup: AddressGroupId, QosPolicy: QosPolicyId, Subnet: SubnetId);
+revised!(Network: NetworkId, SecurityGroup: SecurityGroupId, AddressGroup: AddressGroupId,
+    QosPolicy: QosPolicyId, Subnet: SubnetId);
+revised!(Port: PortId {
+    fn differs_only_in_status(&self, newer: &Self) -> bool {
+        self.status != newer.status && Self { status: newer.status, ..self.clone() } == *newer
+    }
+});
 
 #[derive(Debug)]
 struct Slot<V> {
@@ -65,12 +77,15 @@ pub(super) struct Replaced<V: Revised> {
 pub(super) struct Table<V: Revised> {
     pub(super) tracker: Tracker<V::Id>,
     pub(super) dirty: BTreeSet<V::Id>,
+    /// The objects whose status has changed, which alone does not make them dirty.
+    pub(super) restated: BTreeSet<V::Id>,
     slots: HashMap<V::Id, Slot<V>>,
 }
 
 impl<V: Revised> Table<V> {
     pub(super) fn new(batch_size: usize) -> Self {
-        Self { tracker: Tracker::new(batch_size), dirty: BTreeSet::new(), slots: HashMap::new() }
+        let (dirty, restated, slots) = Default::default();
+        Self { tracker: Tracker::new(batch_size), dirty, restated, slots }
     }
 
     pub(super) fn lookup(&self, id: V::Id) -> Lookup<&V> {
@@ -192,7 +207,12 @@ impl<V: Revised> Table<V> {
             old.set_revision(new.revision());
         }
         (first || old != slot.value).then(|| {
-            self.dirty.insert(id);
+            match (&old, &slot.value) {
+                (Some(old), Some(new)) if old.differs_only_in_status(new) => {
+                    self.restated.insert(id)
+                }
+                _ => self.dirty.insert(id),
+            };
             Replaced { id, old }
         })
     }

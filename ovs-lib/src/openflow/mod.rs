@@ -33,7 +33,7 @@ pub use diff::{FlowDiff, diff};
 pub use dump::{FlowDump, ParseDumpError};
 pub use meter::{Meter, MeterBand, MeterUnit};
 pub use packet_in::PacketIn;
-pub use port::PortDescription;
+pub use port::{AnnouncedPorts, PortDescription};
 pub use refusal::SwitchError;
 pub use report::{FlowEvent, FlowStats};
 pub use scope::Scope;

@@ -19,7 +19,7 @@ use super::{
     BridgeRow, ControllerRow, Error, FlowTableRow, InterfaceRow, PortRow, QosRow, QueueRow,
     RootRow, Row, RowId, Table,
 };
-use crate::flow::TableId;
+use crate::flow::{OfPort, TableId};
 
 const PORTS: &str = "ports";
 const INTERFACES: &str = "interfaces";
@@ -154,6 +154,14 @@ impl Replica {
     /// The interface with this name, on any bridge.
     pub fn interface_named(&self, name: &str) -> Option<&InterfaceRow> {
         self.interfaces.named(name)
+    }
+
+    /// Gives an interface the OpenFlow port that the switch is known to have chosen, in this copy
+    /// alone. See [`AnnouncedPorts`](crate::openflow::AnnouncedPorts).
+    pub fn assume_ofport(&mut self, interface: RowId<InterfaceRow>, ofport: OfPort) {
+        if let Some(row) = self.interfaces.by_id.get_mut(&interface.uuid()) {
+            row.ofport = Some(ofport);
+        }
     }
 
     /// The controllers of a bridge.

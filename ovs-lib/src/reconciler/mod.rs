@@ -1,5 +1,6 @@
 //! Keeping a bridge equal to a ledger, through restarts of the switch and changes by others.
 
+mod forms;
 mod installed;
 mod outcome;
 mod task;
@@ -8,6 +9,7 @@ mod write;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use self::forms::Forms;
 use self::installed::Installed;
 pub use self::outcome::{Culprit, Purge, WriteError, Written};
 use self::task::{Learned, Revision, State, Task};
@@ -55,6 +57,8 @@ pub struct Reconciler {
     vetted: Option<Revision>,
     meters: Installed<MeterId, Meter>,
     groups: Installed<GroupId, Group>,
+    /// What the bridge has accepted, if bundles of such flows may go [in one trip](Self::in_one_trip).
+    forms: Option<Forms>,
     learned: watch::Sender<Learned>,
     sinks: watch::Sender<Vec<PacketSink>>,
     connection: watch::Receiver<Option<Connection>>,
@@ -90,6 +94,7 @@ impl Bridge {
             state: State::default(),
             in_step: None,
             vetted: None,
+            forms: None,
             learned,
             sinks,
             connection,
@@ -99,6 +104,17 @@ impl Bridge {
 }
 
 impl Reconciler {
+    /// Lets a write take one round trip in place of three, if the bridge has accepted flows of the
+    /// same forms before: with the same tables, matched bits and kinds of action.
+    ///
+    /// Such a bundle is committed without waiting to hear whether the switch admitted every flow to
+    /// it. So ask for this only if no flow can hold a value that the switch rejects, such as a port
+    /// number out of range. The write would fail, but its other flows would be in force.
+    #[must_use]
+    pub fn in_one_trip(self) -> Self {
+        Self { forms: Some(Forms::default()), ..self }
+    }
+
     /// Waits until the bridge has connected, disconnected or drifted since the last call of this
     /// or of [`refresh`](Self::refresh). It is cancel safe.
     pub async fn changed(&mut self) {

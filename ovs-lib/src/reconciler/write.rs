@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use net_support::Gather;
 use tracing::{debug, info, warn};
 
+use super::forms::Forms;
 use super::task::Learned;
 use super::{Culprit, Purge, Reconciler, WriteError, Written};
 use crate::flow::{
@@ -83,12 +84,19 @@ impl Reconciler {
         if is_full {
             self.rebind(ledger, &meters, &mut changes);
         }
-        self.put_meters(&connection, &meters).await?;
         let bundle = self.bundle(changes, purge, &groups);
         if !bundle.is_empty() {
             debug!("sending {} flow changes to {}", bundle.len(), self.bridge);
         }
-        commit(&connection, &bundle).await?;
+        // After a failure or a reconnection, nothing is taken for granted.
+        self.forms.iter_mut().filter(|_| before != Some(now)).for_each(Forms::forget);
+        if self.is_routine(&bundle, &meters) {
+            self.commit_routine(&connection, &meters, &bundle).await?;
+        } else {
+            self.put_meters(&connection, &meters).await?;
+            connection.commit(bundle.iter().cloned()).await.map_err(blame(&bundle))?;
+            self.forms.iter_mut().for_each(|forms| forms.learn(&bundle));
+        }
         self.groups.confirm(groups);
         let unwanted = self.meters.unwanted(&meters);
         if !unwanted.is_empty() {
@@ -151,6 +159,36 @@ impl Reconciler {
         changes.extend(unbound.into_iter().map(FlowMod::Add));
     }
 
+    /// Whether the bridge has taken such flows before, and meters if there are new ones.
+    fn is_routine(&self, bundle: &[FlowMod], meters: &BTreeMap<MeterId, Meter>) -> bool {
+        let installed = || meters.values().filter_map(|it| Some((it, self.meters.get(it.id)?)));
+        !bundle.is_empty()
+            && self.forms.as_ref().is_some_and(|forms| forms.are_familiar(bundle))
+            && installed().all(|(desired, installed)| desired == installed)
+            && (meters.is_empty() || installed().next().is_some())
+    }
+
+    /// Sends the new meters and the bundle together.
+    async fn commit_routine(
+        &mut self,
+        connection: &Connection,
+        meters: &BTreeMap<MeterId, Meter>,
+        bundle: &[FlowMod],
+    ) -> Result<(), WriteError> {
+        let new = Vec::from_iter(meters.values().filter(|it| self.meters.get(it.id).is_none()));
+        let add = async { if new.is_empty() { Ok(()) } else { connection.add_meters(&new).await } };
+        let (added, committed) =
+            tokio::join!(biased; add, connection.commit_unchecked(bundle.to_vec()));
+        if added.is_err() {
+            // The long way names the meter at fault, or else binds the flows that lacked one.
+            self.meters.load(connection.dump_meters().await?, |it| it.id, meters);
+            self.put_meters(connection, meters).await?;
+            return connection.commit(bundle.iter().cloned()).await.map_err(blame(bundle));
+        }
+        new.into_iter().for_each(|it| self.meters.insert(it.id, it.clone()));
+        committed.map_err(blame(bundle))
+    }
+
     async fn put_meters(
         &mut self,
         connection: &Connection,
@@ -197,12 +235,11 @@ impl Reconciler {
     }
 }
 
-async fn commit(connection: &Connection, changes: &[FlowMod]) -> Result<(), WriteError> {
-    let blame = |index: Option<usize>| match changes.get(index?)? {
+fn blame(changes: &[FlowMod]) -> impl FnOnce(Error) -> WriteError {
+    let culprit = |index: Option<usize>| match changes.get(index?)? {
         FlowMod::Add(flow) => Some(Culprit::Flow(flow.clone())),
         FlowMod::SetGroup(group) => Some(Culprit::Group(group.id)),
         _ => None,
     };
-    let outcome = connection.commit(changes.iter().cloned()).await;
-    outcome.map_err(|source| WriteError::blaming(source, blame))
+    move |source| WriteError::blaming(source, culprit)
 }

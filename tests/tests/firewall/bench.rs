@@ -77,8 +77,14 @@ impl Bench {
         let policy = Policy::new(Settings::new(driver));
         let mut bench =
             Self { policy, hybrid, firewall, ledger, connection, runtime, ends, switch };
-        bench.ledger.set(Owner::Base, integration::base());
+        bench.set_base();
         bench
+    }
+
+    fn set_base(&mut self) {
+        let is_closed = self.policy.settings().flows_switch_everything();
+        let base = if is_closed { integration::closed_base() } else { integration::base() };
+        self.ledger.set(Owner::Base, base);
     }
 
     /// Group 1 allows nothing and group 2 allows everything. Port 1 is in the first, ports 2 and 3
@@ -149,7 +155,7 @@ impl Bench {
     pub(crate) fn restart(&mut self, policy: Policy) {
         (self.policy, self.hybrid, self.firewall, self.ledger) =
             (policy, Hybrid::new(), OpenFlowFirewall::default(), Ledger::default());
-        self.ledger.set(Owner::Base, integration::base());
+        self.set_base();
         self.switch.ofctl("del-flows br-int");
         self.sync();
     }

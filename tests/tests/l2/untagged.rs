@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Direction, Proxy, Signal, Switch, Vm, eventually, id};
+use neutron_lab::{Agent, Cloud, Direction, Guest, Proxy, Signal, Switch, Vm, eventually, id};
 use serde_json::json;
 
 use crate::{AGENT, CIDR, firewall};
@@ -62,4 +62,20 @@ fn a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing() {
     assert!(!first.floods_to(&second) && !first.floods_to(&listener));
     host.signal(AGENT, Signal::SIGCONT);
     eventually("floods", || speaker.floods_to(&first) && first.floods_to(&second));
+}
+
+#[test]
+fn a_port_that_is_put_on_a_segment_by_hand_joins_it_unless_it_is_a_bond() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let open = json!({"port_security_enabled": false});
+    let vm = host.boot_vm(&cloud.network_with("vlan", CIDR, open, json!({})), json!({}));
+    let tag = host.tag(vm.ovs_port()).expect("a tag");
+    let [single, left, right] = [("single", 1), ("left", 2), ("right", 3)]
+        .map(|(name, n)| Guest::new(&host, name, &format!("02:00:00:00:00:0{n}")));
+    host.vsctl(&format!(
+        "add-port br-int single tag={tag} -- add-bond br-int bond left right tag={tag}"
+    ));
+    eventually("floods", || single.floods_to(&vm) && vm.floods_to(&single));
+    assert!(!left.floods_to(&right) && !right.floods_to(&left));
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use neutron_lab::{PATIENCE, Signal};
-use ovs_lib::flow::{FlowFilter, Ledger, MeterId, TableId};
+use ovs_lib::flow::{FlowFilter, Ledger, MeterId, OfPort, TableId};
 use ovs_lib::openflow::{Meter, MeterUnit, Scope};
 use ovs_lib::{Culprit, Purge, Reconciler, Written};
 use tokio::time::timeout;
@@ -143,4 +143,55 @@ async fn meters_follow_the_ledger_and_a_refusal_names_its_culprit() {
 
     settle(&mut bench.reconciler(Scope::all().with_meters()), &mut ledger).await;
     assert_eq!(meters(&bench).await, [meter(2, 6)]);
+}
+
+#[tokio::test]
+async fn a_write_in_one_trip_is_still_all_or_nothing() {
+    let bench = Bench::new().await;
+    let mut reconciler = bench.reconciler(Scope::all().with_meters()).in_one_trip();
+    let mut ledger = Ledger::default();
+    let metered = |n: u8| flow(&format!("reg0={n} actions=meter:{n},NORMAL"));
+    for n in [1, 2] {
+        ledger.set(n, [metered(n)]);
+        ledger.set_meters(n, [meter(n.into(), 5)]);
+        settle(&mut reconciler, &mut ledger).await;
+    }
+    let before = ledger.flows();
+    assert_eq!((&bench.dump().await, meters(&bench).await.len()), (&before, 2));
+
+    // The first is familiar and lacks its meter. The switch turns the second away from the bundle.
+    for bad in [metered(4), flow("reg0=4,tcp_dst=1 actions=meter:1,NORMAL")] {
+        ledger.set(3, [metered(3), bad.clone()]);
+        ledger.set_meters(3, [meter(3, 5)]);
+        let culprit = reconciler.write(&mut ledger).await.unwrap_err().culprit;
+        assert_eq!((culprit, &bench.dump().await), (Some(Culprit::Flow(bad)), &before));
+        ledger.set(3, [metered(3)]);
+        settle(&mut reconciler, &mut ledger).await;
+        ledger.remove(3);
+        settle(&mut reconciler, &mut ledger).await;
+    }
+
+    ledger.set(3, [flow("reg0=3 actions=meter:1,NORMAL")]);
+    ledger.set_meters(3, [meter(0, 5)]);
+    let culprit = reconciler.write(&mut ledger).await.unwrap_err().culprit;
+    assert_eq!(culprit, Some(Culprit::Meter(MeterId(0))));
+}
+
+#[tokio::test]
+async fn new_ports_are_announced_unless_their_names_are_cut_short() {
+    let bench = Bench::new().await;
+    let mut announced = bench.bridge.announced_ports().await.unwrap();
+    let add = |name: &str, number: u32| {
+        let settings = format!("type=patch options:peer=none ofport_request={number}");
+        bench.switch.vsctl(&format!("add-port br0 {name} -- set Interface {name} {settings}"));
+    };
+    add("fifteen-letters-and-more", 6);
+    add("short", 7);
+    let heard = announced.wait_for(|ports| ports.get("short").is_some());
+    let ports = timeout(PATIENCE, heard).await.unwrap().unwrap().clone();
+    assert_eq!((ports.get("short"), ports.get("fifteen-letters")), (Some(OfPort::new(7)), None));
+
+    bench.switch.vsctl("del-port short");
+    bench.bridge.barrier().await.unwrap();
+    assert_eq!(announced.borrow().get("short"), None);
 }

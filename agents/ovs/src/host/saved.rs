@@ -112,6 +112,11 @@ impl Host {
             && std::mem::take(&mut self.is_unsaved)
     }
 
+    /// Whether a port's status has changed since the last call. The saved state stays good.
+    pub(crate) fn take_new_statuses(&mut self) -> bool {
+        std::mem::take(&mut self.view.world.has_new_statuses)
+    }
+
     pub(crate) fn can_save(&self) -> bool {
         self.is_synced && !self.is_held()
     }

@@ -59,7 +59,7 @@ impl View {
             flows_switch_everything: settings.firewall.flows_switch_everything(),
             world: World::new(settings, tracker),
             is_provisional: Input::new(tracker.source("the confirmation"), false),
-            vifs: Vifs::new(tracker),
+            vifs: Vifs::new(tracker, !settings.firewall.flows_switch_everything()),
             links: Input::new(tracker.source("links"), no_links),
             stray_links: Input::new(tracker.source("stray links"), Vec::new()),
             tunnels: Inputs::new(tracker.source("tunnels")),
@@ -169,6 +169,12 @@ impl View {
     /// The OpenFlow ports of the VIFs that can never be wired.
     pub(crate) fn unusable_vifs(&self) -> BTreeSet<OfPort> {
         self.vifs.unusable().iter().filter_map(|vif| vif.ofport).gather()
+    }
+
+    /// Whether the integration bridge has a port that is neither a VIF, nor a link, nor its own.
+    pub(super) fn has_foreign_ports(&self) -> bool {
+        let is_link = |port| self.links().iter().any(|(_, ends)| ends.inner == Some(port));
+        self.vifs.foreign().iter().any(|&(port, _)| port != OfPort::LOCAL && !is_link(port))
     }
 
     /// The driver that applies security groups.

@@ -7,7 +7,7 @@ use agent_pipeline::Subject;
 use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::OfPort;
-use ovs_lib::ovsdb::{BridgeRow, Replica, RowId, Vif, Vlan, VlanMode};
+use ovs_lib::ovsdb::{BridgeRow, PortRow, Replica, RowId, Vif, Vlan, VlanMode};
 use ovs_polling::{PortDiff, PortTracker, Scan};
 use tracing::info;
 
@@ -40,6 +40,8 @@ pub(super) struct Vifs {
     unusable: Input<Vec<Vif>>,
     /// The ports of the integration bridge that are no VIFs, and the VLAN of each access port.
     foreign: Input<Vec<(OfPort, Option<LocalVlan>)>>,
+    /// Whether a bond can be one of them.
+    has_bonds: bool,
     /// The ports whose VIF was removed or replaced. The scans repeat them until they are taken.
     unplugged: Vec<PortId>,
     /// When each VIF was first seen, until it forwards. One that was there at the start has no entry.
@@ -47,7 +49,7 @@ pub(super) struct Vifs {
 }
 
 impl Vifs {
-    pub(super) fn new(tracker: &Tracker) -> Self {
+    pub(super) fn new(tracker: &Tracker, has_bonds: bool) -> Self {
         Self {
             tracker: tracker.clone(),
             scans: PortTracker::new(),
@@ -57,6 +59,7 @@ impl Vifs {
             steering: Inputs::new(tracker.source("steering hints")),
             unusable: Input::new(tracker.source("unusable VIFs"), Vec::new()),
             foreign: Input::new(tracker.source("foreign ports"), Vec::new()),
+            has_bonds,
             unplugged: Vec::new(),
             first_seen: BTreeMap::new(),
         }
@@ -76,7 +79,8 @@ impl Vifs {
         self.scanned = replica.clone();
         let bridge = bridge_row(replica, layout, BridgeId::INTEGRATION);
         self.integration_bridge = bridge.map(|row| row.id);
-        self.foreign.set(bridge.map(|row| foreign_ports(replica, row)).unwrap_or_default());
+        let foreign = bridge.map(|row| foreign_ports(replica, row, self.has_bonds));
+        self.foreign.set(foreign.unwrap_or_default());
         let bridges = ancillary_bridges(replica, layout).chain([layout.integration_bridge()]);
         let diff = self.scans.begin(Scan::of(replica, bridges));
 
@@ -193,8 +197,18 @@ pub(super) fn access_vlan(port: &Vlan) -> Option<LocalVlan> {
 }
 
 /// An operator may have put one of these on a network by hand.
-fn foreign_ports(replica: &Replica, bridge: &BridgeRow) -> Vec<(OfPort, Option<LocalVlan>)> {
-    let ports = replica.ports_of(bridge);
+///
+/// A bond that has a tag is left out where flows do the switching, and so carries nothing. They
+/// would take its members for separate ports, and send a flood from one of them back by another.
+fn foreign_ports(
+    replica: &Replica,
+    bridge: &BridgeRow,
+    has_bonds: bool,
+) -> Vec<(OfPort, Option<LocalVlan>)> {
+    let is_tagged_bond = |port: &PortRow| {
+        access_vlan(&port.vlan()).is_some() && replica.interfaces_of(port).nth(1).is_some()
+    };
+    let ports = replica.ports_of(bridge).filter(|port| has_bonds || !is_tagged_bond(port));
     let interfaces = ports.flat_map(|port| replica.interfaces_of(port).map(move |it| (port, it)));
     interfaces
         .filter(|(_, interface)| interface.external_ids.get("iface-id").is_none())

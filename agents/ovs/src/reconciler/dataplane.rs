@@ -23,6 +23,12 @@ pub(crate) trait Dataplane {
     /// applied, unless the integration bridge cannot be reached.
     async fn survey(&mut self) -> Result<Option<(Replica, DatapathState)>, Error>;
 
+    /// Whether the switch is busy adding ports, and has added more since the survey. It reads no
+    /// flows until it has added the last.
+    async fn is_adding_ports(&self) -> bool {
+        false
+    }
+
     /// Before the first sync, does what the settings ask of the bridges' flows at the start.
     /// Returns whether the tunnel bridge, if there is one, can be read.
     async fn prepare(&mut self, topology: &Topology) -> Result<bool, Error>;

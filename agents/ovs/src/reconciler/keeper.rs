@@ -71,6 +71,9 @@ impl Keeper {
     /// Makes sure that no start uses the file, if the host has newer state. Call it before that
     /// state can reach the switch.
     pub(super) async fn unseal(&mut self, host: &mut Host, switch: &mut impl LiveDataplane) {
+        if host.take_new_statuses() {
+            self.saver.refresh();
+        }
         if !host.take_unsaved() {
             return;
         }

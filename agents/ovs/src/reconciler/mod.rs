@@ -132,6 +132,10 @@ impl<D: Dataplane> Reconciler<D> {
             return iptables.map(|()| Progress::More);
         }
         self.host.advance(|port| self.dataplane.protection(port));
+        if self.dataplane.is_adding_ports().await {
+            // The time that a write would spend waiting goes to planning the next ports.
+            return Ok(Progress::More);
+        }
         let other_bridges = self.write_flows().await?;
         if self.host.release_chains() {
             return Ok(Progress::More);

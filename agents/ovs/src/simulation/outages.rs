@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use agent_rpc::plugin::Filter;
+use agent_rpc::resources::PortStatus;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -283,4 +284,17 @@ fn an_idle_agent_does_not_write_the_file_again() {
     sim.cloud().change_port(7, |port| port.device_id = "another instance".into());
     sim.settle_for(Duration::from_secs(3600));
     assert_eq!((inode(&sim), sim.files.len()), before);
+}
+
+#[test]
+fn a_ports_status_leaves_the_file_good_and_reaches_it_in_time() {
+    let mut sim = live_through((1, busy_host()));
+    let seal = sim.switch().seal.clone();
+    sim.cloud().set_prompt(false);
+    sim.cloud().change_port(0, |port| port.status = PortStatus::Build);
+    apply(&mut sim, Step::Push(0, false));
+    sim.run(Duration::from_secs(1));
+    assert!(seal.is_some() && sim.switch().seal == seal);
+    sim.run(Duration::from_secs(60));
+    assert!(sim.switch().seal.is_some() && sim.switch().seal != seal);
 }

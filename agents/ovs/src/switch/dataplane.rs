@@ -18,7 +18,7 @@ use tracing::{debug, info, warn};
 use super::Switch;
 use crate::Error;
 use crate::config::{BridgeId, Role};
-use crate::database::{Topology, seal};
+use crate::database::{Topology, bridge_row, seal};
 use crate::extension::PacketOut;
 use crate::host::{DatapathState, Host, Installed, Protection, Unlearning, Zones};
 use crate::hybrid;
@@ -37,8 +37,12 @@ impl Dataplane for Switch {
             self.is_reconnected[id] |= reconciler.refresh();
         }
         // Waiting for a switch that has gone would keep the heartbeat and the probes from saying so.
-        let is_reachable = self.reconcilers[BridgeId::INTEGRATION].connection().is_ok();
-        if is_reachable {
+        let integration = self.reconcilers[BridgeId::INTEGRATION].connection().ok();
+        let is_reachable = integration.is_some();
+        if let Some(bridge) = integration {
+            if self.is_reconnected[BridgeId::INTEGRATION] {
+                self.newcomers.listen(bridge).await;
+            }
             self.settle().await?;
         }
         for id in self.layout.bridges.ids() {
@@ -48,7 +52,13 @@ impl Dataplane for Switch {
             snooping: self.snooping.borrow().clone(),
             crowded_zones: self.conntrack.crowded(),
         };
-        Ok(is_reachable.then(|| (self.database.replica(), datapath)))
+        let replica = self.database.replica();
+        let integration = bridge_row(&replica, &self.layout, BridgeId::INTEGRATION);
+        Ok(is_reachable.then(|| (self.newcomers.complete(&replica, integration), datapath)))
+    }
+
+    async fn is_adding_ports(&self) -> bool {
+        self.newcomers.are_more_coming().await
     }
 
     async fn prepare(&mut self, topology: &Topology) -> Result<bool, Error> {
@@ -229,6 +239,7 @@ impl LiveDataplane for Switch {
                 self.polling.polling_completed();
             }
             _ = select_all(bridges) => {}
+            Some(()) = self.newcomers.next() => {}
             () = self.datapath_changed.notified() => {}
             () = self.iptables.due() => return DataplaneEvent::MaintenanceDue,
             Some(turn) = async { self.packets.as_mut()?.next_turn().await } => {

@@ -5,6 +5,7 @@ mod conntrack;
 mod dataplane;
 mod iptables;
 mod links;
+mod newcomers;
 mod seal;
 mod settling;
 pub(crate) mod snooping;
@@ -28,6 +29,7 @@ use tracing::{info, warn};
 
 use self::conntrack::Conntrack;
 use self::iptables::Iptables;
+use self::newcomers::Newcomers;
 pub(crate) use self::support::check_support;
 use crate::Error;
 use crate::config::{BridgeId, Layout, PerBridge, Settings};
@@ -43,6 +45,7 @@ pub(crate) struct Switch {
     polling: Box<dyn PollingManager>,
     bridges: PerBridge<Bridge>,
     reconcilers: PerBridge<Reconciler>,
+    newcomers: Newcomers,
     packets: Option<backlog::Backlog>,
     control: Control,
     conntrack: Conntrack,
@@ -106,7 +109,8 @@ impl Switch {
         let bridge = |managed: &_| {
             settings.bridge(&database, managed).with_controller_port(controller_port.clone())
         };
-        let reconcilers = layout.bridges.map(|it| bridge(it).reconciler(settings.scope(it)));
+        let reconcilers =
+            layout.bridges.map(|it| bridge(it).reconciler(settings.scope(it)).in_one_trip());
         let integration = &reconcilers[BridgeId::INTEGRATION];
         let refusals = instruments.refusals.clone();
         let interval = settings.polling_interval;
@@ -130,6 +134,7 @@ impl Switch {
                 refusals,
             ),
             reconcilers,
+            newcomers: Newcomers::default(),
             iptables: Iptables::new(instruments.clone()),
             snooping,
             datapath_changed: wake,

@@ -15,9 +15,6 @@ use super::Switch;
 use crate::config::BridgeId;
 use crate::database::bridge_row;
 
-/// The bytes of a port's name that OpenFlow has room for.
-const NAME_LENGTH: usize = 15;
-
 /// Waits until the switch runs, and has said in its database what it supports.
 pub(super) async fn wait_for_switch(database: &Client, control: &Control) -> Result<(), Error> {
     let replica = database.connected().await?;
@@ -100,7 +97,9 @@ fn is_applied(replica: &Replica) -> bool {
 fn has_ports(replica: &Replica, bridge: &BridgeRow, ports: &[PortDescription]) -> bool {
     let interfaces = replica.ports_of(bridge).flat_map(|port| replica.interfaces_of(port));
     let recorded: BTreeSet<_> = interfaces
-        .filter_map(|it| Some((it.name.get(..NAME_LENGTH).unwrap_or(&it.name), it.ofport?)))
+        .filter_map(|it| {
+            Some((it.name.get(..PortDescription::NAME_LENGTH).unwrap_or(&it.name), it.ofport?))
+        })
         .gather();
     let names: BTreeSet<_> = ports.iter().map(|port| &port.name).gather();
     names.len() == ports.len()

@@ -16,6 +16,12 @@ const QUIET: Duration = Duration::from_millis(100);
 /// The bytes a second that a busy host writes in the long run, and for how long they are saved up.
 const RATE: f64 = 64.0 * 1024.0;
 const BURST: Duration = Duration::from_secs(512);
+/// How long a file that is still good may lack what has happened since.
+const REFRESH_DELAY: Duration = Duration::from_secs(30);
+/// Saves are at least so far apart, but for a few in a row. Otherwise a spell of changes would use
+/// up the bytes, and leave the host without a file just when it has grown.
+const SPACING: Duration = Duration::from_secs(1);
+const SPACING_BURST: Duration = Duration::from_secs(4);
 const RETRY: Duration = Duration::from_secs(5);
 /// How often the file's time is moved on while its state is current.
 const TOUCH_INTERVAL: Duration = Duration::from_secs(30);
@@ -29,8 +35,12 @@ pub struct Saver {
     file: StateFile,
     /// When to save, if the state has changed since the last save began.
     due: Option<Instant>,
+    /// When to save even if it has not.
+    refresh_at: Option<Instant>,
     /// When all that was written has been paid for, at the rate.
     paid_at: Instant,
+    /// When the saves so far would have ended, had they been evenly spaced.
+    spaced_until: Instant,
     touched_at: Instant,
     job: Option<JoinHandle<io::Result<(Seal, usize)>>>,
     has_failed: bool,
@@ -40,7 +50,16 @@ impl Saver {
     /// A saver with nothing to save yet.
     pub fn new(file: StateFile) -> Self {
         let now = Instant::now();
-        Self { file, due: None, paid_at: now, touched_at: now, job: None, has_failed: false }
+        Self {
+            file,
+            due: None,
+            refresh_at: None,
+            paid_at: now,
+            spaced_until: now,
+            touched_at: now,
+            job: None,
+            has_failed: false,
+        }
     }
 
     /// Its file.
@@ -50,20 +69,30 @@ impl Saver {
 
     /// Notes that the state has changed. A save that is under way will give no seal.
     pub fn changed(&mut self) {
+        self.due = Some(self.after(QUIET));
+    }
+
+    /// Notes that the state has changed in a way that leaves the file good. It is saved in a while.
+    pub fn refresh(&mut self) {
+        self.refresh_at = self.refresh_at.or_else(|| Some(self.after(REFRESH_DELAY)));
+    }
+
+    fn after(&self, delay: Duration) -> Instant {
         let now = Instant::now();
-        let debt = self.paid_at.saturating_duration_since(now).saturating_sub(BURST);
-        self.due = Some(now + debt.max(QUIET));
+        let beyond = |then: Instant, burst| then.saturating_duration_since(now + burst);
+        now + delay.max(beyond(self.paid_at, BURST)).max(beyond(self.spaced_until, SPACING_BURST))
     }
 
     /// When to start the next save.
     pub fn due(&self) -> Option<std::time::Instant> {
-        self.due.filter(|_| self.job.is_none()).map(Instant::into_std)
+        self.due.or(self.refresh_at).filter(|_| self.job.is_none()).map(Instant::into_std)
     }
 
     /// Starts to save state that was the server's `age` ago. No other save may be under way.
     pub fn start(&mut self, state: impl Serialize + Send + 'static, age: Duration) {
         let (file, current_at) = (self.file.clone(), ago(age));
-        (self.due, self.touched_at) = (None, Instant::now());
+        (self.due, self.refresh_at, self.touched_at) = (None, None, Instant::now());
+        self.spaced_until = self.spaced_until.max(self.touched_at) + SPACING;
         self.job = Some(spawn_blocking(move || file.write(&state, current_at)));
     }
 

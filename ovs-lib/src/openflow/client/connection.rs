@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use net_support::Gather;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{OnceCell, broadcast, mpsc, oneshot};
+use tokio::sync::{OnceCell, broadcast, mpsc, oneshot, watch};
 
 use super::exchange::{Bundle, Call, Exchange};
 use super::packets::{PacketSink, PacketSinks};
@@ -21,7 +21,7 @@ use super::{Error, FlowMonitor, Options, Packets};
 use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort, TableId};
 use crate::openflow::codec::{Reply, Request};
 use crate::openflow::diff::Comparison;
-use crate::openflow::{FlowDiff, FlowStats, Meter, Scope, SwitchError};
+use crate::openflow::{AnnouncedPorts, FlowDiff, FlowStats, Meter, Scope, SwitchError};
 
 /// An OpenFlow 1.4 connection to one bridge.
 ///
@@ -45,7 +45,9 @@ struct Shared {
     events: Events,
     monitoring: OnceCell<()>,
     packets: PacketSinks,
-    packets_requested: OnceCell<()>,
+    ports: watch::Sender<AnnouncedPorts>,
+    /// Whether the switch has been asked to speak unasked, of packets and of ports.
+    listening: OnceCell<()>,
 }
 
 impl Connection {
@@ -69,8 +71,9 @@ impl Connection {
         let shared = Arc::<Shared>::default();
         let connection = Self { jobs, shared: shared.clone(), datapath_id: 0 };
         tokio::spawn(async move {
+            let Shared { events, packets, ports, .. } = &*shared;
             let mut task =
-                Task::new(address, options, shared.events.clone(), shared.packets.clone());
+                Task::new(address, options, events.clone(), packets.clone(), ports.clone());
             if let Err(error) = task.run(stream, &mut queue).await {
                 shared.failure.get_or_init(|| error);
             }
@@ -112,6 +115,14 @@ impl Connection {
     /// If the call is cancelled, the changes are applied either all or not at all.
     pub async fn commit(&self, changes: impl IntoIterator<Item = FlowMod>) -> Result<(), Error> {
         self.bundle(changes.into_iter().collect()).await.map(drop)
+    }
+
+    /// As [`commit`](Self::commit), in one round trip, for changes that the switch is sure to admit
+    /// to a bundle. If it turns one away, it commits the others.
+    pub(crate) async fn commit_unchecked(&self, changes: Vec<FlowMod>) -> Result<(), Error> {
+        let xids = self.xids(changes.len() as u32 + 1);
+        let bundle = self.run(xids.clone(), Bundle::unchecked(changes, xids)).await?;
+        bundle.failure.map_or(Ok(()), Err)
     }
 
     /// The flows that a filter chooses, in no particular order.
@@ -237,10 +248,19 @@ impl Connection {
     pub(crate) async fn forward_packets(&self, sinks: &[PacketSink]) -> Result<(), Error> {
         for sink in sinks {
             self.shared.packets.add(sink);
-            let request = || self.command("a request for packets", Request::SendPackets);
-            self.shared.packets_requested.get_or_try_init(request).await?;
+            self.listen().await?;
         }
         Ok(())
+    }
+
+    /// The ports that the bridge gets from now on. The channel wakes its reader for each new one.
+    pub async fn announced_ports(&self) -> Result<watch::Receiver<AnnouncedPorts>, Error> {
+        self.listen().await.map(|()| self.shared.ports.subscribe())
+    }
+
+    async fn listen(&self) -> Result<(), Error> {
+        let request = || self.command("a request for packets", Request::SendPackets);
+        self.shared.listening.get_or_try_init(request).await.copied()
     }
 
     /// Adds a meter, which must exist before a flow can use it.

@@ -53,12 +53,20 @@ pub(super) struct Bundle {
     xids: Range<u32>,
     step: Option<BundleStep>,
     sent: usize,
+    /// Whether it is ended in the exchange that fills it.
+    is_unchecked: bool,
     pub(super) failure: Option<Error>,
 }
 
 impl Bundle {
     pub(super) fn new(changes: Vec<FlowMod>, xids: Range<u32>) -> Self {
-        Self { changes, xids, step: Some(BundleStep::Open), sent: 0, failure: None }
+        let step = Some(BundleStep::Open);
+        Self { changes, xids, step, sent: 0, is_unchecked: false, failure: None }
+    }
+
+    /// A bundle that takes one exchange, since it does not wait to hear of refusals.
+    pub(super) fn unchecked(changes: Vec<FlowMod>, xids: Range<u32>) -> Self {
+        Self { is_unchecked: true, ..Self::new(changes, xids) }
     }
 
     /// Prepares the second exchange.
@@ -121,6 +129,10 @@ impl Exchange for Bundle {
                 return false;
             }
             self.put(None, out);
+        }
+        if std::mem::take(&mut self.is_unchecked) {
+            self.conclude();
+            return self.produce(out);
         }
         true
     }

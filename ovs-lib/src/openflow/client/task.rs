@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{broadcast, mpsc, oneshot};
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
 use super::exchange::{Exchange, WRITE_AHEAD};
 use super::packets::PacketSinks;
 use super::{Error, Options};
-use crate::openflow::FlowEvent;
 use crate::openflow::codec::{Reply, Request, message_length};
+use crate::openflow::{AnnouncedPorts, FlowEvent};
 
 /// How many exchanges may be under way. More wait their turn.
 const MAX_JOBS: usize = 32;
@@ -41,6 +41,7 @@ pub(super) struct Task {
     options: Options,
     events: Events,
     packets: PacketSinks,
+    ports: watch::Sender<AnnouncedPorts>,
     /// The job whose requests are being written. Its barrier is not yet on its way.
     writing: Option<Job>,
     waiting: VecDeque<Job>,
@@ -58,6 +59,7 @@ impl Task {
         options: Options,
         events: Events,
         packets: PacketSinks,
+        ports: watch::Sender<AnnouncedPorts>,
     ) -> Self {
         let now = Instant::now();
         Self {
@@ -65,6 +67,7 @@ impl Task {
             options,
             events,
             packets,
+            ports,
             writing: None,
             waiting: VecDeque::new(),
             output: Vec::new(),
@@ -163,6 +166,13 @@ impl Task {
                 Reply::Echo(payload) => self.send(Request::EchoReply(&payload), xid),
                 Reply::FlowEvents(events) => self.publish(events),
                 Reply::PacketIn(packet) => self.packets.publish(&packet),
+                Reply::PortPresent(port) => _ = self.ports.send_if_modified(|it| it.insert(port)),
+                Reply::PortGone(port) => {
+                    self.ports.send_if_modified(|ports| {
+                        ports.remove(&port);
+                        false
+                    });
+                }
                 Reply::Other => {}
                 reply => self.route(xid, reply, length)?,
             }

@@ -39,6 +39,7 @@ mod kind {
     pub(super) const EXPERIMENTER: u8 = 4;
     pub(super) const FEATURES_REQUEST: u8 = 5;
     pub(super) const FEATURES_REPLY: u8 = 6;
+    pub(super) const PORT_STATUS: u8 = 12;
     pub(super) const PACKET_OUT: u8 = 13;
     pub(super) const FLOW_MOD: u8 = 14;
     pub(super) const GROUP_MOD: u8 = 15;

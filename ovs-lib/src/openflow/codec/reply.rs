@@ -52,6 +52,10 @@ pub enum Reply {
     Meters(Vec<Meter>),
     /// Part of a dump of ports.
     Ports(Vec<PortDescription>),
+    /// A port has been added, or has changed.
+    PortPresent(PortDescription),
+    /// A port has been deleted.
+    PortGone(PortDescription),
     /// What a flow monitor saw others do.
     FlowEvents(Vec<FlowEvent>),
     /// A packet for the controller, in the form that [`SendPackets`](super::Request::SendPackets)
@@ -83,6 +87,7 @@ impl Reply {
             kind::ECHO_REQUEST => Self::Echo(body.0.to_vec()),
             kind::FEATURES_REPLY => Self::Features { datapath_id: body.u64()? },
             kind::BARRIER_REPLY => Self::Barrier,
+            kind::PORT_STATUS => port_status(body)?,
             kind::EXPERIMENTER if (body.u32(), body.u32()) == (Ok(NICIRA), Ok(nx::PACKET_IN)) => {
                 Self::PacketIn(packet_in(body)?)
             }
@@ -217,6 +222,15 @@ fn port(body: &mut Reader<'_>) -> Result<PortDescription> {
     let [address @ .., _, _] = record.u64()?.to_be_bytes();
     let name = name(record.take(NAME_SIZE)?);
     Ok(PortDescription { port, name, address, forwards: record.u32()? & NO_FORWARD == 0 })
+}
+
+fn port_status(mut body: Reader<'_>) -> Result<Reply> {
+    const DELETED: u8 = 1;
+
+    let reason = body.u8()?;
+    body.skip(7)?;
+    let port = port(&mut body)?;
+    Ok(if reason == DELETED { Reply::PortGone(port) } else { Reply::PortPresent(port) })
 }
 
 fn flow_event(mut record: Reader<'_>) -> Result<Option<FlowEvent>> {

@@ -74,7 +74,8 @@ fn tag_port(
             info!("removing {}: port {id} is now active on another host", vif.name);
             batch.delete_port(vif.port);
         }
-        PortState::Untagged(_) if !is_due() => {}
+        // The switch floods a foreign port's frames itself, and so to any VIF that has no tag.
+        PortState::Untagged(_) if !view.has_foreign_ports() && !is_due() => {}
         PortState::Filtered(wiring) | PortState::Untagged(wiring) | PortState::Open(wiring) => {
             tag(batch, vif, wiring);
             steer(view, id, vif, batch);

@@ -21,6 +21,8 @@ pub(super) struct World {
     /// Reading it directly is not tracked, so decisions use the methods below.
     pub(super) cache: ResourceCache,
     pub(super) peers: Peers,
+    /// Whether a port's status has changed. That outdates no snapshot, but costs its reader a pull.
+    pub(super) has_new_statuses: bool,
     watched: BTreeSet<PortId>,
     resources: Source,
     ports: Source,
@@ -45,6 +47,7 @@ impl World {
         Self {
             cache,
             peers: Peers::new(settings.layout.overlay.clone(), tracker),
+            has_new_statuses: false,
             watched: BTreeSet::new(),
             resources: tracker.source("resources"),
             ports: tracker.source("ports"),
@@ -84,7 +87,9 @@ impl World {
         changes.networks.iter().for_each(|id| self.networks.changed(id));
         changes.security_groups.iter().for_each(|id| self.security_groups.changed(id));
         changes.qos_policies.iter().for_each(|id| self.qos_policies.changed(id));
-        if !changes.is_empty() {
+        if changes.is_only_status() {
+            self.has_new_statuses |= !changes.is_empty();
+        } else {
             self.resources.changed(());
         }
         self.peers.forget_unless(|id| self.cache.network(id) != Lookup::Unknown);
