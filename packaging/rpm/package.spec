@@ -31,6 +31,7 @@ cp -a %{tree}/usr %{buildroot}
 %dir /usr/lib/neutron-agents/bin
 %dir /usr/share/neutron-agents
 %dir /usr/share/doc/%{name}
+%dir /usr/share/doc/%{name}/maintainers
 
 %post
 if [ "$1" -gt 1 ]; then set -- configure upgrade; else set -- configure ''; fi
