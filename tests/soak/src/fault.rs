@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use neutron_lab::{
-    Agent, Controller, Direction, Host, Node, Signal, Switch, eventually, is_learned,
+    Agent, Cluster, Controller, Direction, Host, Node, Signal, Switch, eventually, is_learned,
 };
 
 use crate::invariant::isolation::Lapse;
@@ -33,6 +33,7 @@ pub(crate) fn cause(site: &Site, fault: Fault, time: Duration) -> impl FnOnce() 
         Fault::ChangeFirewall(host) => change_firewall(site, host),
         Fault::SwapOvsAgent(host) => swap_ovs_agent(site, host),
         Fault::SwapDhcpAgent(host) => swap_dhcp_agent(site, host),
+        Fault::Partition(node) => partition(site.cloud.controller().cluster(), node),
         Fault::FailOver => fail_over(site),
     };
     move || {
@@ -94,6 +95,9 @@ impl<'a> Victim<'a> {
             Process::Switch(host) => Self::Daemon(&site[host], Switch::VSWITCHD),
             Process::Database(host) => Self::Daemon(&site[host], Switch::OVSDB),
             Process::Broker => Self::Service(site.cloud.controller(), Controller::BROKER),
+            Process::BrokerNode(node) => {
+                Self::Service(site.cloud.controller().cluster().node(node), Cluster::BROKER)
+            }
             Process::Server => Self::Service(site.cloud.controller(), Controller::RPC),
             Process::Dnsmasq(host) => eventually("a dnsmasq to run", || {
                 let all = processes(&site[host]).into_iter().filter(|(name, _)| name == "dnsmasq");
@@ -131,6 +135,7 @@ fn kill(site: &Site, process: Process) -> Remedy<'_> {
                 site[host].wait_configured();
             }
             Process::Broker => site.cloud.controller().wait_broker(),
+            Process::BrokerNode(node) => site.cloud.controller().cluster().wait_node(node),
             _ => {}
         }
     })
@@ -242,6 +247,14 @@ fn swap_dhcp_agent(site: &Site, host: HostId) -> Remedy<'_> {
 fn replace(site: &Site, host: HostId, agent: Agent) {
     site[host].stop(agent.name(), Signal::SIGTERM);
     site.start_agent(host, agent);
+}
+
+fn partition(cluster: &Cluster, node: usize) -> Remedy<'_> {
+    cluster.isolate(node, false);
+    remedy(move || {
+        cluster.rejoin(node);
+        cluster.wait_node(node);
+    })
 }
 
 fn fail_over(site: &Site) -> Remedy<'_> {

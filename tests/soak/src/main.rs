@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use neutron_lab::stretched;
+use neutron_lab::{is_emulated, stretched};
 
 use crate::invariant::Violation;
 use crate::model::Router;
@@ -51,6 +51,15 @@ struct Cli {
     /// Add a router of upstream's L3 agent, an external network and floating IPs.
     #[arg(long, value_enum)]
     router: Option<Router>,
+    /// Use three RabbitMQ 4 nodes with kolla-ansible's queues.
+    #[arg(long)]
+    cluster: bool,
+    /// Have each host give its own guests their leases, with the `dhcp` extension.
+    #[arg(long)]
+    host_dhcp: bool,
+    /// Use the controller of `lab up`, and leave its broker and server alone.
+    #[arg(long, conflicts_with_all = ["cluster", "router"])]
+    shared: bool,
     /// Make only these kinds of change and fault. An unknown name lists them all.
     #[arg(long, value_delimiter = ',', value_name = "KINDS")]
     only: Vec<String>,
@@ -91,7 +100,12 @@ fn refuse(reason: &str) -> ! {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let layout = Layout { router: cli.router };
+    if cli.cluster && is_emulated() {
+        refuse("the emulated machine cannot reach a cluster");
+    }
+    // The emulated machine's controller is outside it.
+    let owns_controller = !cli.shared && !is_emulated();
+    let layout = Layout { router: cli.router, has_cluster: cli.cluster, owns_controller };
     let pace = if cli.trial { Pace::TRIAL } else { Pace::SOAK };
     let planner = Planner::new(cli.seed, pace, layout, &cli.kinds(layout));
     let length = match cli.rounds {
@@ -106,6 +120,9 @@ fn main() -> ExitCode {
     let setup = Setup {
         firewall: cli.firewall,
         router: cli.router,
+        has_cluster: cli.cluster,
+        has_host_dhcp: cli.host_dhcp,
+        is_shared: cli.shared,
         patience: stretched(Duration::from_secs(cli.patience.into())),
         keeps_going: cli.keep_going,
     };

@@ -75,6 +75,7 @@ pub(crate) enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Router {
     Ha,
+    Distributed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use neutron_lab::{Agent, Cloud, Host, Ini, Netns, Nova, Proxy, poll, stretched};
+use neutron_lab::{Agent, Cloud, Cluster, Host, Ini, Netns, Nova, Proxy, poll, stretched};
 
 use crate::invariant::{Invariant, Verdict, Violation};
 use crate::journal::Journal;
@@ -18,7 +18,7 @@ use crate::plan::faults::PROXIED;
 use crate::traffic::Traffic;
 
 pub(crate) const AGENTS: [Agent; 2] = [Agent::Ovs, Agent::Dhcp];
-/// The hosts of an HA router.
+/// The hosts of an HA router. The first does a distributed router's SNAT.
 pub(crate) const ROUTER_HOSTS: [HostId; 2] = [HOSTS[1], HOSTS[2]];
 /// How many violations of each invariant are noted, in a run that keeps going.
 const NOTED_VIOLATIONS: usize = 12;
@@ -35,13 +35,17 @@ pub(crate) struct Setup {
     /// The driver that every host starts with.
     pub(crate) firewall: Firewall,
     pub(crate) router: Option<Router>,
+    pub(crate) has_cluster: bool,
+    pub(crate) has_host_dhcp: bool,
+    /// Whether the controller is that of `lab up`.
+    pub(crate) is_shared: bool,
     pub(crate) patience: Duration,
     pub(crate) keeps_going: bool,
 }
 
 pub(crate) struct Site {
     pub(crate) traffic: Traffic,
-    /// Between [`PROXIED`] and the broker.
+    /// Between [`PROXIED`] and a lone broker.
     pub(crate) proxy: Option<Proxy>,
     hosts: [Host; 3],
     pub(crate) nova: Nova,
@@ -60,9 +64,7 @@ struct Driver {
 
 impl Site {
     pub(crate) fn boot(setup: Setup) -> Self {
-        // The server binds no port to a host that a run of faults has kept silent for too long.
-        let server = Ini::new().set("DEFAULT", "agent_down_time", 600);
-        let cloud = Cloud::private(&Ini::new(), &server);
+        let cloud = start_controller(setup);
         let hosts = HOSTS.map(|_| cloud.host());
         let journal = Journal::create(hosts[0].dir().parent().expect("the lab's folder"));
         let drivers = HOSTS.map(|id| (id, Driver { firewall: setup.firewall, has_changed: false }));
@@ -77,7 +79,7 @@ impl Site {
             drivers: Mutex::new(drivers.into()),
             violations: Mutex::default(),
         };
-        site.proxy = Some(site[PROXIED].broker_proxy());
+        site.proxy = (!setup.has_cluster).then(|| site[PROXIED].broker_proxy());
         for id in HOSTS {
             // A disk of its own, small enough to fill.
             let (host, state) = (&site[id], site[id].state_path());
@@ -98,12 +100,18 @@ impl Site {
     pub(crate) fn start_agent(&self, id: HostId, agent: Agent) {
         let seconds = |seconds| stretched(Duration::from_secs(seconds)).as_secs();
         let driver = self.drivers.lock().expect("the drivers")[&id].firewall.to_possible_value();
-        let extensions = if agent == Agent::Ovs { "qos,log" } else { "qos" };
+        let extensions = match agent {
+            Agent::Ovs if self.setup.has_host_dhcp => "qos,log,dhcp",
+            Agent::Ovs => "qos,log",
+            _ => "qos",
+        };
+        let is_distributed = self.setup.router == Some(Router::Distributed);
         let mut options = Ini::new()
             .set("DEFAULT", "force_metadata", true)
             .set("DEFAULT", "resync_interval", 2)
             .set("DEFAULT", "rpc_response_timeout", seconds(10))
             .set("agent", "report_interval", seconds(10))
+            .set("agent", "enable_distributed_routing", is_distributed)
             .set("metrics", "listen", http_address(agent))
             .set("oslo_messaging_rabbit", "heartbeat_timeout_threshold", seconds(4))
             .set("securitygroup", "firewall_driver", driver.expect("a named driver").get_name());
@@ -123,11 +131,15 @@ impl Site {
     }
 
     fn start_l3_agent(&self, id: HostId) {
-        if self.setup.router.is_none() || !ROUTER_HOSTS.contains(&id) {
-            return;
-        }
+        let mode = match self.setup.router {
+            Some(Router::Ha) if ROUTER_HOSTS.contains(&id) => "legacy",
+            Some(Router::Distributed) if id == ROUTER_HOSTS[0] => "dvr_snat",
+            Some(Router::Distributed) => "dvr",
+            _ => return,
+        };
         // Unlike an internal port, a veth pair outlives a restart of the userspace datapath.
         let options = Ini::new()
+            .set("DEFAULT", "agent_mode", mode)
             .set("DEFAULT", "ovs_use_veth", true)
             .set("DEFAULT", "ha_vrrp_advert_int", 1)
             .set("DEFAULT", "enable_metadata_proxy", false)
@@ -175,6 +187,7 @@ impl Site {
                 let alike = noted.iter().filter(|it| it.invariant == violation.invariant);
                 if alike.count() < NOTED_VIOLATIONS {
                     self.journal.note(&violation);
+                    self.save_switches(&format!("switch-{}.txt", noted.len() + 1));
                     noted.push(violation);
                 }
                 Ok(())
@@ -185,6 +198,18 @@ impl Site {
 
     pub(crate) fn first_noted(&self) -> Verdict {
         self.violations.lock().expect("the violations").first().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Writes each host's cached flows, connections and integration bridge to a file of this name.
+    pub(crate) fn save_switches(&self, name: &str) {
+        for host in &self.hosts {
+            let dumps = host.output(
+                "ovs-appctl -T 2 dpctl/dump-flows --names
+                 ovs-appctl -T 2 dpctl/dump-conntrack
+                 ovs-ofctl -t 2 -O OpenFlow14 --names dump-flows br-int",
+            );
+            host.write(name, dumps.stdout);
+        }
     }
 
     /// Copies the state disks, which go with their hosts, to beside the logs.
@@ -200,6 +225,19 @@ impl Index<HostId> for Site {
 
     fn index(&self, host: HostId) -> &Host {
         &self.hosts[usize::from(host.0) - 1]
+    }
+}
+
+fn start_controller(setup: Setup) -> Cloud {
+    // The server binds no port to a host that a run of faults has kept silent for too long.
+    let server = Ini::new().set("DEFAULT", "agent_down_time", 600);
+    if setup.is_shared {
+        Cloud::attach()
+    } else if setup.has_cluster {
+        let pinned = server.set("DEFAULT", "transport_url", Cluster::transport_url(&[0]));
+        Cloud::clustered(&Cluster::kolla_queues(), &pinned)
+    } else {
+        Cloud::private(&Ini::new(), &server)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
+use crate::ini::Ini;
 use crate::node::Node;
 use crate::paths::cache;
 use crate::wait::within;
@@ -42,6 +43,20 @@ impl Cluster {
         let cluster = Self { nodes };
         (0..3).for_each(|number| cluster.wait_node(number));
         cluster
+    }
+
+    /// The options with which kolla-ansible has every client use quorum queues and streams.
+    pub fn kolla_queues() -> Ini {
+        let group = "oslo_messaging_rabbit";
+        let options = Ini::new().set(group, "use_queue_manager", true).set(
+            group,
+            "rabbit_qos_prefetch_count",
+            1,
+        );
+        let switches = ["quorum_queue", "transient_quorum_queue", "stream_fanout"];
+        switches
+            .iter()
+            .fold(options, |options, it| options.set(group, &format!("rabbit_{it}"), true))
     }
 
     /// A node's address.
@@ -90,7 +105,7 @@ impl Cluster {
 
 fn command(node: &Node, program: &str) -> String {
     let bin = cache().join("rabbitmq-4/bin");
-    assert!(bin.exists(), "no RabbitMQ 4 in {}: run scripts/test-cluster", bin.display());
+    assert!(bin.exists(), "no RabbitMQ 4 in {}: run scripts/setup-cluster", bin.display());
     format!(
         "env HOME={dir} PATH={bin}:$PATH LANG=C.UTF-8 RABBITMQ_CONF_ENV_FILE=/nonexistent \
          RABBITMQ_CONFIG_FILE={dir}/rabbitmq.conf RABBITMQ_LOGS=- RABBITMQ_LOG_BASE={dir} \

@@ -13,12 +13,7 @@ const RECOVERY: Duration = Duration::from_secs(300);
 
 #[test]
 fn with_kolla_ansibles_queues() {
-    let switches = ["quorum_queue", "transient_quorum_queue", "stream_fanout"]
-        .map(|it| format!("rabbit_{it}"));
-    let group = "oslo_messaging_rabbit";
-    let options =
-        Ini::new().set(group, "use_queue_manager", true).set(group, "rabbit_qos_prefetch_count", 1);
-    survive_every_fault(&switches.iter().fold(options, |options, it| options.set(group, it, true)));
+    survive_every_fault(&Cluster::kolla_queues());
 }
 
 #[test]

@@ -23,7 +23,8 @@ const ROUTERS_VIFS: &str = "select concat('tap', id) from ports
 
 pub(crate) struct Growth {
     /// How many of the broker's queues had a consumer at the start, when agents have the most.
-    queues: usize,
+    /// It is unknown on a shared controller.
+    queues: Option<usize>,
     lives: BTreeMap<(HostId, &'static str), Life>,
 }
 
@@ -43,8 +44,8 @@ struct Sample {
 
 impl Growth {
     pub(crate) fn new(site: &Site) -> Self {
-        let queues = consumed_queues(site).len();
-        assert!(queues > HOSTS.len() * AGENTS.len(), "the broker lists only {queues} queues");
+        let queues = (!site.setup.is_shared).then(|| consumed_queues(site).len());
+        assert!(queues.is_none_or(|it| it > HOSTS.len() * AGENTS.len()), "only {queues:?} queues");
         Self { queues, lives: BTreeMap::new() }
     }
 
@@ -69,7 +70,7 @@ impl Growth {
     }
 
     fn check_broker(&self, site: &Site) -> Result<(), String> {
-        let most = self.queues;
+        let Some(most) = self.queues else { return Ok(()) };
         let queues = consumed_queues(site);
         match queues.len() <= most && queues.values().all(|&messages| messages == 0) {
             true => Ok(()),
@@ -100,9 +101,11 @@ impl Sample {
 
 /// How many messages wait in each queue that is in use. A killed agent's queues are left to expire.
 fn consumed_queues(site: &Site) -> BTreeMap<String, u64> {
-    let listing = site.cloud.controller().rabbitmqctl("list_queues name consumers messages");
+    let listing = site.cloud.controller().rabbitmqctl("list_queues name consumers messages type");
     let consumed = |line: &str| match Vec::from_iter(line.split('\t'))[..] {
-        [name, consumers, messages] if consumers != "0" => {
+        // A stream keeps what has been read.
+        [name, consumers, _, "stream"] if consumers != "0" => Some((name.into(), 0)),
+        [name, consumers, messages, _] if consumers != "0" => {
             Some((name.into(), messages.parse().ok()?))
         }
         _ => None,
@@ -171,7 +174,7 @@ impl fmt::Display for Growth {
                 write!(out, " {} to {} descriptors;", first.descriptors, last.descriptors)?;
             }
         }
-        write!(out, " at most {} queues in use", self.queues)
+        self.queues.iter().try_for_each(|most| write!(out, " at most {most} queues in use"))
     }
 }
 

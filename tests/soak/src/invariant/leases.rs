@@ -1,5 +1,5 @@
 //! Every enabled guest gets a lease, and each of its network's servers offers it its own address and
-//! the present options.
+//! the present options. With the `dhcp` extension, its own host is its one server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -35,7 +35,7 @@ pub(crate) fn check(site: &Site, tenant: &Tenant) -> Verdict<usize> {
         let network = &model.networks[&guest.network];
         let (address, nameserver) = (guest.ip, network.nameserver);
         let wanted = Offer { address, nameserver, boot_file: guest.boot_file.clone() };
-        let servers = network.dhcp_hosts.len();
+        let servers = if site.setup.has_host_dhcp { 1 } else { network.dhcp_hosts.len() };
         site.expect(Invariant::Leases, || {
             let offers = lease(tenant.vm(id), servers);
             let offers = offers.ok_or_else(|| format!("{id:?} gets no lease"))?;

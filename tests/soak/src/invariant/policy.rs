@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Invariant, Verdict, compare};
-use crate::model::Model;
+use crate::model::{HOSTS, Model};
 use crate::oracle::Policy;
 use crate::site::Site;
 use crate::traffic::effects;
@@ -11,7 +11,7 @@ use crate::traffic::effects;
 /// Returns how many probes are allowed, and how many denied.
 pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
     let policy = Policy::of(model);
-    site.expect(Invariant::Policy, || {
+    let check = || {
         let survey = site.traffic.survey();
         let (mut found, mut wanted) = (BTreeSet::new(), BTreeSet::new());
         for (&probe, seen) in &survey {
@@ -21,5 +21,16 @@ pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
         compare("probes have the wrong effects", &found, &wanted)?;
         let denied = survey.values().filter(|seen| seen.is_empty()).count();
         Ok((survey.len() - denied, denied))
+    };
+    site.expect(Invariant::Policy, check).map_err(|mut violation| {
+        // If the tables are right and only a cached flow is wrong, the fault is the switch's.
+        site.save_switches("switch-before-purge.txt");
+        site.traffic.expect_flooding();
+        HOSTS.into_iter().for_each(|host| drop(site[host].output("ovs-appctl revalidator/purge")));
+        violation.evidence += match check().or_else(|_| check()) {
+            Ok(_) => "\n  Every probe was right once the datapaths' caches had been emptied.",
+            Err(_) => "\n  Emptying the datapaths' caches did not put every probe right.",
+        };
+        violation
     })
 }

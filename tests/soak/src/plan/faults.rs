@@ -9,8 +9,10 @@ use crate::model::{HOSTS, HostId, Router};
 /// live through the whole run, and every other fault.
 pub(super) const RESTARTABLE: [HostId; 2] = [HOSTS[1], HOSTS[2]];
 
-/// The host whose agents reach the broker through a proxy, which can lose their pushes.
+/// The host whose agents reach a lone broker through a proxy, which can lose their pushes.
 pub(crate) const PROXIED: HostId = HOSTS[2];
+/// The server uses the cluster's first node. Its own failover is not under test.
+const BROKER_NODES: [usize; 2] = [1, 2];
 
 /// A bridge and which of its flows to delete. Each selection has a flow that is always there.
 const SELECTIONS: [(&str, &str); 8] = [
@@ -33,6 +35,8 @@ pub(crate) enum Process {
     /// Every dnsmasq of the host.
     Dnsmasq(HostId),
     Broker,
+    /// One node of a broker cluster.
+    BrokerNode(usize),
     /// The RPC server, which is all of Neutron that the agents call.
     Server,
 }
@@ -60,6 +64,8 @@ pub(crate) enum Fault {
     /// Upstream's agent takes the place of ours, and gives it back.
     SwapOvsAgent(HostId),
     SwapDhcpAgent(HostId),
+    /// A broker node is cut off from the other two.
+    Partition(usize),
     /// The HA router's master loses its VRRP link.
     FailOver,
 }
@@ -74,7 +80,11 @@ pub(super) fn deck(rng: &mut Rng, layout: Layout) -> Vec<Fault> {
     for harm in [Fault::Kill, Fault::Freeze] {
         let others = [Process::Switch, Process::Database, Process::Dnsmasq];
         deck.extend(others.map(|process| harm(process(pick(rng, HOSTS)))));
-        deck.extend([Process::Broker, Process::Server].map(harm));
+        if layout.owns_controller {
+            let node = Process::BrokerNode(pick(rng, BROKER_NODES));
+            let broker = if layout.has_cluster { node } else { Process::Broker };
+            deck.extend([broker, Process::Server].map(harm));
+        }
     }
     let links = [Link::Management, Link::Underlay, Link::Physical];
     deck.extend(links.map(|link| Fault::Cut(pick(rng, HOSTS), link)));
@@ -83,7 +93,10 @@ pub(super) fn deck(rng: &mut Rng, layout: Layout) -> Vec<Fault> {
     let restarts =
         [Fault::RestartInOutage, Fault::ChangeFirewall, Fault::SwapOvsAgent, Fault::SwapDhcpAgent];
     deck.extend(restarts.map(|fault| fault(pick(rng, RESTARTABLE))));
-    deck.push(Fault::LosePushes);
+    deck.push(match layout.has_cluster {
+        true => Fault::Partition(pick(rng, BROKER_NODES)),
+        false => Fault::LosePushes,
+    });
     deck.extend((layout.router == Some(Router::Ha)).then_some(Fault::FailOver));
     rng.shuffle(&mut deck);
     deck
@@ -102,6 +115,7 @@ impl Fault {
             Self::ChangeFirewall(_) => "change-firewall".into(),
             Self::SwapOvsAgent(_) => "swap-ovs-agent".into(),
             Self::SwapDhcpAgent(_) => "swap-dhcp-agent".into(),
+            Self::Partition(_) => "partition".into(),
             Self::FailOver => "fail-over".into(),
         }
     }
@@ -112,10 +126,14 @@ impl Fault {
     }
 
     fn needs(self) -> Vec<Need> {
-        use Process::{Database, DhcpAgent, Dnsmasq, OvsAgent, Switch};
+        use Process::{Broker, BrokerNode, Database, DhcpAgent, Dnsmasq, OvsAgent, Switch};
         let processes = |all: &[Process]| Vec::from_iter(all.iter().copied().map(Need::Process));
         match self {
             Self::Kill(Database(host)) | Self::Freeze(Database(host)) => processes(&[Switch(host)]),
+            // A cluster survives the loss of one node only.
+            Self::Kill(BrokerNode(_)) | Self::Freeze(BrokerNode(_)) | Self::Partition(_) => {
+                processes(&[Broker])
+            }
             Self::Kill(process) | Self::Freeze(process) => processes(&[process]),
             Self::DeleteFlows(host, _) => processes(&[Switch(host)]),
             Self::Cut(host, Link::Management) => vec![Need::Management(host)],
@@ -149,6 +167,7 @@ impl Process {
             Self::Database(_) => "database",
             Self::Dnsmasq(_) => "dnsmasq",
             Self::Broker => "broker",
+            Self::BrokerNode(_) => "broker-node",
             Self::Server => "server",
         }
     }

@@ -21,6 +21,9 @@ use crate::model::{Action, HostId, Router};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     pub(crate) router: Option<Router>,
+    pub(crate) has_cluster: bool,
+    /// Whether the run may stop the broker and the server.
+    pub(crate) owns_controller: bool,
 }
 
 impl Layout {

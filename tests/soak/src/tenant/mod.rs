@@ -167,7 +167,7 @@ impl<'a> Tenant<'a> {
             "network_id": outside.id, "external_fixed_ips": [{"subnet_id": outside.subnet_id}],
         });
         let fields = json!({
-            "ha": kind == Router::Ha,
+            "ha": kind == Router::Ha, "distributed": kind == Router::Distributed,
             "external_gateway_info": gateway,
         });
         let router = id(&cloud.create("router", fields)).to_owned();
@@ -185,7 +185,7 @@ impl<'a> Tenant<'a> {
                 Some(interface),
             );
         }
-        for host in ROUTER_HOSTS {
+        for &host in &ROUTER_HOSTS[..if kind == Router::Ha { 2 } else { 1 }] {
             let agent = self.site[host].wait_registered(Agent::UpstreamL3);
             let path = format!("agents/{agent}/l3-routers");
             cloud.request("POST", &path, Some(json!({"router_id": router})));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::clock::Moment;
 use crate::model::Family::{V4, V6};
 use crate::model::Protocol::{Tcp, Udp};
-use crate::model::{GuestId, HostId, Role, Share};
+use crate::model::{Attachment, GuestId, HostId, Role, Share};
 use crate::oracle::{Policy, Probe, Service, Target};
 use crate::plan::fixture::{BEACON_PORT, PROBED_PORTS, STREAMS};
 
@@ -62,10 +62,13 @@ pub(super) fn sweep(policy: &Policy) -> Vec<Probe> {
         };
         add(Target::Everyone, &TO_EVERYONE);
         // Only port security keeps a guest without the pair from taking the address.
-        if guest.share != Share::Standby && guest.groups.is_some() {
+        let claims = guest.share != Share::Standby && guest.groups.is_some();
+        if claims {
             add(Target::Everyone, &[Service::Claim]);
         }
-        if model.holder(guest.network).is_some_and(|holder| holder != from) {
+        // A trunk's own bridge learns the forged source, and then drops that guest's frames to it.
+        let misleads_its_bridge = claims && guest.attachment != Attachment::Plain;
+        if !misleads_its_bridge && model.holder(guest.network).is_some_and(|it| it != from) {
             add(Target::Shared, &OVER_IPV4);
         }
         let mut stranger = None;
