@@ -22,6 +22,9 @@ const INTERVAL: Duration = Duration::from_secs(20);
 /// A sound node answers in milliseconds, or in seconds while its cluster elects a leader.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(6);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+/// A quorum queue whose leader is slow reports no consumers, so one such count proves nothing.
+const COUNTS: usize = 4;
+const COUNT_INTERVAL: Duration = Duration::from_millis(500);
 /// Every broker has this exchange, and oslo.messaging sends nothing there.
 const EXCHANGE: &str = "amq.direct";
 
@@ -66,8 +69,12 @@ async fn probe(connection: &Connection, link: &Link) -> Result<(), Error> {
     // The binding carries nothing, and goes when the queue does. A refusal is an answer too.
     let channel = declarer.channel().await?;
     let _ = channel.queue_bind(queue.clone(), EXCHANGE.into(), queue, options, arguments).await;
-    match link.unanswered() {
-        Some(topic) if declarer.consumers(&topic).await? == 0 => Err(Error::NoServer(topic)),
-        _ => declarer.channel().await.map(drop),
+    let Some(topic) = link.unanswered() else { return declarer.channel().await.map(drop) };
+    for _ in 0..COUNTS {
+        if declarer.consumers(&topic).await? > 0 {
+            return Ok(());
+        }
+        sleep(COUNT_INTERVAL).await;
     }
+    Err(Error::NoServer(topic))
 }

@@ -1,7 +1,7 @@
 //! The integration bridge: VIFs are access ports, and each segment is one local VLAN.
 
 use neutron_types::LocalVlan;
-use ovs_lib::flow::{Action, Field, Flow, OfPort, Subfield};
+use ovs_lib::flow::{Action, Field, Flow, OfPort, Subfield, eth_type};
 
 use crate::common::{any, drop, from, goto, normal};
 use crate::firewall::drops::{Reason, refuse_sent};
@@ -10,6 +10,7 @@ use crate::tables::int;
 
 /// The priority of a [`gate`]: above all that could carry a VIF's packets.
 pub const GATE_PRIORITY: u16 = u16::MAX - 1;
+const HIDDEN_TAG: u16 = GATE_PRIORITY - 1;
 
 /// The path of a packet that no feature claims, down to ordinary switching.
 pub fn base() -> Vec<Flow> {
@@ -29,8 +30,14 @@ pub fn foreign_port(port: OfPort) -> Flow {
 }
 
 fn base_ending_in(last: Flow) -> Vec<Flow> {
+    // The switch reads one tag, and shows a second as the Ethernet type. Behind a priority tag, the
+    // second would pass for payload here, and name another VLAN to a switch that removes the first.
+    let hidden =
+        |tag| refuse_sent(int::CLASSIFY, HIDDEN_TAG, any().eth_type(tag), Reason::EtherType);
     vec![
         drop(int::CLASSIFY, u16::MAX, any().vlan(LocalVlan::DEAD_TAG)),
+        hidden(eth_type::VLAN),
+        hidden(eth_type::SERVICE_VLAN),
         goto(int::CLASSIFY, 0, any(), int::PACKET_RATE),
         drop(int::CANARY, 0, any()),
         refuse_sent(int::ARP_SPOOF, 0, any(), Reason::Spoofed),

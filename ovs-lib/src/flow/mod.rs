@@ -81,6 +81,8 @@ pub mod eth_type {
     pub const RARP: u16 = 0x8035;
     /// An 802.1Q tag.
     pub const VLAN: u16 = 0x8100;
+    /// An 802.1ad tag.
+    pub const SERVICE_VLAN: u16 = 0x88a8;
     /// Unicast MPLS.
     pub const MPLS: u16 = 0x8847;
     /// Multicast MPLS.

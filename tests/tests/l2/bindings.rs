@@ -169,3 +169,21 @@ fn a_segmentation_id_changes_under_running_guests() {
     let recorded = format!("get Port {} other_config:segmentation_id", a.ovs_port());
     eventually("the port's record", || one.vsctl(&recorded) == "\"102\"");
 }
+
+#[test]
+fn a_port_that_is_bound_again_loses_nothing() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let network = cloud.network("vlan", CIDR);
+    let [vm, peer] = [(); 2].map(|()| host.vm(&network, json!({})));
+    cloud.boot([&vm, &peer]);
+    let stream = peer.probe(&vm).port(7001).stream();
+    stream.wait_flowing();
+    cloud.update("port", vm.id(), json!({"binding:profile": {"note": "changed"}}));
+    cloud.wait_status(vm.id(), "ACTIVE");
+    assert_eq!(stream.finish().lost, 0);
+    assert!(!host.log(crate::AGENT).contains("is dead"));
+
+    cloud.update("port", vm.id(), json!({"binding:host_id": null}));
+    eventually("an unbound port to be shut", || !peer.reaches(&vm));
+}

@@ -185,3 +185,20 @@ fn ports_of_an_ancillary_bridge_are_only_reported() {
     cloud.wait_status(vm.id(), "DOWN");
     assert_eq!((cloud.status(foreign.id()).as_str(), host.tag(foreign.ovs_port())), ("DOWN", None));
 }
+
+with_each_firewall!(a_priority_tag_hides_no_second_tag);
+fn a_priority_tag_hides_no_second_tag(driver: &str) {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&crate::firewall(driver));
+    let open = json!({"port_security_enabled": false});
+    let vm = host.boot_vm(&cloud.network_with("vlan", CIDR, open, json!({})), json!({}));
+    let outsider = cloud.outsider(1);
+    let passes = |frame: &[u8]| vm.frame_reaches(&outsider, &tagged(frame, 0));
+    eventually("a priority tag to pass", || passes(&vm.broadcast()));
+    for kind in [[0x81, 0], [0x88, 0xa8]] {
+        let mut hidden = tagged(&vm.broadcast(), 100);
+        hidden[12..14].copy_from_slice(&kind);
+        assert!(!passes(&hidden), "{kind:x?}");
+    }
+    assert!(passes(&vm.broadcast()));
+}

@@ -110,7 +110,11 @@ impl Switch {
         let name = |columns: &Columns| json!(columns["name"]).as_str().unwrap().to_owned();
         // Row ids are random, so names give the order.
         for (name, columns) in BTreeMap::from_iter(interfaces.map(|(_, it)| (name(it), it))) {
+            let is_own_port = name == self.layout.integration_bridge();
             let number = *self.numbers.entry(name).or_insert_with(|| {
+                if is_own_port {
+                    return 0xfffe;
+                }
                 self.last_number += 1;
                 self.last_number
             });

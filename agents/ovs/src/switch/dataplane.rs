@@ -147,7 +147,9 @@ impl Dataplane for Switch {
     }
 
     async fn apply(&mut self, batch: Batch) -> Result<(), Error> {
-        Ok(self.commit(batch).await?)
+        let outcome = self.commit(batch).await;
+        self.forwarding_changed.notify_one();
+        Ok(outcome?)
     }
 
     async fn set_forwarding(
@@ -199,6 +201,9 @@ impl Switch {
         let written =
             self.reconcilers[bridge].write_with(ledger, purge).await.map_err(FlowError::Write)?;
         self.instruments.repairs.add("flows", written.is_repair.into());
+        if written.changes > 0 {
+            self.forwarding_changed.notify_one();
+        }
         Ok(written.changes)
     }
 

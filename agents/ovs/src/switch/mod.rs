@@ -5,6 +5,7 @@ mod conntrack;
 mod dataplane;
 mod iptables;
 mod links;
+mod megaflows;
 mod newcomers;
 mod seal;
 mod settling;
@@ -54,6 +55,8 @@ pub(crate) struct Switch {
     snooping: watch::Receiver<Option<Snooping>>,
     /// Told when the conntrack zones or the snooping table call for other flows, or meters are lost.
     datapath_changed: Arc<Notify>,
+    /// Told when the agent has changed flows or tags.
+    forwarding_changed: Arc<Notify>,
 
     /// Whether `ovs-vswitchd` may not have applied all that the database says. Until it has, tags
     /// and OpenFlow ports there cannot be trusted.
@@ -97,6 +100,12 @@ impl Switch {
         let (mut tasks, wake) = (JoinSet::new(), Arc::new(Notify::new()));
         let controller_port = ControllerPort::new(listener);
         tasks.spawn(upgrade::watch(database.clone(), layout.clone()));
+        let forwarding_changed = Arc::new(Notify::new());
+        if layout.datapath_type == "netdev" {
+            // Another agent's changes may have left stale flows too.
+            forwarding_changed.notify_one();
+            tasks.spawn(megaflows::keep_true(settings.control(), Arc::clone(&forwarding_changed)));
+        }
         // The first flows must agree with it already, or a restart would change them twice.
         let first = snooping::read(&settings.control(), &layout, &database.replica()).await;
         let (table, snooping) = watch::channel(first.unwrap_or_default());
@@ -138,6 +147,7 @@ impl Switch {
             iptables: Iptables::new(instruments.clone()),
             snooping,
             datapath_changed: wake,
+            forwarding_changed,
             is_unsettled: false,
             is_reconnected: layout.bridges.map(|_| false),
             must_wipe: layout.bridges.map(|_| settings.drop_flows_on_start),

@@ -200,7 +200,7 @@ impl Policy {
     /// A policy with no ports.
     pub fn new(mut settings: Settings) -> Self {
         const FILTERED: [u16; 5] =
-            [eth_type::IPV4, eth_type::IPV6, eth_type::ARP, eth_type::VLAN, 0x88a8];
+            [eth_type::IPV4, eth_type::IPV6, eth_type::ARP, eth_type::VLAN, eth_type::SERVICE_VLAN];
         settings.permitted_ethertypes.retain(|kind| !FILTERED.contains(kind));
         Self {
             settings,

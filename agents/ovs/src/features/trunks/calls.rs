@@ -66,9 +66,9 @@ impl Rpc for TrunkCall {
 pub(super) struct Dialogue {
     /// One call at a time keeps a fetched status from being older than one that we set.
     pub(super) fetch: Fetch,
-    /// The host that the parent is on, or is migrating to.
-    destination: Option<String>,
-    /// The subports that the server has been asked to bind to that host, and whether it could.
+    /// The host that the parent is on, and any that it is migrating to.
+    hosts: Option<(String, Option<String>)>,
+    /// The subports that the server has been asked to bind since those changed, and whether it could.
     bound: BTreeMap<PortId, bool>,
 }
 
@@ -83,19 +83,23 @@ impl Dialogue {
         if !self.fetch.is_idle(view.now()) {
             return None;
         }
-        // The server binds subports to the parent's destination. It also resets the status when the
-        // parent is unbound, and sends no word of that.
+        // The server resets the status when the parent is unbound, and sends no word of that.
         let binding = view.record(parent).found().and_then(Port::active_binding);
-        let destination = binding.map(|it| it.migrating_to.as_ref().unwrap_or(&it.host));
-        if self.destination.as_ref() != destination {
-            self.destination = destination.cloned();
+        let hosts = binding.map(|it| (it.host.clone(), it.migrating_to.clone()));
+        if self.hosts != hosts {
+            self.hosts = hosts;
             self.bound.clear();
             self.fetch.outdate();
         }
+        // During a migration the server would bind subports to the target. l2population would then
+        // send their traffic there for as long as the guest's memory was being copied.
+        let is_home = binding.is_some_and(|it| {
+            it.host == view.host() && it.migrating_to.as_ref().is_none_or(|to| *to == it.host)
+        });
         let step = match record {
             _ if self.fetch.start(view.now()) => Step::Fetch,
             _ if view.is_provisional() => return None,
-            Lookup::Found(record) if destination.is_some_and(|host| host == view.host()) => {
+            Lookup::Found(record) if is_home => {
                 self.update(view, parent, record).inspect(|_| self.fetch.start_other())?
             }
             _ => return None,
@@ -103,12 +107,15 @@ impl Dialogue {
         Some(TrunkCall { parent, step })
     }
 
-    /// What the server must do or hear, for a trunk that is headed here.
+    /// What the server must do or hear, for a trunk that is here.
     fn update(&self, view: &View, parent: PortId, record: &Trunk) -> Option<Step> {
         let (mut is_degraded, mut is_pending) = (false, false);
         for subport in &record.sub_ports {
             let port = view.record(subport.port_id).found()?;
-            let is_here = is_bound_to(port, view.host()) && port.device_owner == SUBPORT_OWNER;
+            let has_failed =
+                port.active_binding().is_some_and(|it| it.vif_type == "binding_failed");
+            let is_here =
+                is_bound_to(port, view.host()) && port.device_owner == SUBPORT_OWNER && !has_failed;
             let health = match self.bound.get(&port.id) {
                 _ if is_here => is_as_wanted(view, port.id),
                 None => return Some(Step::Bind(subport.clone())),
@@ -126,6 +133,12 @@ impl Dialogue {
             true => TrunkStatus::Active,
         };
         (record.status != status).then_some(Step::SetStatus(record.id, status))
+    }
+
+    /// Fetches the trunk again, and gives the subports that could not be bound another try.
+    pub(super) fn restart(&mut self) {
+        self.bound.retain(|_, is_bound| *is_bound);
+        self.fetch.restart();
     }
 
     /// Ends a call. One that failed has no reply.

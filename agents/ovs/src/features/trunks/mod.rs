@@ -128,7 +128,7 @@ impl Feature for Trunks {
 
     fn refresh(&mut self) {
         self.is_doubted = true;
-        self.by_parent.values_mut().for_each(|local| local.dialogue.fetch.restart());
+        self.by_parent.values_mut().for_each(|local| local.dialogue.restart());
     }
 
     fn calls(&mut self, view: &View) -> Vec<Call> {

@@ -133,6 +133,11 @@ pub(crate) fn moves_with_its_router(port: &Port) -> bool {
     OWNERS.contains(&port.device_owner.as_str())
 }
 
+/// Whether a port has a host, for which the server has yet to try its drivers.
+pub(super) fn is_being_bound(port: &Port) -> bool {
+    port.active_binding().is_some_and(|it| !it.host.is_empty() && it.vif_type == "unbound")
+}
+
 pub(crate) fn is_bound_to(port: &Port, host: &str) -> bool {
     port.active_binding().is_some_and(|binding| binding.host == host)
 }

@@ -11,7 +11,7 @@ use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::Vif;
 use vlan_manager::Segment;
 
-use super::binding::{moves_with_its_router, presence_of};
+use super::binding::{is_being_bound, moves_with_its_router, presence_of};
 use super::{Dead, Path, PortState, Presence, Wiring};
 use crate::host::View;
 use crate::host::firewall::address_pair;
@@ -77,6 +77,10 @@ pub(super) fn decide(
         // The server unbinds a router's ports on their way to its new host, where they are in use.
         (None, Some(old)) if moves_with_its_router(record) && record.admin_state_up => {
             (old.presence, old.segment.clone())
+        }
+        // To bind a port anew, the server first unbinds it, and pushes that.
+        (None, Some(old)) if is_being_bound(record) => {
+            (bound_presence(view, record, history)?, old.segment.clone())
         }
         (None, _) => return Err(Dead::Unbound),
     };

@@ -21,7 +21,7 @@ pub(crate) const SEGMENTATION_KEY: &str = "segmentation_id";
 /// A change to its database makes the switch go over every port, and its userspace datapath forwards
 /// nothing meanwhile. So a port that works without its tag first gets a moment for its first packets,
 /// and shares the change with the ports that come meanwhile. The moment grows with that cost.
-const DELAY: Duration = Duration::from_millis(10);
+const DELAY: Duration = Duration::from_millis(25);
 const DELAY_PER_PORT: Duration = Duration::from_micros(250);
 const MAX_DELAY: Duration = Duration::from_millis(200);
 

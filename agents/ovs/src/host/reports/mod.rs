@@ -193,8 +193,9 @@ impl Reports {
             let preference = match wiring.presence {
                 // One that is due to be reported anyway makes the request cost nothing more.
                 Presence::Bound => u8::from(!self.queue.is_waiting(id)),
-                Presence::Replicated | Presence::Leaving => 2,
-                Presence::Arriving | Presence::Visiting => return None,
+                Presence::Replicated => 2,
+                // Nova would take the source's report of a migrating port for the target's.
+                Presence::Arriving | Presence::Leaving | Presence::Visiting => return None,
             };
             let is_up = matches!(self.reported.get(id), Some(Reported::Up { .. }));
             (is_up && self.queue.is_free(id, view.now())).then_some((preference, id))

@@ -10,7 +10,7 @@
 //! two, which is why the counters are learned and not installed.
 
 use neutron_types::PortId;
-use ovs_lib::flow::{Action, Field, Flow, Learn, Match, OfPort, Subfield, TableId};
+use ovs_lib::flow::{Action, Cookie, Field, Flow, Learn, Match, OfPort, Subfield, TableId};
 use ovs_lib::openflow::{FlowStats, PacketIn};
 
 use super::state::{EXCEPTION, STATE};
@@ -86,8 +86,9 @@ pub fn port_flow(id: PortId, port: OfPort, direction: Direction, sample: Option<
 
 /// The flow that every [`port_flow`] leads to.
 pub fn counting_flow() -> Flow {
+    // To enforce the limit, the switch goes over every flow that has the learned one's cookie.
     let learn = Learn::new(int::DROP_COUNTERS, 1)
-        .cookie(COOKIE)
+        .cookie(Cookie(COOKIE.0 ^ 0x80))
         .hard_timeout(COUNTER_SECONDS)
         .limit(MAX_COUNTERS)
         .match_field(PORT_ID, PORT_ID)
