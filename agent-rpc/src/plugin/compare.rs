@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use net_support::Gather;
 use neutron_types::{MacAddr, NetworkId, PortId};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -59,7 +60,7 @@ impl PluginClient {
             for (remote, versions) in self.group_info(ports).await?.sg_member_ips {
                 let read = |(version, Addresses(addresses))| {
                     let prefixes = addresses.iter().filter_map(|(text, _)| parse_prefix(text));
-                    (version, prefixes.map(|prefix| prefix.trunc()).collect())
+                    (version, prefixes.map(|prefix| prefix.trunc()).gather())
                 };
                 let known = summary.addresses.entry(remote.as_u128()).or_default();
                 known.extend(versions.into_iter().map(read));

@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use futures_util::future::try_join_all;
+use net_support::Gather;
 use neutron_types::{NetworkId, PortId, RouterId};
 use serde::Deserialize;
 use serde_json::json;
@@ -147,7 +148,7 @@ impl PluginClient {
         }
         let filters = json!({"network_id": networks, "device_owner": ROUTER_OWNERS});
         let ports = self.ports(&filters).await?.items;
-        Ok(ports.iter().filter_map(|port| port.device_id.parse().ok()).collect())
+        Ok(ports.iter().filter_map(|port| port.device_id.parse().ok()).gather())
     }
 
     /// The ports by which a router joins networks.
@@ -220,11 +221,11 @@ impl PluginClient {
         ports: &[RouterPort],
         host: &str,
     ) -> Result<bool, Error> {
-        let networks = BTreeSet::from_iter(ports.iter().map(|port| port.network_id));
+        let networks = ports.iter().map(|port| port.network_id).gather::<BTreeSet<_>>();
         let filters = json!({"network_id": networks, "device_owner": [DISTRIBUTED_OWNER]});
         let interfaces = self.ports(&filters).await?.items;
         let ids = interfaces.iter().filter_map(|port| port.device_id.parse().ok());
-        let neighbours: BTreeSet<RouterId> = ids.filter(|&id| id != router).collect();
+        let neighbours: BTreeSet<RouterId> = ids.filter(|&id| id != router).gather();
         if neighbours.len() > MAX_NEIGHBOURS {
             return Ok(false);
         }
@@ -270,7 +271,7 @@ fn central(ports: &[RouterPort]) -> impl Iterator<Item = &RouterPort> {
 }
 
 fn central_hosts(ports: &[RouterPort]) -> BTreeSet<&str> {
-    central(ports).flat_map(|port| &port.bindings).map(|it| it.data.host.as_str()).collect()
+    central(ports).flat_map(|port| &port.bindings).map(|it| it.data.host.as_str()).gather()
 }
 
 /// No call tells where a router is scheduled. Its ports stay bound to a host that it has been taken

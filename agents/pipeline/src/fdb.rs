@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use net_support::Gather;
 use neutron_types::MacAddr;
 
 const MAX_CHANGES_DURING_REFRESH: usize = 50_000;
@@ -127,13 +128,13 @@ impl Fdb {
 
     /// Every endpoint that the segment needs a tunnel to.
     pub fn endpoints(&self) -> BTreeSet<IpAddr> {
-        self.flood.iter().chain(self.endpoints.values()).copied().collect()
+        self.flood.iter().chain(self.endpoints.values()).copied().gather()
     }
 
     /// Entries that would make an equal database. IPv6 addresses are not kept, so a port that has
     /// no other comes with the unspecified one.
     pub fn entries(&self) -> impl Iterator<Item = (IpAddr, Entry)> {
-        let with_ipv4: BTreeSet<_> = self.arp.values().collect();
+        let with_ipv4: BTreeSet<_> = self.arp.values().gather();
         let others = self.endpoints.keys().filter(move |mac| !with_ipv4.contains(mac));
         let ports = (self.arp.iter().map(|(&address, &mac)| (mac, address.into())))
             .chain(others.map(|&mac| (mac, Ipv6Addr::UNSPECIFIED.into())))

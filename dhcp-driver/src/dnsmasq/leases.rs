@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
+use net_support::Gather;
 use neutron_types::MacAddr;
 
 use super::arguments::Pool;
@@ -75,7 +76,7 @@ pub(super) struct Reassigned(BTreeSet<IpAddr>);
 
 impl Reassigned {
     pub(super) fn parse(text: &str) -> Self {
-        Self(text.lines().filter_map(|line| line.parse().ok()).collect())
+        Self(text.lines().filter_map(|line| line.parse().ok()).gather())
     }
 
     /// The set after the `host` file changes from `previous` to `host`.
@@ -86,7 +87,7 @@ impl Reassigned {
                 || before.get(&entry.address).is_none_or(|old| old.mac != entry.mac)
         };
         let ipv6 = entries(host).filter(|entry| entry.address.is_ipv6());
-        Self(ipv6.filter(is_reassigned).map(|entry| entry.address).collect())
+        Self(ipv6.filter(is_reassigned).map(|entry| entry.address).gather())
     }
 }
 

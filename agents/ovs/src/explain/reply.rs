@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use agent_runtime::OneLine;
 use agent_runtime::admin::Reply;
+use net_support::Gather;
 use serde_json::json;
 
 use super::judge::{Account, Step, Verdict, rule_text};
@@ -46,8 +47,8 @@ pub(super) fn compose(account: Account, traced: &[Traced], mut differences: Vec<
     let json = json!({
         "verdict": verdict,
         "stage": stage,
-        "rules": BTreeSet::from_iter(rules.iter().map(|rule| rule.id)),
-        "security_groups": BTreeSet::from_iter(rules.iter().map(|rule| rule.group)),
+        "rules": rules.iter().map(|rule| rule.id).gather::<BTreeSet<_>>(),
+        "security_groups": rules.iter().map(|rule| rule.group).gather::<BTreeSet<_>>(),
         "denied_by": denials.collect::<Vec<_>>(),
         "path": path,
         "unseen": account.unseen,

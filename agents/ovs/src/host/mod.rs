@@ -222,7 +222,7 @@ impl Host {
     pub(crate) fn advance(&mut self, protection: impl Fn(PortId) -> Protection) {
         // iptables can fail, or be repaired, for a port that has not changed.
         let wired = self.placer.placed.all().iter().filter(|(_, state)| state.wiring().is_some());
-        self.protections.set_all(wired.map(|(&id, _)| (id, protection(id))).collect());
+        self.protections.set_all(wired.map(|(&id, _)| (id, protection(id))).gather());
 
         let tracker = self.view.tracker.clone();
         for id in tracker.take_ports(Step::Advance) {
@@ -385,7 +385,7 @@ impl Host {
 
     /// The OpenFlow ports of every VIF.
     pub(crate) fn vif_ports(&self) -> BTreeSet<OfPort> {
-        self.view.vifs.all().filter_map(|vif| vif.ofport).collect()
+        self.view.vifs.all().filter_map(|vif| vif.ofport).gather()
     }
 
     pub(crate) fn port_states(&self) -> &BTreeMap<PortId, PortState> {

@@ -27,6 +27,7 @@ use agent_pipeline::firewall::iptables::{
 use agent_pipeline::firewall::log::Event;
 use agent_pipeline::firewall::{Changes, Driver, Policy, Settings};
 use agent_runtime::Causes;
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use tracing::{debug, error, warn};
 
@@ -581,10 +582,10 @@ async fn mark_connections(
     ports: &BTreeSet<PortId>,
 ) -> Result<BTreeSet<PortId>, Error> {
     let zoned = |&id: &PortId| Some((netfilter.zone(id)?, (id, policy.port(id)?)));
-    let ports: BTreeMap<_, _> = ports.iter().filter_map(zoned).collect();
+    let ports: BTreeMap<_, _> = ports.iter().filter_map(zoned).gather();
     let (mut marked, mask) = (BTreeSet::new(), MARK_REVOKED | MARK_BY_MAC);
     if !ports.is_empty() {
-        kernel::revise(&ports.keys().copied().collect(), |entry| {
+        kernel::revise(&ports.keys().copied().gather(), |entry| {
             let (id, port) = ports.get(&entry.zone)?;
             let value = standing(policy, port, entry.mark, &entry.request);
             marked.extend((value != 0).then_some(*id));

@@ -45,9 +45,7 @@ impl Dataplane for Switch {
             }
             self.settle().await?;
         }
-        for id in self.layout.bridges.ids() {
-            self.repair_fail_open(id).await?;
-        }
+        self.repair_fail_open().await?;
         let datapath = DatapathState {
             snooping: self.snooping.borrow().clone(),
             crowded_zones: self.conntrack.crowded(),

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{Driver, Snooping};
+use futures_util::future::join_all;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{self, Connection, Listener};
 use ovs_lib::ovsdb::{self, Batch};
@@ -215,14 +216,21 @@ impl Switch {
         Ok(())
     }
 
-    /// Rids a bridge of the hidden fail-open flow, if it has that.
-    async fn repair_fail_open(&mut self, id: BridgeId) -> Result<(), Error> {
-        match self.reconcilers[id].is_stuck_open().await {
-            Ok(true) => {}
-            Err(source) if !source.is_disconnect() => return Err(self.failed(id)(source)),
-            // Its reconciler wakes the loop when the bridge is back.
-            Ok(false) | Err(_) => return Ok(()),
+    /// Rids the bridges of the hidden fail-open flow, where they have that.
+    async fn repair_fail_open(&mut self) -> Result<(), Error> {
+        let ask = async |(id, bridge): (_, &mut Reconciler)| (id, bridge.is_stuck_open().await);
+        for (id, is_stuck) in join_all(self.reconcilers.iter_mut().map(ask)).await {
+            match is_stuck {
+                Ok(true) => self.unstick(id).await?,
+                Err(source) if !source.is_disconnect() => return Err(self.failed(id)(source)),
+                // Its reconciler wakes the loop when the bridge is back.
+                Ok(false) | Err(_) => {}
+            }
         }
+        Ok(())
+    }
+
+    async fn unstick(&mut self, id: BridgeId) -> Result<(), Error> {
         self.reconcilers[id].doubt();
         match self.bridges[id].repair_fail_open(&bridges::spec(&self.layout)).await {
             Ok(is_repaired) => self.instruments.repairs.add("fail_open", is_repaired.into()),

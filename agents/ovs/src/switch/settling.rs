@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, join_all};
 use net_support::Gather;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{Connection, PortDescription};
@@ -29,12 +29,12 @@ pub(super) async fn wait_for_switch(database: &Client, control: &Control) -> Res
 impl Switch {
     /// Waits until the database's tags and port numbers can be trusted.
     pub(super) async fn settle(&mut self) -> Result<(), Error> {
-        for id in self.layout.bridges.ids() {
-            if self.is_reconnected[id] && !self.is_unsettled {
-                self.is_unsettled = !self.agrees_with_database(id).await;
-            }
-            self.is_reconnected[id] = false;
+        if !self.is_unsettled {
+            let doubted = self.layout.bridges.ids().filter(|&id| self.is_reconnected[id]);
+            let answers = join_all(doubted.map(|id| self.agrees_with_database(id))).await;
+            self.is_unsettled = answers.contains(&false);
         }
+        self.is_reconnected = self.layout.bridges.map(|_| false);
         if self.is_unsettled { self.commit(Batch::new()).await } else { Ok(()) }
     }
 

@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use agent_runtime::admin::{Gauge, Metrics, Status};
+use net_support::Gather;
 use neutron_types::{NetworkId, TunnelType};
 use ovs_lib::ovsdb::Replica;
 use serde::{Deserialize, Serialize};
@@ -151,7 +152,7 @@ impl Uplinks {
         });
         LinkFaults {
             underlay: self.underlay.as_ref().and_then(Carrier::loss).map(brief),
-            uplinks: uplinks.take(MAX_REPORTED_UPLINKS).collect(),
+            uplinks: uplinks.take(MAX_REPORTED_UPLINKS).gather(),
         }
     }
 
@@ -222,7 +223,7 @@ impl LinkFaults {
 impl FaultLog {
     /// Logs each fault once as it begins, and once as it ends.
     pub(crate) fn log_changes(&mut self, faults: LinkFaults) {
-        let causes: BTreeSet<_> = faults.uplinks.into_values().chain(faults.underlay).collect();
+        let causes: BTreeSet<_> = faults.uplinks.into_values().chain(faults.underlay).gather();
         causes.difference(&self.logged).for_each(|it| warn!("traffic cannot leave the host: {it}"));
         self.logged.difference(&causes).for_each(|it| info!("no longer so: {it}"));
         self.logged = causes;

@@ -88,6 +88,13 @@ impl Task {
         let mut input = BytesMut::new();
         loop {
             self.produce();
+            if !self.is_busy() && input.is_empty() && self.output.is_empty() {
+                // A large dump or bundle has left large buffers.
+                self.output.shrink_to(READ_SIZE);
+                if input.try_reclaim(2 * READ_SIZE) {
+                    input = BytesMut::new();
+                }
+            }
             input.reserve(READ_SIZE);
             let has_room = self.writing.is_none() && self.waiting.len() < MAX_JOBS;
             let (since, patience) = match (self.is_busy(), self.probing) {

@@ -30,7 +30,6 @@ pub(super) const AGENT_TYPE: &str = "Open vSwitch agent";
 pub(super) const FIRST_ENDPOINT: Ipv4Addr = Ipv4Addr::new(198, 19, 128, 1);
 
 // The agent's defaults.
-const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 const RECENT_INTERVAL: Duration = Duration::from_secs(75);
 const WHOLE_INTERVAL: Duration = Duration::from_secs(540);
 const RETRY: Duration = Duration::from_secs(5);
@@ -51,6 +50,7 @@ pub(super) struct Behaviour {
     /// Whether its network is a tunnel network, with l2population.
     pub(super) has_tunnels: bool,
     pub(super) takes_turns: bool,
+    pub(super) report_interval: Duration,
 }
 
 enum Answer {
@@ -102,7 +102,8 @@ pub(super) async fn run(
     let mut state = AgentState::new(BINARY, AGENT_TYPE, "N/A", &name);
     state.configurations = configurations(&agent.endpoint().to_string(), agent.seed.behaviour);
     state.start_flag = false;
-    let (mut heartbeat, first_beat) = (None, Instant::now() + part_of(REPORT_INTERVAL));
+    let interval = agent.seed.behaviour.report_interval;
+    let (mut heartbeat, first_beat) = (None, Instant::now() + part_of(interval));
     loop {
         let is_beating = heartbeat.is_some();
         let beat = async { Some(Heartbeat::next(heartbeat.as_mut()?).await) };
@@ -124,7 +125,7 @@ pub(super) async fn run(
             () = sleep_until(comparison.into()), if agent.is_subscribed => agent.compare(),
             () = sleep_until(first_beat.into()), if !is_beating => {
                 let versions = Some(agent.seed.versions.clone());
-                heartbeat = Some(Heartbeat::start(&transport, state.clone(), REPORT_INTERVAL, versions));
+                heartbeat = Some(Heartbeat::start(&transport, state.clone(), interval, versions));
             }
         }
         agent.start_pulls();

@@ -43,6 +43,9 @@ pub(crate) struct Args {
     /// Give up on the resync after this many seconds.
     #[arg(long, default_value_t = 1800)]
     patience: u16,
+    /// The simulated hosts' `report_interval`, in seconds. The server waits 2.5 times as long.
+    #[arg(long, default_value_t = 30, value_parser = value_parser!(u16).range(1..))]
+    report_interval: u16,
     /// Use VLAN networks, in place of VXLAN with l2population.
     #[arg(long)]
     vlan: bool,
@@ -52,7 +55,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args, report: &mut Report) {
-    let behaviour = Behaviour { has_tunnels: !args.vlan, takes_turns: !args.at_once };
+    let behaviour = Behaviour {
+        has_tunnels: !args.vlan,
+        takes_turns: !args.at_once,
+        report_interval: Duration::from_secs(args.report_interval.into()),
+    };
     let title = format!(
         "{} hosts on {}{}",
         args.size,
@@ -61,7 +68,7 @@ pub(crate) fn run(args: &Args, report: &mut Report) {
     );
     report.measure(&title, Side::Ours, |sheet| {
         fleet::allow_sockets();
-        let site = Site::boot();
+        let site = Site::boot(behaviour.report_interval.mul_f64(2.5));
         let (queues, memory) = (site.queues(), site.broker_memory());
         let fleet = Fleet::start(site.cloud(), args.size.into(), args.ports.into(), behaviour);
         sheet.record(Figure::new("The hosts' queues", Unit::Count, site.queues() - queues));

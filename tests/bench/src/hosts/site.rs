@@ -41,9 +41,10 @@ impl Cpu {
 }
 
 impl Site {
-    pub(super) fn boot() -> Self {
+    pub(super) fn boot(agent_down_time: Duration) -> Self {
         let server = Ini::new().set("DEFAULT", "service_plugins", "router,trunk");
         let server = server.set("ml2_type_vlan", "network_vlan_ranges", "physnet1-0:1:4000");
+        let server = server.set("DEFAULT", "agent_down_time", agent_down_time.as_secs().max(75));
         let options = Ini::new().set("securitygroup", "firewall_driver", "openvswitch");
         let subject = Subject::boot_with(Agent::Ovs, &server, |_| {
             options.set("agent", "tunnel_types", "vxlan")

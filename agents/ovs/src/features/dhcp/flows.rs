@@ -52,7 +52,8 @@ impl Services {
         let has =
             |family: fn(&IpAddr) -> bool| port.record.fixed_ips.iter().any(|it| family(&it.ip));
         let has_v6 = serves_ipv6 && has(IpAddr::is_ipv6);
-        let v4 = BTreeSet::from_iter(has(IpAddr::is_ipv4).then_some(Ipv4Addr::BROADCAST));
+        let v4 =
+            has(IpAddr::is_ipv4).then_some(Ipv4Addr::BROADCAST).into_iter().gather::<BTreeSet<_>>();
         Self { v4, has_v6, has_advertisements: has_v6, on_link: BTreeSet::new() }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use agent_pipeline::tables::int;
+use net_support::Gather;
 use neutron_types::MacAddr;
 use ovs_lib::flow::{Field, Flow, eth_type, ip_proto};
 
@@ -22,7 +23,7 @@ pub(super) fn plan(settings: &Settings, port: &WiredPort<'_>) -> Plan {
     let Punt { meter, actions } = Punt::new(OFFER.name, port, FIRST_METER, settings.rate);
     let pairs = port.record.address_pairs.iter().map(|pair| pair.mac);
     let mut plan = Plan::default();
-    for mac in BTreeSet::from_iter(pairs.chain([port.mac])) {
+    for mac in pairs.chain([port.mac]).gather::<BTreeSet<_>>() {
         for server in &settings.addresses {
             let family = if server.is_ipv4() { eth_type::IPV4 } else { eth_type::IPV6 };
             let base = sent(port, mac).eth_type(family).ip_dst(server.ip().into());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use agent_pipeline::firewall::drops::Cause;
 use jiff::{SignedDuration, Timestamp};
+use net_support::Gather;
 use neutron_types::PortId;
 
 use crate::features::headers::Summary;
@@ -89,7 +90,7 @@ impl Journal {
         let mut absent = Vec::from_iter(absent);
         absent.sort_by_key(|&(_, last_seen)| last_seen);
         absent.truncate(absent.len().saturating_sub(MAX_ABSENT));
-        let forgotten = BTreeMap::from_iter(absent);
+        let forgotten = absent.into_iter().gather::<BTreeMap<_, _>>();
         self.entries.retain(|(port, _), _| !forgotten.contains_key(port));
     }
 }

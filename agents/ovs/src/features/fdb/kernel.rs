@@ -8,6 +8,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use agent_runtime::admin::Findings;
+use net_support::Gather;
 use net_support::netlink::{Error, FdbEntry, Netlink};
 use neutron_types::MacAddr;
 
@@ -56,7 +57,7 @@ impl Kernel {
             false => self.netlink.link(device)?,
         };
         let Some(link) = link else { return Ok(None) };
-        let has = self.entries.iter().filter(|it| it.link == link.index).map(|it| it.mac).collect();
+        let has = self.entries.iter().filter(|it| it.link == link.index).map(|it| it.mac).gather();
         let [owned, wanted] = [owned, wanted].map(|of| of.get(device).cloned().unwrap_or_default());
         let (missing, stale) = (&wanted - &has, &(&owned & &has) - &wanted);
         Ok(Some(Difference { link: link.index, missing, stale }))
@@ -135,7 +136,7 @@ pub(super) fn preview(record: &Path, wanted: &Entries, findings: &mut Findings) 
         Err(error) => return findings.problems.push(format!("extension fdb: {error}")),
     };
     let owned = load(record);
-    for device in owned.keys().chain(wanted.keys()).collect::<BTreeSet<_>>() {
+    for device in owned.keys().chain(wanted.keys()).gather::<BTreeSet<_>>() {
         match kernel.compare(device, &owned, wanted) {
             Ok(Some(Difference { missing, stale, .. })) if missing.len() + stale.len() > 0 => {
                 let (added, deleted) = (missing.len(), stale.len());

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use agent_rpc::resources::Port;
 use agent_runtime::admin::{Counter, Findings, Gauge, Metrics, Status};
 use agent_runtime::{Capability, CommonOptions, Config, ConfigError, Options};
+use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use nix::libc::IFNAMSIZ;
 use ovs_lib::flow::TableId;
@@ -92,7 +93,7 @@ impl Fdb {
 
     fn wanted(&self, view: &View, whereabouts: &Whereabouts) -> Entries {
         let mut wanted: Entries =
-            self.mappings.iter().map(|it| (it.device.clone(), BTreeSet::new())).collect();
+            self.mappings.iter().map(|it| (it.device.clone(), BTreeSet::new())).gather();
         for (id, wiring) in view.wirings() {
             let Some(record) = view.record(id).found() else { continue };
             let network = wiring.segment.physical_network.as_deref();
@@ -128,7 +129,7 @@ impl Extension for Fdb {
     }
 
     fn start(&self, view: &View) -> Option<Box<dyn Feature>> {
-        let inherited = kernel::load(&self.record).into_values().flatten().collect();
+        let inherited = kernel::load(&self.record).into_values().flatten().gather();
         Some(Box::new(Keeper {
             settings: self.clone(),
             whereabouts: Whereabouts::new(view, inherited),

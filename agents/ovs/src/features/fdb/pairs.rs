@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_pipeline::tables::{SOURCE_REPORTED, int};
 use agent_rpc::resources::Port;
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr};
 use ovs_lib::flow::{Action, Flow, Match, MeterId, TableId};
 
@@ -49,7 +50,7 @@ impl Whereabouts {
 
     /// Forgets all but the addresses that ports still have.
     pub(super) fn retain(&mut self, paired: impl Iterator<Item = Address>) {
-        self.here.set(paired.filter(|&address| self.is_here(address)).collect());
+        self.here.set(paired.filter(|&address| self.is_here(address)).gather());
         self.inherited.set(BTreeSet::new());
     }
 
@@ -108,6 +109,7 @@ fn report(frames: Match, meter: MeterId, news: &[u8]) -> [Flow; 2] {
 /// The addresses that a port has as pairs, besides its `own`.
 pub(super) fn of(own: MacAddr, port: &Port) -> impl Iterator<Item = MacAddr> + use<> {
     let is_usable = |mac: &MacAddr| *mac != own && *mac != MacAddr::ZERO && !mac.is_multicast();
-    let paired = BTreeSet::from_iter(port.address_pairs.iter().map(|it| it.mac).filter(is_usable));
+    let paired =
+        port.address_pairs.iter().map(|it| it.mac).filter(is_usable).gather::<BTreeSet<_>>();
     paired.into_iter().take(MAX_PER_PORT)
 }

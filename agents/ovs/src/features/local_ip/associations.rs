@@ -144,7 +144,8 @@ impl Rpc for Pull {
         if associations.is_empty() {
             return Ok(Pulled::default());
         }
-        let owners = BTreeSet::from_iter(associations.iter().map(|it| it.local_ip.local_port_id));
+        let owners =
+            associations.iter().map(|it| it.local_ip.local_port_id).gather::<BTreeSet<_>>();
         let owners = server.bulk_pull(&Filter::Ports(owners.into_iter().collect())).await?;
         let owner = |resource| match resource {
             Resource::Port(it) => Some((it.id, it.mac)),

@@ -10,6 +10,7 @@ use agent_pipeline::firewall::iptables::Device;
 use agent_pipeline::firewall::iptables::log::GROUP;
 use agent_pipeline::firewall::log::{Event, RateLimit};
 use agent_runtime::{Causes, SideLog, SideLogSettings};
+use net_support::Gather;
 use ovs_lib::flow::MeterId;
 use ovs_lib::openflow;
 use tokio::sync::mpsc;
@@ -299,7 +300,7 @@ async fn count(bridge: PathBuf, sources: Sources) -> Result<News, Failure> {
         }
     }
     let meters = sources.iter().filter_map(|(&stream, source)| Some((source.meter?, stream)));
-    let meters = BTreeMap::from_iter(meters);
+    let meters = meters.gather::<BTreeMap<_, _>>();
     if !meters.is_empty() {
         let connection = openflow::Options::default().connect_unix(bridge).await?;
         for stats in connection.meter_stats().await? {

@@ -99,7 +99,7 @@ impl<T: Mirrored> Mirror<T> {
         let records = Vec::from_iter(view.vifs().map(|(id, _)| view.record(id)));
         self.awaits_records = records.iter().any(|record| matches!(record, Lookup::Unknown));
         let guests = records.into_iter().filter_map(Lookup::found).filter(|it| super::is_guest(it));
-        let wanted = BTreeSet::from_iter(guests.map(|record| record.network_id));
+        let wanted = guests.map(|record| record.network_id).gather::<BTreeSet<_>>();
         self.networks.retain(|&id, _| wanted.contains(&id) || view.network(id).found().is_some());
         for network in wanted {
             let holding = self.networks.entry(network).or_insert_with(Holding::new);
@@ -117,7 +117,7 @@ impl<T: Mirrored> Mirror<T> {
         self.generation.get();
         let complete = self.networks.iter().filter(|(_, holding)| holding.is_complete);
         let lists = complete.map(|(id, holding)| (id, Vec::from_iter(holding.objects.values())));
-        Saved::new(&BTreeMap::from_iter(lists))
+        Saved::new(&lists.gather::<BTreeMap<_, _>>())
     }
 
     pub(crate) fn restore(&mut self, saved: &Saved) -> Result<(), Failure> {
@@ -186,7 +186,7 @@ impl<T: Mirrored> Mirror<T> {
         found: Option<Vec<Version<T>>>,
         now: Instant,
     ) {
-        let listed = BTreeSet::from_iter(found.iter().flatten().map(|version| version.id));
+        let listed = found.iter().flatten().map(|version| version.id).gather::<BTreeSet<_>>();
         for network in asked {
             let Some(holding) = self.networks.get_mut(network) else { continue };
             if found.is_none() {

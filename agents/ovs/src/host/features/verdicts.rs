@@ -104,7 +104,7 @@ impl Verdicts {
             plans().flat_map(|(slot, plan)| plan.meters.iter().map(move |it| (it.id, slot)));
         let (earlier, own): (Vec<_>, Vec<_>) =
             meters.filter(|(_, slot)| slot.0 <= index).partition(|(_, slot)| slot.0 < index);
-        let holders = BTreeMap::from_iter(earlier);
+        let holders = earlier.into_iter().gather::<BTreeMap<_, _>>();
         let lost = |(id, slot)| {
             Some((slot, format!("{} has one of its meters", self.names[holders.get(&id)?.0])))
         };

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use agent_pipeline::firewall::log::RateLimit;
 use agent_pipeline::firewall::{AddressPair, FilteredPort, Member, Remote, Rule};
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::{PortId, SecurityGroupId};
 use tracing::info;
 
@@ -112,9 +113,10 @@ impl ChangeLog {
         if old == new {
             return;
         }
-        let ips = |port: &FilteredPort| BTreeSet::from_iter(port.fixed_ips.iter().copied());
+        let ips = |port: &FilteredPort| port.fixed_ips.iter().copied().gather::<BTreeSet<_>>();
         let pair = |it: &AddressPair| format!("{} at {}", it.network(), it.mac());
-        let pairs = |port: &FilteredPort| BTreeSet::from_iter(port.address_pairs.iter().map(pair));
+        let pairs =
+            |port: &FilteredPort| port.address_pairs.iter().map(pair).gather::<BTreeSet<_>>();
         let security =
             |port: &FilteredPort| if port.port_security && !port.trusted { "on" } else { "off" };
         let changes = [

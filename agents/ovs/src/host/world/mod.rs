@@ -8,6 +8,7 @@ use agent_pipeline::firewall::Driver;
 use agent_rpc::cache::{Changes, Lookup, ResourceCache, Snapshot};
 use agent_rpc::notify::Notification;
 use agent_rpc::resources::{Network, Port, QosPolicy, SecurityGroup};
+use net_support::Gather;
 use neutron_types::{NetworkId, PortId, QosPolicyId, SecurityGroupId};
 use vlan_manager::Segment;
 
@@ -102,7 +103,7 @@ impl World {
     }
 
     pub(super) fn restore(&mut self, snapshot: Snapshot) {
-        self.watched = snapshot.ports().collect();
+        self.watched = snapshot.ports().gather();
         self.cache.restore(snapshot);
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use agent_pipeline::fdb::{Entry, Fdb};
 use agent_rpc::notify::{self, FdbChange, FdbNetwork};
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, NetworkId, NetworkType, SegmentationId, TunnelType};
 use serde::{Deserialize, Serialize};
 
@@ -84,9 +85,9 @@ impl Peers {
     pub(super) fn new(overlay: Option<Overlay>, tracker: &Tracker) -> Self {
         let types = || overlay.iter().flat_map(|overlay| &overlay.types).copied();
         let mut endpoints = Inputs::new(tracker.source("tunnel endpoints"));
-        endpoints.set_all(types().map(|kind| (kind, Fdb::default())).collect());
+        endpoints.set_all(types().map(|kind| (kind, Fdb::default())).gather());
         Self {
-            meshes: types().map(|kind| (kind, Mesh::default())).collect(),
+            meshes: types().map(|kind| (kind, Mesh::default())).gather(),
             overlay,
             endpoints,
             registered: Inputs::new(tracker.source("tunnel registrations")),
@@ -106,7 +107,7 @@ impl Peers {
             }))
         };
         SavedPeers {
-            endpoints: self.endpoints.all().iter().map(|(&it, fdb)| (it, entries(fdb))).collect(),
+            endpoints: self.endpoints.all().iter().map(|(&it, fdb)| (it, entries(fdb))).gather(),
             segments: self.fdbs.all().iter().map(|(&it, fdb)| (it, entries(fdb))).collect(),
         }
     }
@@ -342,7 +343,7 @@ impl Peers {
     }
 
     pub(crate) fn needing_dumps(&self) -> BTreeSet<LocalVlan> {
-        self.segments.iter().filter(|(_, it)| it.needs_dump).map(|(&vlan, _)| vlan).collect()
+        self.segments.iter().filter(|(_, it)| it.needs_dump).map(|(&vlan, _)| vlan).gather()
     }
 
     pub(crate) fn start_dump(&mut self, vlan: LocalVlan) {
@@ -366,7 +367,7 @@ impl Peers {
 /// Comparisons with the server.
 impl Peers {
     pub(crate) fn networks(&self) -> Vec<NetworkId> {
-        Vec::from_iter(BTreeSet::from_iter(self.segments.values().map(|it| it.network.id)))
+        Vec::from_iter(self.segments.values().map(|it| it.network.id).gather::<BTreeSet<_>>())
     }
 
     /// The next remote ports to ask the server about. It lists no deleted port, so only such a
@@ -380,7 +381,7 @@ impl Peers {
         let turn = all().filter(|it| !has_had_turn(it)).chain(all().filter(has_had_turn));
         let called = Vec::from_iter(turn.take(ROLL_CALL));
         self.last_called = called.last().copied();
-        called.into_iter().collect()
+        called.into_iter().gather()
     }
 
     /// Removes the entries of a port that the server no longer has. Returns whether there were any.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
+use net_support::Gather;
 use neutron_types::MacAddr;
 use ovs_lib::flow::ip_proto;
 
@@ -145,13 +146,13 @@ fn filter(
     let grants = |way, leg: Leg| {
         let all = granting(way).flat_map(|rule| grants(policy, sets, rule, leg));
         let target = if leg == Leg::Request { verdicts.grant() } else { "-j RETURN".into() };
-        let all: BTreeSet<_> = all.map(|(is_by_mac, grant)| (is_by_mac, grant + &target)).collect();
+        let all: BTreeSet<_> = all.map(|(is_by_mac, grant)| (is_by_mac, grant + &target)).gather();
         all.into_iter().map(|(_, grant)| grant)
     };
     if stateful {
         let macs = |way| -> BTreeSet<_> {
-            let remotes: BTreeSet<_> = granting(way).filter_map(Rule::remote).collect();
-            remotes.into_iter().flat_map(|remote| member_macs(policy, remote, family)).collect()
+            let remotes: BTreeSet<_> = granting(way).filter_map(Rule::remote).gather();
+            remotes.into_iter().flat_map(|remote| member_macs(policy, remote, family)).gather()
         };
         let (asking, answering) = (macs(direction), macs(direction.opposite()));
         if asking.is_empty() && answering.is_empty() {

@@ -16,6 +16,7 @@ mod tables;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, PortId};
 
 use self::compile::{SetNames, Wanted};
@@ -194,7 +195,7 @@ impl Netfilter {
     pub fn read(rules: &[(Family, String)], sets: &str, protocols: &str) -> Self {
         let protocols = Protocols::new(protocols);
         let tables: BTreeMap<_, _> =
-            rules.iter().map(|(family, text)| (*family, saved::read(text, &protocols))).collect();
+            rules.iter().map(|(family, text)| (*family, saved::read(text, &protocols))).gather();
         // Should two devices share a zone, one of them moves.
         let mut owners = BTreeMap::new();
         for (device, unit) in tables.values().flat_map(|tables| &tables.units) {
@@ -205,7 +206,7 @@ impl Netfilter {
                 owners.entry(zone).or_insert(device);
             }
         }
-        let zones = owners.into_iter().map(|(zone, device)| (device, zone)).collect();
+        let zones = owners.into_iter().map(|(zone, device)| (device, zone)).gather();
         Self { tables, sets: Sets::read(sets), zones, holders: BTreeMap::new(), is_silent: false }
     }
 
@@ -230,7 +231,7 @@ impl Netfilter {
             let has = |device: Device, way| unit.chains.contains_key(&device.rules_chain(way));
             device.filter(|&device| Direction::BOTH.into_iter().all(|way| has(device, way)))
         });
-        Filters(devices.collect())
+        Filters(devices.gather())
     }
 
     /// The live ports whose chains `changes` may alter.
@@ -289,7 +290,7 @@ impl Netfilter {
             }
         }
         let remotes: BTreeMap<_, _> =
-            set_names.into_iter().map(|(named, name)| (name, named)).collect();
+            set_names.into_iter().map(|(named, name)| (name, named)).gather();
         plan.narrowed
             .extend(self.naming(changes, |remote, address| !policy.has_address(remote, address)));
         plan.widened
@@ -328,7 +329,7 @@ impl Netfilter {
     /// sets that no rule uses.
     pub fn sweep(&mut self, policy: &Policy) -> Plan {
         let live = policy.ports().filter(|(_, port)| port.has_linux_bridge);
-        let live: BTreeSet<_> = live.map(|(id, _)| Device::of_port(id)).collect();
+        let live: BTreeSet<_> = live.map(|(id, _)| Device::of_port(id)).gather();
         self.zones.retain(|device, _| live.contains(device));
         self.holders.retain(|_, (holder, _)| bridged(policy, *holder).is_some());
         let mut scripts = BTreeMap::<Family, Script>::new();
@@ -340,7 +341,7 @@ impl Netfilter {
         }
         let mut plan = Plan::default();
         plan.rules(&scripts);
-        plan.sets(self.sets.sweep(&self.tables.values().flat_map(Tables::sets_in_use).collect()));
+        plan.sets(self.sets.sweep(&self.tables.values().flat_map(Tables::sets_in_use).gather()));
         plan
     }
 
@@ -370,7 +371,7 @@ impl Netfilter {
             Direction::BOTH.into_iter().flat_map(|direction| policy.rules_of(port, direction));
         let named =
             |rule: &Rule| Some((rule.remote()?, rule.family)).filter(|_| filters(policy, port));
-        self.holders.insert(device, (id, rules.filter_map(named).collect()));
+        self.holders.insert(device, (id, rules.filter_map(named).gather()));
         Ok(())
     }
 
@@ -379,7 +380,7 @@ impl Netfilter {
         let next = used().max().map_or(Some(0), |highest| highest.checked_add(1));
         next.map(|zone| zone.max(*ZONES.start())).filter(|zone| ZONES.contains(zone)).or_else(
             || {
-                let used: BTreeSet<_> = used().collect();
+                let used: BTreeSet<_> = used().gather();
                 ZONES.into_iter().find(|zone| !used.contains(zone))
             },
         )
@@ -390,7 +391,7 @@ impl Netfilter {
         let changed =
             changes.addresses.iter().filter(|(remote, address)| wanted(*remote, *address));
         let changed: BTreeSet<_> =
-            changed.map(|(remote, address)| (*remote, Family::of(address.network))).collect();
+            changed.map(|(remote, address)| (*remote, Family::of(address.network))).gather();
         let holders = self.holders.values().filter(|(_, named)| !named.is_disjoint(&changed));
         holders.map(|(id, _)| *id).collect()
     }

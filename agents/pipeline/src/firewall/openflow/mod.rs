@@ -23,6 +23,7 @@ mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, PortId, SecurityGroupId};
 use ovs_lib::flow::{Action, Field, Flow, OfPort};
 
@@ -163,13 +164,13 @@ impl OpenFlowFirewall {
             .filter(|flow| flow.key.table == int::DISPATCH && flow.actions.contains(&filter));
         let ports =
             entries.filter_map(|flow| flow.key.matches.get(Field::IN_PORT)?.try_into().ok());
-        ports.map(OfPort::new).collect()
+        ports.map(OfPort::new).gather()
     }
 
     /// The local VLANs that a bridge's `flows` switch, which may be no port's tag yet.
     pub fn vlans_used_by(flows: &[Flow]) -> BTreeSet<LocalVlan> {
         let entries = flows.iter().filter(|flow| flow.key.table == int::DISPATCH);
-        entries.filter_map(|flow| LocalVlan::new(flow.key.matches.get_vlan()?)).collect()
+        entries.filter_map(|flow| LocalVlan::new(flow.key.matches.get_vlan()?)).gather()
     }
 
     fn relink(&mut self, policy: &Policy, id: PortId, stale: &mut Stale, ledger: &mut Ledger) {
@@ -249,7 +250,7 @@ impl OpenFlowFirewall {
             }
         }
         was_searched.retain(|remote, was_searched| self.searchers.has(remote) != *was_searched);
-        was_searched.into_keys().map(|(remote, _)| remote).collect()
+        was_searched.into_keys().map(|(remote, _)| remote).gather()
     }
 }
 
