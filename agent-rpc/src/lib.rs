@@ -9,6 +9,7 @@ mod error;
 mod settings;
 mod throttle;
 mod transport;
+mod turn;
 mod version;
 
 pub use context::RequestContext;

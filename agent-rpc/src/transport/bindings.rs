@@ -49,18 +49,25 @@ pub(super) async fn keep(
     let silence = settings.binding_check_interval;
     loop {
         sleep(SCAN_INTERVAL.min(silence)).await;
+        // Closing a channel costs some brokers a search through all of theirs.
+        let mut declarer = Declarer::new(&link.connection);
         for route in routes.iter().filter(|route| last_seen.is_older_than(&route.source, silence)) {
-            check(link, settings, route).await?;
+            check(link, &mut declarer, settings, route).await?;
             last_seen.note(&route.source);
         }
     }
 }
 
-async fn check(link: &Link, settings: &Settings, route: &Route) -> Result<(), Error> {
+async fn check(
+    link: &Link,
+    declarer: &mut Declarer<'_>,
+    settings: &Settings,
+    route: &Route,
+) -> Result<(), Error> {
     let Route { source, exchange, key, queue } = route;
     // A probe of any other source would reach other listeners.
     let Source::Host { topic, host } = source else {
-        return rebind(link, exchange, queue, key).await;
+        return rebind(declarer, exchange, queue, key).await;
     };
     let target = Target::new(topic).host(host).exchange(&exchange.name);
     let (context, args) = (RequestContext::admin(), json!({}));
@@ -74,12 +81,11 @@ async fn check(link: &Link, settings: &Settings, route: &Route) -> Result<(), Er
 /// Makes a binding again, since AMQP cannot ask whether a binding exists. This mends a deleted
 /// binding unnoticed, and fails only if the exchange or the queue is missing.
 pub(super) async fn rebind(
-    link: &Link,
+    declarer: &mut Declarer<'_>,
     exchange: &Exchange,
     queue: &Queue,
     key: &str,
 ) -> Result<(), Error> {
-    let mut declarer = Declarer::new(&link.connection);
     // A timeout shows only that the broker is slow or blocked.
     let Ok(bound) = timeout(DEADLINE, declarer.try_bind(exchange, queue, key)).await else {
         return Ok(());

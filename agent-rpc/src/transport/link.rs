@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
@@ -56,6 +57,8 @@ pub(super) struct Link {
     calls: Mutex<HashMap<String, Answer>>,
     /// The queue of the last call to end, if no server answered it.
     unanswered: Mutex<Option<String>>,
+    /// Whether a subscription waits for its turn at a broker that answers, but slowly.
+    is_crowded: AtomicBool,
     publishers: Publishers,
     cause: Mutex<Error>,
     down: CancellationToken,
@@ -80,6 +83,7 @@ impl Link {
             reply_queue: reply_queue.name.clone(),
             calls: Mutex::default(),
             unanswered: Mutex::default(),
+            is_crowded: AtomicBool::new(false),
             publishers: Publishers::new(settings),
             cause: Mutex::new(Error::Closed),
             down: CancellationToken::new(),
@@ -105,6 +109,14 @@ impl Link {
     /// Notes whether a server answered a call to this target.
     pub(super) fn note_call(&self, target: &Target, is_answered: bool) {
         *lock(&self.unanswered) = (!is_answered).then(|| target.routing_key());
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.is_crowded.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_crowded(&self, is_crowded: bool) {
+        self.is_crowded.store(is_crowded, Ordering::Relaxed);
     }
 
     pub(super) fn is_up(&self) -> bool {

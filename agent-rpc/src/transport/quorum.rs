@@ -7,7 +7,6 @@
 use std::time::Duration;
 
 use futures_util::future::select_ok;
-use lapin::Connection;
 use lapin::protocol::constants::REPLY_SUCCESS;
 use net_support::Backoff;
 use tokio::time::{sleep, timeout};
@@ -21,7 +20,7 @@ use crate::settings::Broker;
 const INTERVAL: Duration = Duration::from_secs(20);
 /// A sound node answers in milliseconds, or in seconds while its cluster elects a leader.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(6);
-const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(120));
 /// A quorum queue whose leader is slow reports no consumers, so one such count proves nothing.
 const COUNTS: usize = 4;
 const COUNT_INTERVAL: Duration = Duration::from_millis(500);
@@ -33,10 +32,13 @@ const EXCHANGE: &str = "amq.direct";
 /// In a cluster that is slow or has no majority, every node is stuck. Moving would gain nothing then,
 /// and would have a whole cloud's agents pull their state at once.
 pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Broker {
-    // A broker that has blocked us reads nothing from us.
-    let is_stuck = async || {
-        !matches!(timeout(PROBE_TIMEOUT, probe(&link.connection, link)).await, Ok(Ok(())))
+    let mut own = Declarer::new(&link.connection);
+    // A broker that has blocked us reads nothing from us. One that is crowded has no need of trials.
+    let mut is_stuck = async || {
+        !link.is_crowded()
+            && !matches!(timeout(PROBE_TIMEOUT, probe(&mut own, link)).await, Ok(Ok(())))
             && *shared.state.borrow() != ConnectionState::Blocked
+            && !link.is_crowded()
     };
     loop {
         sleep(INTERVAL.mul_f64(1.0 - fastrand::f64() / 4.0)).await;
@@ -46,7 +48,7 @@ pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Br
             let trials = shared.settings.url.brokers.iter().map(|broker| {
                 Box::pin(async move {
                     let (connection, _socket) = dial::dial(&shared.settings, broker).await?;
-                    let outcome = probe(&connection, link).await;
+                    let outcome = probe(&mut Declarer::new(&connection), link).await;
                     let _ = connection.close(REPLY_SUCCESS, "OK".into()).await;
                     outcome.map(|()| broker)
                 })
@@ -63,12 +65,8 @@ pub(super) async fn better_broker<'a>(shared: &'a Shared, link: &Link) -> &'a Br
 }
 
 /// Checks that a connection's node takes changes, and has a server for the link's unanswered call.
-async fn probe(connection: &Connection, link: &Link) -> Result<(), Error> {
-    let (mut declarer, queue) = (Declarer::new(connection), short(link.reply_queue())?);
-    let (options, arguments) = Default::default();
-    // The binding carries nothing, and goes when the queue does. A refusal is an answer too.
-    let channel = declarer.channel().await?;
-    let _ = channel.queue_bind(queue.clone(), EXCHANGE.into(), queue, options, arguments).await;
+async fn probe(declarer: &mut Declarer<'_>, link: &Link) -> Result<(), Error> {
+    change_records(declarer, link).await?;
     let Some(topic) = link.unanswered() else { return declarer.channel().await.map(drop) };
     for _ in 0..COUNTS {
         if declarer.consumers(&topic).await? > 0 {
@@ -77,4 +75,13 @@ async fn probe(connection: &Connection, link: &Link) -> Result<(), Error> {
         sleep(COUNT_INTERVAL).await;
     }
     Err(Error::NoServer(topic))
+}
+
+/// Has the broker do what waits behind every other change of its records, and has no effect.
+pub(super) async fn change_records(declarer: &mut Declarer<'_>, link: &Link) -> Result<(), Error> {
+    let (queue, (options, arguments)) = (short(link.reply_queue())?, Default::default());
+    // The binding carries nothing, and goes when the queue does. A refusal is an answer too.
+    let channel = declarer.channel().await?;
+    let _ = channel.queue_bind(queue.clone(), EXCHANGE.into(), queue, options, arguments).await;
+    Ok(())
 }

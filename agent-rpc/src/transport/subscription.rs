@@ -5,21 +5,25 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::Stream;
+use futures_util::{FutureExt, Stream};
 use net_support::Backoff;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, warn};
 
+use super::declare::Declarer;
 use super::link::Link;
-use super::{Shared, Transport, lock};
+use super::{Shared, Transport, lock, quorum};
 use crate::throttle::LogThrottle;
+use crate::turn::wait_for_room;
 use crate::{Error, Settings};
 
 /// Events that wait for the subscriber. Beyond these, messages wait on the broker.
 const BACKLOG: usize = 64;
 /// The broker takes a little over a minute to refuse a queue whose node is down.
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(90);
+/// A broker that changes a record within this time has room.
+const PROMPT: Duration = Duration::from_millis(500);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 /// A subscription that lasts this long starts its count of failures afresh.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -166,11 +170,15 @@ async fn stay_subscribed<R: Reader>(
     reader: &mut R,
     outlet: &mut Outlet<R::Message>,
 ) {
-    let mut failures = 0;
+    let (mut failures, mut was_interrupted) = (0, false);
     while let Ok(link) = shared.link().await {
+        if std::mem::take(&mut was_interrupted) {
+            let _ = link.while_up(wait_for_turn(&link).map(Ok)).await;
+        }
         let since = Instant::now();
         let reading = reader.read(&shared.settings, &link, outlet);
         let Err(error) = link.while_up(reading).await else { continue };
+        was_interrupted = true;
         // The supervisor reports a lost connection, and paces the reconnection.
         let own_fault = link.is_up();
         if own_fault && outlet.throttle.admits(&error) {
@@ -187,6 +195,23 @@ async fn stay_subscribed<R: Reader>(
             sleep(RETRY.delay(failures)).await;
         }
     }
+}
+
+/// Waits until the broker has room for more declarations. Every host may be making its own.
+async fn wait_for_turn(link: &Link) {
+    let declarer = Mutex::new(Declarer::new(&link.connection));
+    let delay = async || {
+        let (asked, mut declarer) = (Instant::now(), declarer.lock().await);
+        let answer = timeout(DECLARE_TIMEOUT, quorum::change_records(&mut declarer, link)).await;
+        link.set_crowded(answer.is_ok() && asked.elapsed() > PROMPT);
+        // The subscription will meet any fault itself.
+        answer.map(|_| asked.elapsed()).map_err(|_| Error::Closed)
+    };
+    // One slow answer may be a cluster's election, after which there is no cause to wait.
+    if delay().await.is_ok_and(|delay| delay > PROMPT) {
+        wait_for_room("broker", PROMPT, &delay).await;
+    }
+    link.set_crowded(false);
 }
 
 /// Bounds the time that a reader takes to declare its queues and start its consumers.

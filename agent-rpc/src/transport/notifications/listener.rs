@@ -133,8 +133,9 @@ impl NotificationReader {
     async fn keep_bindings(&self, settings: &Settings, link: &Link) -> Result<Infallible, Error> {
         loop {
             sleep(settings.binding_check_interval).await;
+            let mut declarer = Declarer::new(&link.connection);
             for Binding { exchange, key, queue } in &self.bindings {
-                bindings::rebind(link, exchange, queue, key).await?;
+                bindings::rebind(&mut declarer, exchange, queue, key).await?;
             }
         }
     }

@@ -112,7 +112,11 @@ impl Keeper {
         self.age = (self.age(), now());
         self.next_confirmation = is_current.then(|| self.saver.confirm());
         if host.can_save() && self.saver.due().is_some_and(|due| due <= now()) {
-            self.start_save(host);
+            // A good file must not give way to one that cannot be sealed.
+            match self.seal.is_some() && !switch.replica().is_connected() {
+                true => self.saver.put_off_refresh(),
+                false => self.start_save(host),
+            }
         }
         self.is_placed &= !switch.has_lost_seal();
         if self.retry.is_ready(now()) {

@@ -18,7 +18,7 @@ use tracing::{debug, info, warn};
 use super::Switch;
 use crate::Error;
 use crate::config::{BridgeId, Role};
-use crate::database::{Topology, bridge_row, seal};
+use crate::database::{Topology, seal};
 use crate::extension::PacketOut;
 use crate::host::{DatapathState, Host, Installed, Protection, Unlearning, Zones};
 use crate::hybrid;
@@ -50,9 +50,8 @@ impl Dataplane for Switch {
             snooping: self.snooping.borrow().clone(),
             crowded_zones: self.conntrack.crowded(),
         };
-        let replica = self.database.replica();
-        let integration = bridge_row(&replica, &self.layout, BridgeId::INTEGRATION);
-        Ok(is_reachable.then(|| (self.newcomers.complete(&replica, integration), datapath)))
+        let replica = self.newcomers.take(self.database.replica(), &self.layout);
+        Ok(is_reachable.then_some((replica, datapath)))
     }
 
     async fn is_adding_ports(&self) -> bool {
@@ -225,7 +224,7 @@ impl Switch {
 
 impl LiveDataplane for Switch {
     fn replica(&self) -> Replica {
-        self.database.replica()
+        self.newcomers.complete(&self.database.replica(), &self.layout)
     }
 
     fn is_up(&self) -> bool {

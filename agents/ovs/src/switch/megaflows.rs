@@ -4,6 +4,7 @@
 //! a wider flow covers it, they change that one. The narrow flow then goes on passing or dropping
 //! packets by the old rules for as long as traffic keeps it in use.
 
+use std::io::ErrorKind::ConnectionRefused;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,11 +22,18 @@ pub(super) async fn keep_true(control: Control, changed: Arc<Notify>) {
     loop {
         changed.notified().await;
         sleep(DELAY).await;
-        let outcome = purge_if_faulty(&control).await;
+        let outcome = match purge_if_faulty(&control).await {
+            // A switch that has gone has taken its cache along.
+            Err(Error::Unreachable { source, .. }) if source.kind() == ConnectionRefused => Ok(()),
+            outcome => outcome,
+        };
         if let (Err(error), false) = (&outcome, has_warned) {
             warn!("the switch may keep cached flows that are out of date: {error}");
         }
         has_warned = outcome.is_err();
+        if matches!(outcome, Err(Error::Timeout(_))) {
+            changed.notify_one();
+        }
     }
 }
 
@@ -33,7 +41,11 @@ async fn purge_if_faulty(control: &Control) -> Result<(), Error> {
     // The switch may have been upgraded since the last time.
     if is_faulty(&control.call("version", &[]).await?) {
         // A purge skips any flow that a revalidator holds, so their round must end first.
-        control.call("revalidator/wait", &[]).await?;
+        match control.call("revalidator/wait", &[]).await {
+            // A switch with two datapaths will not wait.
+            Ok(_) | Err(Error::Refused { .. }) => {}
+            Err(error) => return Err(error),
+        }
         control.call("revalidator/purge", &[]).await?;
     }
     Ok(())

@@ -7,9 +7,11 @@
 use std::time::Duration;
 
 use ovs_lib::openflow::{AnnouncedPorts, Connection};
-use ovs_lib::ovsdb::{BridgeRow, Replica};
+use ovs_lib::ovsdb::{InterfaceRow, Replica};
 use tokio::sync::watch;
 use tokio::time::sleep;
+
+use crate::config::Layout;
 
 /// While the switch adds many ports, they are planned in batches that are this far apart.
 const BATCH_INTERVAL: Duration = Duration::from_millis(10);
@@ -28,35 +30,31 @@ impl Newcomers {
         self.announced = bridge.announced_ports().await.ok();
     }
 
-    /// Waits for an announcement that [`complete`](Self::complete) has not seen. It is cancel safe.
+    /// Waits for an announcement that [`take`](Self::take) has not seen. It is cancel safe.
     pub(super) async fn next(&mut self) -> Option<()> {
         self.announced.as_mut()?.changed().await.ok()
     }
 
+    /// As [`complete`](Self::complete), and counts the announcements so far as seen.
+    pub(super) fn take(&mut self, replica: Replica, layout: &Layout) -> Replica {
+        self.announced.iter_mut().for_each(watch::Receiver::mark_unchanged);
+        let completed = self.complete(&replica, layout);
+        self.is_partway =
+            !completed.shares_ports_with(&replica) && unopened(&completed, layout).next().is_some();
+        completed
+    }
+
     /// A copy of the replica, with the numbers that the switch has announced but not yet recorded.
-    pub(super) fn complete(&mut self, replica: &Replica, bridge: Option<&BridgeRow>) -> Replica {
+    pub(super) fn complete(&self, replica: &Replica, layout: &Layout) -> Replica {
         let mut completed = replica.clone();
-        self.is_partway = false;
-        let (Some(announced), Some(bridge)) = (&mut self.announced, bridge) else {
+        let Some(announced) = self.announced.as_ref().map(watch::Receiver::borrow) else {
             return completed;
         };
-        let announced = announced.borrow_and_update();
-        let is_here = |id| {
-            let owner = replica.port_of(id).and_then(|port| replica.bridge_of(port.id));
-            owner.is_some_and(|owner| owner.id == bridge.id)
-        };
-        let (mut has_begun, mut has_more) = (false, false);
-        let unopened = replica.interfaces().filter(|it| it.ofport.is_none() && it.error.is_none());
-        for interface in unopened.filter(|it| is_here(it.id)) {
-            match announced.get(&interface.name) {
-                Some(ofport) => {
-                    completed.assume_ofport(interface.id, ofport);
-                    has_begun = true;
-                }
-                None => has_more = true,
+        for interface in unopened(replica, layout) {
+            if let Some(ofport) = announced.get(&interface.name) {
+                completed.assume_ofport(interface.id, ofport);
             }
         }
-        self.is_partway = has_begun && has_more;
         completed
     }
 
@@ -68,4 +66,16 @@ impl Newcomers {
         sleep(BATCH_INTERVAL).await;
         announced.has_changed().unwrap_or(false)
     }
+}
+
+/// The interfaces of the integration bridge that the switch has yet to open, or to fail on.
+fn unopened<'a>(
+    replica: &'a Replica,
+    layout: &'a Layout,
+) -> impl Iterator<Item = &'a InterfaceRow> {
+    let waiting = replica.interfaces().filter(|it| it.ofport.is_none() && it.error.is_none());
+    waiting.filter(|interface| {
+        let bridge = replica.port_of(interface.id).and_then(|port| replica.bridge_of(port.id));
+        bridge.is_some_and(|bridge| bridge.name == layout.integration_bridge())
+    })
 }

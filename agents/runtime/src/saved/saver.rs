@@ -77,6 +77,11 @@ impl Saver {
         self.refresh_at = self.refresh_at.or_else(|| Some(self.after(REFRESH_DELAY)));
     }
 
+    /// Has a [refresh](Self::refresh) that is due wait another while.
+    pub fn put_off_refresh(&mut self) {
+        self.refresh_at = Some(self.after(REFRESH_DELAY));
+    }
+
     fn after(&self, delay: Duration) -> Instant {
         let now = Instant::now();
         let beyond = |then: Instant, burst| then.saturating_duration_since(now + burst);

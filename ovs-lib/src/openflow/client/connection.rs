@@ -114,15 +114,13 @@ impl Connection {
     ///
     /// If the call is cancelled, the changes are applied either all or not at all.
     pub async fn commit(&self, changes: impl IntoIterator<Item = FlowMod>) -> Result<(), Error> {
-        self.bundle(changes.into_iter().collect()).await.map(drop)
+        self.bundle(changes.into_iter().collect(), Bundle::new).await.map(drop)
     }
 
     /// As [`commit`](Self::commit), in one round trip, for changes that the switch is sure to admit
     /// to a bundle. If it turns one away, it commits the others.
     pub(crate) async fn commit_unchecked(&self, changes: Vec<FlowMod>) -> Result<(), Error> {
-        let xids = self.xids(changes.len() as u32 + 1);
-        let bundle = self.run(xids.clone(), Bundle::unchecked(changes, xids)).await?;
-        bundle.failure.map_or(Ok(()), Err)
+        self.bundle(changes, Bundle::unchecked).await.map(drop)
     }
 
     /// The flows that a filter chooses, in no particular order.
@@ -190,7 +188,7 @@ impl Connection {
         let diff = self.diff_flows(scope, desired).await?;
         let added = diff.added.len();
         // The diff is taken apart and put together again, to avoid holding its flows twice.
-        let changes = self.bundle(diff.into_mods()).await?;
+        let changes = self.bundle(diff.into_mods(), Bundle::new).await?;
         let mut diff = FlowDiff::default();
         for change in changes {
             match change {
@@ -332,14 +330,20 @@ impl Connection {
     }
 
     /// Commits changes, and hands them back.
-    async fn bundle(&self, changes: Vec<FlowMod>) -> Result<Vec<FlowMod>, Error> {
+    async fn bundle(
+        &self,
+        changes: Vec<FlowMod>,
+        open: fn(Vec<FlowMod>, Range<u32>) -> Bundle,
+    ) -> Result<Vec<FlowMod>, Error> {
         if changes.is_empty() {
             return Ok(changes);
         }
         let xids = self.xids(changes.len() as u32 + 1);
-        let mut bundle = self.run(xids.clone(), Bundle::new(changes, xids.clone())).await?;
-        bundle.conclude();
-        let bundle = self.run(xids, bundle).await?;
+        let mut bundle = self.run(xids.clone(), open(changes, xids.clone())).await?;
+        if !bundle.has_ended {
+            bundle.conclude();
+            bundle = self.run(xids, bundle).await?;
+        }
         bundle.failure.map_or(Ok(bundle.changes), Err)
     }
 

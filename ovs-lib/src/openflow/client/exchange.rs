@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use super::Error;
 use crate::flow::{FlowMod, InvalidFlow};
@@ -11,6 +12,10 @@ use crate::openflow::codec::{BundleStep, Reply, Request};
 
 /// How much is encoded ahead of what the socket has taken.
 pub(super) const WRITE_AHEAD: usize = 32 * 1024;
+
+/// The switch throws away a bundle that is idle for some seconds, and takes the changes that follow
+/// for a new one. So after a stall, it must be asked whether the bundle is whole.
+const UNCHECKED_FOR: Duration = Duration::from_millis(500);
 
 /// A conversation. It runs inside the connection's task, so that a slow caller holds up nobody.
 pub(super) trait Exchange: Any + Send {
@@ -53,24 +58,34 @@ pub(super) struct Bundle {
     xids: Range<u32>,
     step: Option<BundleStep>,
     sent: usize,
-    /// Whether it is ended in the exchange that fills it.
-    is_unchecked: bool,
+    /// Until when it may be ended in the exchange that fills it.
+    unchecked_until: Option<Instant>,
+    pub(super) has_ended: bool,
     pub(super) failure: Option<Error>,
 }
 
 impl Bundle {
     pub(super) fn new(changes: Vec<FlowMod>, xids: Range<u32>) -> Self {
         let step = Some(BundleStep::Open);
-        Self { changes, xids, step, sent: 0, is_unchecked: false, failure: None }
+        Self {
+            changes,
+            xids,
+            step,
+            sent: 0,
+            unchecked_until: None,
+            has_ended: false,
+            failure: None,
+        }
     }
 
     /// A bundle that takes one exchange, since it does not wait to hear of refusals.
     pub(super) fn unchecked(changes: Vec<FlowMod>, xids: Range<u32>) -> Self {
-        Self { is_unchecked: true, ..Self::new(changes, xids) }
+        Self { unchecked_until: Some(Instant::now() + UNCHECKED_FOR), ..Self::new(changes, xids) }
     }
 
     /// Prepares the second exchange.
     pub(super) fn conclude(&mut self) {
+        self.has_ended = true;
         self.step =
             Some(if self.failure.is_none() { BundleStep::Commit } else { BundleStep::Discard });
     }
@@ -130,7 +145,7 @@ impl Exchange for Bundle {
             }
             self.put(None, out);
         }
-        if std::mem::take(&mut self.is_unchecked) {
+        if self.unchecked_until.take().is_some_and(|until| Instant::now() < until) {
             self.conclude();
             return self.produce(out);
         }

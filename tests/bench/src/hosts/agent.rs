@@ -31,7 +31,6 @@ pub(super) const FIRST_ENDPOINT: Ipv4Addr = Ipv4Addr::new(198, 19, 128, 1);
 
 // The agent's defaults.
 const RECENT_INTERVAL: Duration = Duration::from_secs(75);
-const WHOLE_INTERVAL: Duration = Duration::from_secs(540);
 const RETRY: Duration = Duration::from_secs(5);
 
 /// What a host starts from.
@@ -51,6 +50,8 @@ pub(super) struct Behaviour {
     pub(super) has_tunnels: bool,
     pub(super) takes_turns: bool,
     pub(super) report_interval: Duration,
+    /// That of the comparisons of everything.
+    pub(super) comparison_interval: Duration,
 }
 
 enum Answer {
@@ -143,6 +144,7 @@ impl Agent {
             }
         }
         assert!(seed.ports.iter().all(|&port| cache.segment(port).is_some()), "an unbound port");
+        let whole_interval = seed.behaviour.comparison_interval;
         Self {
             plugin: PluginClient::new(transport, name, format!("ovs-agent-{name}")),
             seed,
@@ -154,7 +156,7 @@ impl Agent {
             is_revived: false,
             awaits_dump: false,
             next_recent: Instant::now() + part_of(period(RECENT_INTERVAL)),
-            next_whole: Instant::now() + part_of(period(WHOLE_INTERVAL)),
+            next_whole: Instant::now() + part_of(period(whole_interval)),
         }
     }
 
@@ -274,7 +276,7 @@ impl Agent {
 
     fn postpone_comparisons(&mut self) {
         self.next_recent = Instant::now() + period(RECENT_INTERVAL);
-        self.next_whole = Instant::now() + period(WHOLE_INTERVAL);
+        self.next_whole = Instant::now() + period(self.seed.behaviour.comparison_interval);
     }
 
     fn compare(&mut self) {
@@ -282,12 +284,12 @@ impl Agent {
         let depth = if self.next_whole <= now { Depth::Whole } else { Depth::Recent };
         self.next_recent = now + period(RECENT_INTERVAL);
         if depth == Depth::Whole {
-            self.next_whole = now + period(WHOLE_INTERVAL);
+            self.next_whole = now + period(self.seed.behaviour.comparison_interval);
         }
         if depth == Depth::Whole && self.seed.behaviour.has_tunnels {
-            let networks = [self.seed.network];
+            let (networks, age) = ([self.seed.network], self.seed.behaviour.comparison_interval);
             self.insist(move |plugin| async move {
-                plugin.changed_ports(&networks, WHOLE_INTERVAL).await.map(|_| true)
+                plugin.changed_ports(&networks, age).await.map(|_| true)
             });
         }
         let (plugin, comparison) = (self.plugin.clone(), self.cache.comparison(depth));

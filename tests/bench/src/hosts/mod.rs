@@ -46,6 +46,9 @@ pub(crate) struct Args {
     /// The simulated hosts' `report_interval`, in seconds. The server waits 2.5 times as long.
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u16).range(1..))]
     report_interval: u16,
+    /// Their `comparison_interval`, in seconds.
+    #[arg(long, default_value_t = 540, value_parser = value_parser!(u16).range(75..))]
+    comparison_interval: u16,
     /// Use VLAN networks, in place of VXLAN with l2population.
     #[arg(long)]
     vlan: bool,
@@ -59,6 +62,7 @@ pub(crate) fn run(args: &Args, report: &mut Report) {
         has_tunnels: !args.vlan,
         takes_turns: !args.at_once,
         report_interval: Duration::from_secs(args.report_interval.into()),
+        comparison_interval: Duration::from_secs(args.comparison_interval.into()),
     };
     let title = format!(
         "{} hosts on {}{}",

@@ -4,6 +4,7 @@
 
 use std::io::Read;
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
@@ -15,6 +16,11 @@ const WINDOW: u32 = 96;
 /// After this much silence, the open exchanges count as lost and others take their place.
 const SILENCE: Duration = Duration::from_millis(100);
 const FIRST_PORT: usize = 1024;
+const PORTS: usize = 60_000;
+
+/// How many source ports the earlier runs have used. A flush of Open vSwitch 3.1.0's connections can
+/// leave half of one that OVN made, and the switch aborts if that one is opened again.
+static USED_PORTS: AtomicUsize = AtomicUsize::new(0);
 
 /// A guest's link, and the addresses that it uses there.
 pub(super) struct End {
@@ -75,6 +81,7 @@ impl Generator {
                 (tally.lost, last_heard) = (unfinished, Instant::now());
             }
             if is_over && tally.lost == unfinished {
+                USED_PORTS.fetch_add(opened as usize / self.client.addresses.len() + 1, Relaxed);
                 return Tally { time: start.elapsed(), ..tally };
             }
         }
@@ -83,7 +90,7 @@ impl Generator {
     fn opening(&self, protocol: Protocol, port: u16, number: usize) -> Frame {
         let Self { client, server } = self;
         let count = client.addresses.len();
-        let own_port = u16::try_from(FIRST_PORT + number / count).expect("a port that is unused");
+        let own_port = (FIRST_PORT + (USED_PORTS.load(Relaxed) + number / count) % PORTS) as u16;
         let from =
             Station { mac: client.mac, ip: client.addresses[number % count], port: own_port };
         Frame::opening(protocol, from, Station { mac: server.mac, ip: server.addresses[0], port })

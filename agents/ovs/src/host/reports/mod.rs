@@ -194,7 +194,9 @@ impl Reports {
                 // One that is due to be reported anyway makes the request cost nothing more.
                 Presence::Bound => u8::from(!self.queue.is_waiting(id)),
                 Presence::Replicated => 2,
-                // Nova would take the source's report of a migrating port for the target's.
+                // Nova would take the source's report of a migrating port for the target's. That is
+                // risked only for a guest that could otherwise reach no other host.
+                Presence::Leaving if view.world.peers.of(wiring.vlan).is_empty() => 3,
                 Presence::Arriving | Presence::Leaving | Presence::Visiting => return None,
             };
             let is_up = matches!(self.reported.get(id), Some(Reported::Up { .. }));
