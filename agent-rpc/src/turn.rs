@@ -19,8 +19,8 @@ use crate::Error;
 const LENIENCE: u32 = 200;
 /// The first wait is up to this many times the delay that was seen, and each later one twice the last.
 const FIRST_WAIT: u32 = 4;
-/// At this, a thousand waiting hosts make some 30 empty requests a second.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// At this, a thousand waiting hosts make some 17 empty requests a second.
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
 /// For requests that reach no one, and so burden no one.
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(5));
 
@@ -83,7 +83,7 @@ mod tests {
         assert_eq!(wait_with(ms(5), Ok(())).await, ms(5));
         assert_eq!(wait_with(ms(0), Err(Error::Closed)).await, ms(0));
         let waited = wait_with(ms(2000), Ok(())).await.as_secs();
-        assert!((200..=264).contains(&waited), "{waited}");
+        assert!((200..=324).contains(&waited), "{waited}");
     }
 
     #[tokio::test(start_paused = true)]
@@ -119,6 +119,6 @@ mod tests {
         join_all((0..1000).map(host)).await;
         // With no turns, the last call would wait for 295 s.
         assert!(slowest.get() < Duration::from_secs(30), "{:?}", slowest.get());
-        assert!(start.elapsed() < Duration::from_secs(420), "{:?}", start.elapsed());
+        assert!(start.elapsed() < Duration::from_secs(480), "{:?}", start.elapsed());
     }
 }

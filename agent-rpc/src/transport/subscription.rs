@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, Stream};
 use net_support::Backoff;
-use tokio::sync::{Mutex, Notify, mpsc};
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, warn};
 
@@ -50,6 +50,7 @@ pub struct Subscription<T> {
     events: mpsc::Receiver<Event<T>>,
     renewal: Arc<Notify>,
     renewed: Option<Instant>,
+    is_urgent: watch::Sender<bool>,
     _keeps_connected: Transport,
 }
 
@@ -62,6 +63,11 @@ impl<T> Subscription<T> {
     /// The next event, if one is waiting.
     pub fn try_next(&mut self) -> Option<Event<T>> {
         self.events.try_recv().ok()
+    }
+
+    /// After a gap, a subscription waits until the broker has room for it. An urgent one does not.
+    pub fn set_urgent(&self, is_urgent: bool) {
+        self.is_urgent.send_replace(is_urgent);
     }
 
     /// Subscribes afresh, for a subscriber that has found messages missing. `Established` follows.
@@ -107,6 +113,7 @@ pub(super) trait Reader: Send + 'static {
 pub(super) struct Outlet<T> {
     events: mpsc::Sender<Event<T>>,
     renewal: Arc<Notify>,
+    is_urgent: watch::Receiver<bool>,
     pub(super) throttle: LogThrottle,
 }
 
@@ -139,14 +146,19 @@ impl Transport {
     pub(super) fn spawn_subscription<R: Reader>(&self, reader: R) -> Subscription<R::Message> {
         let (sender, events) = mpsc::channel(BACKLOG);
         let renewal = Arc::new(Notify::new());
-        let outlet =
-            Outlet { events: sender, renewal: renewal.clone(), throttle: LogThrottle::default() };
+        let (is_urgent, throttle) = (watch::Sender::new(false), LogThrottle::default());
+        let outlet = Outlet {
+            events: sender,
+            renewal: renewal.clone(),
+            is_urgent: is_urgent.subscribe(),
+            throttle,
+        };
         let (shared, running) = (self.shared.clone(), self.shared.subscriptions.subscribe());
         tokio::spawn(async move {
             run(&shared, reader, outlet).await;
             drop(running);
         });
-        Subscription { events, renewal, renewed: None, _keeps_connected: self.clone() }
+        Subscription { events, renewal, renewed: None, is_urgent, _keeps_connected: self.clone() }
     }
 }
 
@@ -173,7 +185,12 @@ async fn stay_subscribed<R: Reader>(
     let (mut failures, mut was_interrupted) = (0, false);
     while let Ok(link) = shared.link().await {
         if std::mem::take(&mut was_interrupted) {
-            let _ = link.while_up(wait_for_turn(&link).map(Ok)).await;
+            tokio::select! {
+                biased;
+                _ = outlet.is_urgent.wait_for(|&is_urgent| is_urgent) => {}
+                _ = link.while_up(wait_for_turn(&link).map(Ok)) => {}
+            }
+            link.set_crowded(false);
         }
         let since = Instant::now();
         let reading = reader.read(&shared.settings, &link, outlet);
@@ -211,7 +228,6 @@ async fn wait_for_turn(link: &Link) {
     if delay().await.is_ok_and(|delay| delay > PROMPT) {
         wait_for_room("broker", PROMPT, &delay).await;
     }
-    link.set_crowded(false);
 }
 
 /// Bounds the time that a reader takes to declare its queues and start its consumers.

@@ -96,6 +96,16 @@ impl Fdb {
             }
     }
 
+    /// Whether adding an entry would take a MAC or an IP address from another endpoint.
+    pub fn would_displace(&self, endpoint: IpAddr, entry: Entry) -> bool {
+        let Entry::Port(mac, address) = entry else { return false };
+        let holder = if let IpAddr::V4(address) = address { self.mac_of(address) } else { None };
+        [mac]
+            .into_iter()
+            .chain(holder)
+            .any(|it| self.endpoint_of(it).is_some_and(|at| at != endpoint))
+    }
+
     /// Notes that a dump was just asked for. Everything stays in use until it comes.
     pub fn begin_refresh(&mut self) {
         self.since_request = Some(Vec::new());

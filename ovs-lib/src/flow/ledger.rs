@@ -49,6 +49,8 @@ pub struct Ledger<O> {
     learn_targets: BTreeMap<(TableId, u16), usize>,
     meters: BTreeMap<O, Box<[Meter]>>,
     groups: BTreeMap<O, Box<[Group]>>,
+    /// Whether meters or groups have changed since a reconciler last asked.
+    pub(crate) has_other_changes: bool,
 }
 
 #[derive(Debug)]
@@ -69,19 +71,19 @@ impl<O: FlowOwner> Ledger<O> {
 
     /// Replaces the meters that `owner` wants.
     pub fn set_meters(&mut self, owner: O, meters: impl IntoIterator<Item = Meter>) {
-        replace(&mut self.meters, owner, meters);
+        self.has_other_changes |= replace(&mut self.meters, owner, meters);
     }
 
     /// Replaces the groups that `owner` wants.
     pub fn set_groups(&mut self, owner: O, groups: impl IntoIterator<Item = Group>) {
-        replace(&mut self.groups, owner, groups);
+        self.has_other_changes |= replace(&mut self.groups, owner, groups);
     }
 
     /// Withdraws all that `owner` wants.
     pub fn remove(&mut self, owner: O) {
         self.remove_flows(owner);
-        self.meters.remove(&owner);
-        self.groups.remove(&owner);
+        self.set_meters(owner, []);
+        self.set_groups(owner, []);
     }
 
     /// The flow changes to send a switch that was up to date at the last call, in key order.
@@ -216,17 +218,19 @@ impl<O: FlowOwner> Ledger<O> {
     }
 }
 
-fn replace<O: Ord, T>(
+/// Returns whether that is a change.
+fn replace<O: Ord, T: PartialEq>(
     wanted: &mut BTreeMap<O, Box<[T]>>,
     owner: O,
     items: impl IntoIterator<Item = T>,
-) {
+) -> bool {
     let items: Box<[T]> = items.into_iter().collect();
     if items.is_empty() {
-        wanted.remove(&owner);
-    } else {
-        wanted.insert(owner, items);
+        return wanted.remove(&owner).is_some();
     }
+    let is_change = wanted.get(&owner) != Some(&items);
+    wanted.insert(owner, items);
+    is_change
 }
 
 /// For each id, the first item of the least owner that wants it.

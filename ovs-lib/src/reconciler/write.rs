@@ -42,12 +42,18 @@ impl Reconciler {
         // A refusal, which the task logs, must not hold up the flows.
         _ = connection.forward_packets(&sinks).await;
 
-        let (meters, groups) = (ledger.meters(), ledger.groups());
         let targets: BTreeSet<_> =
             ledger.learn_targets().filter(|&target| self.scope.has_priority(target)).gather();
         // What a withdrawn `learn` has written is now stray, and only a dump shows it.
         let has_strays = !self.learned.borrow().targets.is_subset(&targets);
         let is_full = before != Some(now) || has_strays;
+        let has_changes = std::mem::take(&mut ledger.has_other_changes)
+            || !(changes.is_empty() && purge.filters.is_empty() && purge.spared.is_empty());
+        if !(is_full || has_changes) && self.learned.borrow().targets == targets {
+            self.in_step = Some(now);
+            return Ok(Written { changes: 0, is_repair: false });
+        }
+        let (meters, groups) = (ledger.meters(), ledger.groups());
         let mut is_repair = false;
         if is_full {
             changes.clear();

@@ -94,8 +94,15 @@ impl<K: Copy + Ord + Hash, V: PartialEq> Inputs<K, V> {
 
     /// Edits an entry that is too large to compare, so that it counts as changed in any case.
     pub(super) fn edit(&mut self, key: K, edit: impl FnOnce(&mut V)) {
-        if let Some(value) = self.entries.get_mut(&key) {
+        self.edit_if(key, |value| {
             edit(value);
+            true
+        });
+    }
+
+    /// As [`edit`](Self::edit), for an edit that says whether any reader could tell.
+    pub(super) fn edit_if(&mut self, key: K, edit: impl FnOnce(&mut V) -> bool) {
+        if self.entries.get_mut(&key).is_some_and(edit) {
             self.source.changed(key);
         }
     }

@@ -24,7 +24,7 @@ mod world;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::{Ledger, Subject};
@@ -327,6 +327,15 @@ impl Host {
     /// When the ports that carry traffic without their tags will get them, if there are any.
     pub(crate) fn tags_due(&self) -> Option<Instant> {
         self.tagger.due()
+    }
+
+    /// Whether Nova may be waiting for a port that has yet to be wired, or to be reported.
+    pub(crate) fn has_new_port(&self, now: Instant) -> bool {
+        /// Nova's default `vif_plugging_timeout`.
+        const PATIENCE: Duration = Duration::from_secs(300);
+
+        self.reports.has_waiting()
+            || self.view.vifs.first_seen.values().any(|&seen| now < seen + PATIENCE)
     }
 
     pub(crate) fn policy(&self) -> &Policy {

@@ -113,7 +113,7 @@ impl Keeper {
         self.next_confirmation = is_current.then(|| self.saver.confirm());
         if host.can_save() && self.saver.due().is_some_and(|due| due <= now()) {
             // A good file must not give way to one that cannot be sealed.
-            match self.seal.is_some() && !switch.replica().is_connected() {
+            match self.seal.is_some() && !switch.is_up() {
                 true => self.saver.put_off_refresh(),
                 false => self.start_save(host),
             }

@@ -131,6 +131,10 @@ impl Server for Broker {
         self.subscription.renew();
     }
 
+    fn set_urgent(&self, is_urgent: bool) {
+        self.subscription.set_urgent(is_urgent);
+    }
+
     fn report_state(&mut self, is_switch_up: bool, replica: &Replica, host: &Host) {
         self.discover_versions(host);
         let mut configurations = self.configurations.clone();

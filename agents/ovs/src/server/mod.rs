@@ -43,6 +43,9 @@ pub(crate) trait Server {
 
     fn renew_subscription(&mut self);
 
+    /// Says whether a subscription that is down may wait for its turn at the broker.
+    fn set_urgent(&self, _is_urgent: bool) {}
+
     /// Keeps the heartbeat true. It stops while the switch is down, so that no port is bound here.
     fn report_state(&mut self, is_switch_up: bool, replica: &Replica, host: &Host);
 
@@ -175,6 +178,7 @@ impl<S: Server> Session<S> {
 
     /// Starts the calls that the host needs.
     pub(crate) fn start_calls(&mut self, host: &mut Host) {
+        self.server.set_urgent(self.subscription.is_err() && host.has_new_port(now()));
         if self.subscription.is_err() {
             return;
         }

@@ -122,6 +122,10 @@ impl Reports {
         self.reported.set_all(doubted.gather());
     }
 
+    pub(super) fn has_waiting(&self) -> bool {
+        self.queue.has_waiting()
+    }
+
     /// Has each port reported once more whose status has not followed its report. When our "up"
     /// and the DHCP agent's report reach the server together, each can find the other still to come,
     /// and neither counts. A "down" that crosses another change to the port can be dropped.

@@ -90,6 +90,11 @@ impl StatusQueue {
         self.entries.get(&port).is_some_and(|entry| entry.retry.has_failed())
     }
 
+    /// Whether an "up" has yet to be sent for any port.
+    pub(crate) fn has_waiting(&self) -> bool {
+        self.entries.values().any(|entry| entry.up)
+    }
+
     /// Whether an "up" has yet to be sent for this port.
     pub(crate) fn is_waiting(&self, port: PortId) -> bool {
         self.entries.get(&port).is_some_and(|entry| entry.up)

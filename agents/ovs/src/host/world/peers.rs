@@ -307,9 +307,22 @@ impl Peers {
             {
                 (joined.dump_deadline, joined.was_silent) = (None, false);
             }
-            self.fdbs.edit(addressee, |fdb| match message.direct {
-                true => fdb.apply_dump(entries(network)),
-                false => entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry)),
+            // The server also announces this host's own ports, which matter only if they have moved here.
+            let own = self.overlay.as_ref().map(|overlay| overlay.local_ip);
+            self.fdbs.edit_if(addressee, |fdb| {
+                let is_news = |fdb: &Fdb, (endpoint, entry)| {
+                    Some(endpoint) != own || fdb.would_displace(endpoint, entry)
+                };
+                if !message.direct {
+                    let has_news = entries(network).any(|it| is_news(fdb, it));
+                    entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry));
+                    return has_news;
+                }
+                let remote =
+                    |fdb: &Fdb| Vec::from_iter(fdb.entries().filter(|it| Some(it.0) != own));
+                let before = remote(fdb);
+                fdb.apply_dump(entries(network));
+                remote(fdb) != before
             });
         }
     }
@@ -349,7 +362,10 @@ impl Peers {
     pub(crate) fn start_dump(&mut self, vlan: LocalVlan) {
         if let Some(joined) = self.segments.get_mut(&vlan) {
             (joined.needs_dump, joined.dump_deadline) = (false, None);
-            self.fdbs.edit(joined.network, Fdb::begin_refresh);
+            self.fdbs.edit_if(joined.network, |fdb| {
+                fdb.begin_refresh();
+                false
+            });
         }
     }
 
