@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
 use lapin::{BasicProperties, Confirmation, Connection, Consumer};
 use serde::Serialize;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
@@ -22,6 +22,7 @@ use super::{Target, lock};
 use crate::{Error, RequestContext, Settings};
 
 const PERSISTENT: u8 = 2;
+const CROWDED_FOR: Duration = Duration::from_secs(30);
 
 /// A message and where it goes.
 pub(super) struct Outgoing<'a> {
@@ -57,8 +58,8 @@ pub(super) struct Link {
     calls: Mutex<HashMap<String, Answer>>,
     /// The queue of the last call to end, if no server answered it.
     unanswered: Mutex<Option<String>>,
-    /// Whether a subscription waits for its turn at a broker that answers, but slowly.
-    is_crowded: AtomicBool,
+    /// When the broker last made a change of its records, if it was slow about it.
+    slow_change: Mutex<Option<Instant>>,
     publishers: Publishers,
     cause: Mutex<Error>,
     down: CancellationToken,
@@ -83,7 +84,7 @@ impl Link {
             reply_queue: reply_queue.name.clone(),
             calls: Mutex::default(),
             unanswered: Mutex::default(),
-            is_crowded: AtomicBool::new(false),
+            slow_change: Mutex::default(),
             publishers: Publishers::new(settings),
             cause: Mutex::new(Error::Closed),
             down: CancellationToken::new(),
@@ -111,12 +112,13 @@ impl Link {
         *lock(&self.unanswered) = (!is_answered).then(|| target.routing_key());
     }
 
+    /// Whether the broker has lately been seen to work, but slowly.
     pub(super) fn is_crowded(&self) -> bool {
-        self.is_crowded.load(Ordering::Relaxed)
+        lock(&self.slow_change).is_some_and(|then| then.elapsed() < CROWDED_FOR)
     }
 
     pub(super) fn set_crowded(&self, is_crowded: bool) {
-        self.is_crowded.store(is_crowded, Ordering::Relaxed);
+        *lock(&self.slow_change) = is_crowded.then(Instant::now);
     }
 
     pub(super) fn is_up(&self) -> bool {

@@ -24,6 +24,9 @@ const BACKLOG: usize = 64;
 const DECLARE_TIMEOUT: Duration = Duration::from_secs(90);
 /// A broker that changes a record within this time has room.
 const PROMPT: Duration = Duration::from_millis(500);
+/// Revocations go unheard meanwhile. Shortened at random by up to two thirds, this still spreads a
+/// thousand hosts thinly enough for one core of a broker.
+const LONGEST_TURN: Duration = Duration::from_secs(180);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
 /// A subscription that lasts this long starts its count of failures afresh.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -189,6 +192,7 @@ async fn stay_subscribed<R: Reader>(
                 biased;
                 _ = outlet.is_urgent.wait_for(|&is_urgent| is_urgent) => {}
                 _ = link.while_up(wait_for_turn(&link).map(Ok)) => {}
+                () = sleep(LONGEST_TURN.mul_f64(1.0 - fastrand::f64() / 1.5)) => {}
             }
             link.set_crowded(false);
         }
@@ -220,7 +224,7 @@ async fn wait_for_turn(link: &Link) {
     let delay = async || {
         let (asked, mut declarer) = (Instant::now(), declarer.lock().await);
         let answer = timeout(DECLARE_TIMEOUT, quorum::change_records(&mut declarer, link)).await;
-        link.set_crowded(answer.is_ok() && asked.elapsed() > PROMPT);
+        link.set_crowded(matches!(answer, Ok(Ok(()))) && asked.elapsed() > PROMPT);
         // The subscription will meet any fault itself.
         answer.map(|_| asked.elapsed()).map_err(|_| Error::Closed)
     };

@@ -89,6 +89,8 @@ pub async fn serve(settings: Settings, daemon: Daemon) -> Result<(), Error> {
 
     let transport = Transport::connect(broker)?;
     let messages = dhcp::subscribe(&transport, host);
+    // DHCP agents are few, and every new port on their networks waits for one.
+    messages.set_urgent(true);
     let mut report = AgentState::new(PROGRAM.name, rpc::AGENT_TYPE, dhcp::TOPIC, host);
     report.availability_zone = Some(availability_zone);
     report.configurations = configurations(state.load());

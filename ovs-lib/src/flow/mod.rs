@@ -65,6 +65,7 @@ pub use ids::{Cookie, GroupId, MeterId, OfPort, TableId};
 pub use learn::{Learn, LearnSource, LearnSpec};
 pub use ledger::{FlowOwner, Ledger};
 pub use matches::Match;
+#[cfg(feature = "client")]
 pub(crate) use matches::Term;
 pub use names::Names;
 pub use sample::{Sample, SampleDirection};

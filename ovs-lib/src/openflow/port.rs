@@ -37,10 +37,12 @@ impl AnnouncedPorts {
     }
 
     /// Returns whether that is news.
+    #[cfg(feature = "client")]
     pub(super) fn insert(&mut self, PortDescription { name, port, .. }: PortDescription) -> bool {
         name.len() < PortDescription::NAME_LENGTH && self.0.insert(name, port) != Some(port)
     }
 
+    #[cfg(feature = "client")]
     pub(super) fn remove(&mut self, gone: &PortDescription) {
         if self.get(&gone.name) == Some(gone.port) {
             self.0.remove(&gone.name);

@@ -178,7 +178,8 @@ impl<S: Server> Session<S> {
 
     /// Starts the calls that the host needs.
     pub(crate) fn start_calls(&mut self, host: &mut Host) {
-        self.server.set_urgent(self.subscription.is_err() && host.has_new_port(now()));
+        let is_needy = || !host.is_synced() || host.is_provisional() || host.has_new_port(now());
+        self.server.set_urgent(self.subscription.is_err() && is_needy());
         if self.subscription.is_err() {
             return;
         }

@@ -3,7 +3,6 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use super::Error;
 use crate::flow::{FlowMod, InvalidFlow};
@@ -12,10 +11,6 @@ use crate::openflow::codec::{BundleStep, Reply, Request};
 
 /// How much is encoded ahead of what the socket has taken.
 pub(super) const WRITE_AHEAD: usize = 32 * 1024;
-
-/// The switch throws away a bundle that is idle for some seconds, and takes the changes that follow
-/// for a new one. So after a stall, it must be asked whether the bundle is whole.
-const UNCHECKED_FOR: Duration = Duration::from_millis(500);
 
 /// A conversation. It runs inside the connection's task, so that a slow caller holds up nobody.
 pub(super) trait Exchange: Any + Send {
@@ -58,8 +53,9 @@ pub(super) struct Bundle {
     xids: Range<u32>,
     step: Option<BundleStep>,
     sent: usize,
-    /// Until when it may be ended in the exchange that fills it.
-    unchecked_until: Option<Instant>,
+    /// Whether it may be ended in the exchange that fills it. A long one may not: if this process
+    /// stalls halfway, the switch throws the first part away, and takes the rest for a new bundle.
+    may_end_unchecked: bool,
     pub(super) has_ended: bool,
     pub(super) failure: Option<Error>,
 }
@@ -72,7 +68,7 @@ impl Bundle {
             xids,
             step,
             sent: 0,
-            unchecked_until: None,
+            may_end_unchecked: false,
             has_ended: false,
             failure: None,
         }
@@ -80,7 +76,7 @@ impl Bundle {
 
     /// A bundle that takes one exchange, since it does not wait to hear of refusals.
     pub(super) fn unchecked(changes: Vec<FlowMod>, xids: Range<u32>) -> Self {
-        Self { unchecked_until: Some(Instant::now() + UNCHECKED_FOR), ..Self::new(changes, xids) }
+        Self { may_end_unchecked: true, ..Self::new(changes, xids) }
     }
 
     /// Prepares the second exchange.
@@ -141,11 +137,12 @@ impl Exchange for Bundle {
         }
         while self.failure.is_none() && self.sent < self.changes.len() {
             if out.len() >= WRITE_AHEAD {
+                self.may_end_unchecked = false;
                 return false;
             }
             self.put(None, out);
         }
-        if self.unchecked_until.take().is_some_and(|until| Instant::now() < until) {
+        if std::mem::take(&mut self.may_end_unchecked) {
             self.conclude();
             return self.produce(out);
         }
