@@ -191,7 +191,10 @@ impl Client6 {
     /// Binds the client's port in the guest.
     pub fn new(guest: &Guest) -> Self {
         let (socket, link) = guest.netns().enter(|| {
-            (UdpSocket::bind("[::]:546").unwrap(), nix::net::if_::if_nametoindex("eth0").unwrap())
+            (
+                crate::once_free(|| UdpSocket::bind("[::]:546")),
+                nix::net::if_::if_nametoindex("eth0").unwrap(),
+            )
         });
         socket.set_read_timeout(Some(SILENCE * 2)).unwrap();
         let servers = SocketAddrV6::new("ff02::1:2".parse().unwrap(), 547, 0, link);

@@ -43,4 +43,6 @@ pub use proxy::{Direction, Proxy};
 pub use stream::{Stream, Tally};
 pub use switch::Switch;
 pub use systemd::NotifySocket;
-pub use wait::{Outcome, PATIENCE, eventually, poll, settled, stretched, throughout, within};
+pub use wait::{
+    Outcome, PATIENCE, eventually, once_free, poll, settled, stretched, throughout, within,
+};

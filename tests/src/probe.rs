@@ -143,7 +143,7 @@ fn bind(guest: &Guest, kind: Type, address: SocketAddr) -> Socket {
     // A transparent socket may use any address. Linux has one such flag for both families.
     socket.set_ip_transparent_v4(true).expect("making a socket transparent");
     socket.set_reuse_address(kind == Type::STREAM).expect("setting SO_REUSEADDR");
-    socket.bind(&address.into()).unwrap_or_else(|error| panic!("cannot bind {address}: {error}"));
+    crate::once_free(|| socket.bind(&address.into()));
     socket
 }
 

@@ -1,5 +1,6 @@
 //! Waiting on conditions.
 
+use std::io;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -88,4 +89,13 @@ pub fn settled<T: PartialEq>(period: Duration, read: impl Fn() -> T) -> T {
         let first = read();
         poll(period, || read() != first).is_none().then_some(first)
     })
+}
+
+/// Binds a socket, and waits if its address is in use. A socket that was just closed lives on in any
+/// child that another test's thread has forked, until that child runs its program.
+#[track_caller]
+pub fn once_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> T {
+    let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    let attempt = || Some(bind()).filter(|outcome| !outcome.as_ref().is_err_and(is_taken));
+    within(PATIENCE, "an address to be free", attempt).expect("binding a socket")
 }

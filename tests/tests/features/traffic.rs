@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use neutron_lab::{Guest, eventually};
+use neutron_lab::{Guest, eventually, once_free};
 
 /// The UDP port that the tests' security groups let in.
 pub(crate) const OPEN: u16 = 7000;
@@ -18,7 +18,7 @@ fn socket(guest: &Guest, family_of: IpAddr, port: u16) -> UdpSocket {
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let socket = guest.netns().enter(|| UdpSocket::bind((any, port))).unwrap();
+    let socket = once_free(|| guest.netns().enter(|| UdpSocket::bind((any, port))));
     socket.set_read_timeout(Some(PAUSE)).unwrap();
     socket
 }

@@ -174,10 +174,16 @@ fn a_tagged_frame_reaches_no_filtered_guest() {
     let bench = Bench::populated(Driver::Hybrid);
     assert_eq!(bench.heard(&udp(UPLINK, 1, 53)), [2, 3, 4].into());
     // The switch takes off the outer tag.
-    for inner in [0, 7] {
+    let hearers = |inner| {
         let twice = |frame: Vec<u8>| tagged(&tagged(&frame, inner), 0);
-        assert_eq!(bench.heard_altered(&udp(UPLINK, 1, 53), twice), [4].into());
-    }
+        bench.heard_altered(&udp(UPLINK, 1, 53), twice)
+    };
+    assert_eq!([0, 7].map(hearers), [[].into(), [].into()]);
+    // The Linux bridges have a guard of their own.
+    bench.switch.ofctl("del-flows br-int table=0,dl_type=0x8100");
+    bench.switch.appctl("revalidator/wait");
+    bench.switch.appctl("revalidator/purge");
+    assert_eq!([0, 7].map(hearers), [[4].into(), [4].into()]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::UdpSocket;
 
 use agent_pipeline::firewall::{AddressPair, Driver, Group, Payload};
-use neutron_lab::{Guest, PATIENCE};
+use neutron_lab::{Guest, PATIENCE, once_free};
 
 use crate::bench::{Bench, allow_udp, rule};
 use crate::cases::{UPLINK, address_group_id, group_id, ip, mac};
@@ -155,7 +155,7 @@ fn real_stacks_talk_through_a_narrow_policy(driver: Driver) {
 
     for address in [server.ip(), server.ip6()] {
         let bind =
-            |guest: &Guest, address| guest.netns().enter(|| UdpSocket::bind(address).unwrap());
+            |guest: &Guest, address| guest.netns().enter(|| once_free(|| UdpSocket::bind(address)));
         let own = if address.is_ipv4() { client.ip() } else { client.ip6() };
         let (near, far) = (bind(client, (own, 0)), bind(server, (address, 53)));
         let mut fragmented = [7; 4000];
@@ -183,7 +183,7 @@ fn real_stacks_talk_through_a_narrow_policy(driver: Driver) {
 fn a_fragmented_multicast_reaches_every_port_under_hybrid() {
     let bench = Bench::populated(Driver::Hybrid);
     let sockets = [2, 3, 4].map(|end| {
-        let socket = bench.guest(end).netns().enter(|| UdpSocket::bind("[::]:53").unwrap());
+        let socket = bench.guest(end).netns().enter(|| once_free(|| UdpSocket::bind("[::]:53")));
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     });

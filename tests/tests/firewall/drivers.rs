@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use agent_pipeline::firewall::Driver;
-use neutron_lab::{Agent, Cloud, Host, Network, PATIENCE, Signal, Vm, eventually, id};
+use neutron_lab::{Agent, Cloud, Host, Network, PATIENCE, Signal, Vm, eventually, id, once_free};
 use serde_json::json;
 
 use crate::agent::{allow, group, options};
@@ -21,7 +21,7 @@ fn guest(host: &Host, network: &Network, group: &str, has_linux_bridge: bool) ->
 
 /// The client's end of a new connection to port 80, and the server's.
 fn connect(client: &Vm, server: &Vm) -> (TcpStream, TcpStream) {
-    let listener = server.netns().enter(|| TcpListener::bind((server.ip(), 80)).unwrap());
+    let listener = server.netns().enter(|| once_free(|| TcpListener::bind((server.ip(), 80))));
     let stream = client.netns().enter(|| TcpStream::connect((server.ip(), 80)).unwrap());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     (stream, listener.accept().unwrap().0)

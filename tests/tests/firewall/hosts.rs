@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use agent_pipeline::firewall::Driver;
 use neutron_lab::wire::{Wire, contains};
-use neutron_lab::{Agent, Cloud, Guest, PATIENCE, Signal, Vm, eventually, settled};
+use neutron_lab::{Agent, Cloud, Guest, PATIENCE, Signal, Vm, eventually, once_free, settled};
 use serde_json::{Value, json};
 
 use crate::agent::{allow, group, options};
@@ -17,7 +17,7 @@ fn open() -> Value {
 /// Sends one datagram, and says for each of `listeners` whether it came in on that guest's wire.
 fn overheard<const N: usize>(sender: &Guest, to: (IpAddr, u16), listeners: [&Vm; N]) -> [bool; N] {
     let (wires, token) = (listeners.map(|vm| vm.wire()), fastrand::u64(..).to_be_bytes());
-    let socket = sender.netns().enter(|| UdpSocket::bind((sender.ip(), 0)).unwrap());
+    let socket = sender.netns().enter(|| once_free(|| UdpSocket::bind((sender.ip(), 0))));
     socket.send_to(&token, to).unwrap();
     // Every guest may hear ARP, so what has not come before the last of these is not coming.
     let markers = [(); 2].map(|()| sender.broadcast());
@@ -79,7 +79,7 @@ fn snooping_still_keeps_multicast_to_its_listeners() {
         |to: Ipv4Addr, port| overheard(&sender, (to.into(), port), [&listener, &other, &open]);
     let join = |vm: &Vm| {
         let IpAddr::V4(own) = vm.ip() else { unreachable!() };
-        let socket = vm.netns().enter(|| UdpSocket::bind((group, 5000)).unwrap());
+        let socket = vm.netns().enter(|| once_free(|| UdpSocket::bind((group, 5000))));
         socket.join_multicast_v4(&group, &own).unwrap();
         socket
     };

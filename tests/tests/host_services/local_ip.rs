@@ -4,7 +4,9 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
-use neutron_lab::{Agent, Cloud, Host, Ini, Network, Signal, Vm, eventually, id, stretched};
+use neutron_lab::{
+    Agent, Cloud, Host, Ini, Network, Signal, Vm, eventually, id, once_free, stretched,
+};
 use serde_json::{Value, json};
 
 use crate::{AGENT, CIDR, metric, options, restart_changes_no_flow};
@@ -20,8 +22,9 @@ const ONE_WAY: usize = 3000;
 /// that id.
 pub(crate) fn serve(vm: &Vm) {
     let any = ("0.0.0.0", PORT);
-    let (udp, tcp) =
-        vm.netns().enter(|| (UdpSocket::bind(any).unwrap(), TcpListener::bind(any).unwrap()));
+    let (udp, tcp) = vm
+        .netns()
+        .enter(|| (once_free(|| UdpSocket::bind(any)), once_free(|| TcpListener::bind(any))));
     let [name, same] = [(); 2].map(|()| vm.id().to_owned());
     std::thread::spawn(move || {
         let mut buffer = [0; 2 * FRAGMENTED];
@@ -44,7 +47,7 @@ fn patience() -> Duration {
 
 /// A connected socket takes a reply only from the address that it sent to.
 fn socket(client: &Vm, address: IpAddr) -> UdpSocket {
-    let socket = client.netns().enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    let socket = once_free(|| client.netns().enter(|| UdpSocket::bind("0.0.0.0:0")));
     socket.connect((address, PORT)).unwrap();
     socket.set_read_timeout(Some(patience())).unwrap();
     socket
@@ -206,7 +209,7 @@ fn a_server_may_speak_first_to_a_client_that_has_long_been_silent() {
     associate(&cloud, &create(&cloud, json!({"local_port_id": owner.id()})), server);
     wait_answer_to(&[1], client, owner.ip(), server);
 
-    let listener = server.netns().enter(|| TcpListener::bind(("0.0.0.0", PORT + 1))).unwrap();
+    let listener = once_free(|| server.netns().enter(|| TcpListener::bind(("0.0.0.0", PORT + 1))));
     let mut stream = client.netns().enter(|| TcpStream::connect((owner.ip(), PORT + 1))).unwrap();
     let (mut accepted, _) = listener.accept().unwrap();
     host.ofctl("del-flows br-int table=63");
@@ -271,7 +274,7 @@ fn assert_replies_are_placed(client: &Vm, server: &Vm, owner: &Vm) {
 
     // Both requests are sent before either reply, so the order of requests says nothing.
     eventually("a fragmented reply from each address", || {
-        let late = server.netns().enter(|| UdpSocket::bind((server.ip(), PORT + 1))).unwrap();
+        let late = once_free(|| server.netns().enter(|| UdpSocket::bind((server.ip(), PORT + 1))));
         late.set_read_timeout(Some(patience())).unwrap();
         let sockets = [owner.ip(), server.ip()].map(|address| {
             let socket = socket(client, address);
@@ -396,7 +399,7 @@ fn passthrough_leaves_the_address_as_it_is() {
     let local_ip = create(&cloud, json!({"network_id": network.id, "ip_mode": "passthrough"}));
     let address: IpAddr = local_ip["local_ip_address"].as_str().unwrap().parse().unwrap();
     server.sh(&format!("ip address add {address}/32 dev lo"));
-    let listener = server.netns().enter(|| TcpListener::bind((address, PORT + 1))).unwrap();
+    let listener = once_free(|| server.netns().enter(|| TcpListener::bind((address, PORT + 1))));
     associate(&cloud, &local_ip, server);
     let connect = || TcpStream::connect_timeout(&listener.local_addr().unwrap(), patience());
     eventually("a connection", || client.netns().enter(connect).ok());

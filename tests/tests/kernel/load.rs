@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use neutron_lab::{Guest, eventually};
+use neutron_lab::{Guest, eventually, once_free};
 
 const FRAME: usize = 1000;
 /// The Ethernet, IPv4 and UDP headers.
@@ -33,8 +33,8 @@ impl Load {
     /// Datagrams at a steady rate, counted as whole frames.
     pub(crate) fn udp(sender: &Guest, target: &Guest, port: u16, kbps: u32) -> Self {
         eventually("the path to work", || sender.probe(target).port(port).udp());
-        let near = sender.netns().enter(|| UdpSocket::bind((sender.ip(), 0))).unwrap();
-        let far = target.netns().enter(|| UdpSocket::bind((target.ip(), port))).unwrap();
+        let near = once_free(|| sender.netns().enter(|| UdpSocket::bind((sender.ip(), 0))));
+        let far = once_free(|| target.netns().enter(|| UdpSocket::bind((target.ip(), port))));
         near.set_write_timeout(Some(PAUSE)).unwrap();
         far.set_read_timeout(Some(PAUSE)).unwrap();
         let address = far.local_addr().unwrap();
@@ -51,7 +51,8 @@ impl Load {
 
     /// A connection that sends as fast as it can, counted as payload.
     pub(crate) fn tcp(sender: &Guest, target: &Guest, port: u16) -> Self {
-        let listener = target.netns().enter(|| TcpListener::bind((target.ip(), port))).unwrap();
+        let listener =
+            once_free(|| target.netns().enter(|| TcpListener::bind((target.ip(), port))));
         let address = listener.local_addr().unwrap();
         let mut near = sender.netns().enter(|| TcpStream::connect(address)).unwrap();
         let (mut far, _) = listener.accept().unwrap();
