@@ -2,11 +2,11 @@
 //!
 //! The server is asked only for revisions, and for the addresses that rules name. An object that
 //! differs is pulled as usual. A change counts as missed only if that pull alters the cache,
-//! since not every new
-//! revision is pushed, or matters.
+//! since not every new revision is pushed, or matters.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use net_support::Gather;
@@ -31,6 +31,8 @@ pub enum Depth {
 #[derive(Debug)]
 pub struct Comparison {
     pub(crate) depth: Depth,
+    /// How much further back than usual [`Depth::Recent`] looks.
+    pub(crate) gap: Duration,
     /// The objects whose revisions are wanted.
     pub(crate) filters: Vec<Filter>,
     /// Ports whose groups, together, name every remote that the cache follows.
@@ -42,6 +44,11 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    /// Has [`Depth::Recent`] cover this much more time, such as that of an outage.
+    pub fn further_back(self, gap: Duration) -> Self {
+        Self { gap, ..self }
+    }
+
     /// Whether it asks about nothing, and so takes no call.
     pub fn is_empty(&self) -> bool {
         self.filters.iter().all(|filter| subjects(filter).is_empty())
@@ -112,7 +119,8 @@ impl ResourceCache {
                 sample_ports.extend((remotes.len() > before).then_some(port.id));
             }
         }
-        Comparison { depth, filters, sample_ports, remotes, is_revalidation: false }
+        let gap = Duration::ZERO;
+        Comparison { depth, gap, filters, sample_ports, remotes, is_revalidation: false }
     }
 
     /// A cheaper [`invalidate`](Self::invalidate) for a cache that was [restored](Self::restore).
@@ -125,6 +133,7 @@ impl ResourceCache {
         self.compared.is_revalidating = true;
         Comparison {
             depth: Depth::Whole,
+            gap: Duration::ZERO,
             filters: vec![Filter::Ports(self.ports.known())],
             sample_ports: Vec::new(),
             remotes: HashMap::new(),

@@ -52,7 +52,7 @@ impl PluginClient {
     pub async fn compare(&self, comparison: &Comparison) -> Result<Summary, Error> {
         let mut summary = Summary::default();
         for filter in &comparison.filters {
-            let revisions = self.revisions(filter, comparison.depth).await?.into_iter();
+            let revisions = self.revisions(filter, comparison).await?.into_iter();
             let entry = |it: Revision| (it.id.as_u128(), it.revision_number.unwrap_or_default());
             summary.revisions.extend(revisions.map(entry));
         }
@@ -109,13 +109,17 @@ impl PluginClient {
         Ok(addresses)
     }
 
-    async fn revisions(&self, filter: &Filter, depth: Depth) -> Result<Vec<Revision>, Error> {
+    async fn revisions(
+        &self,
+        filter: &Filter,
+        comparison: &Comparison,
+    ) -> Result<Vec<Revision>, Error> {
         let (kind, Some((field, ids))) = filter.parts() else { return Ok(Vec::new()) };
         let mut revisions = Vec::new();
         for ids in ids.as_array().into_iter().flat_map(|ids| ids.chunks(IDS_PER_CALL)) {
             let mut filters = json!({field: ids});
-            if depth == Depth::Recent {
-                filters["changed_since"] = ago(RECENT);
+            if comparison.depth == Depth::Recent {
+                filters["changed_since"] = ago(comparison.gap.saturating_add(RECENT));
             }
             if kind == ResourceType::Port {
                 let args = json!({"filters": filters});

@@ -23,9 +23,10 @@ pub(crate) enum Missed {
 }
 
 impl Host {
-    /// The calls of one comparison. `period` is how long ago the last whole one may have been.
+    /// The calls of one comparison. Its questions about recent changes look further back by `period`.
     pub(crate) fn start_comparison(&mut self, depth: Depth, period: Duration) -> Vec<Request> {
-        let mut requests = vec![Request::Compare(self.view.world.cache.comparison(depth))];
+        let comparison = self.view.world.cache.comparison(depth).further_back(period);
+        let mut requests = vec![Request::Compare(comparison)];
         if depth == Depth::Whole {
             // These cost as little to fetch as to compare.
             self.features.each(|feature| feature.refresh());

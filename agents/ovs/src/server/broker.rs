@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use agent_rpc::notify::{self, Notification};
 use agent_rpc::resources::ResourceType;
 use agent_rpc::{
-    AgentState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription, Transport,
+    AgentState, ConnectionState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription,
+    Transport,
 };
 use agent_runtime::admin::{Histogram, Status};
 use ovs_lib::ovsdb::Replica;
@@ -133,6 +134,10 @@ impl Server for Broker {
 
     fn set_urgent(&self, is_urgent: bool) {
         self.subscription.set_urgent(is_urgent);
+    }
+
+    fn is_connected(&self) -> bool {
+        self.transport.state() == ConnectionState::Connected
     }
 
     fn report_state(&mut self, is_switch_up: bool, replica: &Replica, host: &Host) {

@@ -14,6 +14,8 @@ pub(super) struct Freshness {
     next: Periodic,
     next_whole: Periodic,
     running: Option<(Depth, Instant)>,
+    /// When the last resync or successful comparison began.
+    checked: Instant,
     /// When the resync or whole comparison began whose pulls are yet to be answered.
     pending: Option<Instant>,
     in_step: Option<Instant>,
@@ -26,6 +28,7 @@ impl Freshness {
             next: Periodic::new(interval.min(RECENT_INTERVAL), now),
             next_whole: Periodic::new(interval, now),
             running: None,
+            checked: now,
             pending: None,
             in_step: None,
         }
@@ -33,22 +36,31 @@ impl Freshness {
 
     /// Everything is being pulled again, which is as good as a comparison.
     pub(super) fn resyncing(&mut self, now: Instant) {
-        self.postpone(now);
-        self.pending = Some(now);
+        self.next.restart(now);
+        self.postpone_whole(now);
+        (self.pending, self.checked) = (Some(now), now);
     }
 
-    /// Starts both periods again. After a long gap, every host's comparisons would be due at once.
-    pub(super) fn postpone(&mut self, now: Instant) {
-        self.next.restart(now);
+    /// A resync is coming, which will do its work.
+    pub(super) fn postpone_whole(&mut self, now: Instant) {
         self.next_whole.restart(now);
+    }
+
+    /// Lets a comparison that is due go by. Held over, every host's would begin as the broker returns.
+    pub(super) fn skip(&mut self, now: Instant) {
+        for period in [&mut self.next, &mut self.next_whole] {
+            if period.due() <= now {
+                period.restart(now);
+            }
+        }
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
         self.running.is_none().then(|| self.next.due().min(self.next_whole.due()))
     }
 
-    /// Starts a comparison, if one is due.
-    pub(super) fn start(&mut self, now: Instant) -> Option<Depth> {
+    /// Starts a comparison, if one is due. It comes with how far back it must look.
+    pub(super) fn start(&mut self, now: Instant) -> Option<(Depth, Duration)> {
         self.due().filter(|due| *due <= now)?;
         let depth = if self.next_whole.due() <= now { Depth::Whole } else { Depth::Recent };
         self.next.restart(now);
@@ -56,10 +68,14 @@ impl Freshness {
             self.next_whole.restart(now);
         }
         self.running = Some((depth, now));
-        Some(depth)
+        let gap = (now - self.checked).saturating_sub(RECENT_INTERVAL);
+        Some((depth, if depth == Depth::Whole { self.interval + gap } else { gap }))
     }
 
     pub(super) fn finish(&mut self, succeeded: bool) {
+        if let Some((_, start)) = self.running.filter(|_| succeeded) {
+            self.checked = self.checked.max(start);
+        }
         match self.running.take() {
             Some((Depth::Whole, start)) if succeeded => {
                 self.pending = self.pending.max(Some(start))
@@ -85,6 +101,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_first_comparison_after_an_outage_looks_back_over_all_of_it() {
+        let (start, hour) = (Instant::now(), Duration::from_secs(3600));
+        let mut freshness = Freshness::new(Duration::from_secs(540), start);
+        freshness.skip(start + hour);
+        assert_eq!(freshness.start(start + hour), None);
+        let mut compare = || {
+            let started = freshness.start(freshness.due().unwrap()).unwrap();
+            freshness.finish(true);
+            started
+        };
+        assert!(compare().1 + RECENT_INTERVAL > hour);
+        assert_eq!(compare(), (Depth::Recent, Duration::ZERO));
+    }
+
+    #[test]
     fn only_a_whole_comparison_whose_pulls_are_answered_makes_the_agent_in_step() {
         let start = Instant::now();
         let mut freshness = Freshness::new(Duration::from_secs(540), start);
@@ -92,7 +123,7 @@ mod tests {
         while let Some(due) = freshness.due() {
             assert!(due - now <= RECENT_INTERVAL && due - start <= freshness.interval);
             now = due;
-            if freshness.start(now) == Some(Depth::Recent) {
+            if freshness.start(now) == Some((Depth::Recent, Duration::ZERO)) {
                 freshness.finish(true);
             }
         }
@@ -102,7 +133,7 @@ mod tests {
 
         let retry = freshness.due().unwrap();
         assert!(retry > now && retry - now <= RECENT_INTERVAL);
-        assert_eq!(freshness.start(retry), Some(Depth::Whole));
+        assert!(matches!(freshness.start(retry), Some((Depth::Whole, _))));
         freshness.finish(true);
         assert_eq!(freshness.age(retry), None);
         freshness.settled();

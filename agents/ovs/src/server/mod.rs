@@ -44,7 +44,10 @@ pub(crate) trait Server {
     fn renew_subscription(&mut self);
 
     /// Says whether a subscription that is down may wait for its turn at the broker.
-    fn set_urgent(&self, _is_urgent: bool) {}
+    fn set_urgent(&self, is_urgent: bool);
+
+    /// Whether a call would go out now. It can while the subscription waits for its turn.
+    fn is_connected(&self) -> bool;
 
     /// Keeps the heartbeat true. It stops while the switch is down, so that no port is bound here.
     fn report_state(&mut self, is_switch_up: bool, replica: &Replica, host: &Host);
@@ -72,7 +75,7 @@ pub(crate) enum News {
 pub(crate) struct Session<S> {
     pub(crate) server: S,
     report_size: usize,
-    /// Why there is none, if so. A pull made meanwhile could be outdated without our hearing.
+    /// Why there is none, if so.
     subscription: Result<(), String>,
     was_subscribed: bool,
     /// Whether a resync is due, and waits until the server has room for it.
@@ -134,7 +137,7 @@ impl<S: Server> Session<S> {
 
     /// When a comparison is next due.
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.freshness.due().filter(|_| self.subscription.is_ok())
+        self.freshness.due()
     }
 
     /// Until when news must wait, if it must. From the server's first answer to its last the switch
@@ -179,17 +182,21 @@ impl<S: Server> Session<S> {
     /// Starts the calls that the host needs.
     pub(crate) fn start_calls(&mut self, host: &mut Host) {
         let is_needy = || !host.is_synced() || host.is_provisional() || host.has_new_port(now());
-        self.server.set_urgent(self.subscription.is_err() && is_needy());
-        if self.subscription.is_err() {
-            return;
+        let is_deaf = self.subscription.is_err();
+        let is_urgent = is_deaf && is_needy();
+        self.server.set_urgent(is_urgent);
+        // A host that waits to subscribe finds revocations by comparing. One that needs more than
+        // that subscribes at once, and pulls afterwards, when no answer can be outdated unheard.
+        if is_urgent || is_deaf && !self.server.is_connected() {
+            return self.freshness.skip(now());
         }
         self.review_findings(host);
         let mut requests: Vec<_> = host.start_pulls().collect();
-        if let Some(depth) = self.freshness.start(now()) {
-            requests.extend(host.start_comparison(depth, self.freshness.interval));
+        if let Some((depth, period)) = self.freshness.start(now()) {
+            requests.extend(host.start_comparison(depth, period));
         }
         // The server announces a port at the endpoint that the agent's record has.
-        if self.server.is_registered() {
+        if !is_deaf && self.server.is_registered() {
             requests.extend(host.start_calls(self.report_size, now()));
         }
         requests.into_iter().for_each(|request| self.server.start(request));
@@ -200,7 +207,8 @@ impl<S: Server> Session<S> {
             self.freshness.settled();
         }
         // A gap that is known of explains whatever a comparison finds.
-        for missed in host.take_missed().into_iter().filter(|_| !self.awaits_turn) {
+        let has_gap = self.awaits_turn || self.subscription.is_err();
+        for missed in host.take_missed().into_iter().filter(|_| !has_gap) {
             self.instruments.missed.add("", 1);
             match missed {
                 Missed::Push(subject) => {
@@ -257,7 +265,7 @@ impl<S: Server> Session<S> {
         if !host.is_synced() || host.is_provisional() {
             self.resync(host);
         } else if !std::mem::replace(&mut self.awaits_turn, true) {
-            self.freshness.postpone(now());
+            self.freshness.postpone_whole(now());
             self.server.ask_for_turn();
         }
     }

@@ -318,6 +318,17 @@ fn a_resync_waits_for_a_busy_server_and_a_new_port_does_not() {
 }
 
 #[test]
+fn a_host_that_waits_to_subscribe_compares_meanwhile_and_stops_waiting_for_a_new_port() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0]);
+    sim.cloud().hold_subscription();
+    sim.run(Duration::from_secs(75));
+    assert!(matches!(sim.cloud().transit.requests[..], [Request::Compare(_), ..]));
+    sim.settle();
+    sim.boot(&[1]);
+}
+
+#[test]
 fn under_l2population_only_a_revival_announces_the_endpoint_again() {
     let mut sim = Simulation::new(OPENFLOW);
     sim.boot(&[0]);

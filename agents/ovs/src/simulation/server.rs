@@ -19,6 +19,8 @@ pub(super) struct Transit {
     /// Whether the server has no room for a resync, and whether the agent waits for some.
     is_busy: bool,
     owes_turn: bool,
+    /// Whether the subscription is down, and waits for its turn at the broker.
+    is_held: bool,
     pub(super) requests: Vec<Request>,
     pub(super) answers: Vec<Answer>,
     /// These arrive in order.
@@ -39,6 +41,12 @@ impl Cloud {
         self.give_turn();
     }
 
+    /// Has the broker come back too busy for any subscription but an urgent one.
+    pub(super) fn hold_subscription(&mut self) {
+        self.transit.is_held = true;
+        self.transit.inbox.push_back(News::Interrupted("simulated".into()));
+    }
+
     fn give_turn(&mut self) {
         if !self.transit.is_busy && std::mem::take(&mut self.transit.owes_turn) {
             self.transit.inbox.push_back(News::Turn);
@@ -47,7 +55,8 @@ impl Cloud {
 
     pub(super) fn deliver_pushes(&mut self) {
         let pushes = std::mem::take(&mut self.pushes);
-        let news = (!pushes.is_empty()).then_some(News::Notification(Notification::Pushes(pushes)));
+        let is_heard = !pushes.is_empty() && !self.transit.is_held;
+        let news = is_heard.then_some(News::Notification(Notification::Pushes(pushes)));
         self.transit.inbox.extend(news);
     }
 
@@ -127,6 +136,17 @@ impl Server for SimulatedServer {
     }
 
     fn renew_subscription(&mut self) {}
+
+    fn set_urgent(&self, is_urgent: bool) {
+        let transit = &mut self.0.borrow_mut().transit;
+        if is_urgent && std::mem::take(&mut transit.is_held) {
+            transit.inbox.push_back(News::Subscribed);
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        !self.0.borrow().is_away
+    }
 
     fn report_state(&mut self, _: bool, _: &Replica, _: &Host) {}
 

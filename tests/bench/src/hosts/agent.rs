@@ -12,8 +12,8 @@ use agent_rpc::neutron_types::{NetworkId, PortId, TunnelType};
 use agent_rpc::notify::{self, Interest, Notification};
 use agent_rpc::resources::{Push, Resource, ResourceType, ResourceVersions};
 use agent_rpc::{
-    AgentState, Error, Event, Heartbeat, HeartbeatEvent, PluginClient, ResourceCache, Settings,
-    Transport,
+    AgentState, ConnectionState, Error, Event, Heartbeat, HeartbeatEvent, PluginClient,
+    ResourceCache, Settings, Transport,
 };
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -64,6 +64,7 @@ enum Answer {
 
 struct Agent {
     seed: Seed,
+    transport: Transport,
     plugin: PluginClient,
     board: Arc<Board>,
     cache: ResourceCache,
@@ -123,7 +124,7 @@ pub(super) async fn run(
                 agent.is_revived = true;
                 agent.catch_up();
             },
-            () = sleep_until(comparison.into()), if agent.is_subscribed => agent.compare(),
+            () = sleep_until(comparison.into()) => agent.compare(),
             () = sleep_until(first_beat.into()), if !is_beating => {
                 let versions = Some(agent.seed.versions.clone());
                 heartbeat = Some(Heartbeat::start(&transport, state.clone(), interval, versions));
@@ -146,6 +147,7 @@ impl Agent {
         assert!(seed.ports.iter().all(|&port| cache.segment(port).is_some()), "an unbound port");
         let whole_interval = seed.behaviour.comparison_interval;
         Self {
+            transport: transport.clone(),
             plugin: PluginClient::new(transport, name, format!("ovs-agent-{name}")),
             seed,
             board,
@@ -208,7 +210,7 @@ impl Agent {
         if !self.seed.behaviour.takes_turns {
             self.resync();
         } else if !std::mem::replace(&mut self.awaits_turn, true) {
-            self.postpone_comparisons();
+            self.next_whole = Instant::now() + period(self.seed.behaviour.comparison_interval);
             let plugin = self.plugin.clone();
             self.calls.spawn(async move {
                 plugin.wait_for_turn().await;
@@ -262,7 +264,7 @@ impl Agent {
     }
 
     fn start_pulls(&mut self) {
-        if !self.is_subscribed || self.cache.is_settled() {
+        if self.cache.is_settled() || !self.is_connected() {
             return;
         }
         for request in self.cache.next_pulls() {
@@ -286,6 +288,9 @@ impl Agent {
         if depth == Depth::Whole {
             self.next_whole = now + period(self.seed.behaviour.comparison_interval);
         }
+        if !self.is_connected() {
+            return;
+        }
         if depth == Depth::Whole && self.seed.behaviour.has_tunnels {
             let (networks, age) = ([self.seed.network], self.seed.behaviour.comparison_interval);
             self.insist(move |plugin| async move {
@@ -297,6 +302,10 @@ impl Agent {
             let result = plugin.compare(&comparison).await;
             Answer::Compare(comparison, result)
         });
+    }
+
+    fn is_connected(&self) -> bool {
+        self.transport.state() == ConnectionState::Connected
     }
 
     fn publish(&self) {
