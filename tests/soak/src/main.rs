@@ -57,6 +57,9 @@ struct Cli {
     /// Have each host give its own guests their leases, with the `dhcp` extension.
     #[arg(long)]
     host_dhcp: bool,
+    /// Add the extensions `dns_forwarder`, `metadata_path` and `local_ip`.
+    #[arg(long)]
+    services: bool,
     /// Use the controller of `lab up`, and leave its broker and server alone.
     #[arg(long, conflicts_with_all = ["cluster", "router"])]
     shared: bool,
@@ -105,7 +108,12 @@ fn main() -> ExitCode {
     }
     // The emulated machine's controller is outside it.
     let owns_controller = !cli.shared && !is_emulated();
-    let layout = Layout { router: cli.router, has_cluster: cli.cluster, owns_controller };
+    let layout = Layout {
+        router: cli.router,
+        has_cluster: cli.cluster,
+        has_services: cli.services,
+        owns_controller,
+    };
     let pace = if cli.trial { Pace::TRIAL } else { Pace::SOAK };
     let planner = Planner::new(cli.seed, pace, layout, &cli.kinds(layout));
     let length = match cli.rounds {
@@ -122,6 +130,7 @@ fn main() -> ExitCode {
         router: cli.router,
         has_cluster: cli.cluster,
         has_host_dhcp: cli.host_dhcp,
+        has_services: cli.services,
         is_shared: cli.shared,
         patience: stretched(Duration::from_secs(cli.patience.into())),
         keeps_going: cli.keep_going,

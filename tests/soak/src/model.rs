@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
 
 use clap::ValueEnum;
 
@@ -23,6 +24,9 @@ macro_rules! numbered {
 numbered!(HostId "host", NetworkId "net", GuestId "guest", GroupId "group", QosId "qos");
 
 pub(crate) const HOSTS: [HostId; 3] = [HostId(1), HostId(2), HostId(3)];
+
+/// The last bytes of the guests' addresses.
+pub(crate) const GUEST_ADDRESSES: Range<u8> = 16..26;
 
 /// An address in `10.0.0.0/24`. Most networks have that subnet, so that only the agents keep them
 /// apart.
@@ -118,6 +122,8 @@ pub(crate) struct Guest {
     pub(crate) is_enabled: bool,
     pub(crate) share: Share,
     pub(crate) has_floating_ip: bool,
+    /// Whether it is the one guest that its network's local IP leads to.
+    pub(crate) has_local_ip: bool,
     pub(crate) qos: Option<QosId>,
     pub(crate) boot_file: Option<String>,
 }
@@ -138,6 +144,7 @@ impl Guest {
             is_enabled: true,
             share: Share::None,
             has_floating_ip: false,
+            has_local_ip: false,
             qos: None,
             boot_file: None,
         }
@@ -152,6 +159,10 @@ impl Guest {
 
     pub(crate) fn shared_ip(&self) -> Ipv4Addr {
         beside(self.ip, 100)
+    }
+
+    pub(crate) fn local_ip(&self) -> Ipv4Addr {
+        beside(self.ip, 98)
     }
 
     /// It follows from the fixed address, whether or not the guest has it now.
@@ -236,6 +247,7 @@ pub(crate) enum Action {
     /// The guest takes the shared address. Neutron hears nothing of it.
     Claim(GuestId),
     SetFloatingIp(GuestId, bool),
+    SetLocalIp(GuestId, bool),
     SetQos(GuestId, Option<QosId>),
     /// Gives a QoS policy a DSCP mark, and makes the policy if it is new.
     SetMark(QosId, u8),
@@ -274,7 +286,8 @@ impl Model {
             }
             Action::RemoveGuest { guest, .. } => {
                 assert!(self.subports(guest).is_empty());
-                assert!(self.guests.remove(&guest).is_some_and(|it| !it.has_floating_ip));
+                let guest = self.guests.remove(&guest).expect("a known guest");
+                assert!(!guest.has_floating_ip && !guest.has_local_ip);
             }
             Action::SetEnabled(id, is_enabled) => self.guest(id).is_enabled = is_enabled,
             Action::SetGroups(id, groups) => {
@@ -294,6 +307,7 @@ impl Model {
                 self.guest(id).share = Share::Holder;
             }
             Action::SetFloatingIp(id, has_one) => self.guest(id).has_floating_ip = has_one,
+            Action::SetLocalIp(id, has_one) => self.guest(id).has_local_ip = has_one,
             Action::SetQos(id, qos) => self.guest(id).qos = qos,
             Action::SetMark(qos, mark) => drop(self.marks.insert(qos, mark)),
             Action::SetLogging(is_on) => self.is_logging = is_on,
@@ -321,6 +335,10 @@ impl Model {
 
     pub(crate) fn holder(&self, network: NetworkId) -> Option<GuestId> {
         self.guests_on(network).find(|id| self.guests[id].share == Share::Holder)
+    }
+
+    pub(crate) fn local_ip_holder(&self, network: NetworkId) -> Option<GuestId> {
+        self.guests_on(network).find(|id| self.guests[id].has_local_ip)
     }
 
     pub(crate) fn role(&self, guest: &Guest) -> Role {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::fault;
 use crate::invariant::growth::Growth;
-use crate::invariant::{Verdict, fresh_start, leases, policy, recovery, status, steady};
+use crate::invariant::{Verdict, fresh_start, leases, policy, recovery, services, status, steady};
 use crate::model::{Action, HOSTS, HostId};
 use crate::plan::faults::{Fault, Process};
 use crate::plan::{Episode, Planner, Round};
@@ -113,6 +113,7 @@ impl Run<'_> {
         site.note(leases::check(site, &self.tenant).map(|count| {
             site.journal.note(format_args!("    {count} leases"));
         }))?;
+        site.note(self.check_services())?;
         site.note(growth.check(site, model))?;
         // No stream ran while the cloud was being built.
         let plugs = std::mem::take(&mut self.plugs);
@@ -120,6 +121,14 @@ impl Run<'_> {
         // Its transcript would otherwise grow for the whole run.
         site.proxy.iter().for_each(|proxy| proxy.forget());
         self.summarize(growth);
+        Ok(())
+    }
+
+    fn check_services(&self) -> Verdict {
+        if self.site.setup.has_services {
+            let count = services::check(self.site, &self.tenant)?;
+            self.site.journal.note(format_args!("    {count} guests are served by their hosts"));
+        }
         Ok(())
     }
 
@@ -135,6 +144,7 @@ impl Run<'_> {
         HOSTS.into_iter().try_for_each(|host| self.fresh_start(host))?;
         status::check(self.site, &self.tenant)?;
         leases::check(self.site, &self.tenant)?;
+        self.check_services()?;
         thread::sleep(steady::overdue());
         self.site.traffic.audit(0)?;
         self.site.traffic.verdict()?;

@@ -9,7 +9,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use neutron_lab::{Agent, Cloud, Cluster, Host, Ini, Netns, Nova, Proxy, poll, stretched};
+use neutron_lab::{
+    Agent, Cloud, Cluster, Host, Ini, MetadataService, Netns, Nova, Proxy, poll, stretched,
+};
 
 use crate::invariant::{Invariant, Verdict, Violation};
 use crate::journal::Journal;
@@ -37,6 +39,7 @@ pub(crate) struct Setup {
     pub(crate) router: Option<Router>,
     pub(crate) has_cluster: bool,
     pub(crate) has_host_dhcp: bool,
+    pub(crate) has_services: bool,
     /// Whether the controller is that of `lab up`.
     pub(crate) is_shared: bool,
     pub(crate) patience: Duration,
@@ -84,6 +87,7 @@ impl Site {
             // A disk of its own, small enough to fill.
             let (host, state) = (&site[id], site[id].state_path());
             host.sh(&format!("mount -t tmpfs -o size=4m,mode=755 state {}", state.display()));
+            MetadataService::on(host);
             AGENTS.into_iter().for_each(|agent| site.start_agent(id, agent));
             site.start_l3_agent(id);
             let netns = host.netns().clone();
@@ -100,11 +104,13 @@ impl Site {
     pub(crate) fn start_agent(&self, id: HostId, agent: Agent) {
         let seconds = |seconds| stretched(Duration::from_secs(seconds)).as_secs();
         let driver = self.drivers.lock().expect("the drivers")[&id].firewall.to_possible_value();
-        let extensions = match agent {
-            Agent::Ovs if self.setup.has_host_dhcp => "qos,log,dhcp",
-            Agent::Ovs => "qos,log",
-            _ => "qos",
-        };
+        let ours = [
+            (true, ",log"),
+            (self.setup.has_host_dhcp, ",dhcp"),
+            (self.setup.has_services, ",dns_forwarder,metadata_path,local_ip"),
+        ];
+        let ours = ours.into_iter().filter(|&(is_on, _)| is_on && agent == Agent::Ovs);
+        let extensions = ours.fold("qos".to_owned(), |list, (_, more)| list + more);
         let is_distributed = self.setup.router == Some(Router::Distributed);
         let mut options = Ini::new()
             .set("DEFAULT", "force_metadata", true)

@@ -123,7 +123,7 @@ fn check_inventory(site: &Site, id: HostId, model: &Model) -> Result<(), String>
     let daemons = ["ovsdb-server", "ovs-vswitchd", "ovs-agent", "dhcp-agent"];
     let varying = [
         ("dnsmasq", served),
-        ("haproxy", served),
+        ("haproxy", served + usize::from(site.setup.has_services)),
         ("namespace", plain + trunks + served),
         ("VIF", plain + served),
         ("trunk patch", guests.len() - plain),

@@ -8,6 +8,7 @@ pub(crate) mod policy;
 pub(crate) mod privacy;
 pub(crate) mod readiness;
 pub(crate) mod recovery;
+pub(crate) mod services;
 pub(crate) mod status;
 pub(crate) mod steady;
 
@@ -24,6 +25,7 @@ pub(crate) enum Invariant {
     Status,
     Policy,
     Leases,
+    Services,
     FreshStart,
     Growth,
 }
@@ -45,6 +47,7 @@ impl fmt::Display for Invariant {
             Self::Status => "port status",
             Self::Policy => "policy",
             Self::Leases => "leases",
+            Self::Services => "host services",
             Self::FreshStart => "fresh start",
             Self::Growth => "no growth",
         })

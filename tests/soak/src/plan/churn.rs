@@ -5,17 +5,17 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::fixture::{self, BEACON, FIRST_SERIAL, PROBED_PORTS, STEADY, is_anchor};
-use super::pick;
+use super::{Layout, pick};
 use crate::model::{
-    Action, Attachment, Direction, Family, GroupId, Guest, GuestId, HOSTS, HostId, Model, Network,
-    NetworkId, NetworkType, Operation, Peer, Protocol, QosId, Role, Router, Rule, Share, address,
-    beside,
+    Action, Attachment, Direction, Family, GUEST_ADDRESSES, GroupId, Guest, GuestId, HOSTS, HostId,
+    Model, Network, NetworkId, NetworkType, Operation, Peer, Protocol, QosId, Role, Router, Rule,
+    Share, address, beside,
 };
 
 /// These two are beyond the fixture's.
 const MAX_NETWORKS: usize = 2;
 const MAX_GUESTS: usize = 8;
-const MAX_RULES: usize = 24;
+const MAX_RULES: usize = 26;
 const GROUPS: [GroupId; 3] = [GroupId(1), GroupId(2), GroupId(3)];
 const QOS_POLICIES: [QosId; 2] = [QosId(1), QosId(2)];
 
@@ -23,7 +23,7 @@ const QOS_POLICIES: [QosId; 2] = [QosId(1), QosId(2)];
 type Move = fn(&mut Churn) -> Option<()>;
 
 /// Each kind of move, and how many of it a deck holds.
-const MOVES: [(&str, usize, Move); 26] = [
+const MOVES: [(&str, usize, Move); 27] = [
     ("add-network", 1, Churn::add_network),
     ("remove-network", 1, Churn::remove_network),
     ("name-server", 1, Churn::set_nameserver),
@@ -42,6 +42,7 @@ const MOVES: [(&str, usize, Move); 26] = [
     ("qos-rule", 1, Churn::set_mark),
     ("log", 1, Churn::toggle_logging),
     (FLOATING_IP, 3, Churn::toggle_floating_ip),
+    (LOCAL_IP, 2, Churn::move_local_ip),
     ("hard-reboot", 1, |churn| churn.operate(|_| Operation::HardReboot)),
     ("stop", 1, |churn| churn.operate(|_| Operation::StopAndStart)),
     ("reattach", 1, |churn| churn.operate(|_| Operation::Reattach)),
@@ -52,10 +53,15 @@ const MOVES: [(&str, usize, Move); 26] = [
     ("shelve", 1, |churn| churn.operate(Operation::ShelveAndUnshelve)),
 ];
 const FLOATING_IP: &str = "floating-ip";
+const LOCAL_IP: &str = "local-ip";
 
-pub(super) fn kinds(router: Option<Router>) -> impl Iterator<Item = String> {
-    let all = MOVES.iter().map(|(kind, ..)| kind.to_string());
-    all.filter(move |kind| router.is_some() || kind != FLOATING_IP)
+pub(super) fn kinds(layout: Layout) -> impl Iterator<Item = String> {
+    let is_possible = move |kind: &&str| match *kind {
+        FLOATING_IP => layout.router.is_some(),
+        LOCAL_IP => layout.has_services,
+        _ => true,
+    };
+    MOVES.iter().map(|&(kind, ..)| kind).filter(is_possible).map(String::from)
 }
 
 pub(super) struct Churn {
@@ -178,7 +184,7 @@ impl Churn {
 
     fn add_guest_on(&mut self, network: NetworkId, attachment: Attachment) -> Option<GuestId> {
         (self.model.guests.range(GuestId(FIRST_SERIAL)..).count() < MAX_GUESTS).then_some(())?;
-        let all = (16..26).map(|last| beside(self.model.networks[&network].subnet, last));
+        let all = GUEST_ADDRESSES.map(|last| beside(self.model.networks[&network].subnet, last));
         let ip =
             self.rng.choice(Vec::from_iter(all.filter(|&ip| self.model.is_free(network, ip))))?;
         let id = GuestId(self.next_serial());
@@ -210,6 +216,9 @@ impl Churn {
         self.model.subports(guest).into_iter().for_each(|subport| self.remove(subport));
         if self.model.guests[&guest].has_floating_ip {
             self.act(Action::SetFloatingIp(guest, false));
+        }
+        if self.model.guests[&guest].has_local_ip {
+            self.act(Action::SetLocalIp(guest, false));
         }
         let unplug_first = self.rng.bool();
         self.act(Action::RemoveGuest { guest, unplug_first });
@@ -313,6 +322,22 @@ impl Churn {
         let network = self.some_network(|_, network| network.role == Role::Routed)?;
         let id = self.some_guest(|_, guest| guest.network == network)?;
         self.act(Action::SetFloatingIp(id, !self.model.guests[&id].has_floating_ip));
+        Some(())
+    }
+
+    /// Takes a network's local IP from its guest, and most often gives it to another. That one has a
+    /// neighbour on its host, to be the client.
+    fn move_local_ip(&mut self) -> Option<()> {
+        let places = Vec::from_iter(self.model.guests.values().map(|it| (it.network, it.host)));
+        let id = self.some_guest(|_, guest| {
+            guest.parent().is_none()
+                && places.iter().filter(|&&it| it == (guest.network, guest.host)).count() > 1
+        })?;
+        let holder = self.model.local_ip_holder(self.model.guests[&id].network);
+        holder.into_iter().for_each(|holder| self.act(Action::SetLocalIp(holder, false)));
+        if holder != Some(id) {
+            self.act(Action::SetLocalIp(id, true));
+        }
         Some(())
     }
 

@@ -14,8 +14,13 @@ pub(crate) const PROBED_PORTS: RangeInclusive<u16> = 5000..=5001;
 pub(crate) const BEACON_PORT: u16 = 6000;
 pub(crate) const STREAM_PORT: u16 = 7000;
 
-/// The group that allows the streams.
-pub(super) const STEADY: GroupId = GroupId(0);
+/// Where a host answers for names and metadata.
+pub(crate) const SERVICES: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
+pub(crate) const DNS_PORT: u16 = 53;
+pub(crate) const HTTP_PORT: u16 = 80;
+
+/// The group that allows the streams, and questions to [`SERVICES`].
+pub(crate) const STEADY: GroupId = GroupId(0);
 /// Lower numbers are the fixture's.
 pub(super) const FIRST_SERIAL: u16 = 10;
 
@@ -56,7 +61,9 @@ pub(super) fn actions(router: Option<Router>) -> Vec<Action> {
         actions.extend(rules.map(Action::AddRule));
     }
     let streams = steady(Direction::Ingress, (STREAM_PORT, STREAM_PORT), Peer::Group(STEADY));
-    actions.push(Action::AddRule(streams));
+    let question = |port| steady(Direction::Egress, (port, port), Peer::Prefix(SERVICES, 32));
+    let metadata = Rule { protocol: Protocol::Tcp, ..question(HTTP_PORT) };
+    actions.extend([streams, question(DNS_PORT), metadata].map(Action::AddRule));
 
     let network = |kind, role, subnet, dhcp_hosts: &[_]| Network {
         kind,

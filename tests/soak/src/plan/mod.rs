@@ -22,6 +22,7 @@ use crate::model::{Action, HostId, Router};
 pub(crate) struct Layout {
     pub(crate) router: Option<Router>,
     pub(crate) has_cluster: bool,
+    pub(crate) has_services: bool,
     /// Whether the run may stop the broker and the server.
     pub(crate) owns_controller: bool,
 }
@@ -30,7 +31,7 @@ impl Layout {
     /// The name of each kind of move and fault.
     pub(crate) fn kinds(self) -> BTreeSet<String> {
         let faults = faults::deck(&mut Rng::with_seed(0), self).into_iter().map(Fault::kind);
-        churn::kinds(self.router).chain(faults).collect()
+        churn::kinds(self).chain(faults).collect()
     }
 }
 

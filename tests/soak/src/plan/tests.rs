@@ -4,8 +4,12 @@ use super::*;
 use crate::model::{Family, HOSTS, Model, Protocol};
 use crate::oracle::{Policy, Probe, Service, Target};
 
-const LAYOUT: Layout =
-    Layout { router: Some(Router::Ha), has_cluster: false, owns_controller: true };
+const LAYOUT: Layout = Layout {
+    router: Some(Router::Ha),
+    has_cluster: false,
+    has_services: true,
+    owns_controller: true,
+};
 
 pub(crate) fn planner(seed: u64, pace: Pace) -> Planner {
     Planner::new(seed, pace, LAYOUT, &LAYOUT.kinds())

@@ -27,6 +27,8 @@ pub(crate) struct Tenant<'a> {
     rules: BTreeMap<Rule, String>,
     ports: BTreeMap<GuestId, Port<'a>>,
     floating_ips: BTreeMap<GuestId, String>,
+    /// The path of each one.
+    local_ips: BTreeMap<GuestId, String>,
     /// Each QoS policy's id, and the path of its marking rule.
     policies: BTreeMap<QosId, (String, String)>,
     log: Option<String>,
@@ -34,8 +36,9 @@ pub(crate) struct Tenant<'a> {
 
 impl<'a> Tenant<'a> {
     pub(crate) fn new(site: &'a Site) -> Self {
-        let (model, networks, groups, rules, ports, floating_ips, policies) = Default::default();
-        Self { site, model, networks, groups, rules, ports, floating_ips, policies, log: None }
+        let (model, networks, groups, rules, ports, policies, log) = Default::default();
+        let (floating_ips, local_ips) = Default::default();
+        Self { site, model, networks, groups, rules, ports, floating_ips, local_ips, policies, log }
     }
 
     /// A subport has none.
@@ -88,6 +91,12 @@ impl<'a> Tenant<'a> {
             Action::SetFloatingIp(id, true) => self.add_floating_ip(id),
             Action::SetFloatingIp(id, false) => {
                 cloud.delete("floatingip", &self.floating_ips.remove(&id).expect("a floating IP"));
+            }
+            Action::SetLocalIp(id, true) => self.add_local_ip(id),
+            Action::SetLocalIp(id, false) => {
+                let path = self.local_ips.remove(&id).expect("a local IP");
+                let association = format!("{path}/port_associations/{}", self.port_id(id));
+                [association, path].iter().for_each(|it| drop(cloud.request("DELETE", it, None)));
             }
             Action::SetQos(id, qos) => {
                 self.update(id, json!({"qos_policy_id": qos.map(|it| &self.policies[&it].0)}));
@@ -198,6 +207,20 @@ impl<'a> Tenant<'a> {
             "floating_ip_address": self.model.guests[&guest].floating_ip(),
         });
         self.floating_ips.insert(guest, id(&self.site.cloud.create("floatingip", fields)).into());
+    }
+
+    fn add_local_ip(&mut self, guest_id: GuestId) {
+        let (cloud, guest) = (&self.site.cloud, &self.model.guests[&guest_id]);
+        let fields = json!({
+            "network_id": self.network_id(guest.network), "local_ip_address": guest.local_ip(),
+            "project_id": cloud.project_id(),
+        });
+        let made = cloud.request("POST", "local_ips", Some(json!({"local_ip": fields})));
+        let path = format!("local_ips/{}", id(&made));
+        let fields = json!({"fixed_port_id": self.port_id(guest_id), "fixed_ip": guest.ip});
+        let association = Some(json!({"port_association": fields}));
+        cloud.request("POST", &format!("{path}/port_associations"), association);
+        self.local_ips.insert(guest_id, path);
     }
 
     fn external(&self) -> &neutron_lab::Network {

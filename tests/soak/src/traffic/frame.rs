@@ -14,13 +14,14 @@ const MAC_PREFIX: [u8; 2] = [0xfa, 0x50];
 const GATEWAY: GuestId = GuestId(0xff01);
 const SHARED: GuestId = GuestId(0xff02);
 const SOURCE_PORT: u16 = 40000;
+pub(super) const HOP_LIMIT: u8 = 64;
 const ARP_FRAME: usize = 42;
 /// With a serial number, these make an ARP frame long enough to need no padding.
 const QUESTION: [u8; 10] = *b"soak probe";
 const ANSWER: [u8; 10] = *b"soak reply";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Mac([u8; 6]);
+pub(crate) struct Mac(pub(super) [u8; 6]);
 
 impl Mac {
     pub(crate) fn of(network: NetworkId, guest: GuestId) -> Self {
@@ -112,7 +113,6 @@ pub(super) fn packet(
     (family, protocol, port): (Family, Protocol, u16),
     stamp: Stamp,
 ) -> Vec<u8> {
-    const HOP_LIMIT: u8 = 64;
     const FIRST_SEQUENCE: u32 = 1000;
     let [(from_mac, from), (to_mac, to)] = ends.map(|end| end.in_family(family));
     let link = PacketBuilder::ethernet2(from_mac, to_mac);

@@ -3,6 +3,7 @@
 //! Guests use raw frames and have no address configured, so nothing depends on their kernels.
 
 mod board;
+mod client;
 mod frame;
 mod probes;
 
@@ -16,6 +17,7 @@ use neutron_lab::wire::Wire;
 use neutron_lab::{eventually, stretched};
 
 use self::board::{Board, Speaker};
+pub(crate) use self::client::Client;
 use self::frame::Heard;
 pub(crate) use self::frame::Mac;
 pub(crate) use self::probes::{Attempt, Effect, effects};
