@@ -102,7 +102,7 @@ impl<'a> Client<'a> {
         let name_servers = self.settings.name_servers.iter().copied().filter_map(ipv4);
         let mut services =
             Vec::from_iter(name_servers.filter(|&ip| ip.is_link_local() && ip != METADATA_ADDRESS));
-        if self.settings.has_metadata || binding.gateway().is_none() {
+        if self.settings.has_metadata || binding.gateway().is_none_or(|it| it == binding.address) {
             services.push(METADATA_ADDRESS);
         }
         services.retain(|&ip| !binding.cidr.contains(&ip) && !binding.has_host_route(ip));
@@ -122,8 +122,13 @@ impl<'a> Client<'a> {
         let is_routed =
             !services.contains(&METADATA_ADDRESS) && !binding.has_host_route(METADATA_ADDRESS);
         let metadata = binding.gateway().filter(|_| is_routed);
-        neighbours
-            .chain(own)
+        let all = Vec::from_iter(neighbours.chain(own));
+        // Other routes are of no use without the one that puts their next hop on the link.
+        let (carriers, rest): (Vec<_>, Vec<_>) = all.iter().partition(|(destination, hop)| {
+            hop.is_unspecified() && all.iter().any(|(_, other)| destination.contains(other))
+        });
+        rest.into_iter()
+            .chain(carriers)
             .chain(services.into_iter().map(|ip| (ip.into(), Ipv4Addr::UNSPECIFIED)))
             .chain(metadata.map(|gateway| (METADATA_ADDRESS.into(), gateway)))
             .collect()
@@ -138,8 +143,10 @@ impl Binding<'_> {
     }
 
     /// The server identifier. It is the one of Neutron's own agent, so that leases outlive a swap.
+    /// A guest that is the gateway could not send to its own address.
     pub(super) fn server(self) -> Ipv4Addr {
-        self.subnet.gateway_ip.and_then(ipv4).unwrap_or(METADATA_ADDRESS)
+        let gateway = self.subnet.gateway_ip.and_then(ipv4);
+        gateway.filter(|&it| it != self.address).unwrap_or(METADATA_ADDRESS)
     }
 
     fn host_routes(self) -> impl Iterator<Item = Route> {

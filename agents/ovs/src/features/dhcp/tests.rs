@@ -460,6 +460,37 @@ fn timers_always_come_in_order() {
     assert_eq!(times(FOREVER, 5, 6), (FOREVER, FOREVER, FOREVER));
 }
 
+#[test]
+fn a_ports_own_timers_are_put_in_order_too() {
+    let timers = |name, value| {
+        let mut sample = Sample::new();
+        sample.add_option(4, name, value);
+        let options = offer(&sample, &[]).options;
+        [58, 59, 51].map(|code| u32::from_be_bytes(*options[&code].first_chunk().unwrap()))
+    };
+    assert_eq!(timers("T2", "100")[..2], [50, 100]);
+    assert!(timers("T1", "2d").is_sorted_by(|earlier, later| earlier < later));
+}
+
+#[test]
+fn a_guest_that_is_the_gateway_is_not_named_as_its_own_server() {
+    let mut sample = Sample::new();
+    assert_eq!(offer(&sample, &[]).options[&54], GATEWAY);
+    sample.subnets[1].gateway_ip = Some(OWN.into());
+    assert_eq!(offer(&sample, &[]).options[&54], [169, 254, 169, 254]);
+}
+
+#[test]
+fn the_route_to_a_next_hop_comes_before_the_many_that_need_it() {
+    let mut sample = Sample::new();
+    let route = |to: &str, hop| json!({"destination": to, "nexthop": hop});
+    let others = (0..59).map(|n| route(&format!("172.16.{n}.0/24"), "10.200.0.9"));
+    let routes = [route("10.200.0.0/24", "0.0.0.0")].into_iter().chain(others);
+    sample.subnets[1].host_routes = serde_json::from_value(routes.collect()).unwrap();
+    let routes = &offer(&sample, &[(55, &[121])]).options[&121];
+    assert!(routes.starts_with(&[24, 10, 200, 0, 0, 0, 0, 0]), "{routes:?}");
+}
+
 proptest! {
     #[test]
     fn no_damage_to_a_request_or_an_option_gives_a_bad_frame(

@@ -11,7 +11,7 @@ use neutron_types::MacAddr;
 use super::client::{Binding, Client, Route, octets, route_octets};
 use super::extra::{self, Family, NEXT_SERVER, Traits, Values};
 use super::layout::{self, FILE, HEADER, LONGEST_PART, Layout, SNAME};
-use super::settings::FOREVER;
+use super::settings::{FOREVER, Times};
 use super::{Answer, Outcome};
 use crate::features::responder::frame::{Endpoint, Envelope};
 
@@ -185,6 +185,7 @@ fn configuration(
     };
     let server = client.server(binding.server().into());
     extra::apply(client.extra_options(), Family::V4, &traits, &server, &mut values);
+    order_timers(&mut values, times.lease);
 
     // A client that gets classless routes ignores the router option (RFC 3442), so they end with
     // the way to whichever router the port's own options have left it.
@@ -207,11 +208,25 @@ fn configuration(
 
 /// Takes as many routes off the end as one instance of an option holds in this room.
 fn take_last(routes: &mut Vec<Route>, room: usize) -> Vec<u8> {
-    let (room, mut bytes) = (room.min(LONGEST_PART), Vec::new());
-    while let Some(route) = routes.pop_if(|it| bytes.len() + route_octets(*it).len() <= room) {
-        bytes.splice(..0, route_octets(route));
+    let (mut room, mut taken) = (room.min(LONGEST_PART), Vec::new());
+    while let Some(route) = routes.pop_if(|it| route_octets(*it).len() <= room) {
+        room -= route_octets(route).len();
+        taken.insert(0, route);
     }
-    bytes
+    // A client adds them in order, and can use only a next hop that is on the link by then.
+    taken.sort_by_key(|(_, hop)| !hop.is_unspecified());
+    taken.into_iter().flat_map(route_octets).collect()
+}
+
+/// A port's own options may have put the timers out of order.
+fn order_timers(values: &mut Values, lease: u32) {
+    let read = |code| Some(u32::from_be_bytes(*values.get(&key(code))?.first_chunk()?));
+    let [renewal, rebinding] = [Code::Renewal, Code::Rebinding].map(read);
+    let times = Times::new(lease, renewal.unwrap_or_default(), rebinding.unwrap_or_default());
+    for (code, seconds) in [(Code::Renewal, times.renewal), (Code::Rebinding, times.rebinding)] {
+        let present = values.get_mut(&key(code)).filter(|it| !it.is_empty() && seconds != FOREVER);
+        present.into_iter().for_each(|value| *value = seconds.to_be_bytes().into());
+    }
 }
 
 /// Older boot ROMs read the server and the file only from the fixed fields.

@@ -93,6 +93,11 @@ impl Outline {
 }
 
 impl Place {
+    /// The message up to this record, which is left with no data.
+    pub(super) fn emptied(&self, message: &[u8]) -> Vec<u8> {
+        [&message[..self.ttl_offset + 4], &[0, 0]].concat()
+    }
+
     pub(super) fn set_ttl(&self, message: &mut [u8], ttl: u32) {
         message[self.ttl_offset..][..4].copy_from_slice(&ttl.to_be_bytes());
     }

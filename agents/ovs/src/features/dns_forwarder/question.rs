@@ -31,7 +31,9 @@ impl Question {
             return Err(None);
         }
         // An error without an OPT record would say that EDNS is not understood (RFC 6891).
-        let has_edns = Outline::of(bytes).is_some_and(|outline| outline.opt().is_some());
+        let outline = Outline::of(bytes);
+        let opt = outline.as_ref().and_then(Outline::opt);
+        let has_edns = opt.is_some();
         let bare_error = |code| {
             let mut message = Message::error_msg(metadata.id, metadata.op_code, code);
             message.metadata.recursion_desired = metadata.recursion_desired;
@@ -43,7 +45,9 @@ impl Question {
         }
         let is_plain = (counts.queries, counts.answers, counts.authorities) == (1, 0, 0)
             && counts.additionals == u16::from(has_edns);
-        let message = is_plain.then(|| Message::from_vec(bytes).ok()).flatten();
+        // No option is used, and one that is not understood must be ignored (RFC 6891).
+        let plain = is_plain.then(|| opt.map_or_else(|| bytes.to_vec(), |opt| opt.emptied(bytes)));
+        let message = plain.and_then(|bytes| Message::from_vec(&bytes).ok());
         let parts = message.and_then(|mut message| Some((message.queries.pop()?, message.edns)));
         let (query, edns) = parts.ok_or_else(|| bare_error(ResponseCode::FormErr))?;
 

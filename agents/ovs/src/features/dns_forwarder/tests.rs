@@ -180,6 +180,15 @@ fn a_resolver_sees_the_dnssec_flag_but_no_option_of_the_guests() {
 }
 
 #[test]
+fn an_option_that_cannot_be_read_is_ignored() {
+    // What `dig +subnet=0` sends: a client subnet of no family.
+    let (mut message, mut edns) = (query("example.org.", RecordType::A), Edns::new());
+    edns.options_mut().insert(EdnsOption::Unknown(8, vec![0; 4]));
+    message.set_edns(edns);
+    assert!(question(&message).for_resolver().is_some());
+}
+
+#[test]
 fn a_cached_answer_ages_and_the_cache_stays_small() {
     let (mut cache, start) = (Cache::default(), Instant::now());
     let answer = |ttl| answer(query("example.test.", RecordType::A), ttl, [192, 0, 2, 1]);

@@ -68,7 +68,8 @@ const UNFILTERED_PRIORITY: u16 = 21;
 
 /// How many flows the switch may learn for one client.
 const LEARNED_PER_CLIENT: u32 = 8192;
-const TCP_IDLE_SECONDS: u16 = 3600;
+/// Longer than Linux's keepalive takes to begin, and then to give up.
+const TCP_IDLE_SECONDS: u16 = 7900;
 const CLOSED_IDLE_SECONDS: u16 = 10;
 
 /// How replies find their way back.
