@@ -65,12 +65,14 @@ impl Control {
         let mut doomed = self.mac_entries(bridge).await?;
         doomed.retain(|entry| is_on(entry.vlan));
         if doomed.len() > MOST_FORGOTTEN_SINGLY {
-            return self.call("fdb/flush", &[bridge]).await.map(drop);
+            self.call("fdb/flush", &[bridge]).await?;
+            doomed.retain(|entry| entry.age.is_none());
         }
         for MacEntry { vlan, mac, .. } in doomed {
             // Only a static entry can be deleted, so each becomes one first, on the bridge's own port.
-            self.add_static_mac(bridge, bridge, vlan, mac).await?;
-            self.delete_static_mac(bridge, vlan, mac).await?;
+            // A slow switch makes it even after the call has timed out, and it would never expire.
+            let added = self.add_static_mac(bridge, bridge, vlan, mac).await;
+            added.and(self.delete_static_mac(bridge, vlan, mac).await)?;
         }
         Ok(())
     }

@@ -1,14 +1,14 @@
 //! The forms of flow that a switch has accepted.
 //!
 //! A switch turns a flow away from a bundle if it cannot decode it, or if its datapath lacks a field
-//! or an action. That follows from the flow's form: its table, the bits that it matches, and the
-//! kinds of its actions. What else can go wrong, such as a full table, fails the whole bundle.
+//! or an action. That follows from the flow's form: its table, the bits that it matches, the
+//! kinds of its actions, and the few values that decide which others are valid. What else can go wrong, such as a full table, fails the whole bundle.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::mem::{Discriminant, discriminant};
+use std::mem::discriminant;
 
-use crate::flow::{Action, Field, FlowKey, FlowMod, Term};
+use crate::flow::{Action, Field, FlowKey, FlowMod, OfPort, Term};
 
 /// No more forms are kept. Flows of any other are never familiar.
 const CAPACITY: usize = 4096;
@@ -40,27 +40,58 @@ fn form(change: &FlowMod) -> Option<u64> {
     table.hash(&mut hasher);
     for term in matches.terms() {
         let Term::Known { field, value, mask } = term else { return None };
-        // Other fields, and actions, are valid only with certain values of these.
-        let is_prerequisite = [Field::ETH_TYPE, Field::IP_PROTO].contains(&field);
-        (field, mask, is_prerequisite.then_some(value)).hash(&mut hasher);
+        (field, mask, decisive_bits(field, value)).hash(&mut hasher);
     }
     if let FlowMod::Add(flow) = change {
-        let mut kinds = Vec::new();
-        gather_kinds(&flow.actions, &mut kinds);
-        kinds.hash(&mut hasher);
+        outline(&flow.actions).hash(&mut hasher);
     }
     Some(hasher.finish())
 }
 
-/// Each kind counts once, so that a list of ports can grow without changing its form.
-fn gather_kinds(actions: &[Action], kinds: &mut Vec<(Discriminant<Action>, Option<Field>)>) {
-    for action in actions {
-        let field = if let Action::SetField(set) = action { Some(set.field()) } else { None };
-        if !kinds.contains(&(discriminant(action), field)) {
-            kinds.push((discriminant(action), field));
-        }
-        gather_kinds(action.nested(), kinds);
+/// The part of a field's value that other fields, or actions, may require.
+fn decisive_bits(field: Field, value: u128) -> u128 {
+    const TAG_PRESENT: u128 = 0x1000;
+    match field {
+        Field::ETH_TYPE
+        | Field::IP_PROTO
+        | Field::IP_FRAG
+        | Field::ICMPV6_TYPE
+        | Field::ICMPV6_CODE
+        | Field::CT_STATE
+        | Field::PACKET_TYPE => value,
+        Field::VLAN_TCI => value & TAG_PRESENT,
+        _ => 0,
     }
+}
+
+/// A run of like actions counts once, so that a list of ports can grow without changing its form.
+fn outline(actions: &[Action]) -> Vec<u64> {
+    let mut outline = Vec::from_iter(actions.iter().map(action_form));
+    outline.dedup();
+    outline
+}
+
+fn action_form(action: &Action) -> u64 {
+    /// The switch gives out the port numbers below this one.
+    const FIRST_RESERVED: OfPort = OfPort::new(0xff00);
+    let hasher = &mut DefaultHasher::new();
+    (discriminant(action), outline(action.nested())).hash(hasher);
+    match action {
+        Action::Output(port) => port.max(&FIRST_RESERVED).hash(hasher),
+        Action::SetField(set) => {
+            (set.field(), set.mask(), decisive_bits(set.field(), set.value())).hash(hasher)
+        }
+        Action::Ct(ct) => (ct.commit, ct.force, ct.alg).hash(hasher),
+        Action::Nat(nat) => (nat.side, nat.addresses.map(|it| it.0.is_ipv4())).hash(hasher),
+        // Their values are a port's own, and the switch does not check them at this point.
+        Action::Meter(_)
+        | Action::Conjunction { .. }
+        | Action::SetQueue(_)
+        | Action::ToController(_)
+        | Action::Clone(_) => {}
+        _ => action.hash(hasher),
+    }
+    hasher.finish()
 }
 
 #[cfg(test)]
@@ -89,6 +120,25 @@ mod tests {
             "table=1,tcp,nw_src=10.0.0.1,actions=clone(dec_ttl),output:1,ct_clear",
         ] {
             assert!(!is_familiar(other), "{other}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_makes_the_switch_refuse_a_flow_changes_its_form() {
+        for (accepted, refused) in [
+            ("vlan_tci=0x1005/0x1fff,actions=pop_vlan", "vlan_tci=0/0x1fff,actions=pop_vlan"),
+            ("ip,ct_state=+trk-inv,actions=ct(commit)", "ip,ct_state=+trk+inv,actions=ct(commit)"),
+            ("udp,actions=ct(commit)", "udp,actions=ct(commit,alg=ftp)"),
+            ("table=5,actions=goto_table:6", "table=5,actions=goto_table:4"),
+            ("actions=output:1", "actions=output:ANY"),
+            (
+                "ip,actions=ct(commit,exec(set_field:1->ct_mark))",
+                "ip,actions=ct(commit),set_field:1->ct_mark",
+            ),
+        ] {
+            let mut forms = Forms::default();
+            forms.learn(&add(accepted));
+            assert!(!forms.are_familiar(&add(refused)), "{refused}");
         }
     }
 }
