@@ -127,7 +127,8 @@ impl Policy {
             _ => named.map_or(Ipv4Addr::BROADCAST, |guest| guest.ip),
         };
         is_on_path
-            && probe.from != hearer
+            // A distributed router sends it back over the same network, to its SNAT port.
+            && (probe.from != hearer || self.is_routed(probe))
             && match probe.service {
                 Service::Arp => true,
                 Service::Claim => from.share != Share::None || is_unfiltered(from),

@@ -109,6 +109,7 @@ impl Run<'_> {
                 "settled in {time:.1?}: {allowed} probes pass, {denied} do not"
             ));
         }))?;
+        site.announce_snat();
         site.traffic.settle();
         site.note(leases::check(site, &self.tenant).map(|count| {
             site.journal.note(format_args!("    {count} leases"));

@@ -154,6 +154,17 @@ impl Site {
         self[id].start_agent(Agent::UpstreamL3, &options);
     }
 
+    /// A distributed router's SNAT ports send only what comes from outside. Nothing answers there, so
+    /// no switch would ever learn where they are.
+    pub(crate) fn announce_snat(&self) {
+        if self.setup.router == Some(Router::Distributed) {
+            self[ROUTER_HOSTS[0]].sh(r"router=$(ls /run/netns | grep ^snat-)
+                ip -n $router -4 -oneline address | grep ' sg-' | while read -r _ device _ ip _; do
+                    ip netns exec $router arping -q -U -c1 -I $device ${ip%/*}
+                done");
+        }
+    }
+
     /// Takes effect when the host's OVS agent is next started.
     pub(crate) fn change_driver(&self, id: HostId) {
         self.drivers.lock().expect("the drivers").entry(id).and_modify(|driver| {

@@ -80,10 +80,12 @@ fn still_state(host: &Host) -> Result<BTreeSet<String>, String> {
 
 /// Ports go by name, since a tunnel that is made again gets a new number.
 fn flows(host: &Host) -> Vec<String> {
-    let of_bridge = |bridge| {
+    let of_bridge = |bridge: &str| {
         let dump =
             host.sh(&format!("ovs-ofctl -O OpenFlow14 --names --no-stats dump-flows {bridge}"));
-        let flows = dump.lines().filter(|flow| !is_learned(flow));
+        // Upstream's DVR leaves flows in this table of a physical bridge, which nothing leads to.
+        let is_litter = |flow: &str| bridge.starts_with("br-phys") && flow.contains("table=22,");
+        let flows = dump.lines().filter(|flow| !is_learned(flow) && !is_litter(flow));
         Vec::from_iter(flows.map(|flow| format!("{bridge} {}", flow.trim())))
     };
     BRIDGES.into_iter().flat_map(of_bridge).collect()

@@ -50,6 +50,10 @@ impl Growth {
     }
 
     pub(crate) fn check(&mut self, site: &Site, model: &Model) -> Verdict {
+        // The server opens some of its queues only when it is first used.
+        if self.lives.is_empty() {
+            self.queues = self.queues.map(|most| most.max(consumed_queues(site).len()));
+        }
         site.expect(Invariant::Growth, || self.check_broker(site))?;
         for host in HOSTS {
             site.expect(Invariant::Growth, || check_inventory(site, host, model))?;
