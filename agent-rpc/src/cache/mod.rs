@@ -359,6 +359,15 @@ impl ResourceCache {
         self.take_dirty()
     }
 
+    /// Whether [`take_changes`](Self::take_changes) would name a port, for more than its status, or
+    /// anything that security groups are made of.
+    pub fn has_filter_changes(&self) -> bool {
+        !(self.ports.dirty.is_empty()
+            && self.groups.dirty.is_empty()
+            && self.address_groups.dirty.is_empty()
+            && self.members.dirty.is_empty())
+    }
+
     fn take_dirty(&mut self) -> Changes {
         let mut ports = take(&mut self.ports.dirty);
         let statuses = &take(&mut self.ports.restated) - &ports;

@@ -3,6 +3,7 @@
 use neutron_types::MacAddr;
 use ovs_lib::flow::{Action, Field, Flow, Match, OfPort, TableId, eth_type, ip_proto};
 
+pub(crate) const ARP_REQUEST: u16 = 1;
 pub(crate) const ROUTER_ADVERTISEMENT: u8 = 134;
 pub(crate) const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 

@@ -1,4 +1,4 @@
-//! Unicast without flooding (`explicitly_egress_direct`), for firewalls other than OpenFlow's.
+//! Unicast without flooding (`explicitly_egress_direct`), where the firewall's flows do not switch.
 //!
 //! A learning bridge floods to a destination that it has not heard from. Here a VIF's unicast goes
 //! straight to a local port or else to its segment's uplink, so no other VIF ever sees it.

@@ -85,10 +85,6 @@ pub mod int {
         NEW_CONNECTION = 77,
         /// Counts the connections that were recorded in a zone that is near its limit.
         RECORDED = 78,
-        /// Neutron's DHCPv4 responder extension.
-        DHCP_V4 = 77,
-        /// Neutron's DHCPv6 responder extension.
-        DHCP_V6 = 78,
         /// What a VIF may always receive.
         INGRESS_BASE = 81,
         /// Ingress security group rules.

@@ -11,8 +11,8 @@ use ovs_lib::flow::{
 
 use crate::Ledger;
 use crate::common::{
-    NEIGHBOUR_ADVERTISEMENT, ROUTER_ADVERTISEMENT, any, drop, from, goto, icmpv6, multicast,
-    unicast,
+    ARP_REQUEST, NEIGHBOUR_ADVERTISEMENT, ROUTER_ADVERTISEMENT, any, drop, from, goto, icmpv6,
+    multicast, unicast,
 };
 use crate::dvr::Routing;
 use crate::fdb::Fdb;
@@ -59,8 +59,10 @@ pub fn base(arp_responder: bool) -> Vec<Flow> {
     ];
     flows.extend(dead_ends.map(|table| drop(table, 0, any())));
     if arp_responder {
-        let broadcast_arp = any().eth_dst(MacAddr::BROADCAST).eth_type(eth_type::ARP);
-        flows.push(goto(tun::FROM_LOCAL, 1, broadcast_arp, tun::ARP_RESPONDER));
+        // A broadcast reply announces a move, and so must reach the other hosts.
+        let arp = any().eth_dst(MacAddr::BROADCAST).eth_type(eth_type::ARP);
+        let request = arp.with(Field::ARP_OP, ARP_REQUEST);
+        flows.push(goto(tun::FROM_LOCAL, 1, request, tun::ARP_RESPONDER));
         flows.push(goto(tun::ARP_RESPONDER, 0, any(), tun::FLOOD));
     }
     flows

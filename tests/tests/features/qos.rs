@@ -135,6 +135,20 @@ fn marks_and_records_follow_the_policy() {
     own.limit_bandwidth("ingress", 200, 20);
     own.apply_to("port", vm.id());
     bench.wait_class(vm.tap(), "ceil 1600Kbit");
+
+    own.limit_bandwidth("egress", 100, 0);
+    eventually("policing", || bench.policing() == "800 640");
+    host.stop("ovs-agent", neutron_lab::Signal::SIGTERM);
+    let by_hand = format!("Interface {} ingress_policing_rate", neighbour.tap());
+    host.vsctl(&format!("set {by_hand}=90000"));
+    host.start_agent(neutron_lab::Agent::Ovs, &firewall("noop"));
+    eventually("the limits to go with the extension", || {
+        records(host) == foreign && bench.policing() == "0 0"
+    });
+    assert_eq!(host.vsctl(&format!("get {by_hand}")), "90000");
+
+    restart(host, &options);
+    bench.wait_class(vm.tap(), "ceil 1600Kbit");
     vm.unplug();
     eventually("the records to go with their VIF", || records(host) == foreign);
 }

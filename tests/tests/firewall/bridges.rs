@@ -172,15 +172,16 @@ fn zones_and_shares_outlast_the_agent_but_not_its_iptables_rules() {
 #[test]
 fn a_tagged_frame_reaches_no_filtered_guest() {
     let bench = Bench::populated(Driver::Hybrid);
-    assert_eq!(bench.heard(&udp(UPLINK, 1, 53)), [2, 3, 4].into());
+    let flooded = udp(UPLINK, 1, 53).with_macs(mac(UPLINK), mac(77));
+    assert_eq!(bench.heard(&flooded), [2, 3, 4].into());
     // The switch takes off the outer tag.
     let hearers = |inner| {
         let twice = |frame: Vec<u8>| tagged(&tagged(&frame, inner), 0);
-        bench.heard_altered(&udp(UPLINK, 1, 53), twice)
+        bench.heard_altered(&flooded, twice)
     };
     assert_eq!([0, 7].map(hearers), [[].into(), [].into()]);
     // The Linux bridges have a guard of their own.
-    bench.switch.ofctl("del-flows br-int table=0,dl_type=0x8100");
+    bench.switch.ofctl("add-flow br-int priority=65535,actions=normal");
     bench.switch.appctl("revalidator/wait");
     bench.switch.appctl("revalidator/purge");
     assert_eq!([0, 7].map(hearers), [[4].into(), [4].into()]);

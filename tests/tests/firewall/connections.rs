@@ -82,7 +82,8 @@ fn a_request_that_came_in_first_is_still_cut_with_its_egress_rule() {
     bench.group(1, vec![rule("ingress", "IPv4"), rule("egress", "IPv4")]);
     bench.sync();
     for source in sources {
-        assert!(bench.heard(&request(UPLINK, source)).contains(&1));
+        let flooded = request(UPLINK, source).with_macs(mac(UPLINK), mac(77));
+        assert!(bench.heard(&flooded).contains(&1));
     }
     for source in sources {
         assert!(bench.delivers(request(1, source)));

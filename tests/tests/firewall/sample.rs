@@ -15,9 +15,7 @@ fn random_policies_give_the_reference_verdicts(driver: Driver) {
         for _ in 0..3 {
             for _ in 0..40 {
                 let trial = world.trial();
-                if driver == Driver::OpenFlow {
-                    bench.forget_places();
-                }
+                bench.forget_places();
                 let heard = bench.heard(&trial);
                 coverage.add(&trial, trial.check(&bench.policy, &heard));
                 if let Some(reply) = trial.reply(&bench.policy, &heard) {

@@ -84,6 +84,11 @@ fn drift_is_repaired_and_logged(driver: &str) {
     throughout(Duration::from_secs(2), "no more repairs", || host.all_flows() == flows);
 }
 
+/// A switch that snoops does its own forwarding, where no port is filtered by flows.
+fn switching_by_itself() -> neutron_lab::Ini {
+    firewall("noop").set("ovs", "igmp_snooping_enable", true)
+}
+
 /// The switch frees a trunk's set of VLANs while it still floods by it. What the allocator writes
 /// there names some of the lowest VLANs, which is where the noise is.
 #[test]
@@ -91,7 +96,7 @@ fn a_port_that_leaves_the_dead_vlan_hears_no_other_network() {
     const NOISE: &[u8] = b"another network's broadcast";
     const SOURCE: &str = "02:00:00:00:00:01";
     let cloud = Cloud::attach();
-    let [host] = cloud.ovs_hosts(&firewall("noop"));
+    let [host] = cloud.ovs_hosts(&switching_by_itself());
     let network = cloud.network("local", CIDR);
     let [vm, neighbour] = [(); 2].map(|()| host.boot_vm(&network, json!({})));
     let (vif, tag) = (vm.ovs_port(), host.tag(vm.ovs_port()));
@@ -158,9 +163,10 @@ fn a_reclaimed_vlan_leaves_nothing_to_inherit(driver: &str) {
     eventually("traces of traffic", || {
         traces(&leaving.1) == in_use && traces(&staying.1) == in_use
     });
-    let knows = |vm: &neutron_lab::Vm| host.appctl("fdb/show br-int").contains(vm.mac());
-    let was_known = knows(&staying.1);
-    assert!(was_known || driver == "openvswitch", "only that driver does its own switching");
+    let knows = |vm: &neutron_lab::Vm| {
+        host.flows("br-int", "table=63").iter().any(|it| it.contains(vm.mac()))
+    };
+    assert!(knows(&staying.1) && knows(&leaving.1));
 
     leaving.0.unplug();
     cloud.wait_status(leaving.0.id(), "DOWN");
@@ -169,13 +175,13 @@ fn a_reclaimed_vlan_leaves_nothing_to_inherit(driver: &str) {
     assert_eq!(traces(&staying.1), in_use);
     assert!(staying.2.is_alive());
     eventually("its addresses to be forgotten", || !knows(&leaving.1));
-    assert_eq!(knows(&staying.1), was_known);
+    assert!(knows(&staying.1));
 }
 
 #[test]
 fn a_vlan_that_was_freed_while_no_agent_ran_passes_no_address_on() {
     let cloud = Cloud::attach();
-    let [host, peer] = cloud.ovs_hosts(&firewall("noop"));
+    let [host, peer] = cloud.ovs_hosts(&switching_by_itself());
     let [leaving, staying] = ["10.0.1.0/24", "10.0.2.0/24"].map(|cidr| {
         let network = cloud.network("vxlan", cidr);
         let [near, far] = [&host, &peer].map(|host| host.boot_vm(&network, json!({})));

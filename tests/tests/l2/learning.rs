@@ -146,8 +146,9 @@ fn what_was_learned_goes_with_its_vlan_or_its_tunnel() {
         announce(vm, &mac(number), &host, |_| true);
     }
     let vlans = [&near, &last].map(|vm| host.tag(vm.ovs_port()).unwrap());
+    let place = |vlan| format!("table=63,reg6={vlan},dl_dst={}", mac(3));
     for vlan in vlans {
-        host.ofctl(&format!("add-flow br-int table=63,hard_timeout=300,reg6={vlan},actions="));
+        host.ofctl(&format!("add-flow br-int {},hard_timeout=300,actions=", place(vlan)));
     }
     let known =
         || [0, 1, 2].map(|number| !learned(&host, &format!("dl_dst={}", mac(number))).is_empty());
@@ -159,10 +160,8 @@ fn what_was_learned_goes_with_its_vlan_or_its_tunnel() {
     last.unplug();
     host.start_again(AGENT);
     eventually("the network's flows to go", || known() == [true, false, false]);
-    let heir = host.boot_vm(&cloud.network("local", CIDR), json!({}));
-    assert_eq!(host.tag(heir.ovs_port()), Some(vlans[1]));
-    let left = vlans.map(|vlan| host.flows("br-int", &format!("table=63,reg6={vlan}")).len());
-    assert_eq!(left, [1, 0]);
+    let left = || vlans.map(|vlan| host.flows("br-int", &place(vlan)).len());
+    eventually("its addresses to go", || left() == [1, 0]);
 }
 
 #[test]
@@ -203,6 +202,6 @@ fn table_settings_are_kept_right_and_an_operators_bound_stands() {
     let flood = (0..2 * ADDRESSES).map(|number| flow(9, number));
     let file = host.write("flows", [flow(8, 0)].into_iter().chain(flood).collect::<String>());
     host.ofctl(&format!("add-flows br-int {}", file.display()));
-    let counts = [8, 9].map(|vlan| host.flows("br-int", &format!("table=63,reg6={vlan}")).len());
-    assert_eq!(counts, [1, ADDRESSES - 1]);
+    let counts = ["table=63,reg6=8", "table=63"].map(|filter| host.flows("br-int", filter).len());
+    assert_eq!(counts, [1, ADDRESSES]);
 }

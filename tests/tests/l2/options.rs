@@ -13,7 +13,7 @@ fn direct_egress_floods_no_unicast(driver: &str) {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(&firewall(driver));
     let network = cloud.network("flat", CIDR);
-    // The OpenFlow firewall never floods unicast to a port that it filters.
+    // A port with port security is sent no other's unicast in any case.
     let near = host.vm(&network, json!({"port_security_enabled": false}));
     let vm = host.vm(&network, json!({}));
     cloud.boot([&vm, &near]);
@@ -66,6 +66,20 @@ fn igmp_snooping_sends_multicast_only_to_members() {
     eventually("multicast to reach the wire", || multicast_reaches(&sender, &outsider));
     eventually("reports to stop flooding", || reports() == "\"false\"");
     assert!(!multicast_reaches(&sender, &other));
+}
+
+#[test]
+fn an_ipv6_neighbour_is_found_after_snooping_has_forgotten_it() {
+    let cloud = Cloud::attach();
+    let [host] = cloud.ovs_hosts(&firewall("openvswitch").set("ovs", "igmp_snooping_enable", true));
+    let network = cloud.network("flat", CIDR);
+    cloud.subnet(&network.id, "fd00::/64", json!({}));
+    let [a, b] = [(); 2].map(|()| host.boot_vm(&network, json!({})));
+    eventually("a ping", || {
+        host.appctl("mdb/flush br-int");
+        [&a, &b].iter().for_each(|vm| drop(vm.sh("ip neighbour flush dev eth0")));
+        a.pings(b.ip6())
+    });
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! Under the `openvswitch` firewall, a VIF's tag has no say in what it sends or hears.
+//! Unless the switch snoops, a VIF's tag has no say in what it sends or hears.
 
 use std::time::Duration;
 
+use neutron_lab::wire::{arp_reply, contains, mac_bytes, tagged};
 use neutron_lab::{Agent, Cloud, Direction, Guest, Proxy, Signal, Switch, Vm, eventually, id};
 use serde_json::json;
 
@@ -47,10 +48,10 @@ fn a_port_works_and_is_filtered_before_it_has_its_tag() {
     assert_eq!(streams.map(|stream| stream.finish().lost), [0, 0]);
 }
 
-#[test]
-fn a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing() {
+with_each_firewall!(a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing);
+fn a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing(driver: &str) {
     let cloud = Cloud::attach();
-    let [host] = cloud.ovs_hosts(&firewall("openvswitch"));
+    let [host] = cloud.ovs_hosts(&firewall(driver));
     let open = json!({"port_security_enabled": false});
     let network = cloud.network_with("vlan", CIDR, open, json!({}));
     let [speaker, listener, first, second] = [(); 4].map(|()| host.vm(&network, json!({})));
@@ -58,7 +59,10 @@ fn a_vif_that_the_agent_has_not_seen_hears_nothing_and_reaches_nothing() {
 
     host.signal(AGENT, Signal::SIGSTOP);
     [&first, &second].into_iter().for_each(Vm::plug);
+    // A leaked frame would come with its tag.
+    let wire = first.wire();
     assert!(speaker.floods_to(&listener) && !speaker.floods_to(&first));
+    assert_eq!(wire.receive(Duration::ZERO, |it| contains(it, &mac_bytes(speaker.mac()))), None);
     assert!(!first.floods_to(&second) && !first.floods_to(&listener));
     host.signal(AGENT, Signal::SIGCONT);
     eventually("floods", || speaker.floods_to(&first) && first.floods_to(&second));
@@ -78,4 +82,13 @@ fn a_port_that_is_put_on_a_segment_by_hand_joins_it_unless_it_is_a_bond() {
     ));
     eventually("floods", || single.floods_to(&vm) && vm.floods_to(&single));
     assert!(!left.floods_to(&right) && !right.floods_to(&left));
+
+    let [trunk, other] = [("trunk", 4), ("other", 5)]
+        .map(|(name, n)| Guest::new(&host, name, &format!("02:00:00:00:00:0{n}")));
+    host.vsctl("add-port br-int trunk -- add-port br-int other trunks=4000");
+    eventually("floods on the trunk", || vm.floods_to(&trunk));
+    assert!(!vm.floods_to(&other) && trunk.frame_reaches(&vm, &tagged(&trunk.broadcast(), tag)));
+    let answer = arp_reply((vm.mac(), vm.ip()), (trunk.mac(), vm.ip()));
+    eventually("unicast to go to the trunk alone", || !vm.frame_reaches(&single, &answer));
+    assert!(vm.frame_reaches(&trunk, &answer));
 }

@@ -9,5 +9,5 @@ mod topology;
 
 pub(crate) use self::link_ports::LinkPorts;
 pub(crate) use self::topology::{
-    Ends, Peer, Topology, ancillary_bridges, bridge_row, tunnel_ports,
+    Ends, Peer, Topology, ancillary_bridges, bridge_row, release, tunnel_ports,
 };

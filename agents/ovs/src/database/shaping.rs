@@ -11,15 +11,32 @@ use ovs_lib::ovsdb::{
     StringMap, Table, Vif,
 };
 
-use super::topology::bridge_row;
+use super::topology::{bridge_row, release};
 use crate::config::{BridgeId, Layout, Role};
 use crate::extension::{Limit, Shaping};
 
 const LIMIT: &str = "bandwidth_limit";
 const GUARANTEE: &str = "minimum_bandwidth";
 const DPDK_POLICER: &str = "egress-policer";
-/// The most bit/s that HTB can be told. Left out, the switch assumes 100 Mbit/s for a virtual device.
-const NO_CEILING: u64 = (1 << 35) - 1;
+/// The key of an Interface's `external_ids` that tells our policing from libvirt's or an operator's.
+const POLICED: &str = "neutron-agents-policed";
+
+/// The most bit/s that the switch can give the kernel. It is also the rate of a class with no limit,
+/// for which the switch would otherwise assume 100 Mbit/s on a virtual device.
+#[derive(Clone, Copy)]
+struct Ceiling(u64);
+
+impl Ceiling {
+    /// Before 3.2 the switch passes on only the low 32 bits of a rate in bytes a second, which would
+    /// make 34.4 Gbit/s into 40 Mbit/s.
+    fn of(release: Option<(u32, u32)>) -> Self {
+        Self(if release >= Some((3, 2)) { 1 << 40 } else { (1 << 35) - 1 })
+    }
+
+    fn cap(self, limit: Limit) -> Limit {
+        Limit { rate: limit.rate.min(self.0 / 1000), ..limit }
+    }
+}
 
 /// A VIF, its rates, and the physical bridge that its segment leaves by.
 pub(crate) type Shaped<'a> = (&'a Vif, Shaping, Option<BridgeId>);
@@ -45,6 +62,7 @@ pub(crate) fn plan<'a>(
     layout: &Layout,
     vifs: impl Iterator<Item = Shaped<'a>>,
 ) {
+    let ceiling = Ceiling::of(replica.root().and_then(release));
     let mut guarantees = BTreeMap::<BridgeId, BTreeMap<u32, Columns>>::new();
     for (vif, shaping, bridge) in vifs {
         let (Some(port), Some(interface)) =
@@ -52,12 +70,17 @@ pub(crate) fn plan<'a>(
         else {
             continue;
         };
-        police(batch, interface, shaping.egress);
-        assign(batch, replica, port, shaping.ingress.map(|limit| limit_profile(interface, limit)));
+        police(batch, interface, shaping.egress.map(|limit| ceiling.cap(limit)));
+        assign(
+            batch,
+            replica,
+            port,
+            shaping.ingress.map(|limit| limit_profile(interface, limit, ceiling)),
+        );
         if let (Some(kbps), Some(bridge), Some(ofport)) =
             (shaping.minimum_egress, bridge, vif.ofport)
         {
-            let rates = [("min-rate", bits(kernel_rate(kbps))), ("max-rate", NO_CEILING)];
+            let rates = [("min-rate", bits(kbps).min(ceiling.0)), ("max-rate", ceiling.0)];
             guarantees
                 .entry(bridge)
                 .or_default()
@@ -67,7 +90,8 @@ pub(crate) fn plan<'a>(
     for (id, bridge) in
         layout.bridges.iter().filter(|(_, bridge)| matches!(bridge.role, Role::Physical(_)))
     {
-        let profile = guarantees.remove(&id).map(|queues| htb(&bridge.name, GUARANTEE, queues));
+        let profile =
+            guarantees.remove(&id).map(|queues| htb(&bridge.name, GUARANTEE, queues, ceiling));
         let ports =
             bridge_row(replica, layout, id).into_iter().flat_map(|row| replica.ports_of(row));
         let is_device = |port: &&PortRow| {
@@ -86,16 +110,30 @@ pub(crate) fn plan<'a>(
     collect_garbage(batch, replica);
 }
 
+/// Adds the edits that lift what the `qos` extension left in force.
+pub(crate) fn clear(batch: &mut Batch, replica: &Replica) {
+    for port in replica.ports() {
+        assign(batch, replica, port, None);
+        let policed =
+            replica.interfaces_of(port).filter(|it| it.external_ids.get(POLICED).is_some());
+        policed.for_each(|interface| police(batch, interface, None));
+    }
+    collect_garbage(batch, replica);
+}
+
 /// The switch polices what it receives, which is what the guest sends.
 fn police(batch: &mut Batch, interface: &InterfaceRow, limit: Option<Limit>) {
-    let limit = limit.map(|limit| Limit { rate: kernel_rate(limit.rate), ..limit });
     let wanted = limit.map_or([0, 0], |limit| [limit.rate, policer_burst(limit)]);
     let [rate, burst] = wanted.map(|value| i64::try_from(value).unwrap_or(i64::MAX));
-    if (interface.ingress_policing_rate, interface.ingress_policing_burst) != (rate, burst) {
+    let is_marked = interface.external_ids.get(POLICED).is_some();
+    let present = (interface.ingress_policing_rate, interface.ingress_policing_burst, is_marked);
+    if present != (rate, burst, limit.is_some()) {
         batch
             .edit(interface.id)
             .set("ingress_policing_rate", rate)
-            .set("ingress_policing_burst", burst);
+            .set("ingress_policing_burst", burst)
+            .remove_keys("external_ids", [POLICED])
+            .external_ids(limit.map(|_| (POLICED, "true")));
     }
 }
 
@@ -104,7 +142,7 @@ fn policer_burst(limit: Limit) -> u64 {
     if limit.burst == 0 { limit.rate - limit.rate / 5 } else { limit.burst }
 }
 
-fn limit_profile(interface: &InterfaceRow, limit: Limit) -> Profile {
+fn limit_profile(interface: &InterfaceRow, limit: Limit, ceiling: Ceiling) -> Profile {
     let name = &interface.name;
     if interface.kind.starts_with("dpdk") {
         let other_config =
@@ -113,13 +151,13 @@ fn limit_profile(interface: &InterfaceRow, limit: Limit) -> Profile {
         return Profile { kind: DPDK_POLICER.into(), columns, queues: BTreeMap::new() };
     }
     // Queue 0 takes every packet that no flow sends elsewhere.
-    let rates = [("max-rate", bits(kernel_rate(limit.rate))), ("burst", bits(limit.burst))];
-    htb(name, LIMIT, [(0, queue(name, LIMIT, 0, rates))].into())
+    let rates = [("max-rate", bits(ceiling.cap(limit).rate)), ("burst", bits(limit.burst))];
+    htb(name, LIMIT, [(0, queue(name, LIMIT, 0, rates))].into(), ceiling)
 }
 
-fn htb(id: &str, purpose: &str, queues: BTreeMap<u32, Columns>) -> Profile {
+fn htb(id: &str, purpose: &str, queues: BTreeMap<u32, Columns>, ceiling: Ceiling) -> Profile {
     let external_ids = [("id", id), ("_type", purpose)].into_iter().collect();
-    let columns = Columns { other_config: numbers([("max-rate", NO_CEILING)]), external_ids };
+    let columns = Columns { other_config: numbers([("max-rate", ceiling.0)]), external_ids };
     Profile { kind: "linux-htb".into(), columns, queues }
 }
 
@@ -199,12 +237,18 @@ fn numbers<const N: usize>(pairs: [(&str, u64); N]) -> StringMap {
     pairs.into_iter().map(|(key, value)| (key, value.to_string())).collect()
 }
 
-/// Open vSwitch 3.1 gives the kernel only the low 32 bits of a rate in bytes a second, which would
-/// make 34.4 Gbit/s into 40 Mbit/s.
-fn kernel_rate(kbps: u64) -> u64 {
-    kbps.min(NO_CEILING / 1000)
-}
-
 fn bits(kilobits: u64) -> u64 {
     kilobits.saturating_mul(1000)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_release_that_would_cut_a_rate_short_has_it_capped() {
+        let cap = |release| Ceiling::of(release).cap(Limit { rate: 100_000_000, burst: 0 }).rate;
+        assert_eq!([None, Some((3, 1))].map(cap), [34_359_738; 2]);
+        assert_eq!([Some((3, 2)), Some((4, 0))].map(cap), [100_000_000; 2]);
+    }
 }

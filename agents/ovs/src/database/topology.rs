@@ -7,7 +7,7 @@ use agent_pipeline::names;
 use net_support::Gather;
 use neutron_types::TunnelType;
 use ovs_lib::flow::OfPort;
-use ovs_lib::ovsdb::{BridgeRow, InterfaceRow, PortRow, Replica};
+use ovs_lib::ovsdb::{BridgeRow, InterfaceRow, PortRow, Replica, RootRow};
 
 use crate::config::{BridgeId, Layout, LinkKind, PerBridge};
 
@@ -140,4 +140,10 @@ pub(crate) fn ancillary_bridges<'a>(
         .filter(|bridge| bridge.external_ids.get("bridge-id") == Some(&bridge.name))
         .map(|bridge| bridge.name.as_str())
         .filter(move |name| !is_managed(name))
+}
+
+/// The switch's major and minor version. Start-up scripts write it, so one started by hand has none.
+pub(crate) fn release(root: &RootRow) -> Option<(u32, u32)> {
+    let mut numbers = root.ovs_version.as_ref()?.split(|c: char| !c.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }

@@ -14,6 +14,7 @@ mod port;
 mod recompute;
 mod reports;
 mod requests;
+mod resync;
 mod saved;
 mod switching;
 mod tracker;
@@ -51,6 +52,7 @@ use self::port::{Placer, Tagger};
 pub(crate) use self::reports::Status;
 use self::reports::{Absentees, Reports};
 pub(crate) use self::requests::{Answer, Request};
+use self::resync::Resync;
 use self::saved::Restoration;
 pub(crate) use self::saved::SavedState;
 use self::switching::Switching;
@@ -79,9 +81,12 @@ pub(crate) struct Host {
     /// Whether the first complete sync has happened. Nothing is deleted before it.
     is_synced: bool,
     restoration: Option<Restoration>,
+    resync: Resync,
     is_unsaved: bool,
     pull_failures: PullFailures,
     is_recompute_due: bool,
+    /// Whether an earlier agent may have left QoS records, which this one has no extension to keep.
+    may_be_shaped: bool,
     missed: Vec<Missed>,
     summary: PassSummary,
 }
@@ -117,9 +122,11 @@ impl Host {
             ledgers: settings.layout.bridges.map(|_| Ledger::default()),
             is_synced: false,
             restoration: None,
+            resync: Resync::default(),
             is_unsaved: true,
             pull_failures: PullFailures::default(),
             is_recompute_due: false,
+            may_be_shaped: true,
             missed: Vec::new(),
             summary: PassSummary::default(),
         }
@@ -130,6 +137,7 @@ impl Host {
         self.view.tracker.set_time(now);
         self.features.each(|feature| feature.audit(&self.view, self.firewall.policy()));
         self.review_restoration();
+        self.review_resync();
         if !self.is_held() {
             let changes = self.view.world.take_changes();
             self.firewall.absorb(&self.view.world.cache, &changes, now);
@@ -158,6 +166,7 @@ impl Host {
             self.features.next_deadline(now),
             self.firewall.next_deadline().filter(|_| !self.is_held()),
             self.next_review(now),
+            self.resync.held_until(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -296,6 +305,9 @@ impl Host {
                 ))
             });
             shaping::plan(batch, replica, &view.layout, ports);
+        } else if self.may_be_shaped {
+            shaping::clear(batch, replica);
+            self.may_be_shaped = !batch.is_empty();
         }
         untrunked
     }

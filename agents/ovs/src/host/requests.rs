@@ -97,6 +97,7 @@ impl Host {
     /// Asks the server for everything again. What is known stays in use until the answers come.
     /// Returns a call to start at once, if it needs one.
     pub(crate) fn resync(&mut self) -> Option<Request> {
+        self.begin_resync();
         let revalidation = self.start_revalidation();
         if revalidation.is_none() {
             self.view.world.cache.invalidate();

@@ -129,6 +129,7 @@ impl Host {
     /// Whether the switch must be left as it is until the server has said the rest.
     pub(crate) fn is_held(&self) -> bool {
         self.restoration.as_ref().is_some_and(|it| it.held_until.is_some())
+            || self.resync.held_until().is_some()
     }
 
     /// The first resync after a restoration asks only for the ports' revisions.

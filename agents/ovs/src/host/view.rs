@@ -173,8 +173,14 @@ impl View {
 
     /// Whether the integration bridge has a port that is neither a VIF, nor a link, nor its own.
     pub(super) fn has_foreign_ports(&self) -> bool {
-        let is_link = |port| self.links().iter().any(|(_, ends)| ends.inner == Some(port));
-        self.vifs.foreign().iter().any(|&(port, _)| port != OfPort::LOCAL && !is_link(port))
+        self.vifs.foreign().iter().any(|&(port, _)| !self.is_infrastructure(port))
+    }
+
+    /// Whether a port of the integration bridge is its own, or a link to another bridge.
+    pub(super) fn is_infrastructure(&self, port: OfPort) -> bool {
+        port == OfPort::LOCAL
+            || self.links().iter().any(|(_, ends)| ends.inner == Some(port))
+            || self.stray_links.get().contains(&port)
     }
 
     /// The driver that applies security groups.

@@ -40,6 +40,8 @@ pub(super) struct Vifs {
     unusable: Input<Vec<Vif>>,
     /// The ports of the integration bridge that are no VIFs, and the VLAN of each access port.
     foreign: Input<Vec<(OfPort, Option<LocalVlan>)>>,
+    /// The trunks among them, each with its list of VLANs. An empty list stands for all.
+    trunks: Input<Vec<(OfPort, BTreeSet<u16>)>>,
     /// Whether a bond can be one of them.
     has_bonds: bool,
     /// The ports whose VIF was removed or replaced. The scans repeat them until they are taken.
@@ -59,6 +61,7 @@ impl Vifs {
             steering: Inputs::new(tracker.source("steering hints")),
             unusable: Input::new(tracker.source("unusable VIFs"), Vec::new()),
             foreign: Input::new(tracker.source("foreign ports"), Vec::new()),
+            trunks: Input::new(tracker.source("foreign trunks"), Vec::new()),
             has_bonds,
             unplugged: Vec::new(),
             first_seen: BTreeMap::new(),
@@ -81,6 +84,7 @@ impl Vifs {
         self.integration_bridge = bridge.map(|row| row.id);
         let foreign = bridge.map(|row| foreign_ports(replica, row, self.has_bonds));
         self.foreign.set(foreign.unwrap_or_default());
+        self.trunks.set(bridge.map(|row| foreign_trunks(replica, row)).unwrap_or_default());
         let bridges = ancillary_bridges(replica, layout).chain([layout.integration_bridge()]);
         let diff = self.scans.begin(Scan::of(replica, bridges));
 
@@ -146,6 +150,10 @@ impl Vifs {
 
     pub(super) fn foreign(&self) -> &[(OfPort, Option<LocalVlan>)] {
         self.foreign.get()
+    }
+
+    pub(super) fn trunks(&self) -> &[(OfPort, BTreeSet<u16>)] {
+        self.trunks.get()
     }
 
     /// The ports that have a VIF, even one whose device does not exist yet.
@@ -214,4 +222,16 @@ fn foreign_ports(
         .filter(|(_, interface)| interface.external_ids.get("iface-id").is_none())
         .filter_map(|(port, interface)| Some((interface.ofport?, access_vlan(&port.vlan()))))
         .collect()
+}
+
+/// Flows send nothing to a bond, for the same reason.
+fn foreign_trunks(replica: &Replica, bridge: &BridgeRow) -> Vec<(OfPort, BTreeSet<u16>)> {
+    let trunk = |port: &PortRow| {
+        let mut interfaces = replica.interfaces_of(port);
+        let interface = interfaces.next().filter(|it| it.external_ids.get("iface-id").is_none())?;
+        let Vlan { tag, mode, trunks, .. } = port.vlan();
+        let is_trunk = matches!((mode, tag), (None, None) | (Some(VlanMode::Trunk), _));
+        (is_trunk && interfaces.next().is_none()).then_some((interface.ofport?, trunks))
+    };
+    replica.ports_of(bridge).filter_map(trunk).collect()
 }

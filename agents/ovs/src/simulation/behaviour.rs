@@ -300,6 +300,34 @@ fn a_trunk_is_active_once_its_subports_work_and_its_empty_bridge_goes_after_a_mi
 }
 
 #[test]
+fn a_subport_is_not_bound_while_its_parent_migrates() {
+    let mut sim = Simulation::new("");
+    sim.boot(&[PARENT]);
+    let migrate = |sim: &mut Simulation, target: Option<&str>| {
+        sim.cloud().change_port(PARENT, |it| it.bindings[0].migrating_to = target.map(Into::into));
+        sim.settle();
+    };
+    migrate(&mut sim, Some("elsewhere"));
+    sim.cloud().toggle_subport(SUBPORTS[0]);
+    sim.settle();
+    assert!(sim.forwards(PARENT) && !sim.forwards(SUBPORTS[0]));
+    migrate(&mut sim, None);
+    assert!(sim.forwards(SUBPORTS[0]));
+}
+
+#[test]
+fn a_subport_that_could_not_be_bound_is_tried_again() {
+    let mut sim = Simulation::new("");
+    sim.cloud().refuses_subports = true;
+    sim.cloud().toggle_subport(SUBPORTS[0]);
+    sim.boot(&[PARENT]);
+    assert_eq!(sim.cloud().trunk.status, TrunkStatus::Degraded);
+    sim.cloud().refuses_subports = false;
+    sim.settle_for(Duration::from_secs(540));
+    assert!(sim.forwards(SUBPORTS[0]) && sim.cloud().trunk.status == TrunkStatus::Active);
+}
+
+#[test]
 fn a_resync_waits_for_a_busy_server_and_a_new_port_does_not() {
     let mut sim = Simulation::new(OPENFLOW);
     sim.cloud().add_rule(0, 1111, None);

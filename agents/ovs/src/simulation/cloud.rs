@@ -72,6 +72,7 @@ pub(super) struct Cloud {
     /// Whether an agent that starts now cannot reach it.
     pub(super) is_away: bool,
     pub(super) trunk: Trunk,
+    pub(super) refuses_subports: bool,
     /// It is `None` on a server that cannot list them.
     pub(super) logs: Option<Vec<Log>>,
     /// The hosts that have a tunnel endpoint and a DVR MAC.
@@ -107,6 +108,7 @@ impl Cloud {
             pushes: Vec::new(),
             transit: Transit::default(),
             is_away: false,
+            refuses_subports: false,
             trunk: from_value(
                 json!({"id": TRUNK, "port_id": port_id(PARENT), "status": "DOWN", "sub_ports": []}),
             )
@@ -306,6 +308,7 @@ impl Cloud {
             Step::Fetch => TrunkReply::Fetched(Some(self.trunk.clone())),
             Step::Bind(subport) => {
                 let host = self.ports.get(&port_id(PARENT)).and_then(host_of);
+                let host = host.filter(|_| !self.refuses_subports);
                 let is_bound = host.is_some() && self.trunk.sub_ports.contains(subport);
                 if is_bound {
                     self.bind(number(subport.port_id), host);

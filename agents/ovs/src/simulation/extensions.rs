@@ -199,8 +199,10 @@ impl Feature for Greeter {
 #[test]
 fn an_extension_can_have_state_calls_timers_and_packets() {
     let mut sim = Simulation::with_extensions("extensions = greeter", vec![Arc::new(Greets)]);
-    let listens =
-        |sim: &Simulation| sim.integration_flows().iter().any(|it| it.to_string().contains("rarp"));
+    let listens = |sim: &Simulation| {
+        let flows = sim.integration_flows().into_iter().map(|it| it.to_string());
+        { flows }.any(|it| it.contains("rarp") && it.contains("controller"))
+    };
     sim.step();
     let requests = std::mem::take(&mut sim.cloud().transit.requests);
     requests.into_iter().for_each(|request| sim.cloud().serve(request, true));

@@ -233,6 +233,33 @@ fn the_servers_word_comes_as_one_change_and_nothing_is_reported_before() {
 }
 
 #[test]
+fn a_running_hosts_resync_comes_as_one_change_unless_the_server_falls_silent() {
+    for is_answered in [true, false] {
+        let mut sim = live_through((1, busy_host()));
+        sim.cloud().add_rule(1, 1, Some(0));
+        sim.cloud().change_port(0, |port| port.security_groups = vec![group_id(1)]);
+        sim.cloud().delete_oldest_rule(0);
+        sim.cloud().lose_notifications();
+        let flows = sim.flows();
+        let answer = |sim: &mut Simulation| {
+            let steps = [Step::Serve(0, false), Step::Answer(0), Step::Run(100)];
+            steps.into_iter().for_each(|step| apply(sim, step));
+        };
+        sim.step();
+        (0..2).for_each(|_| answer(&mut sim));
+        assert!(sim.host().is_held());
+        while is_answered && sim.host().is_held() {
+            assert!(sim.flows() == flows);
+            answer(&mut sim);
+        }
+        assert_eq!(sim.host().is_in_step(), is_answered);
+        sim.run(Duration::from_secs(21));
+        assert!(sim.flows() != flows);
+        assert_equal_to_a_fresh_start(sim);
+    }
+}
+
+#[test]
 fn a_server_that_falls_silent_holds_a_repair_up_only_for_a_while() {
     let mut sim = live_through((1, busy_host()));
     let flows = sim.flows();

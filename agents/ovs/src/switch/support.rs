@@ -6,7 +6,7 @@ use ovs_lib::ovsdb::{Replica, RootRow};
 
 use crate::Error;
 use crate::config::{Layout, Role};
-use crate::database::bridge_row;
+use crate::database::{bridge_row, release};
 
 /// The first release whose flow monitor works over OpenFlow 1.4. Drift is noticed through it.
 const MINIMUM_VERSION: (u32, u32) = (3, 0);
@@ -33,9 +33,8 @@ pub(crate) fn check_support(replica: &Replica, layout: &Layout) -> Result<(), Er
 }
 
 fn check_features(root: &RootRow, layout: &Layout) -> Result<(), Error> {
-    // Start-up scripts write the version, so a switch that was started by hand has none.
     if let Some(version) = &root.ovs_version
-        && major_and_minor(version).is_some_and(|found| found < MINIMUM_VERSION)
+        && release(root).is_some_and(|found| found < MINIMUM_VERSION)
     {
         let (major, minor) = MINIMUM_VERSION;
         return Err(Error::OldSwitch {
@@ -53,11 +52,6 @@ fn check_features(root: &RootRow, layout: &Layout) -> Result<(), Error> {
         Some(kind) => Err(Error::Lacks { what: "tunnel type", name: kind.into() }),
         None => Ok(()),
     }
-}
-
-fn major_and_minor(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version.split(|c: char| !c.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
 /// The addresses on this host's interfaces.

@@ -37,7 +37,7 @@ pub struct Settings {
     pub enable_ipset: bool,
     /// `permitted_ethertypes`. Listing IP, ARP or 802.1Q has no effect.
     pub permitted_ethertypes: BTreeSet<u16>,
-    /// `explicitly_egress_direct`, for the OpenFlow driver.
+    /// `explicitly_egress_direct`.
     pub explicitly_egress_direct: bool,
     /// `filter_flooded_traffic`, for the OpenFlow driver. Without it, broadcast, multicast and
     /// unknown unicast reach a guest whatever its ingress rules say.
@@ -69,10 +69,7 @@ impl Settings {
     /// Whether flows switch every frame of every segment, and leave none to the switch's own
     /// forwarding. A VIF's tag then has no say in what it sends or hears.
     pub fn flows_switch_everything(&self) -> bool {
-        self.driver == Driver::OpenFlow
-            && self.enable_security_group
-            && self.filter_flooded_traffic
-            && !self.igmp_snooping
+        !self.igmp_snooping
     }
 }
 
@@ -284,7 +281,7 @@ impl Policy {
         }
     }
 
-    /// Replaces the access ports of the integration bridge that are not live ports.
+    /// Replaces the ports of the integration bridge that are not live ports.
     pub fn set_bystanders(&mut self, bystanders: BTreeSet<(LocalVlan, Bystander, OfPort)>) {
         let changed = self.bystanders.symmetric_difference(&bystanders);
         self.changes.segments.extend(changed.map(|&(vlan, ..)| vlan));
@@ -412,6 +409,10 @@ impl Policy {
 
     pub(super) fn foreign_ports(&self, vlan: LocalVlan) -> impl Iterator<Item = OfPort> {
         self.bystanders(vlan, Bystander::Foreign)
+    }
+
+    pub(super) fn trunks(&self, vlan: LocalVlan) -> impl Iterator<Item = OfPort> {
+        self.bystanders(vlan, Bystander::Trunk)
     }
 
     /// A port that flows may deliver to.

@@ -7,14 +7,16 @@ use net_support::Gather;
 use neutron_types::LocalVlan;
 use ovs_lib::flow::OfPort;
 
-/// An access port of a local VLAN that is not a live port of the policy.
+/// A port on a local VLAN that is not a live port of the policy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Bystander {
     /// A VIF that has lost its filter, but not yet its tag. It must be sent nothing meanwhile.
     Shut,
-    /// A port that is not Neutron's. It is switched like one without port security.
+    /// An access port that is not Neutron's. It is switched like one without port security.
     Foreign,
+    /// A trunk that is not Neutron's. It is switched like the uplink.
+    Trunk,
 }
 
 /// What the integration bridge's IGMP and MLD snooping has learned, and how it is set up.

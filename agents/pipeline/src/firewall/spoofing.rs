@@ -6,11 +6,9 @@ use ovs_lib::flow::{Field, Flow, Match, eth_type};
 
 use super::drops::{Reason, refuse_sent};
 use super::{AddressPair, Changes, Driver, Family, FilteredPort, Policy};
-use crate::common::{NEIGHBOUR_ADVERTISEMENT, any, from, goto, icmpv6};
+use crate::common::{ARP_REQUEST, NEIGHBOUR_ADVERTISEMENT, any, from, goto, icmpv6};
 use crate::tables::int;
 use crate::{Ledger, Owner};
-
-const ARP_REQUEST: u16 = 1;
 
 /// Holds each secured port to its own MAC addresses, and to its own IP addresses in ARP and
 /// neighbour advertisements. It leaves out the ports that the `openvswitch` driver filters.

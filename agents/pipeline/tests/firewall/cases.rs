@@ -295,7 +295,8 @@ impl Trial {
         let elsewhere = &open | &[UPLINK].into();
         let everyone = &those(&|_| true) | &[UPLINK].into();
         // What flows leave to the switch is flooded, as these tests keep it from learning.
-        let switches_all = has_flows && (is_direct || !settings.igmp_snooping);
+        let switches_all = has_flows && is_direct || !settings.igmp_snooping;
+        let managed = those(&|port| port.port_security || port.trusted);
         if dst.is_multicast() || filtered.is_empty() && !switches_all {
             return everyone;
         }
@@ -305,7 +306,7 @@ impl Trial {
             _ if !owners.is_empty() => owners,
             _ if !holders.is_empty() => &holders | &elsewhere,
             UPLINK => everyone,
-            from if is_direct || filtered.contains(&from) => elsewhere,
+            from if is_direct || managed.contains(&from) => elsewhere,
             _ => everyone,
         }
     }

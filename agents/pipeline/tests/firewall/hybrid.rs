@@ -7,9 +7,10 @@ use agent_pipeline::firewall::iptables::{
     MARK_REVOKED, MAX_SET_ENTRIES, Netfilter, Plan, Refusal, Step, filters, keeps,
 };
 use agent_pipeline::firewall::{
-    AntiSpoofing, Datagram, Direction, Driver, FilteredPort, Frame, Group, Payload, Policy,
-    RawRule, Settings, Transport,
+    AntiSpoofing, Datagram, Direction, Driver, FilteredPort, Frame, Group, OpenFlowFirewall,
+    Payload, Policy, RawRule, Settings, Transport,
 };
+use agent_pipeline::tables::int;
 use ipnet::IpNet;
 use neutron_types::{PortId, RuleId};
 
@@ -23,6 +24,7 @@ use crate::switch::Switch;
 struct Host {
     policy: Policy,
     ledger: agent_pipeline::Ledger,
+    switching: OpenFlowFirewall,
     switch: Switch,
     netfilter: Netfilter,
     kernel: Kernel,
@@ -31,7 +33,8 @@ struct Host {
 impl Host {
     fn new(policy: Policy) -> Self {
         let (kernel, switch) = (Kernel::new(), Switch::default());
-        let mut host = Self { policy, ledger: bridge(), switch, netfilter: kernel.read(), kernel };
+        let (ledger, switching) = (bridge(), OpenFlowFirewall::default());
+        let mut host = Self { policy, ledger, switching, switch, netfilter: kernel.read(), kernel };
         host.update(|_| {});
         host
     }
@@ -40,6 +43,7 @@ impl Host {
     fn update(&mut self, mut after_commit: impl FnMut(&Kernel)) -> Plan {
         let (changes, policy) = (self.policy.take_changes(), &self.policy);
         AntiSpoofing::default().update(policy, &changes, &mut self.ledger);
+        self.switching.update(policy, &changes, &mut self.ledger);
         self.switch.install(self.ledger.flows());
         let plan = self.netfilter.plan(policy, &self.netfilter.touched(policy, &changes), &changes);
         assert!(plan.steps.len() <= 7);
@@ -66,6 +70,7 @@ impl Host {
         if !passes(*from, Direction::Egress) {
             return BTreeSet::new();
         }
+        self.switch.learned.clear();
         let switched = self.switch.send(*from, frame).into_iter();
         switched.filter(|&end| passes(end, Direction::Ingress)).collect()
     }
@@ -142,6 +147,7 @@ fn noop_checks_only_what_a_port_claims_to_be() {
         let mut world = World::new(Driver::Noop, seed);
         let mut host = Host::new(world.policy());
         for trial in (0..100).map(|_| world.trial()) {
+            host.switch.learned.clear();
             let verdicts = trial.check(&host.policy, &host.switch.send(trial.from, &trial.frame));
             spoofed += usize::from(!verdicts[0].allows());
         }
@@ -268,16 +274,19 @@ fn targets(host: &Host, end: u8) -> BTreeSet<&str> {
 fn each_port_gets_what_its_own_driver_needs() {
     for driver in [Driver::Hybrid, Driver::OpenFlow] {
         let mut host = Host::new(Policy::new(Settings::new(driver)));
-        let bare = host.ledger.flows();
+        let checks_claims = |host: &Host| {
+            let flows = host.ledger.flows().into_iter();
+            flows.filter(|it| it.key.table == int::ARP_SPOOF).count() > 1
+        };
         edit_port(&mut host, 1, |port| port.driver = Some(Driver::Hybrid));
         let found = host.kernel.read().filters();
         assert!(found.contains(port_id(1)) && !found.contains(port_id(2)));
-        assert!(host.netfilter.zone(port_id(1)).is_some() && host.ledger.flows() != bare);
+        assert!(host.netfilter.zone(port_id(1)).is_some() && checks_claims(&host));
 
         edit_port(&mut host, 1, |port| port.driver = Some(Driver::OpenFlow));
         assert_eq!(targets(&host, 1), ["ACCEPT"].into());
         assert!(!host.kernel.read().filters().contains(port_id(1)));
-        assert!(host.netfilter.zone(port_id(1)).is_none() && host.ledger.flows() == bare);
+        assert!(host.netfilter.zone(port_id(1)).is_none() && !checks_claims(&host));
 
         edit_port(&mut host, 1, |port| port.has_linux_bridge = false);
         assert_eq!(targets(&host, 1), [].into());

@@ -177,6 +177,16 @@ fn every_flow_is_overwritten_swept_or_inert_after_a_hand_back() {
     }
 }
 
+#[test]
+fn under_another_driver_the_table_that_is_never_swept_stays_empty() {
+    // These seeds have no snooping, so flows switch.
+    for seed in 3..7 {
+        let flows = Host::new(World::new(Driver::Hybrid, seed).policy()).flows();
+        assert!(flows.iter().any(|flow| flow.key.table == int::EGRESS_HOOK), "seed {seed}");
+        assert_eq!(flows.iter().find(|flow| flow.key.table == int::EGRESS_OUTPUT), None);
+    }
+}
+
 /// tc refuses a flow that matches any of these, and the classifier has no trie to keep them wide.
 #[test]
 fn no_whole_packet_is_compared_with_its_connections_record() {

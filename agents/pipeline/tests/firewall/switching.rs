@@ -124,6 +124,17 @@ fn a_port_that_is_not_neutrons_is_switched_like_an_open_one() {
 }
 
 #[test]
+fn a_routers_frame_for_an_unknown_address_reaches_no_port_with_port_security() {
+    let mut host = network();
+    let mut router = host.policy.port(port_id(1)).unwrap().clone();
+    router.trusted = true;
+    host.policy.set_port(port_id(1), Some(router));
+    let mut switch = switch_of(&mut host);
+    assert_eq!(heard(&mut switch, 1, at(9), 53), [4, UPLINK]);
+    assert_eq!(heard(&mut switch, 1, at(2), 53), [2]);
+}
+
+#[test]
 fn snooped_multicast_reaches_listeners_and_routers_through_their_rules() {
     let group = |last| (MacAddr::new([1, 0, 0x5e, 0, 0, last]), IpAddr::from([239, 0, 0, last]));
     let local = (group(5).0, [224, 0, 0, 5].into());

@@ -1,4 +1,4 @@
-//! Direct delivery (`explicitly_egress_direct`). The OpenFlow firewall does that by itself.
+//! Direct delivery (`explicitly_egress_direct`). Flows that switch a segment do that by themselves.
 
 use agent_pipeline::direct;
 use agent_pipeline::firewall::Driver;
@@ -12,7 +12,8 @@ struct Direct;
 
 pub(super) fn start(settings: &Settings, _: &View) -> Option<Box<dyn Feature>> {
     let firewall = &settings.firewall;
-    let has_flows = firewall.driver == Driver::OpenFlow && firewall.enable_security_group;
+    let has_flows = firewall.flows_switch_everything()
+        || firewall.driver == Driver::OpenFlow && firewall.enable_security_group;
     (firewall.explicitly_egress_direct && !has_flows).then(|| Box::new(Direct) as _)
 }
 

@@ -26,7 +26,13 @@ impl Firewall {
         let shut = self.misplaced.values().copied().chain(unusable);
         let foreign = view.vifs.foreign().iter();
         let foreign = foreign.filter_map(|&(port, vlan)| Some((vlan?, Bystander::Foreign, port)));
-        shut.map(|(vlan, port)| (vlan, Bystander::Shut, port)).chain(foreign).gather()
+        let trunks = view.vifs.trunks().iter().filter(|(port, _)| !view.is_infrastructure(*port));
+        let trunks = trunks.flat_map(|(port, list)| {
+            let vlans = self.policy.ports().map(|(_, wired)| wired.vlan);
+            let carried = vlans.filter(|vlan| list.is_empty() || list.contains(&vlan.get()));
+            carried.map(|vlan| (vlan, Bystander::Trunk, *port))
+        });
+        shut.map(|(vlan, port)| (vlan, Bystander::Shut, port)).chain(foreign).chain(trunks).gather()
     }
 
     /// iptables goes on filtering a VIF until the VIF is off its VLAN, but its flows go at once.

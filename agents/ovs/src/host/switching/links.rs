@@ -45,7 +45,9 @@ pub(super) fn write(view: &View, ledgers: &mut PerBridge<Ledger>) {
     let mut foreign = view.vifs.foreign().to_vec();
     foreign.retain(|(port, _)| !physical_links.contains(port) && !trunks.contains(port));
     trunks.extend(foreign.iter().filter(|(_, vlan)| vlan.is_none()).map(|&(port, _)| port));
-    let switched = foreign.iter().filter(|_| view.flows_switch_everything);
+    // Alone, the bridge's own port could reach only the VIFs that the agent has not seen.
+    let needs_way = view.flows_switch_everything && view.has_foreign_ports();
+    let switched = foreign.iter().filter(|_| needs_way);
     let switched = switched.map(|&(port, _)| integration::foreign_port(port));
     let ledger = &mut ledgers[BridgeId::INTEGRATION];
     let passes = trunks.into_iter().map(integration::trunk);

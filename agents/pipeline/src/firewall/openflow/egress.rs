@@ -5,7 +5,7 @@ use ovs_lib::flow::{Action, CtState, Field, Flow, OfPort, eth_type, ip_proto};
 
 use super::drops::refuse;
 use super::state::{
-    BY_RECORD, Conditions, EXCEPTION, FROM_FILTERED, GENERAL, INSPECTED, LEARNS, NOT_BY_RECORD,
+    BY_RECORD, Conditions, EXCEPTION, FROM_MANAGED, GENERAL, INSPECTED, LEARNS, NOT_BY_RECORD,
     OTHERWISE, SPECIFIC, STATELESS, Stage, TRACKED,
 };
 use super::switching::{accept, access_port, dispatch};
@@ -21,7 +21,7 @@ use crate::tables::int;
 pub(super) fn entry(policy: &Policy, port: &FilteredPort) -> Flow {
     let may_move = port.replicated || port.address_pairs.iter().any(|pair| pair.mac != port.mac);
     let flags =
-        [Some(FROM_FILTERED), STATELESS.when(policy.is_stateless(port)), LEARNS.when(may_move)];
+        [Some(FROM_MANAGED), STATELESS.when(policy.is_stateless(port)), LEARNS.when(may_move)];
     let begin = Stage::Source.enter(flags.into_iter().flatten());
     dispatch(port.ofport, port.vlan, begin, int::EGRESS_BASE)
 }

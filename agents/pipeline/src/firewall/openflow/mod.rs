@@ -71,8 +71,9 @@ impl Part {
     }
 }
 
-/// Compiles a [`Policy`] into tables 60, 71-73, 81, 82 and 91-94 of the integration bridge, for the
-/// ports whose driver is [`Driver::OpenFlow`] and the segments that they are on.
+/// Compiles a [`Policy`] into tables 60, 71-73, 81, 82 and 91-94 of the integration bridge. They
+/// filter the ports whose driver is [`Driver::OpenFlow`], and switch those ports' segments or
+/// [all of them](Settings::flows_switch_everything).
 ///
 /// The flows depend on the policy alone, never on the order of events or on an earlier process.
 /// All that is kept here is an index of what depends on what, so a change costs only its own work.
@@ -149,9 +150,12 @@ impl OpenFlowFirewall {
             ledger.set(Purpose::Member(remote, address).into(), flows.into_iter().flatten());
         }
 
-        let needs_base = is_the_hosts_driver(policy.settings()) || !self.switched.is_empty();
+        let settings = policy.settings();
+        let needs_base = settings.flows_switch_everything()
+            || is_the_hosts_driver(settings)
+            || !self.switched.is_empty();
         if std::mem::replace(&mut self.has_base, needs_base) != needs_base {
-            let flows = needs_base.then(|| base(policy.settings()));
+            let flows = needs_base.then(|| base(settings));
             ledger.set(Purpose::Base.into(), flows.unwrap_or_default());
         }
     }
@@ -272,6 +276,11 @@ fn is_filtered(policy: &Policy, port: &FilteredPort) -> bool {
     policy.filters_with(port, Driver::OpenFlow)
 }
 
+/// Whether any address may turn up behind a port.
+fn is_open(port: &FilteredPort) -> bool {
+    !port.port_security && !port.trusted
+}
+
 fn is_the_hosts_driver(settings: &Settings) -> bool {
     settings.driver == Driver::OpenFlow && settings.enable_security_group
 }
@@ -279,7 +288,7 @@ fn is_the_hosts_driver(settings: &Settings) -> bool {
 /// The flows that a port of a switched segment has to itself, besides those of its sources.
 fn own(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
     if !is_filtered(policy, port) {
-        return switching::unfiltered_port(port.ofport, port.vlan).into();
+        return switching::unfiltered_port(port.ofport, port.vlan, !is_open(port)).into();
     }
     let mut flows = search::groups(policy, port);
     flows.push(egress::entry(policy, port));
@@ -312,12 +321,14 @@ fn table_defaults(settings: &Settings) -> Vec<Flow> {
         int::DROP_HOOK,
     ];
     let mut flows = Vec::from(closed.map(|table| drop(table, 0, any())));
-    let output = || [Action::resubmit(int::EGRESS_OUTPUT)];
-    flows.push(Flow::new(int::EGRESS_HOOK, 1, any(), output()));
-    flows.push(normal(int::EGRESS_OUTPUT, 1, any()));
-    let is_direct = is_the_hosts_driver(settings) && settings.explicitly_egress_direct;
-    if is_direct && !settings.flows_switch_everything() {
-        flows.push(Flow::new(int::DISPATCH, 2, any(), output()));
+    // Neutron's agent never sweeps this table, and overwrites it only under the same driver.
+    if is_the_hosts_driver(settings) {
+        let output = || [Action::resubmit(int::EGRESS_OUTPUT)];
+        flows.push(Flow::new(int::EGRESS_HOOK, 1, any(), output()));
+        flows.push(normal(int::EGRESS_OUTPUT, 1, any()));
+        if settings.explicitly_egress_direct && !settings.flows_switch_everything() {
+            flows.push(Flow::new(int::DISPATCH, 2, any(), output()));
+        }
     }
     flows
 }

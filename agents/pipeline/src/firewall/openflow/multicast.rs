@@ -23,27 +23,32 @@ const LISTENER_REPORTS: [u8; 3] = [131, 132, 143];
 const LINK_ONLY: [([u8; 6], u8); 2] =
     [([0x01, 0x80, 0xc2, 0, 0, 0], 0x0f), ([0x01, 0x00, 0x0c, 0xcc, 0xcc, 0xcc], 0x01)];
 
-/// The groups that are flooded in spite of snooping: local control, all nodes, and solicited nodes.
-/// Every port has one of the last kind, and only neighbour discovery uses them.
-const NEVER_SNOOPED: [IpNet; 3] = [
+/// The groups that are flooded in spite of snooping: local control, all nodes, all routers, DHCPv6
+/// servers and solicited nodes. The switch forgets a listener that no querier asks, and a guest
+/// could then neither configure IPv6 nor find a neighbour.
+const NEVER_SNOOPED: [IpNet; 5] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(224, 0, 0, 0)), 24),
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1)), 128),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2)), 128),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 1, 2)), 128),
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0)), 104),
 ];
+const NEIGHBOUR_SOLICITATION: u8 = 135;
 
 pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     let at = || Stage::Multicast.matches();
-    if !settings.filter_flooded_traffic {
-        return [at(), Stage::Flood.matches()].map(|all| unchecked(OTHERWISE, all)).into();
-    }
-    let mut flows = vec![
-        Flow::new(TABLE, OTHERWISE, at(), Stage::Flood.run(TABLE)),
-        drop(TABLE, OTHERWISE, Stage::Flood.matches()),
-    ];
-    flows.extend(LINK_ONLY.map(|(first, varying)| {
+    let mut flows = Vec::from(LINK_ONLY.map(|(first, varying)| {
         let mask = MacAddr::new([0xff, 0xff, 0xff, 0xff, 0xff, !varying]);
         drop(TABLE, EXCEPTION + 2, at().masked(Field::ETH_DST, MacAddr::new(first), mask))
     }));
+    if !settings.filter_flooded_traffic {
+        flows.extend([at(), Stage::Flood.matches()].map(|all| unchecked(OTHERWISE, all)));
+        return flows;
+    }
+    flows.extend([
+        Flow::new(TABLE, OTHERWISE, at(), Stage::Flood.run(TABLE)),
+        drop(TABLE, OTHERWISE, Stage::Flood.matches()),
+    ]);
     let other_types = settings.permitted_ethertypes.iter().chain([&eth_type::ARP]);
     flows.extend(other_types.map(|&kind| unchecked(EXCEPTION + 1, at().eth_type(kind))));
     for family in Family::BOTH {
@@ -72,6 +77,10 @@ pub(super) fn segment(segment: &Segment<'_>) -> Vec<Flow> {
 fn snooped(segment: &Segment<'_>, snooping: &Snooping, flows: &mut Vec<Flow>) {
     let at = || Stage::Multicast.matches().with(REG_VLAN, segment.vlan);
     flows.extend(LISTENER_REPORTS.map(|kind| unchecked(EXCEPTION + 1, icmpv6(at(), kind))));
+    // As control traffic, these would go to the switch, which snoops them.
+    let [first, mask] = [0x33, 0xff].map(|it| MacAddr::new([it, it, 0xff, 0, 0, 0]));
+    let solicitation = icmpv6(at().masked(Field::ETH_DST, first, mask), NEIGHBOUR_SOLICITATION);
+    flows.push(Flow::new(TABLE, EXCEPTION + 2, solicitation, Stage::Flood.run(TABLE)));
     let flooded = NEVER_SNOOPED.map(|groups| at().ip_dst(groups));
     let flooded = flooded.into_iter().chain([at().eth_dst(MacAddr::BROADCAST)]);
     flows.extend(flooded.map(|all| Flow::new(TABLE, SPECIFIC + 1, all, Stage::Flood.run(TABLE))));

@@ -49,8 +49,8 @@ pub(super) const INSPECTED: Flag = Flag(13);
 pub(super) const RECORDS: Flag = Flag(14);
 /// It came from another bridge, and its tag was removed.
 pub(super) const FROM_LINK: Flag = Flag(15);
-/// It came from a port that these flows filter.
-pub(super) const FROM_FILTERED: Flag = Flag(16);
+/// It came from a port that has port security, or is Neutron's own.
+pub(super) const FROM_MANAGED: Flag = Flag(16);
 /// It is going to several places, so nothing done for one may change it for the next.
 pub(super) const COPIED: Flag = Flag(17);
 /// Its connection has been recorded for an earlier copy.

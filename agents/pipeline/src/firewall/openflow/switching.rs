@@ -13,11 +13,11 @@ use super::copies::Audience;
 use super::drops::refuse;
 use super::outputs::List;
 use super::state::{
-    COPIED, Conditions, EXCEPTION, FROM_FILTERED, FROM_LINK, GENERAL, LEARNS, OTHERWISE, SPECIFIC,
+    COPIED, Conditions, EXCEPTION, FROM_LINK, FROM_MANAGED, GENERAL, LEARNS, OTHERWISE, SPECIFIC,
     Stage,
 };
 use super::verdict::{arrive, record};
-use super::{is_filtered, multicast};
+use super::{is_filtered, is_open, is_the_hosts_driver, multicast};
 use crate::common::{self, any, from, unicast};
 use crate::firewall::drops::Reason;
 use crate::firewall::{FilteredPort, Policy, Settings};
@@ -87,13 +87,13 @@ pub(super) fn base(settings: &Settings) -> Vec<Flow> {
     flows
 }
 
-/// A filtered port can have no address but those that it is known by. So only the uplink and
-/// unfiltered ports make it hear frames for others, as a switch would, and then through its rules.
+/// A port with port security can have no address but those that it is known by. So only the uplink
+/// and open ports make it hear frames for others, as a switch would, and then through its rules.
 fn unknown_unicast(settings: &Settings) -> [Flow; 3] {
     let unknown = || Stage::Located.matches();
     let is_contained = match settings.explicitly_egress_direct {
         true => unknown().unless(FROM_LINK),
-        false => unknown().is(FROM_FILTERED),
+        false => unknown().is(FROM_MANAGED),
     };
     let elsewhere = record().into_iter().chain(Stage::Elsewhere.run(TABLE));
     [
@@ -103,11 +103,12 @@ fn unknown_unicast(settings: &Settings) -> [Flow; 3] {
     ]
 }
 
-/// The ways in and out of a port with no filter in the switch. Any address may turn up behind it.
-pub(super) fn unfiltered_port(port: OfPort, vlan: LocalVlan) -> [Flow; 2] {
+/// The ways in and out of a port with no filter in the switch.
+pub(super) fn unfiltered_port(port: OfPort, vlan: LocalVlan, is_managed: bool) -> [Flow; 2] {
+    let begin = Stage::Unfiltered.enter(FROM_MANAGED.when(is_managed).into_iter().chain([LEARNS]));
     let deliver = record().into_iter().chain([Action::output(port)]);
     [
-        dispatch(port, vlan, Stage::Unfiltered.enter([LEARNS]), int::EGRESS_ACCEPTED),
+        dispatch(port, vlan, begin, int::EGRESS_ACCEPTED),
         Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, port), deliver),
     ]
 }
@@ -134,22 +135,23 @@ impl Segment<'_> {
             let all = self.ports.iter().map(|port| port.ofport);
             let all = all.chain(self.policy.foreign_ports(vlan));
             let everywhere = List::Control.outputs(vlan, all, &mut flows);
-            let everywhere = everywhere.into_iter().chain(self.by_uplink());
+            let everywhere = everywhere.into_iter().chain(self.tagged(self.links()));
             flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Unchecked), everywhere));
         } else {
             let normal = [Action::push_vlan(), Action::set_vlan(vlan), Action::NORMAL];
             flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Unchecked).is(FROM_LINK), normal));
         }
-        flows.extend(self.uplink().map(|uplink| {
-            let send = record().into_iter().chain(self.by_uplink());
-            Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, uplink), send)
+        flows.extend(self.links().map(|link| {
+            let send = record().into_iter().chain(self.tagged([link]));
+            Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, link), send)
         }));
-        flows.extend(self.policy.foreign_ports(vlan).flat_map(|port| unfiltered_port(port, vlan)));
+        let foreign = self.policy.foreign_ports(vlan);
+        flows.extend(foreign.flat_map(|port| unfiltered_port(port, vlan, false)));
 
         let open = self.ports.iter().filter(|port| gets_unknown_unicast(self.policy, port));
         let open = open.map(|port| port.ofport).chain(self.policy.foreign_ports(vlan));
         let elsewhere =
-            List::Open.outputs(vlan, open, &mut flows).into_iter().chain(self.by_uplink());
+            List::Open.outputs(vlan, open, &mut flows).into_iter().chain(self.tagged(self.links()));
         flows.push(Flow::new(TABLE, SPECIFIC, at(Stage::Elsewhere), elsewhere));
         flows.extend(multicast::segment(self));
         flows
@@ -169,7 +171,7 @@ impl Segment<'_> {
         let foreign = self.policy.foreign_ports(self.vlan).filter(|&port| wants(port));
         let unfiltered = unfiltered.iter().map(|port| port.ofport).chain(foreign);
         let mut at_once = List::Unfiltered(audience).outputs(self.vlan, unfiltered, flows);
-        at_once.extend(self.by_uplink().filter(|_| self.uplink().is_some_and(&wants)));
+        at_once.extend(self.tagged(self.links().filter(|&link| wants(link))));
         let mut actions = vec![COPIED.set()];
         if !at_once.is_empty() {
             actions.extend(record().into_iter().chain(at_once));
@@ -182,10 +184,18 @@ impl Segment<'_> {
         self.ports.iter().find_map(|port| port.uplink)
     }
 
-    fn by_uplink(&self) -> impl Iterator<Item = Action> + use<> {
-        let (tag, push) = (Action::set_vlan(self.vlan), Action::push_vlan());
-        let send = self.uplink().map(|uplink| [push, tag, Action::output(uplink), Action::PopVlan]);
-        send.into_iter().flatten()
+    /// The ports that carry the segment with its tag.
+    fn links(&self) -> impl Iterator<Item = OfPort> {
+        self.uplink().into_iter().chain(self.policy.trunks(self.vlan))
+    }
+
+    fn tagged(&self, links: impl IntoIterator<Item = OfPort>) -> Vec<Action> {
+        let outputs = Vec::from_iter(links.into_iter().map(Action::output));
+        if outputs.is_empty() {
+            return outputs;
+        }
+        let tag = [Action::push_vlan(), Action::set_vlan(self.vlan)];
+        tag.into_iter().chain(outputs).chain([Action::PopVlan]).collect()
     }
 }
 
@@ -202,7 +212,8 @@ pub(super) fn address(
     let is_here = is_owned && holders.iter().all(|port| !port.replicated);
     let addressed = || any().with(REG_VLAN, vlan).eth_dst(mac);
     let mut flows = Vec::new();
-    if is_here && policy.settings().explicitly_egress_direct {
+    let settings = policy.settings();
+    if is_here && settings.explicitly_egress_direct && is_the_hosts_driver(settings) {
         // No flow of ours leads here. During a hand-back, Neutron's agent sends replies and ARP
         // from its ports this way, and without this they would leave by the uplink.
         let outputs = holders.iter().map(|port| Action::output(port.ofport));
@@ -252,10 +263,10 @@ fn movable(holders: Segment<'_>, mac: MacAddr, is_here: bool, flows: &mut Vec<Fl
     flows.push(Flow::new(TABLE, GENERAL, addressed(), actions));
 }
 
-/// Whether a port may use any address, and so is sent a filtered port's frames for unknown ones.
+/// Whether a port may use any address, and so is sent every port's frames for unknown ones.
 fn gets_unknown_unicast(policy: &Policy, port: &FilteredPort) -> bool {
     let is_direct = policy.settings().explicitly_egress_direct && port.uplink.is_some();
-    !port.port_security && !port.trusted && !is_direct
+    is_open(port) && !is_direct
 }
 
 fn located(vlan: LocalVlan) -> Match {
