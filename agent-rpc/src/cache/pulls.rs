@@ -21,6 +21,7 @@ pub struct PullRequest {
     filter: Filter,
     asked: Tick,
     pause: Duration,
+    is_first: bool,
 }
 
 impl PullRequest {
@@ -32,6 +33,11 @@ impl PullRequest {
     /// How long to wait first. It is zero unless an earlier attempt failed.
     pub fn pause(&self) -> Duration {
         self.pause
+    }
+
+    /// Whether it is the first attempt, for objects of which the cache knows nothing yet.
+    pub fn is_first(&self) -> bool {
+        self.is_first
     }
 }
 
@@ -145,8 +151,12 @@ fn requests<K: Copy + Ord + Hash>(
     clock: &mut Clock,
     filter: fn(Vec<K>) -> Filter,
 ) -> impl Iterator<Item = PullRequest> {
-    let request =
-        move |Batch { keys, asked, pause }| PullRequest { filter: filter(keys), asked, pause };
+    let request = move |Batch { keys, asked, pause, is_first }| PullRequest {
+        filter: filter(keys),
+        asked,
+        pause,
+        is_first,
+    };
     std::iter::from_fn(|| tracker.next_batch(clock)).map(request)
 }
 

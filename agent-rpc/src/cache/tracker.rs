@@ -53,6 +53,7 @@ pub(super) struct Batch<K> {
     pub(super) keys: Vec<K>,
     pub(super) asked: Tick,
     pub(super) pause: Duration,
+    pub(super) is_first: bool,
 }
 
 #[derive(Debug)]
@@ -190,7 +191,7 @@ impl<K: Copy + Ord + Hash> Tracker<K> {
             self.set_stage(key, Stage::Asked { at: asked, again: false });
         }
         self.under_way.push((asked, lane));
-        Some(Batch { keys, asked, pause })
+        Some(Batch { keys, asked, pause, is_first: lane == Lane::First })
     }
 
     /// Ends a request that was answered. Returns the keys that were still waiting for this

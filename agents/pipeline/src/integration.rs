@@ -6,7 +6,7 @@ use ovs_lib::flow::{Action, Field, Flow, OfPort, Subfield, eth_type};
 use crate::common::{any, drop, from, goto, normal};
 use crate::firewall::drops::{Reason, refuse_sent};
 use crate::physical::ProviderSegment;
-use crate::tables::int;
+use crate::tables::{STILL_OURS, int};
 
 /// The priority of a [`gate`]: above all that could carry a VIF's packets.
 pub const GATE_PRIORITY: u16 = u16::MAX - 1;
@@ -14,13 +14,14 @@ const HIDDEN_TAG: u16 = GATE_PRIORITY - 1;
 
 /// The path of a packet that no feature claims, down to ordinary switching.
 pub fn base() -> Vec<Flow> {
-    base_ending_in(normal(int::DISPATCH, 1, any()))
+    base_ending_in([goto(int::BANDWIDTH, 0, any(), int::DISPATCH), normal(int::DISPATCH, 1, any())])
 }
 
 /// The same path where [flows switch everything](crate::firewall::Settings::flows_switch_everything).
 /// It ends in a drop, so a VIF that the agent has not seen reaches nothing.
 pub fn closed_base() -> Vec<Flow> {
-    base_ending_in(drop(int::DISPATCH, 1, any()))
+    let onward = [Action::load(STILL_OURS, 1), Action::GotoTable(int::DISPATCH)];
+    base_ending_in([Flow::new(int::BANDWIDTH, 0, any(), onward), drop(int::DISPATCH, 1, any())])
 }
 
 /// Past a [`closed_base`], leaves a port that is not Neutron's to ordinary switching, unless it is on
@@ -29,7 +30,7 @@ pub fn foreign_port(port: OfPort) -> Flow {
     normal(int::DISPATCH, 2, from(port))
 }
 
-fn base_ending_in(last: Flow) -> Vec<Flow> {
+fn base_ending_in([onward, last]: [Flow; 2]) -> Vec<Flow> {
     // The switch reads one tag, and shows a second as the Ethernet type. Behind a priority tag, the
     // second would pass for payload here, and name another VLAN to a switch that removes the first.
     let hidden =
@@ -45,7 +46,7 @@ fn base_ending_in(last: Flow) -> Vec<Flow> {
         goto(int::LOCAL_EGRESS, 0, any(), int::PACKET_RATE),
         goto(int::LOCAL_IP, 0, any(), int::PACKET_RATE),
         goto(int::PACKET_RATE, 0, any(), int::BANDWIDTH),
-        goto(int::BANDWIDTH, 0, any(), int::DISPATCH),
+        onward,
         last,
         normal(int::DIRECT_UPLINK, 3, any()),
     ]

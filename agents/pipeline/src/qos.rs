@@ -1,7 +1,7 @@
 //! The QoS rules that flows enforce: DSCP marks, meters, and the choice of an uplink's queue.
 
 use neutron_types::{LocalVlan, MacAddr};
-use ovs_lib::flow::{Action, Field, Flow, MeterId, OfPort, Subfield, TableId, eth_type};
+use ovs_lib::flow::{Action, Field, Flow, Match, MeterId, OfPort, Subfield, TableId, eth_type};
 
 use crate::common::{any, from};
 use crate::firewall::Direction;
@@ -21,12 +21,15 @@ pub enum Rate {
 }
 
 impl Rate {
-    /// Its table, the next one, and the bit that says the sender's meter has been applied.
-    fn stage(self) -> (TableId, TableId, Subfield) {
-        match self {
-            Self::Packets => (int::PACKET_RATE, int::BANDWIDTH, Subfield::new(REG_QOS, 13, 1)),
-            Self::Bits => (int::BANDWIDTH, int::DISPATCH, Subfield::new(REG_QOS, 14, 1)),
-        }
+    /// Its table, and the bit that says that the sender's or the receiver's meter has been applied.
+    fn stage(self, direction: Direction) -> (TableId, Subfield) {
+        let (table, bit) = match (self, direction) {
+            (Self::Packets, Direction::Egress) => (int::PACKET_RATE, 13),
+            (Self::Bits, Direction::Egress) => (int::BANDWIDTH, 14),
+            (Self::Packets, Direction::Ingress) => (int::PACKET_RATE, 15),
+            (Self::Bits, Direction::Ingress) => (int::BANDWIDTH, 16),
+        };
+        (table, Subfield::new(REG_QOS, bit, 1))
     }
 }
 
@@ -63,14 +66,7 @@ pub fn meter_subject(MeterId(id): MeterId) -> (OfPort, Direction) {
 
 /// Meters what a VIF sends. The packet then meets its receiver's meter in the same table.
 pub fn limit_sent(vif: OfPort, rate: Rate) -> Flow {
-    let (table, _, is_metered) = rate.stage();
-    let meter = Action::Meter(meter_id(vif, rate, Direction::Egress));
-    Flow::new(
-        table,
-        101,
-        from(vif).bits(is_metered, 0),
-        [meter, Action::load(is_metered, 1), Action::resubmit(table)],
-    )
+    meter(vif, rate, Direction::Egress, 101, from(vif))
 }
 
 /// Meters what is sent to a VIF. Only its own segment counts, so no other tenant can use up its limit.
@@ -81,10 +77,15 @@ pub fn limit_received(
     uplink: Option<OfPort>,
     rate: Rate,
 ) -> Vec<Flow> {
-    let (table, next, _) = rate.stage();
-    let actions = [Action::Meter(meter_id(vif, rate, Direction::Ingress)), Action::GotoTable(next)];
     let senders = [any().bits(SENDER_VLAN, vlan.get())]
         .into_iter()
         .chain(uplink.map(|link| from(link).vlan(vlan.get())));
-    senders.map(|matches| Flow::new(table, 100, matches.eth_dst(mac), actions.clone())).collect()
+    senders.map(|sent| meter(vif, rate, Direction::Ingress, 100, sent.eth_dst(mac))).collect()
+}
+
+fn meter(vif: OfPort, rate: Rate, direction: Direction, priority: u16, packets: Match) -> Flow {
+    let (table, is_metered) = rate.stage(direction);
+    let meter = Action::Meter(meter_id(vif, rate, direction));
+    let actions = [meter, Action::load(is_metered, 1), Action::resubmit(table)];
+    Flow::new(table, priority, packets.bits(is_metered, 0), actions)
 }

@@ -15,6 +15,8 @@ pub(crate) const REG_QOS: Field = Field::reg(1);
 pub const SOLICITATION_COPIED: Subfield = Subfield::new(REG_QOS, 31, 1);
 /// Set once the agent has been told where a source address is. QoS leaves this bit free too.
 pub const SOURCE_REPORTED: Subfield = Subfield::new(REG_QOS, 30, 1);
+/// Set by the default flow of [`int::BANDWIDTH`], until Neutron's agent starts and overwrites that.
+pub(crate) const STILL_OURS: Subfield = Subfield::new(REG_QOS, 29, 1);
 /// The OpenFlow port of the VIF whose filter a packet is in.
 pub const REG_PORT: Field = Field::reg(5);
 /// The packet's local VLAN, which is also its conntrack zone.

@@ -54,8 +54,8 @@ pub(crate) use framer::Framer;
 pub use port_spec::{PortSpec, Tos, Tunnel};
 pub use replica::Replica;
 pub use rows::{
-    BridgeRow, ControllerRow, FailMode, FlowTableRow, InterfaceRow, PortRow, QosRow, QueueRow,
-    RootRow, RowId, Table, Vlan, VlanMode,
+    BridgeRow, ControllerRow, FailMode, FlowTableRow, InterfaceRow, MirrorRow, PortRow, QosRow,
+    QueueRow, RootRow, RowId, Table, Vlan, VlanMode,
 };
 #[cfg(fuzzing)]
 #[doc(hidden)]

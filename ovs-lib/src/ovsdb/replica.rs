@@ -16,8 +16,8 @@ use super::rows::Replicated;
 use super::session::{Mirror, Schema, Status};
 use super::value::parse_part;
 use super::{
-    BridgeRow, ControllerRow, Error, FlowTableRow, InterfaceRow, PortRow, QosRow, QueueRow,
-    RootRow, Row, RowId, Table,
+    BridgeRow, ControllerRow, Error, FlowTableRow, InterfaceRow, MirrorRow, PortRow, QosRow,
+    QueueRow, RootRow, Row, RowId, Table,
 };
 use crate::flow::{OfPort, TableId};
 
@@ -38,6 +38,7 @@ pub struct Replica {
     interfaces: Rows<InterfaceRow>,
     controllers: Rows<ControllerRow>,
     flow_tables: Rows<FlowTableRow>,
+    mirrors: Rows<MirrorRow>,
     qos: Rows<QosRow>,
     queues: Rows<QueueRow>,
     bridge_ports: Links,
@@ -56,12 +57,13 @@ impl Replica {
         self.status.generation
     }
 
-    /// Whether one is a copy of the other, and no bridge, port or interface has been updated in
-    /// either since. It takes constant time, and is false for replicas that were loaded apart.
+    /// Whether one is a copy of the other, and no bridge, port, interface or mirror has been
+    /// updated in either since. It takes constant time, and is false for replicas loaded apart.
     pub fn shares_ports_with(&self, other: &Self) -> bool {
         self.bridges.by_id.ptr_eq(&other.bridges.by_id)
             && self.ports.by_id.ptr_eq(&other.ports.by_id)
             && self.interfaces.by_id.ptr_eq(&other.interfaces.by_id)
+            && self.mirrors.by_id.ptr_eq(&other.mirrors.by_id)
             && self.bridge_ports.down.ptr_eq(&other.bridge_ports.down)
             && self.port_interfaces.down.ptr_eq(&other.port_interfaces.down)
     }
@@ -177,6 +179,11 @@ impl Replica {
         self.flow_tables.get(*bridge.flow_tables.get(&table.0.into())?)
     }
 
+    /// Every mirror, on any bridge.
+    pub fn mirrors(&self) -> impl Iterator<Item = &MirrorRow> {
+        self.mirrors.by_id.values()
+    }
+
     /// Every QoS row, used or not.
     pub fn qos_rows(&self) -> impl Iterator<Item = &QosRow> {
         self.qos.by_id.values()
@@ -238,6 +245,7 @@ impl Replica {
             InterfaceRow::NAME => self.interfaces.apply(id, update, |row| Some(&row.name)),
             ControllerRow::NAME => self.controllers.apply(id, update, |_| None),
             FlowTableRow::NAME => self.flow_tables.apply(id, update, |_| None),
+            MirrorRow::NAME => self.mirrors.apply(id, update, |_| None),
             QosRow::NAME => self.qos.apply(id, update, |_| None),
             QueueRow::NAME => self.queues.apply(id, update, |_| None),
             _ => Ok(()),
@@ -245,7 +253,7 @@ impl Replica {
     }
 
     /// The tables to monitor, each with its columns.
-    fn schema() -> [(&'static str, Vec<&'static str>); 8] {
+    fn schema() -> [(&'static str, Vec<&'static str>); 9] {
         fn table<T: Replicated>(links: &[&'static str]) -> (&'static str, Vec<&'static str>) {
             (T::NAME, [T::COLUMNS, links].concat())
         }
@@ -256,6 +264,7 @@ impl Replica {
             table::<InterfaceRow>(&[]),
             table::<ControllerRow>(&[]),
             table::<FlowTableRow>(&[]),
+            table::<MirrorRow>(&[]),
             table::<QosRow>(&[]),
             table::<QueueRow>(&[]),
         ]

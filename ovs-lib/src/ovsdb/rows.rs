@@ -235,7 +235,13 @@ tables! {
         other_config: StringMap,
     }
 
-    /// The settings of a flow table. It alone of these tables has no `other_config`.
+    /// A port mirror.
+    MirrorRow = "Mirror" {
+        /// The port that gets the copies. Ordinary switching sends it nothing else.
+        output_port: Option<RowId<PortRow>>,
+    }
+
+    /// The settings of a flow table.
     FlowTableRow = "Flow_Table" {
         /// The most flows that the table may hold.
         flow_limit: Option<i64>,

@@ -47,11 +47,11 @@ impl Scene {
         }
     }
 
-    /// Plugs a guest behind the agent's back. It hears floods, but can send into no network.
+    /// Plugs a guest behind the agent's back. It neither hears a network nor sends into one.
     fn plug_as_a_trunk(&self, vm: &Vm) {
         self.host.signal(AGENT, Signal::SIGSTOP);
         vm.plug();
-        eventually("an untagged port to overhear", || self.witness.floods_to(vm));
+        assert!(!self.witness.floods_to(vm));
         assert!(!vm.frame_reaches(&self.witness, &tagged(&vm.broadcast(), self.vlan())));
         self.host.signal(AGENT, Signal::SIGCONT);
     }

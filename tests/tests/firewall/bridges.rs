@@ -170,6 +170,24 @@ fn zones_and_shares_outlast_the_agent_but_not_its_iptables_rules() {
 }
 
 #[test]
+fn flows_stop_switching_a_segment_when_upstreams_agent_starts_unless_they_filter_a_port() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    assert_eq!(bench.heard(&udp(UPLINK, 2, 53)), [2].into());
+    for flow in ["table=59,priority=0,actions=goto_table:60", "table=60,priority=1,actions=normal"]
+    {
+        bench.switch.ofctl(&format!("add-flow br-int {flow}"));
+    }
+    bench.switch.appctl("revalidator/wait");
+    bench.switch.appctl("revalidator/purge");
+    assert_eq!(bench.heard(&udp(UPLINK, 2, 53)), [2, 3, 4].into());
+    assert_eq!(bench.heard(&udp(3, 2, 53)), [2, 4, UPLINK].into());
+
+    bench.port(1, |port| port.driver = Some(Driver::OpenFlow));
+    bench.sync();
+    assert_eq!(bench.heard(&udp(UPLINK, 2, 53)), [2].into());
+}
+
+#[test]
 fn a_tagged_frame_reaches_no_filtered_guest() {
     let bench = Bench::populated(Driver::Hybrid);
     let flooded = udp(UPLINK, 1, 53).with_macs(mac(UPLINK), mac(77));

@@ -91,4 +91,17 @@ fn a_port_that_is_put_on_a_segment_by_hand_joins_it_unless_it_is_a_bond() {
     let answer = arp_reply((vm.mac(), vm.ip()), (trunk.mac(), vm.ip()));
     eventually("unicast to go to the trunk alone", || !vm.frame_reaches(&single, &answer));
     assert!(vm.frame_reaches(&trunk, &answer));
+
+    host.vsctl("set Port single vlan_mode=native-untagged");
+    host.vsctl(&format!("set Port other vlan_mode=native-tagged tag={tag}"));
+    eventually("floods on a native VLAN", || vm.floods_to(&other));
+    assert!(vm.floods_to(&single) && single.floods_to(&vm));
+
+    host.vsctl(
+        "--id=@p get Port trunk -- --id=@m create Mirror name=capture output-port=@p \
+         -- set Bridge br-int mirrors=@m",
+    );
+    eventually("a mirror's output to get only what it selects", || !vm.floods_to(&trunk));
+    host.vsctl("set Mirror capture select-all=true");
+    eventually("a copy", || vm.floods_to(&trunk));
 }

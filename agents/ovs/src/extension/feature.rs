@@ -66,9 +66,8 @@ pub trait Feature: Debug {
     /// Takes in the switch's database, at the start of each round.
     fn observe(&mut self, view: &View, replica: &Replica) {}
 
-    /// The ports whose VIF it makes itself, each with the instance's own VIF if there is one. The
-    /// agent fetches their records.
-    fn attachments(&self) -> Vec<(PortId, Option<Vif>)> {
+    /// The ports whose VIF it makes itself. The agent fetches their records.
+    fn attachments(&self) -> Vec<(PortId, Attachment)> {
         Vec::new()
     }
 
@@ -201,4 +200,22 @@ impl PacketOut {
 /// [`Feature::receive`] with `userdata` as its own.
 pub fn to_agent(feature: &str, userdata: &[u8]) -> Controller {
     Controller::new().userdata([feature.as_bytes(), &[0], userdata].concat())
+}
+
+/// What is behind a VIF that a feature makes.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Attachment {
+    /// A device of the port's own.
+    Device,
+    /// The instance's own VIF, which is on another bridge.
+    Instance(Vif),
+    /// The VIF of this other port, with which it migrates.
+    Parent(PortId),
+}
+
+impl Attachment {
+    pub(crate) fn instance(&self) -> Option<&Vif> {
+        if let Self::Instance(vif) = self { Some(vif) } else { None }
+    }
 }

@@ -25,7 +25,7 @@ use ovs_lib::flow::{Flow, MeterId, OfPort, TableId};
 pub use ovs_lib::openflow::{Meter, MeterUnit, PacketIn};
 
 pub use self::call::{Call, Fetch, Reply, Rpc};
-pub use self::feature::{Feature, Handling, PacketOut, to_agent};
+pub use self::feature::{Attachment, Feature, Handling, PacketOut, to_agent};
 pub use self::saved::Saved;
 use crate::config::BridgeId;
 pub use crate::host::{Input, View};

@@ -19,6 +19,7 @@ use super::reports::Reported;
 use super::vifs::access_vlan;
 use crate::Error;
 use crate::database::tunnel_ports;
+use crate::extension::Attachment;
 
 /// How long a pull may go on failing, while the server answers others, before it stops holding up the
 /// first sync. The ports that need it then stay dead, so that one tenant does not stall the host.
@@ -151,7 +152,8 @@ impl Host {
             kept.push((id, vif.interface, driver));
         }
         kept.into_iter().for_each(|(id, row, driver)| self.placer.keep_driver(id, row, driver));
-        let is_parent = |id| self.placer.attachments.get(id).is_some_and(Option::is_some);
+        let is_parent =
+            |id| self.placer.attachments.get(id).and_then(Attachment::instance).is_some();
         let ports = self.view.vifs.plugs().keys().copied();
         let parents = ports.filter(|&id| is_parent(id) && installed.chains.contains(id)).gather();
         self.placer.leaving_iptables.set(parents);

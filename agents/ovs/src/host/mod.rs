@@ -8,6 +8,7 @@ mod adoption;
 mod comparison;
 mod features;
 mod firewall;
+mod foreign;
 mod input;
 mod inspect;
 mod port;
@@ -62,7 +63,7 @@ pub use self::view::View;
 use self::vifs::{access_vlan, port_id};
 use crate::config::{BridgeId, PerBridge, Settings};
 use crate::database::{Peer, Topology, shaping};
-use crate::extension::PacketOut;
+use crate::extension::{Attachment, PacketOut};
 
 pub(crate) struct Host {
     view: View,
@@ -188,10 +189,10 @@ impl Host {
             self.view.world.watch(ports);
         }
         // The VIF that a feature made stays as it was, but Nova waits to hear of each plug.
-        for (&id, vif) in &attachments {
-            let old = self.placer.attachments.get(id).and_then(Option::as_ref);
+        for (&id, attachment) in &attachments {
+            let old = self.placer.attachments.get(id).and_then(Attachment::instance);
             let is_replaced =
-                old.zip(vif.as_ref()).is_some_and(|(a, b)| a.interface != b.interface);
+                old.zip(attachment.instance()).is_some_and(|(a, b)| a.interface != b.interface);
             if is_replaced && self.view.vifs.plug(id).is_some() {
                 self.reports.unplugged(id);
             }

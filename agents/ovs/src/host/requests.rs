@@ -165,6 +165,7 @@ impl Host {
         match answer {
             Answer::Pull(request, result) => {
                 self.pull_failures.note(result.is_ok(), now);
+                self.resync.hear(&request);
                 world.cache.apply_pull(request, result);
             }
             Answer::TunnelSync(kind, endpoints) => world.peers.finish_sync(kind, endpoints, now),

@@ -2,11 +2,12 @@
 //!
 //! The server answers for ports, groups and members one by one. A mix of old and new answers could
 //! drop what both policies allow, or allow what neither does. Most resyncs find nothing, so the switch
-//! is left as it is only from the first answer that changes a filter.
+//! is left as it is only from the first answer that changes a filter. A push or a new port does not count.
 
 use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
+use agent_rpc::cache::PullRequest;
 
 use super::Host;
 use super::tracker::Step;
@@ -19,10 +20,18 @@ pub(super) enum Resync {
     #[default]
     Idle,
     Pulling,
+    /// One of its answers has come since the last review.
+    Answered,
     HeldUntil(Instant),
 }
 
 impl Resync {
+    pub(super) fn hear(&mut self, request: &PullRequest) {
+        if *self == Self::Pulling && !request.is_first() {
+            *self = Self::Answered;
+        }
+    }
+
     pub(super) fn held_until(self) -> Option<Instant> {
         if let Self::HeldUntil(end) = self { Some(end) } else { None }
     }
@@ -39,11 +48,12 @@ impl Host {
     /// Starts or ends the hold, if it is time. Call it before the cache's changes are taken.
     pub(super) fn review_resync(&mut self) {
         let (cache, now) = (&self.view.world.cache, self.view.now());
-        let is_answered = cache.awaits_only_retries();
+        let is_over = cache.awaits_only_retries();
         self.resync = match self.resync {
-            Resync::Pulling if is_answered => Resync::Idle,
-            Resync::Pulling if cache.has_filter_changes() => Resync::HeldUntil(now + LONGEST_HOLD),
-            Resync::HeldUntil(end) if is_answered || end <= now => {
+            Resync::Pulling | Resync::Answered if is_over => Resync::Idle,
+            Resync::Answered if cache.has_filter_changes() => Resync::HeldUntil(now + LONGEST_HOLD),
+            Resync::Answered => Resync::Pulling,
+            Resync::HeldUntil(end) if is_over || end <= now => {
                 // The rounds that were held have left their tasks to the next one.
                 self.view.tracker.schedule((Step::Tunnels, Subject::Host));
                 Resync::Idle

@@ -7,10 +7,11 @@ use agent_pipeline::Subject;
 use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::OfPort;
-use ovs_lib::ovsdb::{BridgeRow, PortRow, Replica, RowId, Vif, Vlan, VlanMode};
+use ovs_lib::ovsdb::{BridgeRow, Replica, RowId, Vif, Vlan, VlanMode};
 use ovs_polling::{PortDiff, PortTracker, Scan};
 use tracing::info;
 
+use super::foreign;
 use super::input::{Input, Inputs};
 use super::tracker::Tracker;
 use crate::config::{BridgeId, Layout};
@@ -82,9 +83,9 @@ impl Vifs {
         self.scanned = replica.clone();
         let bridge = bridge_row(replica, layout, BridgeId::INTEGRATION);
         self.integration_bridge = bridge.map(|row| row.id);
-        let foreign = bridge.map(|row| foreign_ports(replica, row, self.has_bonds));
-        self.foreign.set(foreign.unwrap_or_default());
-        self.trunks.set(bridge.map(|row| foreign_trunks(replica, row)).unwrap_or_default());
+        let ports = bridge.map(|row| foreign::ports(replica, row, self.has_bonds));
+        self.foreign.set(ports.unwrap_or_default());
+        self.trunks.set(bridge.map(|row| foreign::trunks(replica, row)).unwrap_or_default());
         let bridges = ancillary_bridges(replica, layout).chain([layout.integration_bridge()]);
         let diff = self.scans.begin(Scan::of(replica, bridges));
 
@@ -202,36 +203,4 @@ pub(super) fn port_id(vif: &Vif) -> Option<PortId> {
 pub(super) fn access_vlan(port: &Vlan) -> Option<LocalVlan> {
     let is_access = matches!(port.mode, None | Some(VlanMode::Access));
     LocalVlan::new(port.tag.filter(|_| is_access)?)
-}
-
-/// An operator may have put one of these on a network by hand.
-///
-/// A bond that has a tag is left out where flows do the switching, and so carries nothing. They
-/// would take its members for separate ports, and send a flood from one of them back by another.
-fn foreign_ports(
-    replica: &Replica,
-    bridge: &BridgeRow,
-    has_bonds: bool,
-) -> Vec<(OfPort, Option<LocalVlan>)> {
-    let is_tagged_bond = |port: &PortRow| {
-        access_vlan(&port.vlan()).is_some() && replica.interfaces_of(port).nth(1).is_some()
-    };
-    let ports = replica.ports_of(bridge).filter(|port| has_bonds || !is_tagged_bond(port));
-    let interfaces = ports.flat_map(|port| replica.interfaces_of(port).map(move |it| (port, it)));
-    interfaces
-        .filter(|(_, interface)| interface.external_ids.get("iface-id").is_none())
-        .filter_map(|(port, interface)| Some((interface.ofport?, access_vlan(&port.vlan()))))
-        .collect()
-}
-
-/// Flows send nothing to a bond, for the same reason.
-fn foreign_trunks(replica: &Replica, bridge: &BridgeRow) -> Vec<(OfPort, BTreeSet<u16>)> {
-    let trunk = |port: &PortRow| {
-        let mut interfaces = replica.interfaces_of(port);
-        let interface = interfaces.next().filter(|it| it.external_ids.get("iface-id").is_none())?;
-        let Vlan { tag, mode, trunks, .. } = port.vlan();
-        let is_trunk = matches!((mode, tag), (None, None) | (Some(VlanMode::Trunk), _));
-        (is_trunk && interfaces.next().is_none()).then_some((interface.ofport?, trunks))
-    };
-    replica.ports_of(bridge).filter_map(trunk).collect()
 }

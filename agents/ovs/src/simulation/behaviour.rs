@@ -316,6 +316,19 @@ fn a_subport_is_not_bound_while_its_parent_migrates() {
 }
 
 #[test]
+fn a_subport_may_be_elsewhere_while_its_parent_migrates() {
+    let mut sim = Simulation::new("");
+    sim.cloud().toggle_subport(SUBPORTS[0]);
+    sim.boot(&[PARENT]);
+    for target in [Some("elsewhere"), None] {
+        sim.cloud().change_port(PARENT, |it| it.bindings[0].migrating_to = target.map(Into::into));
+        sim.settle();
+        let subport = sim.host().policy().port(port_id(SUBPORTS[0])).unwrap();
+        assert_eq!(subport.replicated, target.is_some());
+    }
+}
+
+#[test]
 fn a_subport_that_could_not_be_bound_is_tried_again() {
     let mut sim = Simulation::new("");
     sim.cloud().refuses_subports = true;

@@ -260,6 +260,20 @@ fn a_running_hosts_resync_comes_as_one_change_unless_the_server_falls_silent() {
 }
 
 #[test]
+fn a_push_during_a_resync_is_wired_at_once() {
+    let mut sim = live_through((1, busy_host()));
+    sim.cloud().lose_notifications();
+    sim.step();
+    let flows = sim.flows();
+    sim.cloud().delete_oldest_rule(0);
+    while !sim.cloud().pushes.is_empty() {
+        apply(&mut sim, Step::Push(0, false));
+    }
+    sim.run(Duration::from_secs(1));
+    assert!(!sim.host().is_held() && !sim.host().is_in_step() && sim.flows() != flows);
+}
+
+#[test]
 fn a_server_that_falls_silent_holds_a_repair_up_only_for_a_while() {
     let mut sim = live_through((1, busy_host()));
     let flows = sim.flows();

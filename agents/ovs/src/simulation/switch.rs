@@ -11,7 +11,7 @@ use agent_pipeline::integration::gate;
 use agent_pipeline::tables::{REG_VLAN, int};
 use agent_runtime::saved::Seal;
 use neutron_types::{LocalVlan, PortId};
-use ovs_lib::flow::{Action, Flow, FlowKey, FlowMod, Match, MeterId, OfPort};
+use ovs_lib::flow::{Action, Field, Flow, FlowKey, FlowMod, MeterId, OfPort};
 use ovs_lib::openflow::{self, Meter, PacketIn};
 use ovs_lib::ovsdb::{self, Batch, Datum, PortSpec, Replica, Vif};
 use ovs_lib::{Culprit, WriteError};
@@ -210,9 +210,10 @@ impl Switch {
     /// The VLAN that flows put a VIF on whatever its tag, if that VLAN has been rid of any earlier
     /// segment's connections.
     fn vlan_by_flows(&self, vif: &Vif) -> Option<LocalVlan> {
-        let own = (int::DISPATCH, &Match::new().in_port(vif.ofport?));
-        let mut flows = self.flows[BridgeId::INTEGRATION].values();
-        let entry = flows.find(|flow| (flow.key.table, &flow.key.matches) == own)?;
+        let own = (int::DISPATCH, Some(vif.ofport?.get().into()));
+        let flows = self.flows[BridgeId::INTEGRATION].values();
+        let mut entries = flows.filter(|flow| flow.key.priority == 100);
+        let entry = entries.find(|it| (it.key.table, it.key.matches.get(Field::IN_PORT)) == own)?;
         let mut clean = self.purged.iter().copied().filter(|_| self.flows_switch_everything);
         clean.find(|&vlan| entry.actions.contains(&Action::set(REG_VLAN, vlan)))
     }

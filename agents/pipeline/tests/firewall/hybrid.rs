@@ -33,7 +33,7 @@ struct Host {
 impl Host {
     fn new(policy: Policy) -> Self {
         let (kernel, switch) = (Kernel::new(), Switch::default());
-        let (ledger, switching) = (bridge(), OpenFlowFirewall::default());
+        let (ledger, switching) = (bridge(&policy), OpenFlowFirewall::default());
         let mut host = Self { policy, ledger, switching, switch, netfilter: kernel.read(), kernel };
         host.update(|_| {});
         host

@@ -9,11 +9,14 @@ mod switch;
 mod switching;
 mod tracker;
 
+use agent_pipeline::firewall::Policy;
 use agent_pipeline::{Ledger, Owner, integration};
 
 /// An integration bridge with no firewall yet.
-fn bridge() -> Ledger {
+fn bridge(policy: &Policy) -> Ledger {
     let mut ledger = Ledger::default();
-    ledger.set(Owner::Base, integration::base());
+    let is_closed = policy.settings().flows_switch_everything();
+    ledger
+        .set(Owner::Base, if is_closed { integration::closed_base() } else { integration::base() });
     ledger
 }

@@ -22,7 +22,7 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new(policy: Policy) -> Self {
-        Self { policy, firewall: OpenFlowFirewall::default(), ledger: bridge() }
+        Self { ledger: bridge(&policy), policy, firewall: OpenFlowFirewall::default() }
     }
 
     /// Returns how many flows changed.
@@ -159,9 +159,9 @@ fn updating_equals_compiling_afresh() {
 /// Neutron's agent overwrites the flows that have its own keys, and sweeps all tables but one.
 #[test]
 fn every_flow_is_overwritten_swept_or_inert_after_a_hand_back() {
-    let base = bridge().flows();
     for seed in 0..12 {
-        let flows = Host::new(World::new(Driver::OpenFlow, seed).policy()).flows();
+        let policy = World::new(Driver::OpenFlow, seed).policy();
+        let (base, flows) = (bridge(&policy).flows(), Host::new(policy).flows());
         for flow in flows.iter().filter(|flow| !base.contains(flow)) {
             let (table, priority) = (flow.key.table, flow.key.priority);
             let staged =

@@ -19,7 +19,9 @@ use tracing::{info, warn};
 
 use crate::config::{BridgeId, Settings};
 use crate::database::bridge_row;
-use crate::extension::{Call, Failure, Feature, Fetch, Input, PacketOut, Reply, Rpc, Saved, View};
+use crate::extension::{
+    Attachment, Call, Failure, Feature, Fetch, Input, PacketOut, Reply, Rpc, Saved, View,
+};
 
 const VNIC_TYPE: &str = "smart-nic";
 /// The key of an Interface's `external_ids` that says that it is a representor. Without it, that of a
@@ -100,8 +102,8 @@ impl Feature for SmartNic {
         self.faults = faults;
     }
 
-    fn attachments(&self) -> Vec<(PortId, Option<Vif>)> {
-        self.ports.get().iter().map(|&id| (id, None)).collect()
+    fn attachments(&self) -> Vec<(PortId, Attachment)> {
+        self.ports.get().iter().map(|&id| (id, Attachment::Device)).collect()
     }
 
     fn edit(&self, view: &View, replica: &Replica, batch: &mut Batch) {

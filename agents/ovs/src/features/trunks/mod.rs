@@ -22,7 +22,7 @@ use self::calls::Dialogue;
 pub(crate) use self::calls::{Step, TrunkCall, TrunkReply};
 use self::patches::{Member, Wanted};
 use crate::config::Settings;
-use crate::extension::{Call, Failure, Feature, Input, Reply, Saved, View};
+use crate::extension::{Attachment, Call, Failure, Feature, Input, Reply, Saved, View};
 
 /// The plugger makes a trunk's bridge and then adds its VIF, so an empty one may not be abandoned.
 const EMPTY_BRIDGE_GRACE: Duration = Duration::from_secs(60);
@@ -91,10 +91,13 @@ impl Feature for Trunks {
         }
     }
 
-    fn attachments(&self) -> Vec<(PortId, Option<Vif>)> {
-        let subports = self.by_parent.values().flat_map(LocalTrunk::subports);
-        let parents = self.by_parent.iter().map(|(&id, local)| (id, Some(local.vif.clone())));
-        subports.map(|subport| (subport.port_id, None)).chain(parents).collect()
+    fn attachments(&self) -> Vec<(PortId, Attachment)> {
+        let trunks = || self.by_parent.iter();
+        let subports = trunks().flat_map(|(&parent, local)| {
+            local.subports().iter().map(move |it| (it.port_id, Attachment::Parent(parent)))
+        });
+        let parents = trunks().map(|(&id, local)| (id, Attachment::Instance(local.vif.clone())));
+        subports.chain(parents).collect()
     }
 
     /// Gives each trunk its patch ports, and removes those of any other.

@@ -15,11 +15,13 @@ use agent_runtime::admin::{Findings, Metrics, Status};
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::Action;
 use ovs_lib::openflow::PacketIn;
-use ovs_lib::ovsdb::{Batch, Replica, Vif};
+use ovs_lib::ovsdb::{Batch, Replica};
 use serde_json::{Map, Value};
 use tracing::warn;
 
-use crate::extension::{Call, Extension, Failure, Feature, PacketOut, Plan, Reply, View};
+use crate::extension::{
+    Attachment, Call, Extension, Failure, Feature, PacketOut, Plan, Reply, View,
+};
 use crate::extension::{Datagram, Handling, Saved};
 
 /// An extension as a feature whose plans are checked and whose panics are caught.
@@ -104,7 +106,7 @@ impl Feature for Contained {
         contain(&*self.extension, || self.feature.observe(view, replica))
     }
 
-    fn attachments(&self) -> Vec<(PortId, Option<Vif>)> {
+    fn attachments(&self) -> Vec<(PortId, Attachment)> {
         contain(&*self.extension, || self.feature.attachments())
     }
 

@@ -13,7 +13,7 @@ use net_support::Gather;
 use neutron_types::PortId;
 use ovs_lib::Culprit;
 use ovs_lib::openflow::PacketIn;
-use ovs_lib::ovsdb::{Batch, Replica, Vif};
+use ovs_lib::ovsdb::{Batch, Replica};
 use tracing::error;
 
 use self::contained::Contained;
@@ -21,7 +21,7 @@ use self::verdicts::Verdicts;
 use super::View;
 use super::tracker::Step;
 use crate::config::{BridgeId, PerBridge, Settings};
-use crate::extension::{Call, Failure, Feature, PacketOut, Plan, Reply, Shaping};
+use crate::extension::{Attachment, Call, Failure, Feature, PacketOut, Plan, Reply, Shaping};
 use crate::features::BUILT_IN;
 
 pub(super) struct Features {
@@ -83,7 +83,7 @@ impl Features {
         &mut self,
         view: &View,
         replica: &Replica,
-    ) -> BTreeMap<PortId, Option<Vif>> {
+    ) -> BTreeMap<PortId, Attachment> {
         self.each(|feature| feature.observe(view, replica));
         self.iter().flat_map(Feature::attachments).gather()
     }

@@ -13,6 +13,7 @@ use vlan_manager::Segment;
 
 use super::binding::{is_being_bound, moves_with_its_router, presence_of};
 use super::{Dead, Path, PortState, Presence, Wiring};
+use crate::extension::Attachment;
 use crate::host::View;
 use crate::host::firewall::address_pair;
 use crate::host::vifs::{Plug, access_vlan};
@@ -127,6 +128,14 @@ fn bound_presence(view: &View, record: &Port, history: History) -> Result<Presen
     }
 }
 
+/// Nova tells the server only of the parent's migration.
+fn leaves_with_its_parent(view: &View, attachment: Option<&Attachment>) -> bool {
+    let Some(&Attachment::Parent(parent)) = attachment else { return false };
+    view.record(parent)
+        .found()
+        .is_some_and(|it| presence_of(it, &view.host) == Ok(Presence::Leaving))
+}
+
 /// Whether `wanted` is a VLAN's segment with another segmentation id, for all of that VLAN's ports.
 fn is_renumbered(view: &View, vlan: LocalVlan, wanted: &Segment) -> bool {
     view.vlans.manager.by_vlan(vlan).is_some_and(|mapping| {
@@ -144,6 +153,7 @@ impl PortPlan {
         vlan: LocalVlan,
         view: &View,
         id: PortId,
+        attachment: Option<&Attachment>,
     ) -> Option<(Wiring, FilteredPort)> {
         let (vif, record) = (view.vif(id)?, view.record(id).found()?);
         let Self { presence, segment, path, qos_policy, .. } = self;
@@ -157,6 +167,7 @@ impl PortPlan {
             mac: vif.mac.unwrap_or(record.mac),
             uplink: path.bridge().and_then(|bridge| view.links()[bridge].inner),
             is_on_several_hosts: moves_with_its_router(record)
+                || leaves_with_its_parent(view, attachment)
                 || matches!(presence, Presence::Arriving | Presence::Leaving | Presence::Visiting),
             filter: None,
             qos_policy,

@@ -19,6 +19,7 @@ use tracing::{debug, info, warn};
 
 use super::decide::{Decision, History, PortPlan, decide};
 use super::{Dead, PortState, has_linux_bridge, is_bound_to};
+use crate::extension::Attachment;
 use crate::host::View;
 use crate::host::firewall::Firewall;
 use crate::host::input::{Input, Inputs};
@@ -33,8 +34,8 @@ pub(crate) struct Placer {
     /// Each port's state, before its tag and its iptables rules are taken into account.
     pub(crate) placed: Inputs<PortId, PortState>,
     histories: BTreeMap<PortId, (RowId<InterfaceRow>, History)>,
-    /// The ports whose VIF a feature makes, each with the instance's own VIF if it has one.
-    pub(crate) attachments: Inputs<PortId, Option<Vif>>,
+    /// The ports whose VIF a feature makes.
+    pub(crate) attachments: Inputs<PortId, Attachment>,
     /// The trunks' parents whose chains must stay until their flows have been written.
     pub(crate) leaving_iptables: Input<BTreeSet<PortId>>,
 }
@@ -167,8 +168,10 @@ impl Placer {
     ) -> Result<PortState, Dead> {
         let vlan = view.vlans.attach(id, &plan.segment, plan.keeps_vlan)?;
         let grace_until = plan.grace_until;
-        let (mut wiring, mut filtered) = plan.on(vlan, view, id).ok_or(Dead::Unknown)?;
-        let instance_vif = self.attachments.get(id).and_then(Option::as_ref).unwrap_or(vif);
+        let attachment = self.attachments.get(id);
+        let (mut wiring, mut filtered) =
+            plan.on(vlan, view, id, attachment).ok_or(Dead::Unknown)?;
+        let instance_vif = attachment.and_then(Attachment::instance).unwrap_or(vif);
         filtered.has_linux_bridge =
             has_linux_bridge(instance_vif) && !self.leaving_iptables.get().contains(&id);
         filtered.driver = firewall.driver_of(vif, history.kept_driver);

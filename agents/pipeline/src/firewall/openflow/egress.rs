@@ -8,7 +8,7 @@ use super::state::{
     BY_RECORD, Conditions, EXCEPTION, FROM_MANAGED, GENERAL, INSPECTED, LEARNS, NOT_BY_RECORD,
     OTHERWISE, SPECIFIC, STATELESS, Stage, TRACKED,
 };
-use super::switching::{accept, access_port, dispatch};
+use super::switching::{HandBack, accept, access_port, dispatch};
 use super::verdict::{matching, reply, request, to_rules};
 use crate::common::{NEIGHBOUR_ADVERTISEMENT, icmpv6};
 use crate::firewall::drops::Reason;
@@ -23,7 +23,7 @@ pub(super) fn entry(policy: &Policy, port: &FilteredPort) -> Flow {
     let flags =
         [Some(FROM_MANAGED), STATELESS.when(policy.is_stateless(port)), LEARNS.when(may_move)];
     let begin = Stage::Source.enter(flags.into_iter().flatten());
-    dispatch(port.ofport, port.vlan, begin, int::EGRESS_BASE)
+    dispatch(port.ofport, port.vlan, begin, int::EGRESS_BASE, HandBack::PortByPort)
 }
 
 /// One thing that a filtered port may send as.

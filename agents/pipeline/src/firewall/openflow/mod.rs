@@ -29,7 +29,7 @@ use ovs_lib::flow::{Action, Field, Flow, OfPort};
 
 use self::egress::Source;
 use self::index::Index;
-use self::switching::Segment;
+use self::switching::{HandBack, Segment};
 pub use self::verdict::{before_delivery, once_passed};
 use super::policy::Outline;
 use super::port::Address;
@@ -83,7 +83,7 @@ pub struct OpenFlowFirewall {
     ports: BTreeMap<PortId, Links>,
     segments: Index<LocalVlan, PortId>,
     /// The segments that these flows switch. The others are left to the switch.
-    switched: BTreeSet<LocalVlan>,
+    switched: BTreeMap<LocalVlan, HandBack>,
     holders: Index<(LocalVlan, MacAddr), PortId>,
     users: Index<SecurityGroupId, PortId>,
     groups: BTreeMap<SecurityGroupId, Compiled>,
@@ -132,9 +132,12 @@ impl OpenFlowFirewall {
         }
         self.update_switching(policy, &mut stale, ledger);
         for &id in &stale.ports {
-            let port = policy.receiver(id).filter(|port| self.switched.contains(&port.vlan));
-            ledger
-                .set(Purpose::Port(id).into(), port.into_iter().flat_map(|port| own(policy, port)));
+            let flows =
+                |port: &FilteredPort| Some(own(policy, port, *self.switched.get(&port.vlan)?));
+            ledger.set(
+                Purpose::Port(id).into(),
+                policy.receiver(id).and_then(flows).unwrap_or_default(),
+            );
         }
 
         stale.groups.retain(|group| self.users.has(group) != self.groups.contains_key(group));
@@ -211,21 +214,29 @@ impl OpenFlowFirewall {
         for &vlan in &stale.segments {
             let ports: Vec<_> =
                 self.segments.get(&vlan).filter_map(|id| policy.receiver(id)).collect();
-            let is_switched = policy.has_shut_port(vlan)
-                || ports.iter().any(|port| switches_all || is_filtered(policy, port));
-            let is_news =
-                if is_switched { self.switched.insert(vlan) } else { self.switched.remove(&vlan) };
-            if is_news {
+            let is_switched = switches_all && !ports.is_empty();
+            let has_filters =
+                policy.has_shut_port(vlan) || ports.iter().any(|port| is_filtered(policy, port));
+            let hand_back = if has_filters || is_switched && is_the_hosts_driver(settings) {
+                Some(HandBack::PortByPort)
+            } else {
+                is_switched.then_some(HandBack::AtOnce)
+            };
+            let before = match hand_back {
+                Some(now) => self.switched.insert(vlan, now),
+                None => self.switched.remove(&vlan),
+            };
+            if before != hand_back {
                 stale.ports.extend(self.segments.get(&vlan));
                 let all = (vlan, MacAddr::ZERO)..=(vlan, MacAddr::BROADCAST);
                 stale.addresses.extend(self.holders.keys(all));
             }
-            let flows = is_switched.then(|| Segment { policy, vlan, ports }.flows());
+            let flows = hand_back.map(|it| Segment { policy, vlan, ports }.flows(it));
             ledger.set(Purpose::Segment(vlan).into(), flows.unwrap_or_default());
         }
         for key @ &(vlan, mac) in &stale.addresses {
             let holders = self.holders.get(key).filter_map(|id| policy.receiver(id)).collect();
-            let is_needed = self.switched.contains(&vlan) && self.holders.has(key);
+            let is_needed = self.switched.contains_key(&vlan) && self.holders.has(key);
             let flows = is_needed.then(|| switching::address(policy, vlan, mac, holders));
             ledger.set(Purpose::Address(vlan, mac).into(), flows.unwrap_or_default());
         }
@@ -286,9 +297,10 @@ fn is_the_hosts_driver(settings: &Settings) -> bool {
 }
 
 /// The flows that a port of a switched segment has to itself, besides those of its sources.
-fn own(policy: &Policy, port: &FilteredPort) -> Vec<Flow> {
+fn own(policy: &Policy, port: &FilteredPort, hand_back: HandBack) -> Vec<Flow> {
     if !is_filtered(policy, port) {
-        return switching::unfiltered_port(port.ofport, port.vlan, !is_open(port)).into();
+        return switching::unfiltered_port(port.ofport, port.vlan, !is_open(port), hand_back)
+            .into();
     }
     let mut flows = search::groups(policy, port);
     flows.push(egress::entry(policy, port));

@@ -21,7 +21,7 @@ use super::{is_filtered, is_open, is_the_hosts_driver, multicast};
 use crate::common::{self, any, from, unicast};
 use crate::firewall::drops::Reason;
 use crate::firewall::{FilteredPort, Policy, Settings};
-use crate::tables::{COOKIE, LEARNED_SECONDS, REG_PORT, REG_VLAN, int};
+use crate::tables::{COOKIE, LEARNED_SECONDS, REG_PORT, REG_VLAN, STILL_OURS, int};
 
 // In tables 60 and 73. Neutron's agent overwrites the first kind, and its own beat the others.
 const OF_PORT: u16 = 100;
@@ -32,16 +32,38 @@ const OF_SEGMENT: u16 = 89;
 /// The table of the stages that switch.
 pub(super) const TABLE: TableId = int::EGRESS_HOOK;
 
+/// How a segment's flows in table 60 give way when Neutron's agent takes the host back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum HandBack {
+    /// They last until it overwrites or sweeps them, so that no port is without its filter.
+    PortByPort,
+    /// They stop matching when it starts. It has no flows to put in their place, and its sweep can be
+    /// long in coming, while ports change under them.
+    AtOnce,
+}
+
+impl HandBack {
+    fn applied_to(self, packets: Match) -> Match {
+        if self == Self::AtOnce { packets.bits(STILL_OURS, 1) } else { packets }
+    }
+}
+
 /// Switches a packet that its sender may send.
 pub(super) fn accept() -> [Action; 2] {
     Stage::Accepted.run(int::EGRESS_ACCEPTED)
 }
 
 /// Notes which port of which segment a packet is from, and leads it into `table`.
-pub(super) fn dispatch(port: OfPort, vlan: LocalVlan, begin: Action, table: TableId) -> Flow {
+pub(super) fn dispatch(
+    port: OfPort,
+    vlan: LocalVlan,
+    begin: Action,
+    table: TableId,
+    hand_back: HandBack,
+) -> Flow {
     let actions =
         [Action::set(REG_PORT, port), Action::set(REG_VLAN, vlan), begin, Action::resubmit(table)];
-    Flow::new(int::DISPATCH, OF_PORT, from(port), actions)
+    Flow::new(int::DISPATCH, OF_PORT, hand_back.applied_to(from(port)), actions)
 }
 
 /// Direct output skips the switch's own treatment of tags on an access port, so this stands in:
@@ -104,11 +126,16 @@ fn unknown_unicast(settings: &Settings) -> [Flow; 3] {
 }
 
 /// The ways in and out of a port with no filter in the switch.
-pub(super) fn unfiltered_port(port: OfPort, vlan: LocalVlan, is_managed: bool) -> [Flow; 2] {
+pub(super) fn unfiltered_port(
+    port: OfPort,
+    vlan: LocalVlan,
+    is_managed: bool,
+    hand_back: HandBack,
+) -> [Flow; 2] {
     let begin = Stage::Unfiltered.enter(FROM_MANAGED.when(is_managed).into_iter().chain([LEARNS]));
     let deliver = record().into_iter().chain([Action::output(port)]);
     [
-        dispatch(port, vlan, begin, int::EGRESS_ACCEPTED),
+        dispatch(port, vlan, begin, int::EGRESS_ACCEPTED, hand_back),
         Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, port), deliver),
     ]
 }
@@ -121,7 +148,7 @@ pub(super) struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    pub(super) fn flows(&self) -> Vec<Flow> {
+    pub(super) fn flows(&self, hand_back: HandBack) -> Vec<Flow> {
         let vlan = self.vlan;
         let at = |stage: Stage| stage.matches().with(REG_VLAN, vlan);
         let enter = [
@@ -130,7 +157,8 @@ impl Segment<'_> {
             Stage::Accepted.enter([FROM_LINK, LEARNS]),
             Action::resubmit(int::EGRESS_ACCEPTED),
         ];
-        let mut flows = vec![Flow::new(int::DISPATCH, OF_SEGMENT, any().vlan(vlan), enter)];
+        let tagged = hand_back.applied_to(any().vlan(vlan));
+        let mut flows = vec![Flow::new(int::DISPATCH, OF_SEGMENT, tagged, enter)];
         if self.policy.settings().flows_switch_everything() {
             let all = self.ports.iter().map(|port| port.ofport);
             let all = all.chain(self.policy.foreign_ports(vlan));
@@ -146,7 +174,7 @@ impl Segment<'_> {
             Flow::new(TABLE, SPECIFIC, located(vlan).with(REG_PORT, link), send)
         }));
         let foreign = self.policy.foreign_ports(vlan);
-        flows.extend(foreign.flat_map(|port| unfiltered_port(port, vlan, false)));
+        flows.extend(foreign.flat_map(|port| unfiltered_port(port, vlan, false, hand_back)));
 
         let open = self.ports.iter().filter(|port| gets_unknown_unicast(self.policy, port));
         let open = open.map(|port| port.ofport).chain(self.policy.foreign_ports(vlan));
