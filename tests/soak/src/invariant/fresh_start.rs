@@ -17,6 +17,9 @@ use crate::site::{Site, processes};
 /// How long a host must stay the same to count as finished.
 const STILLNESS: Duration = Duration::from_secs(1);
 const BRIDGES: [&str; 4] = ["br-int", "br-tun", "br-phys1", "br-phys2"];
+/// Chains that upstream's agent makes and leaves empty.
+const SCAFFOLDING: [&str; 3] =
+    ["neutron-filter-top", "neutron-openvswi-local", "neutron-openvswi-OUTPUT"];
 
 /// Returns how many flows, rules and lines were compared.
 pub(crate) fn check(site: &Site, id: HostId) -> Verdict<usize> {
@@ -104,10 +107,14 @@ fn netfilter(host: &Host) -> Vec<String> {
 
 /// The chains and rules of `iptables-save`, without what depends on the order in which ports came:
 /// the numbers of their zones, and the order among the rules that each pick out one device.
+///
+/// Upstream's rules are adopted in place, so its comments and its empty chains are left out too.
 fn rules(saved: &str) -> Vec<String> {
+    let lines = saved.lines().filter(|line| !SCAFFOLDING.iter().any(|it| line.contains(it)));
+    let bare = Vec::from_iter(lines.map(without_comment));
     let (mut table, mut lines) = ("", Vec::new());
     let (mut places, mut copies) = (BTreeMap::new(), BTreeMap::new());
-    for line in saved.lines() {
+    for line in &bare {
         match Vec::from_iter(line.split(' '))[..] {
             [name] if name.starts_with('*') => table = name,
             [chain, "-", _] if chain.starts_with(':') => lines.push(format!("{table} {chain}")),
@@ -123,6 +130,12 @@ fn rules(saved: &str) -> Vec<String> {
         }
     }
     lines
+}
+
+fn without_comment(rule: &str) -> String {
+    let parts = rule.split_once(" -m comment --comment \"");
+    let bare = parts.and_then(|(start, rest)| Some([start, rest.split_once('"')?.1].concat()));
+    bare.unwrap_or_else(|| rule.into())
 }
 
 /// dnsmasq's files and arguments, and haproxy's configuration. Leases are dnsmasq's own.
@@ -160,5 +173,11 @@ mod tests {
         assert!(!same(&[a, accept], &[accept, a]) && !same(&[accept, drop], &[drop, accept]));
         assert!(!same(&[a], &[a, a]) && !same(&[a], &[":old - [0:0]", a]));
         assert!(!same(&["*raw", a], &["*nat", a]));
+    }
+
+    #[test]
+    fn upstreams_comments_and_empty_chains_do_not_count() {
+        let theirs = ["-A in -j neutron-filter-top", "-A in -m comment --comment \"a b\" -j DROP"];
+        assert!(same(&theirs, &["-A in -j DROP"]) && !same(&theirs, &["-A in -j ACCEPT"]));
     }
 }
