@@ -230,10 +230,18 @@ fn swap_ovs_agent(site: &Site, host: HostId) -> Remedy<'_> {
         site[host].wait_log(Agent::UpstreamOvs.name(), "iteration:1 completed");
         let takeover = outage.end(site);
         replace(site, host, Agent::Ovs);
+        end_orphaned_monitors(&site[host]);
         recovery::wait_ready(site, host, Agent::Ovs)?;
         breach.end(site);
         takeover
     })
+}
+
+/// Upstream's OVS agent leaves its `ovsdb-client` behind if it is slow to stop and gets killed.
+fn end_orphaned_monitors(host: &Host) {
+    for (_, pid) in processes(host).into_iter().filter(|(name, _)| name == "ovsdb-client") {
+        host.output(&format!("kill {pid}"));
+    }
 }
 
 fn swap_dhcp_agent(site: &Site, host: HostId) -> Remedy<'_> {

@@ -15,7 +15,7 @@ use neutron_lab::{
 
 use crate::invariant::{Invariant, Verdict, Violation};
 use crate::journal::Journal;
-use crate::model::{HOSTS, HostId, Router};
+use crate::model::{HOSTS, HostId, Model, Router};
 use crate::plan::faults::PROXIED;
 use crate::traffic::Traffic;
 
@@ -162,6 +162,23 @@ impl Site {
                 ip -n $router -4 -oneline address | grep ' sg-' | while read -r _ device _ ip _; do
                     ip netns exec $router arping -q -U -c1 -I $device ${ip%/*}
                 done");
+        }
+    }
+
+    /// A router that got a probe before it had the floating IP's rule tracks it as untranslated. The
+    /// L3 agent leaves that entry, and the probes that follow would keep it alive for ever.
+    pub(crate) fn forget_untranslated(&self, model: &Model) {
+        let floating = model.guests.values().filter(|guest| guest.has_floating_ip);
+        let addresses = Vec::from_iter(floating.map(|guest| guest.floating_ip().to_string()));
+        let script = format!(
+            "for router in $(ls /run/netns | grep ^qrouter-); do for ip in {}; do
+                 ip netns exec $router conntrack -D --orig-dst $ip --reply-src $ip
+             done; done",
+            addresses.join(" ")
+        );
+        if !addresses.is_empty() {
+            // `conntrack` fails if nothing matches.
+            self.hosts.iter().for_each(|host| drop(host.output(&script)));
         }
     }
 
