@@ -170,15 +170,15 @@ impl Site {
     pub(crate) fn forget_untranslated(&self, model: &Model) {
         let floating = model.guests.values().filter(|guest| guest.has_floating_ip);
         let addresses = Vec::from_iter(floating.map(|guest| guest.floating_ip().to_string()));
+        // `conntrack` fails if nothing matches.
         let script = format!(
             "for router in $(ls /run/netns | grep ^qrouter-); do for ip in {}; do
-                 ip netns exec $router conntrack -D --orig-dst $ip --reply-src $ip
+                 ip netns exec $router conntrack -D --orig-dst $ip --reply-src $ip || true
              done; done",
             addresses.join(" ")
         );
         if !addresses.is_empty() {
-            // `conntrack` fails if nothing matches.
-            self.hosts.iter().for_each(|host| drop(host.output(&script)));
+            self.hosts.iter().for_each(|host| drop(host.sh(&script)));
         }
     }
 
