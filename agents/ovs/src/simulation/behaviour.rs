@@ -195,6 +195,23 @@ fn one_unanswered_request_for_a_dump_removes_no_entry() {
 }
 
 #[test]
+fn a_dump_that_a_removal_has_overtaken_does_not_bring_the_port_back() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().bind(NETWORKS, Some(1));
+    sim.cloud().bind(2 * NETWORKS, Some(2));
+    sim.boot(&[0]);
+    assert_eq!(tunnels(&sim), 2);
+
+    let stale = sim.cloud().dump(0).expect("entries");
+    sim.cloud().delete_port(NETWORKS);
+    sim.settle();
+    assert_eq!(tunnels(&sim), 1);
+    sim.cloud().transit.inbox.push_back(News::Notification(stale));
+    sim.settle();
+    assert_eq!(tunnels(&sim), 1);
+}
+
+#[test]
 fn running_out_of_vlans_fails_one_port_until_a_vlan_is_free() {
     let mut sim = Simulation::new(OPENFLOW);
     sim.boot(&[0, 3]);

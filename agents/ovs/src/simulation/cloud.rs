@@ -282,14 +282,19 @@ impl Cloud {
         if !is_here && !port.device_owner.ends_with("_distributed") {
             return;
         }
-        let (network, is_news) = (port.network_id, is_here && port.status != status);
-        if is_news && self.blocked != Some(id) {
+        if is_here && port.status != status && self.blocked != Some(id) {
             self.change_port(number(id), |port| port.status = status);
         }
-        let entries = self.entries(network);
-        if report == Status::UpAndRefresh && !entries.is_empty() {
-            self.transit.dumps.push(Notification::FdbAdd(self.message(network, true, entries)));
+        if report == Status::UpAndRefresh {
+            self.transit.dumps.extend(self.dump(number(id)));
         }
+    }
+
+    /// The entries of a port's network, if it has any.
+    pub(super) fn dump(&self, port: u8) -> Option<Notification> {
+        let network = self.ports[&port_id(port)].network_id;
+        let entries = self.entries(network);
+        (!entries.is_empty()).then(|| Notification::FdbAdd(self.message(network, true, entries)))
     }
 
     fn serve_feature(&mut self, call: Call, fails: bool) -> Reply {

@@ -302,28 +302,37 @@ impl Peers {
     pub(super) fn add_entries(&mut self, message: &notify::Fdb) {
         for network in &message.networks {
             let Some(addressee) = addressee(network) else { continue };
-            for joined in
-                self.segments.values_mut().filter(|it| message.direct && it.network == addressee)
-            {
-                (joined.dump_deadline, joined.was_silent) = (None, false);
-            }
             // The server also announces this host's own ports, which matter only if they have moved here.
             let own = self.overlay.as_ref().map(|overlay| overlay.local_ip);
+            if message.direct {
+                self.take_dump(addressee, network, own);
+                continue;
+            }
             self.fdbs.edit_if(addressee, |fdb| {
-                let is_news = |fdb: &Fdb, (endpoint, entry)| {
+                let has_news = entries(network).any(|(endpoint, entry)| {
                     Some(endpoint) != own || fdb.would_displace(endpoint, entry)
-                };
-                if !message.direct {
-                    let has_news = entries(network).any(|it| is_news(fdb, it));
-                    entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry));
-                    return has_news;
-                }
-                let remote =
-                    |fdb: &Fdb| Vec::from_iter(fdb.entries().filter(|it| Some(it.0) != own));
-                let before = remote(fdb);
-                fdb.apply_dump(entries(network));
-                remote(fdb) != before
+                });
+                entries(network).for_each(|(endpoint, entry)| fdb.add(endpoint, entry));
+                has_news
             });
+        }
+    }
+
+    /// The server also dumps unasked, for a host's first two ports on a network. Such a dump may have
+    /// been overtaken by a removal, so if it adds anything, one that can be trusted is asked for.
+    fn take_dump(&mut self, addressee: TunnelNetwork, dump: &FdbNetwork, own: Option<IpAddr>) {
+        let mut is_doubtful = false;
+        self.fdbs.edit_if(addressee, |fdb| {
+            let remote = |fdb: &Fdb| Vec::from_iter(fdb.entries().filter(|it| Some(it.0) != own));
+            let (before, was_asked_for) = (remote(fdb), fdb.is_refreshing());
+            fdb.apply_dump(entries(dump));
+            let has_news = remote(fdb) != before;
+            is_doubtful = has_news && !was_asked_for;
+            has_news
+        });
+        for joined in self.segments.values_mut().filter(|it| it.network == addressee) {
+            (joined.dump_deadline, joined.was_silent) = (None, false);
+            joined.needs_dump |= is_doubtful;
         }
     }
 
