@@ -4,6 +4,7 @@
 //! Each type can be made from JSON, with [`serde_json::from_value`] for one.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SubnetId};
@@ -53,7 +54,7 @@ pub struct NetworkSummary {
     pub mtu: Option<u32>,
 }
 
-/// A subnet. Name servers and routes that cannot be read are logged and left out.
+/// A subnet. Pools, name servers and routes that cannot be read are logged and left out.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Subnet {
@@ -63,6 +64,9 @@ pub struct Subnet {
     pub network_id: NetworkId,
     /// Its addresses.
     pub cidr: IpNet,
+    /// The addresses that its ports are given.
+    #[serde(default, deserialize_with = "readable")]
+    pub allocation_pools: Vec<RangeInclusive<IpAddr>>,
     /// Whether it is to be served by DHCP.
     #[serde(default, deserialize_with = "or_default")]
     pub enable_dhcp: bool,

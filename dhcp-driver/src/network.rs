@@ -1,6 +1,7 @@
 //! A network as a DHCP server needs to know it.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, SubnetId};
@@ -86,6 +87,9 @@ pub struct Subnet {
     pub id: SubnetId,
     /// Its addresses.
     pub cidr: IpNet,
+    /// The addresses that its ports are given. A sender with one of these is taken for a guest, and
+    /// may not speak for another MAC address as a DHCP relay does.
+    pub allocation_pools: Vec<RangeInclusive<IpAddr>>,
     /// Whether it is served.
     pub enable_dhcp: bool,
     /// The default router.
@@ -110,6 +114,7 @@ impl Subnet {
         Self {
             id,
             cidr,
+            allocation_pools: Vec::new(),
             enable_dhcp: true,
             gateway_ip: None,
             dns_nameservers: Vec::new(),

@@ -15,10 +15,14 @@ pub const SILENCE: Duration = Duration::from_millis(500);
 pub const DISCOVER: u8 = 1;
 /// The type of a request, in both versions.
 pub const REQUEST: u8 = 3;
+/// The type of a DHCPDECLINE.
+pub const DECLINE: u8 = 4;
 /// The type of a DHCPACK.
 pub const ACK: u8 = 5;
 /// The type of a DHCPNAK.
 pub const NAK: u8 = 6;
+/// The type of a DHCPRELEASE.
+pub const RELEASE: u8 = 7;
 
 /// The MAC address that a test gives its port of this number.
 pub fn mac(port: u8) -> String {
@@ -43,6 +47,8 @@ pub struct Client4 {
     wire: Wire,
     /// The number that gives its [`mac`].
     pub port: u8,
+    /// The port that its messages name as the client, if not the one that sends them.
+    pub poses_as: Option<u8>,
     /// Sent with every message.
     pub options: Vec<(u8, Vec<u8>)>,
 }
@@ -69,7 +75,7 @@ impl Client4 {
     /// A client that asks for the usual options.
     pub fn new(guest: &Guest, port: u8) -> Self {
         let wanted = vec![1, 3, 6, 15, 26, 42, 66, 67, 119, 121];
-        Self { wire: guest.wire(), port, options: vec![(55, wanted)] }
+        Self { wire: guest.wire(), port, poses_as: None, options: vec![(55, wanted)] }
     }
 
     /// Sends one message: broadcast, or from one address to another at the MAC of a server's port.
@@ -86,7 +92,7 @@ impl Client4 {
         message[..3].copy_from_slice(&[1, 1, 6]);
         message[4..8].copy_from_slice(&transaction);
         message[12..16].copy_from_slice(&v4(source));
-        message[28..34].copy_from_slice(&mac_bytes(&mac(self.port)));
+        message[28..34].copy_from_slice(&mac_bytes(&mac(self.poses_as.unwrap_or(self.port))));
         message.extend([99, 130, 83, 99, 53, 1, kind]);
         for (code, value) in self.options.iter().chain(options) {
             message.extend([*code, value.len() as u8].iter().chain(value));

@@ -191,6 +191,7 @@ fn subnet(fetched: api::Subnet) -> Subnet {
     };
     let routes = fetched.host_routes.iter();
     let mut subnet = Subnet::new(fetched.id, fetched.cidr);
+    subnet.allocation_pools = fetched.allocation_pools;
     subnet.enable_dhcp = fetched.enable_dhcp;
     subnet.gateway_ip = fetched.gateway_ip;
     subnet.dns_nameservers = fetched.dns_nameservers;

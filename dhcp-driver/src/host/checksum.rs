@@ -5,35 +5,22 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
-use std::sync::LazyLock;
 
 use nix::libc;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use crate::Error;
-use crate::netns::Namespace;
-use crate::process::Invocation;
+use crate::{Error, IpVersion};
 
 /// Neutron's name for the chain, so that its agent recognises the rule.
 const CHAIN: &str = "neutron-dhcp-age-POSTROUTING";
 
-/// Asked once, since a lookup in `/proc/sys/net` takes longer with each namespace.
-static KERNEL_HAS_IPV6: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/sys/net/ipv6").exists());
-
-/// Makes the namespace's `mangle` tables finish the checksums, and do nothing else.
-pub(super) async fn fill_in_replies(namespace: &Namespace) -> Result<(), Error> {
-    let restore = |program, client_port: u16| {
-        let rules = format!(
-            "*mangle\n:{CHAIN} - [0:0]\n-A POSTROUTING -j {CHAIN}\n\
-             -A {CHAIN} -p udp -m udp --dport {client_port} -j CHECKSUM --checksum-fill\nCOMMIT\n"
-        );
-        Invocation::new(program, ["--wait"]).input(rules).run(Some(namespace))
-    };
-    let ipv6 =
-        async { if *KERNEL_HAS_IPV6 { restore("ip6tables-restore", 546).await } else { Ok(()) } };
-    let (ipv4, ipv6) = tokio::join!(restore("iptables-restore", 68), ipv6);
-    ipv4.and(ipv6)
+/// The lines for one family's `mangle` table, which finish the checksums.
+pub(super) fn rules(version: IpVersion) -> String {
+    let client_port = if version == IpVersion::V6 { 546 } else { 68 };
+    format!(
+        ":{CHAIN} - [0:0]\n-A POSTROUTING -j {CHAIN}\n\
+         -A {CHAIN} -p udp -m udp --dport {client_port} -j CHECKSUM --checksum-fill\n"
+    )
 }
 
 /// Stops a device of this thread's namespace from leaving checksums to others.

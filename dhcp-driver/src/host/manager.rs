@@ -8,8 +8,8 @@ use crate::netns::Namespace;
 use crate::scope::ServerScope;
 use crate::{Error, Network, Settings};
 
-/// Gives a network the namespace, devices, addresses and routes that [`Dnsmasq`](crate::Dnsmasq)
-/// would, and runs no daemon. Calls for one network must not overlap.
+/// Gives a network the namespace, devices, addresses, routes and iptables rules that
+/// [`Dnsmasq`](crate::Dnsmasq) would, and runs no daemon. Calls for one network must not overlap.
 #[derive(Debug)]
 pub struct DeviceManager {
     settings: Settings,
@@ -27,24 +27,24 @@ impl DeviceManager {
     ///
     /// A device that is not right is replaced, which breaks the sockets that were bound to it.
     pub async fn setup(&self, network: &Network) -> Result<(Namespace, Vec<String>), Error> {
-        let NamespaceSpec { devices, mtu } =
-            NamespaceSpec::new(&ServerScope::all(network)?, &self.settings, has_ipv6());
+        let spec = NamespaceSpec::new(&ServerScope::all(network)?, &self.settings, has_ipv6());
         let namespace = match Namespace::open(network.id)? {
             Some(namespace) => namespace,
             None => Namespace::create(network.id).await?,
         };
         let wiring = Wiring { switch: &self.switch, namespace: Some(&namespace) };
         let found = wiring.found_devices().await?;
-        let names = Vec::from_iter(devices.iter().map(|device| device.name.clone()));
+        let names = Vec::from_iter(spec.devices.iter().map(|device| device.name.clone()));
         let foreign_devices = NamespaceSpec::foreign_devices(network, &self.settings);
         wiring
             .unplug_stale(&found, |name| names.iter().chain(&foreign_devices).any(|it| it == name))
             .await;
-        for device in &devices {
+        wiring.filter(&spec, &found).await?;
+        for device in &spec.devices {
             if !wiring.is_plugged(device, &found).await? {
                 wiring.plug(device, &namespace).await?;
             }
-            wiring.configure(device, mtu, self.settings.userspace_datapath).await?;
+            wiring.configure(device, spec.mtu, self.settings.userspace_datapath).await?;
         }
         Ok((namespace, names))
     }

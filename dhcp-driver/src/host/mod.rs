@@ -1,7 +1,9 @@
 //! What a server stands on: a namespace's devices, and their ports on the switch.
 
 mod checksum;
+mod guard;
 mod manager;
+mod netfilter;
 mod spec;
 mod switch;
 mod wiring;

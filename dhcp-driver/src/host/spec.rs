@@ -1,6 +1,7 @@
 //! What a network's namespace should hold.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use neutron_types::{MacAddr, PortId};
@@ -13,6 +14,8 @@ use crate::{Network, Settings, Subnet};
 pub(crate) struct NamespaceSpec {
     pub(crate) devices: Vec<Device>,
     pub(crate) mtu: u32,
+    /// The addresses that the guests on its links have.
+    pub(super) pools: Vec<RangeInclusive<IpAddr>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -79,7 +82,10 @@ impl NamespaceSpec {
             Device { name, mac: port.mac_address, addresses, port: port.id, gateways }
         });
         let mtu = scopes.first().map_or(0, |scope| scope.network.mtu);
-        Self { devices: devices.collect(), mtu }
+        let subnets = scopes.iter().flat_map(|scope| &scope.local);
+        let mut pools = Vec::from_iter(subnets.flat_map(|it| it.allocation_pools.iter().cloned()));
+        pools.sort_by_key(|pool| *pool.start());
+        Self { devices: devices.collect(), mtu, pools }
     }
 
     /// The devices that somebody else may have put in the namespace, such as an operator's probe.

@@ -1,4 +1,4 @@
-//! Makes a namespace match its [`NamespaceSpec`](super::NamespaceSpec).
+//! Makes a namespace match its [`NamespaceSpec`].
 
 use std::net::IpAddr;
 
@@ -7,7 +7,7 @@ use net_support::netlink::{Link, Netlink, Route, set_sysctl};
 use tracing::{info, warn};
 
 use super::spec::switch_name;
-use super::{Device, Switch, checksum};
+use super::{Device, NamespaceSpec, Switch, checksum, netfilter};
 use crate::Error;
 use crate::netns::{Namespace, on_own_thread};
 
@@ -93,6 +93,18 @@ impl Wiring<'_> {
         }
     }
 
+    /// Gives the namespace its iptables rules, unless it has them.
+    pub(crate) async fn filter(
+        &self,
+        spec: &NamespaceSpec,
+        found: &FoundDevices,
+    ) -> Result<(), Error> {
+        match self.namespace {
+            Some(namespace) => netfilter::converge(namespace, spec, &found.0).await,
+            None => Ok(()),
+        }
+    }
+
     /// Plugs the device from scratch. The move into the namespace is the last step, so a device
     /// that is there proves that the other steps were done.
     pub(crate) async fn plug(&self, device: &Device, namespace: &Namespace) -> Result<(), Error> {
@@ -107,9 +119,7 @@ impl Wiring<'_> {
             })
             .await?;
         }
-        let (added, filled) =
-            tokio::join!(self.switch.add(device), checksum::fill_in_replies(namespace));
-        added.and(filled)?;
+        self.switch.add(device).await?;
         let (name, mac, namespace) = (device.name.clone(), device.mac, namespace.clone());
         on_own_thread(move || Ok(Netlink::open()?.move_link(&name, mac, namespace.fd())?)).await
     }

@@ -210,15 +210,21 @@ impl NetworkRuntime {
         let foreign_devices = found.names().filter(|name| plan.keeps(name) && !is_own(name));
         let foreign_devices = foreign_devices.map(String::from).collect();
 
-        for (server, device) in plan.servers.iter().zip(&plan.spec.devices) {
-            let done = async {
-                let outcome = self.plug(host, server, device, &found, pass).await?;
-                wiring.configure(device, plan.spec.mtu, host.settings.userspace_datapath).await?;
-                Ok(outcome)
-            };
-            result = worst(result, done.await);
-        }
-        let outcome = result?;
+        let plugging = async {
+            for (server, device) in plan.servers.iter().zip(&plan.spec.devices) {
+                let done = async {
+                    let outcome = self.plug(host, server, device, &found, pass).await?;
+                    wiring
+                        .configure(device, plan.spec.mtu, host.settings.userspace_datapath)
+                        .await?;
+                    Ok(outcome)
+                };
+                result = worst(result, done.await);
+            }
+            result
+        };
+        let (filtered, plugged) = tokio::join!(wiring.filter(&plan.spec, &found), plugging);
+        let outcome = filtered.and(plugged)?;
         let spec = plan.spec.clone();
         self.wired = Some(Wired { namespace: pass.namespace.id(), spec, foreign_devices });
         Ok(outcome)

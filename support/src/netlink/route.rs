@@ -51,6 +51,8 @@ pub struct Link {
     pub index: u32,
     /// The interface name.
     pub name: String,
+    /// The text that describes it, if it has any.
+    pub alias: Option<String>,
     /// The hardware address, if that is an Ethernet address.
     pub mac: Option<MacAddr>,
     /// Whether the device is one end of a veth pair.
@@ -232,6 +234,13 @@ impl Netlink {
         self.change("set the MTU and state of", &link.name, Message::SetLink(message), 0)
     }
 
+    /// Sets a device's [`alias`](Link::alias), of at most 254 bytes.
+    pub fn set_alias(&self, link: &Link, alias: &str) -> Result<(), Error> {
+        let mut message = LinkUnspec::new_with_index(link.index).build();
+        message.attributes.push(LinkAttribute::IfAlias(alias.into()));
+        self.change("set the alias of", &link.name, Message::SetLink(message), 0)
+    }
+
     /// The addresses of every device.
     pub fn addresses(&self) -> Result<Vec<Address>, Error> {
         self.dump("addresses", Message::GetAddress(AddressMessage::default()), read_address)
@@ -349,6 +358,7 @@ fn read_link(message: Message) -> Option<Link> {
     for attribute in attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::IfAlias(alias) => link.alias = Some(alias),
             LinkAttribute::Address(bytes) => link.mac = bytes.try_into().ok().map(MacAddr::new),
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Controller(index) => link.master = Some(index),

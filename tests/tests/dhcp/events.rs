@@ -20,6 +20,8 @@ fn guests_get_what_their_ports_say_and_a_reused_address_changes_hands() {
 
     let first = boot("10.0.0.50");
     let process = wait_dnsmasq(&host, &network.id);
+    let rules = host.sh(&format!("ip netns exec qdhcp-{} iptables -t mangle -S", network.id));
+    assert!(rules.contains("10.0.0.2-10.0.0.254"), "the server's pool tells guests from relays");
     let moved = cloud.update("port", first.id(), at("10.0.0.51"));
     wait_ready(&host, &network.id, &moved);
     eventually("the new address", || first.lease()["ip"] == "10.0.0.51");

@@ -130,6 +130,7 @@ pub(crate) fn add_subnet<'a>(
     let mut subnet = Subnet::new(id, cidr.parse().unwrap());
     subnet.ipv6_address_mode = mode;
     let own = subnet.cidr.hosts().nth(if mode.is_some() { 2 } else { 1 }).unwrap();
+    subnet.allocation_pools = vec![own..=subnet.cidr.broadcast()];
     network.ports[0].fixed_ips.push(FixedIp::new(id, own));
     network.subnets.push_mut(subnet)
 }

@@ -4,6 +4,7 @@ mod adoption;
 mod client;
 mod devices;
 mod fixture;
+mod impostors;
 mod leases;
 mod metadata;
 mod repair;

@@ -3,6 +3,7 @@
 //! The types here fix the format, so that a change to the driver's types cannot alter it unnoticed.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use dhcp_driver::{self as driver, IpNet, IpVersion, Ipv6Mode};
 use net_support::Gather;
@@ -40,6 +41,8 @@ struct Server {
 struct Subnet {
     id: SubnetId,
     cidr: IpNet,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    allocation_pools: Vec<RangeInclusive<IpAddr>>,
     enable_dhcp: bool,
     gateway_ip: Option<IpAddr>,
     dns_nameservers: Vec<IpAddr>,
@@ -134,6 +137,7 @@ impl Subnet {
         Self {
             id: subnet.id,
             cidr: subnet.cidr,
+            allocation_pools: subnet.allocation_pools.clone(),
             enable_dhcp: subnet.enable_dhcp,
             gateway_ip: subnet.gateway_ip,
             dns_nameservers: subnet.dns_nameservers.clone(),
@@ -153,6 +157,7 @@ impl Subnet {
         };
         let route = |(destination, nexthop)| driver::HostRoute::new(destination, nexthop);
         let mut subnet = driver::Subnet::new(self.id, self.cidr);
+        subnet.allocation_pools = self.allocation_pools;
         subnet.enable_dhcp = self.enable_dhcp;
         subnet.gateway_ip = self.gateway_ip;
         subnet.dns_nameservers = self.dns_nameservers;
@@ -226,6 +231,7 @@ mod tests {
         assert_eq!(network.servers[0].segment.unwrap().segmentation_id, Some(SegmentationId(110)));
         assert_eq!(network.subnets[1].ipv6_address_mode, Some(Ipv6Mode::Stateful));
         assert_eq!(network.subnets[0].host_routes[0].nexthop.to_string(), "10.0.0.9");
+        assert_eq!(network.subnets[0].allocation_pools[0].end().to_string(), "10.0.0.254");
         assert_eq!(guest.extra_dhcp_opts[1].ip_version, IpVersion::V6);
         assert_eq!(*reported, [(guest.id, 4)].into());
         assert_eq!(serde_json::json!(payload), decode::<Value>(PROGRAM, 1, SAMPLE).unwrap());
