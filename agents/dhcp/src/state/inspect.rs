@@ -22,7 +22,7 @@ impl State {
         let mut state =
             Self::new(identity, pacing, &[ExistingNetwork { network: id, is_served: true }]);
         let started = state.shared.clock.advance();
-        state.networks.get_mut(&id)?.listed(snapshot, started, &mut state.shared);
+        state.networks.get_mut(&id)?.listed(snapshot, started, now, &mut state.shared);
         state.next_step(id, now)
     }
 

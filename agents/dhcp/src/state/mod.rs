@@ -416,7 +416,7 @@ impl State {
                 Some(snapshot) if is_comparison => {
                     missed.extend(network.compared(snapshot, started, shared).then_some(id))
                 }
-                Some(snapshot) => network.listed(snapshot, started, shared),
+                Some(snapshot) => network.listed(snapshot, started, time, shared),
                 // A fetch of just this unreadable network will fail, and log why.
                 None => network.changed(true, shared),
             }

@@ -20,6 +20,8 @@ use crate::neutron::{Load, PortRecord, ServerError, Snapshot};
 
 /// After this many failures in a row, a fault counts as lasting.
 const LASTING_FAILURES: u32 = 3;
+/// Serving from saved state inspects the host. A sync that follows this soon does not do so again.
+const INSPECTION_HOLDS: Duration = Duration::from_secs(10);
 
 /// One call to the server or the driver.
 #[derive(Debug)]
@@ -71,6 +73,7 @@ pub(super) struct NetworkState {
     /// The cache has changed since it was last given to the driver.
     dirty: bool,
     inspect: bool,
+    restored_at: Option<Instant>,
     /// Whether the driver may have anything for this network.
     on_host: bool,
     view: Option<View>,
@@ -106,6 +109,7 @@ impl NetworkState {
             just_fetched: false,
             dirty: false,
             inspect: true,
+            restored_at: None,
             on_host,
             view: None,
             reported: Reported::new(),
@@ -245,10 +249,18 @@ impl NetworkState {
         };
     }
 
-    /// A sync that began at `started` lists the network.
-    pub(super) fn listed(&mut self, snapshot: Snapshot, started: Stamp, shared: &mut Shared) {
+    /// A sync that began at `started`, or by the clock at `time`, lists the network.
+    pub(super) fn listed(
+        &mut self,
+        snapshot: Snapshot,
+        started: Stamp,
+        time: Instant,
+        shared: &mut Shared,
+    ) {
         self.compared(snapshot, started, shared);
-        self.request_inspection();
+        if self.restored_at.take().is_none_or(|then| then + INSPECTION_HOLDS <= time) {
+            self.request_inspection();
+        }
         self.mark_dirty();
     }
 
@@ -350,7 +362,7 @@ impl NetworkState {
         if self.saved_view().is_some_and(|view| self.inspect || view.is_newer)
             && self.host_retry.is_ready(now)
         {
-            self.inspect = false;
+            (self.inspect, self.restored_at) = (false, Some(now));
             return Some(Step::Serve(self.view.as_mut()?.serve(Depth::Restore)));
         }
         let waited = self.repair_after.take_if(|until| *until <= now).is_some();

@@ -70,6 +70,22 @@ async fn saved_networks_are_served_and_repaired_until_the_server_has_its_word() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_first_sync_inspects_the_host_again_only_if_it_comes_late() {
+    for (wait, inspections) in [(1.0, 0), (20.0, 2)] {
+        let (mut bench, _) = stopped().await;
+        bench.world().calls.clear();
+        bench.start_unconnected();
+        pass(wait).await;
+        bench.send(Event::Connected);
+        bench.send(Event::Registered);
+        pass(5.0).await;
+        let world = bench.world();
+        let counts = ["restore", "enable", "reload"].map(|call| world.count(call));
+        assert_eq!(counts, [2, inspections, 2 - inspections]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_deletion_that_comes_without_the_server_holds_across_restarts() {
     let (mut bench, [(network, guest), (other, _)]) = stopped().await;
     start_offline(&mut bench).await;
