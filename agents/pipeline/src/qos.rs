@@ -5,11 +5,13 @@ use ovs_lib::flow::{Action, Field, Flow, Match, MeterId, OfPort, Subfield, Table
 
 use crate::common::{any, from};
 use crate::firewall::Direction;
-use crate::tables::{REG_QOS, int};
+use crate::tables::{REG_PORT, REG_QOS, REG_VLAN, int};
 
 /// The local VLAN of the VIF that sent the packet, which has no tag to tell it by.
 const SENDER_VLAN: Subfield = Subfield::new(REG_QOS, 0, 12);
 const IS_MARKED: Subfield = Subfield::new(REG_QOS, 12, 1);
+/// Set while [`REG_PORT`] holds the port where the destination was last heard, or 0.
+const IS_LOCATED: Subfield = Subfield::new(REG_QOS, 17, 1);
 
 /// What a meter counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,10 +79,54 @@ pub fn limit_received(
     uplink: Option<OfPort>,
     rate: Rate,
 ) -> Vec<Flow> {
-    let senders = [any().bits(SENDER_VLAN, vlan.get())]
-        .into_iter()
-        .chain(uplink.map(|link| from(link).vlan(vlan.get())));
+    let senders = senders(vlan, uplink);
     senders.map(|sent| meter(vif, rate, Direction::Ingress, 100, sent.eth_dst(mac))).collect()
+}
+
+/// Meters what is sent to an address pair's MAC address, while that was last heard from this VIF.
+/// With `takes_unheard`, it also meters while the address has been heard from nowhere.
+pub fn limit_received_by_pair(
+    vif: OfPort,
+    mac: MacAddr,
+    vlan: LocalVlan,
+    uplink: Option<OfPort>,
+    rate: Rate,
+    takes_unheard: bool,
+) -> Vec<Flow> {
+    let (table, is_metered) = rate.stage(Direction::Ingress);
+    let locate = [
+        Action::set(REG_VLAN, vlan),
+        Action::resubmit(int::LEARNED),
+        Action::load(IS_LOCATED, 1),
+        Action::resubmit(table),
+    ];
+    let resume = [
+        Action::set(REG_VLAN, 0),
+        Action::set(REG_PORT, 0),
+        Action::load(IS_LOCATED, 0),
+        Action::load(is_metered, 1),
+        Action::resubmit(table),
+    ];
+    let located = || any().bits(IS_LOCATED, 1);
+    let mut flows = vec![Flow::new(table, 98, located(), resume.clone())];
+    flows.extend(
+        senders(vlan, uplink).map(|sent| {
+            Flow::new(table, 97, sent.eth_dst(mac).bits(is_metered, 0), locate.clone())
+        }),
+    );
+    let places = [vif.get()].into_iter().chain(takes_unheard.then_some(0));
+    flows.extend(places.map(|place| {
+        let matches = located().with(REG_VLAN, vlan).with(REG_PORT, place).eth_dst(mac);
+        let meter = Action::Meter(meter_id(vif, rate, Direction::Ingress));
+        Flow::new(table, 99, matches, [meter].into_iter().chain(resume.clone()))
+    }));
+    flows
+}
+
+/// What comes from a segment's local ports, and from its uplink.
+fn senders(vlan: LocalVlan, uplink: Option<OfPort>) -> impl Iterator<Item = Match> {
+    let remote = uplink.map(|link| from(link).vlan(vlan.get()));
+    [any().bits(SENDER_VLAN, vlan.get())].into_iter().chain(remote)
 }
 
 fn meter(vif: OfPort, rate: Rate, direction: Direction, priority: u16, packets: Match) -> Flow {

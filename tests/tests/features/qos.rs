@@ -1,5 +1,6 @@
 //! The `qos` extension.
 
+use neutron_lab::wire::arp_request;
 use neutron_lab::{Cloud, Datapath, Guest, Host, Ini, Network, Vm, eventually};
 use serde_json::json;
 
@@ -62,6 +63,36 @@ impl Bench {
     fn wait_class(&self, device: &str, text: &str) {
         let classes = || self.host.sh(&format!("tc class show dev {device}"));
         eventually(&format!("{text:?} on {device}"), || classes().contains(text));
+    }
+
+    /// The guest's ingress limit holds for a MAC address that it shares with its neighbour, but
+    /// only while it has that address. Naming the neighbour's own MAC address limits nothing.
+    #[track_caller]
+    fn assert_limit_follows_a_pair(&self, rate: u32, burst: u32) {
+        const SHARED: &str = "02:00:00:00:00:77";
+        let Self { cloud, vm, neighbour, outsider, .. } = self;
+        let pair = |vm: &Vm, mac| json!({"ip_address": vm.ip(), "mac_address": mac});
+        let pairs = [pair(vm, SHARED), pair(vm, neighbour.mac())];
+        cloud.update("port", vm.id(), json!({"allowed_address_pairs": pairs}));
+        let pairs = [pair(neighbour, SHARED)];
+        cloud.update("port", neighbour.id(), json!({"allowed_address_pairs": pairs}));
+        let take = |vm: &Vm| {
+            // With no address of its own, the device takes in frames and sends none.
+            vm.sh(&format!(
+                "ip link add shared link eth0 address {SHARED} type macvlan
+                 ip link set shared addrgenmode none; ip link set shared arp off up"
+            ));
+            let claim = arp_request((SHARED, vm.ip()), outsider.ip());
+            eventually("the address to be heard", || vm.frame_reaches(outsider, &claim));
+            self.host.appctl("revalidator/wait");
+        };
+
+        take(vm);
+        Flood::BITS.via(SHARED).assert_limited(outsider, vm, rate, burst);
+        Flood::BITS.assert_passes(outsider, neighbour);
+        take(neighbour);
+        Flood::BITS.via(SHARED).assert_passes(outsider, neighbour);
+        [vm, neighbour].iter().for_each(|vm| drop(vm.sh("ip link delete shared")));
     }
 
     fn policing(&self) -> String {
@@ -171,6 +202,7 @@ fn meters_limit_bits_and_packets() {
     Flood::BITS.assert_limited(neighbour, vm, 200, 20);
     Flood::BITS.assert_passes(neighbour, outsider);
     assert_eq!((records(host).len(), bench.policing().as_str()), (0, "0 0"));
+    bench.assert_limit_follows_a_pair(200, 20);
 
     bench.set_rate(&egress, 400);
     eventually("the new rate", || meters(host).iter().any(|meter| meter.contains("rate=3200")));

@@ -47,12 +47,18 @@ pub(crate) fn arrives(sender: &Guest, target: &Guest, address: (IpAddr, u16)) ->
 pub(crate) struct Flood {
     frames: u32,
     frame_bytes: usize,
+    mac: Option<&'static str>,
 }
 
 impl Flood {
     /// 16 Mbit/s, in frames of 8 kbit.
-    pub(crate) const BITS: Self = Self { frames: 2000, frame_bytes: 1000 };
-    pub(crate) const PACKETS: Self = Self { frames: 8000, frame_bytes: 64 };
+    pub(crate) const BITS: Self = Self { frames: 2000, frame_bytes: 1000, mac: None };
+    pub(crate) const PACKETS: Self = Self { frames: 8000, frame_bytes: 64, mac: None };
+
+    /// Sends to this MAC address, in place of the target's own.
+    pub(crate) fn via(self, mac: &'static str) -> Self {
+        Self { mac: Some(mac), ..self }
+    }
 
     #[track_caller]
     pub(crate) fn assert_passes(self, sender: &Guest, target: &Guest) {
@@ -76,6 +82,9 @@ impl Flood {
     fn run(self, sender: &Guest, target: &Guest) -> (u32, Duration) {
         const BATCHES: u32 = 200;
         eventually("the path to work", || sender.probe(target).port(OPEN).udp());
+        if let Some(mac) = self.mac {
+            sender.sh(&format!("ip neighbour replace {} lladdr {mac} dev eth0", target.ip()));
+        }
         let address = (target.ip(), OPEN);
         let (near, far) = (socket(sender, address.0, 0), socket(target, address.0, OPEN));
         let start = Instant::now();

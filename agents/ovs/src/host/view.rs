@@ -31,7 +31,7 @@ pub struct View {
     pub(super) host: String,
     pub(super) layout: Layout,
     firewall_driver: Driver,
-    pub(super) flows_switch_everything: bool,
+    pub(crate) flows_switch_everything: bool,
 
     pub(super) world: World,
     pub(super) is_provisional: Input<bool>,

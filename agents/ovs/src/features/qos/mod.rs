@@ -1,14 +1,19 @@
 //! The `qos` extension.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use agent_pipeline::firewall::Direction as Side;
 use agent_pipeline::qos::{self, Rate};
 use agent_rpc::resources::{Direction, Port, QosRule};
 use agent_runtime::Options;
+use net_support::Gather;
+use neutron_types::{MacAddr, PortId};
 
 use super::Offer;
-use crate::extension::{Extension, Failure, Limit, Meter, MeterUnit, Plan, WiredPort};
+use crate::extension::{
+    Extension, Failure, Feature, Limit, Meter, MeterUnit, Plan, View, WiredPort,
+};
 
 pub(super) const OFFER: Offer = Offer {
     name: "qos",
@@ -34,8 +39,15 @@ impl Extension for Qos {
         true
     }
 
-    fn plan(&self, port: &WiredPort<'_>) -> Result<Plan, Failure> {
+    fn start(&self, _view: &View) -> Option<Box<dyn Feature>> {
+        Some(Box::new(Self { ..*self }))
+    }
+}
+
+impl Feature for Qos {
+    fn plan_port(&self, view: &View, id: PortId) -> Result<Plan, Failure> {
         let mut plan = Plan::default();
+        let Some(port) = &view.wired_port(id) else { return Ok(plan) };
         let policy = port.qos_policy.filter(|_| is_subject(port.record));
         for rule in policy.iter().flat_map(|policy| &policy.rules) {
             match *rule {
@@ -61,6 +73,7 @@ impl Extension for Qos {
                 _ => {}
             }
         }
+        meter_pairs(&mut plan, view, port);
         let queue = plan.shaping.minimum_egress.map(|_| port.ofport.get());
         plan.flows.push(qos::sender(port.ofport, port.vlan, queue));
         Ok(plan)
@@ -117,4 +130,38 @@ fn meter(plan: &mut Plan, port: &WiredPort<'_>, direction: Direction, rate: Rate
         [limit.rate, limit.burst].map(|value| u32::try_from(value).unwrap_or(u32::MAX));
     let meter = Meter::new(qos::meter_id(port.ofport, rate, side), unit, per_second);
     plan.meters.push(meter.with_burst(burst));
+}
+
+/// Has a port's ingress meters count what is sent to its address pairs too. A pair cannot bring the
+/// traffic of a neighbour's own MAC address under a limit.
+fn meter_pairs(plan: &mut Plan, view: &View, port: &WiredPort<'_>) {
+    let is_limited = |rate: &Rate| plan.has_meter(qos::meter_id(port.ofport, *rate, Side::Ingress));
+    let rates = Vec::from_iter([Rate::Packets, Rate::Bits].into_iter().filter(is_limited));
+    let mut macs: BTreeSet<_> = pair_macs(port).gather();
+    if rates.is_empty() || macs.is_empty() {
+        return;
+    }
+    let mut shared = BTreeSet::new();
+    for neighbour in view.ports_on(port.vlan).filter(|it| it.ofport != port.ofport) {
+        macs.remove(&neighbour.mac);
+        shared.extend(pair_macs(&neighbour));
+    }
+    for (mac, &rate) in macs.into_iter().flat_map(|mac| rates.iter().map(move |it| (mac, it))) {
+        // A frame for an unheard address goes to each holder, and one's limit must not stop the others'.
+        let takes_unheard = view.flows_switch_everything && !shared.contains(&mac);
+        let WiredPort { ofport, vlan, uplink, .. } = *port;
+        plan.flows.extend(qos::limit_received_by_pair(
+            ofport,
+            mac,
+            vlan,
+            uplink,
+            rate,
+            takes_unheard,
+        ));
+    }
+}
+
+fn pair_macs(port: &WiredPort<'_>) -> impl Iterator<Item = MacAddr> {
+    let macs = port.record.address_pairs.iter().map(|pair| pair.mac);
+    macs.filter(|&mac| mac != port.mac && !mac.is_multicast())
 }
