@@ -17,6 +17,9 @@ use crate::Error;
 /// The limit on a prompt answer grows by the time waited, divided by this, so a peer that is always
 /// slow is not waited for for ever.
 const LENIENCE: u32 = 200;
+/// Until then the limit only doubles. The hosts that wait keep the queue at their limit, and in a
+/// server that serves many calls at once, a real one takes many times as long as an empty one.
+const STRICT_FOR: Duration = Duration::from_secs(3600);
 /// The first wait is up to this many times the delay that was seen, and each later one twice the last.
 const FIRST_WAIT: u32 = 4;
 /// At this, a thousand waiting hosts make some 17 empty requests a second.
@@ -42,7 +45,8 @@ pub(crate) async fn wait_for_room<F: Future<Output = Result<Duration, Error>>>(
             }
         };
         let waited = first_answer.get_or_insert_with(Instant::now).elapsed();
-        if delay <= prompt + waited / LENIENCE {
+        let slack = (waited / LENIENCE).min(prompt) + waited.saturating_sub(STRICT_FOR) / LENIENCE;
+        if delay <= prompt + slack {
             return;
         }
         if window.is_zero() {
@@ -84,6 +88,8 @@ mod tests {
         assert_eq!(wait_with(ms(0), Err(Error::Closed)).await, ms(0));
         let waited = wait_with(ms(2000), Ok(())).await.as_secs();
         assert!((200..=324).contains(&waited), "{waited}");
+        let waited = wait_with(ms(3000), Ok(())).await.as_secs();
+        assert!((3800..=3930).contains(&waited), "{waited}");
     }
 
     #[tokio::test(start_paused = true)]
