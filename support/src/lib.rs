@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod backoff;
+pub mod bpf;
 #[cfg(feature = "process")]
 pub mod daemon;
 mod gather;

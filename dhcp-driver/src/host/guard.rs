@@ -8,26 +8,21 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
+use net_support::bpf::Instruction::{self, *};
+use net_support::bpf::Jump::{self, Next};
+use net_support::bpf::Width::{self, Byte, HalfWord, Word};
+use net_support::bpf::{LINK_LAYER, Program};
+
 use crate::IpVersion;
 
 /// Neutron's agent leaves a chain of this name alone.
 const CHAIN: &str = "dhcp-guests";
 
-// From linux/bpf_common.h and linux/filter.h.
-const LOAD_WORD: u16 = 0x20;
-const LOAD_HALF_WORD: u16 = 0x28;
-const LOAD_BYTE: u16 = 0x30;
-/// Turns one of those loads into a load past the offset in X.
-const AFTER_X: u16 = 0x20;
-const LOAD_HEADER_LENGTH_TO_X: u16 = 0xb1;
-const LOAD_MEMORY_TO_X: u16 = 0x61;
-const STORE: u16 = 0x02;
-const COPY_TO_X: u16 = 0x07;
-const JUMP_IF_EQUAL: u16 = 0x15;
-const JUMP_IF_X: u16 = 0x1d;
-const RETURN: u16 = 0x06;
-const FRAME_SOURCE: u32 = 0xffe0_0000 + 6;
+/// The programs match what is forged.
+const FORGED: Jump = Jump::Match;
+const HONEST: Jump = Jump::Miss;
 
+const FRAME_SOURCE: u32 = LINK_LAYER + 6;
 const IPV6_PAYLOAD_LENGTH: u32 = 4;
 const IPV6_NEXT_HEADER: u32 = 6;
 const IPV6_HEADER: u32 = 40;
@@ -56,7 +51,7 @@ pub(super) fn rules(version: IpVersion, pools: &[RangeInclusive<IpAddr>]) -> Str
         lines += &format!("-A INPUT ! -i lo {guests} -j {CHAIN}\n");
     }
     for (protocol, program) in forgeries {
-        let program = assemble(&program);
+        let program = Program(&program);
         lines += &format!("-A {CHAIN} -p {protocol} -m bpf --bytecode \"{program}\" -j DROP\n");
     }
     lines
@@ -66,12 +61,8 @@ pub(super) fn rules(version: IpVersion, pools: &[RangeInclusive<IpAddr>]) -> Str
 fn boot_request() -> Vec<Instruction> {
     const HLEN: u32 = UDP_HEADER + 2;
     const CHADDR: u32 = UDP_HEADER + 28;
-    let mut program = vec![
-        step(LOAD_HEADER_LENGTH_TO_X, 0),
-        step(LOAD_BYTE + AFTER_X, HLEN),
-        is(6, Next, Honest),
-    ];
-    program.extend(is_the_senders(AFTER_X, CHADDR));
+    let mut program = vec![HeaderLengthToX, LoadAfterX(Byte, HLEN), IfEqual(6, Next, HONEST)];
+    program.extend(is_the_senders(LoadAfterX, CHADDR));
     program
 }
 
@@ -80,10 +71,10 @@ fn relay_forward() -> Vec<Instruction> {
     const UDP: u32 = 17;
     const RELAY_FORW: u32 = 12;
     vec![
-        step(LOAD_BYTE, IPV6_NEXT_HEADER),
-        is(UDP, Next, Forged),
-        step(LOAD_BYTE, IPV6_HEADER + UDP_HEADER),
-        is(RELAY_FORW, Forged, Honest),
+        Load(Byte, IPV6_NEXT_HEADER),
+        IfEqual(UDP, Next, FORGED),
+        Load(Byte, IPV6_HEADER + UDP_HEADER),
+        IfEqual(RELAY_FORW, FORGED, HONEST),
     ]
 }
 
@@ -96,66 +87,30 @@ fn neighbour_discovery(option: u32) -> Vec<Instruction> {
     /// A router may announce one of these from its own address (RFC 5798).
     const VRRP_ADDRESSES: u32 = 0x0000_5e00;
     let mut program = vec![
-        step(LOAD_BYTE, IPV6_NEXT_HEADER),
-        is(ICMPV6, Next, Forged),
-        step(LOAD_HALF_WORD, IPV6_PAYLOAD_LENGTH),
-        is(WITHOUT_OPTIONS, Honest, Next),
-        step(LOAD_BYTE, OPTIONS),
-        is(option, Next, Forged),
-        step(LOAD_WORD, OPTIONS + 2),
-        is(VRRP_ADDRESSES, Honest, Next),
+        Load(Byte, IPV6_NEXT_HEADER),
+        IfEqual(ICMPV6, Next, FORGED),
+        Load(HalfWord, IPV6_PAYLOAD_LENGTH),
+        IfEqual(WITHOUT_OPTIONS, HONEST, Next),
+        Load(Byte, OPTIONS),
+        IfEqual(option, Next, FORGED),
+        Load(Word, OPTIONS + 2),
+        IfEqual(VRRP_ADDRESSES, HONEST, Next),
     ];
-    program.extend(is_the_senders(0, OPTIONS + 2));
+    program.extend(is_the_senders(Load, OPTIONS + 2));
     program
 }
 
 /// Ends a program by comparing the MAC address at an offset with the frame's source.
-fn is_the_senders(mode: u16, offset: u32) -> [Instruction; 9] {
+fn is_the_senders(load: fn(Width, u32) -> Instruction, offset: u32) -> [Instruction; 9] {
     [
-        step(LOAD_WORD + mode, offset),
-        step(STORE, 0),
-        step(LOAD_HALF_WORD + mode, offset + 4),
-        step(COPY_TO_X, 0),
-        step(LOAD_HALF_WORD, FRAME_SOURCE + 4),
-        (JUMP_IF_X, Next, Forged, 0),
-        step(LOAD_MEMORY_TO_X, 0),
-        step(LOAD_WORD, FRAME_SOURCE),
-        (JUMP_IF_X, Honest, Forged, 0),
+        load(Word, offset),
+        Store,
+        load(HalfWord, offset + 4),
+        CopyToX,
+        Load(HalfWord, FRAME_SOURCE + 4),
+        IfX(Next, FORGED),
+        RecallToX,
+        Load(Word, FRAME_SOURCE),
+        IfX(HONEST, FORGED),
     ]
-}
-
-/// A classic BPF operation, where it goes on if true and if false, and its operand.
-type Instruction = (u16, Jump, Jump, u32);
-
-#[derive(Clone, Copy)]
-enum Jump {
-    Next,
-    Honest,
-    Forged,
-}
-
-use Jump::{Forged, Honest, Next};
-
-fn step(operation: u16, operand: u32) -> Instruction {
-    (operation, Next, Next, operand)
-}
-
-fn is(value: u32, then: Jump, otherwise: Jump) -> Instruction {
-    (JUMP_IF_EQUAL, then, otherwise, value)
-}
-
-/// The program as iptables reads it. It matches what is forged.
-fn assemble(program: &[Instruction]) -> String {
-    let mut text = (program.len() + 2).to_string();
-    for (&(operation, then, otherwise, operand), rest) in
-        program.iter().zip((0..program.len()).rev())
-    {
-        let [then, otherwise] = [then, otherwise].map(|jump| match jump {
-            Next => 0,
-            Honest => rest,
-            Forged => rest + 1,
-        });
-        text += &format!(",{operation} {then} {otherwise} {operand}");
-    }
-    format!("{text},{RETURN} 0 0 0,{RETURN} 0 0 1")
 }
