@@ -78,7 +78,7 @@ pub(crate) fn read(path: &Path) -> Result<Option<String>, Error> {
         let size = file.metadata()?.len();
         check_size(size)?;
         // It may grow meanwhile, or be a device.
-        let mut bytes = Vec::with_capacity(size as usize);
+        let mut bytes = Vec::with_capacity(size as usize + 64);
         file.take((LARGEST_MIB << 20) + 1).read_to_end(&mut bytes)?;
         check_size(bytes.len() as u64)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())

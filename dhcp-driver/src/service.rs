@@ -29,7 +29,7 @@ type NetworkLock = Arc<tokio::sync::Mutex<NetworkRuntime>>;
 /// The [`DhcpDriver`] that runs dnsmasq and haproxy in a namespace per network, on Open vSwitch.
 ///
 /// It supervises those daemons for as long as it or a clone exists, which costs a task and a
-/// descriptor for each. A call runs to its end even if its future is dropped.
+/// descriptor for each, and one more for DHCPv6. A call runs to its end even if its future is dropped.
 #[derive(Clone)]
 pub struct Dnsmasq(Arc<Inner>);
 

@@ -1,5 +1,6 @@
 //! Programs that put themselves in the background, and outlive the process that started them.
 
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -139,10 +140,18 @@ impl Drop for Handle {
     }
 }
 
+/// The text of a file under `/proc/<pid>`, which is empty once the process has gone.
+pub fn detail(pid: i32, name: &str) -> String {
+    // These files claim to be empty, so `fs::read` would take them in many small pieces.
+    let mut bytes = Vec::with_capacity(4096);
+    let file = fs::File::open(format!("/proc/{pid}/{name}"));
+    let read = file.and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
+    read.map(|_| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default()
+}
+
 /// The arguments of `pid`, without empty ones, if it runs `program`. A zombie has none.
 pub fn arguments(pid: i32, program: &str) -> Option<Vec<String>> {
-    let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-    let line = String::from_utf8_lossy(&line);
+    let line = detail(pid, "cmdline");
     let mut words = line.split('\0').filter(|word| !word.is_empty());
     let runs_it = Path::new(words.next()?).file_name()? == program;
     runs_it.then(|| words.map(str::to_owned).collect())

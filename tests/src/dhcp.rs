@@ -207,6 +207,11 @@ impl Client6 {
         Self { socket, servers, duid: [&[0, 2, 0, 0, 0, 9], guest.mac().as_bytes()].concat() }
     }
 
+    /// Takes another DUID, as a guest does that is installed anew.
+    pub fn reinstall(&mut self) {
+        self.duid.push(0);
+    }
+
     /// Asks for options, and leaves the reply to be seen on the wire.
     pub fn provoke(&self) {
         let _ = self

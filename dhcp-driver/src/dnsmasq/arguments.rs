@@ -72,6 +72,10 @@ impl Pool {
         let capacity = ranges.iter().map(size).fold(0, u32::saturating_add).min(settings.lease_max);
         Self { ranges, capacity }
     }
+
+    pub(super) fn has_ipv6(&self) -> bool {
+        self.ranges.iter().any(|range| range.addr().is_ipv6())
+    }
 }
 
 impl Subnet {

@@ -3,18 +3,22 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
+use ipnet::IpNet;
+use net_support::netlink::{Link, Netlink};
 use neutron_types::MacAddr;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::leases::Lease;
 use crate::Error;
 use crate::host::Device;
-use net_support::netlink::Netlink;
 
 /// dnsmasq's socket buffer holds this many messages with room to spare.
 pub(super) const AT_ONCE: usize = 32;
 
-const ALL_DHCPV6_SERVERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 1, 2);
+pub(super) const ALL_DHCPV6_SERVERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 1, 2);
+/// The DHCPv6 options that name a client, and ask for its addresses.
+pub(super) const DUID: u16 = 1;
+pub(super) const IA_NA: u16 = 3;
 
 const REQUESTED_ADDRESS: u8 = 50;
 const MESSAGE_TYPE: u8 = 53;
@@ -30,8 +34,9 @@ const END: u8 = 255;
 /// The server is named as the relay, so it sends its answers to itself, and ignores them.
 pub(super) fn request(device: &Device, clients: &[(MacAddr, Ipv4Addr)]) -> Result<(), Error> {
     const REQUEST: u8 = 3;
+    let own = &device.addresses;
     for &(mac, address) in clients {
-        let (own, options) = match (neighbour(device, address.into()), first_ipv4(device)) {
+        let (own, options) = match (neighbour(own, address.into()), first_ipv4(own)) {
             // Without options it is BOOTP, whose lease never ends.
             (Some(IpAddr::V4(own)), _) => (own, Vec::new()),
             // Only DHCP can name a subnet other than the relay's (RFC 3011).
@@ -49,31 +54,33 @@ pub(super) fn request(device: &Device, clients: &[(MacAddr, Ipv4Addr)]) -> Resul
     Ok(())
 }
 
-/// The device's address in the same subnet, unless that is behind a relay.
-pub(super) fn neighbour(device: &Device, address: IpAddr) -> Option<IpAddr> {
-    device.addresses.iter().find(|cidr| cidr.contains(&address)).map(|cidr| cidr.addr())
+/// The one of a device's addresses that is in the same subnet, unless that is behind a relay.
+pub(super) fn neighbour(own: &[IpNet], address: IpAddr) -> Option<IpAddr> {
+    own.iter().find(|cidr| cidr.contains(&address)).map(|cidr| cidr.addr())
 }
 
-fn first_ipv4(device: &Device) -> Option<Ipv4Addr> {
-    device.addresses.iter().find_map(|cidr| match cidr.addr() {
+fn first_ipv4(own: &[IpNet]) -> Option<Ipv4Addr> {
+    own.iter().find_map(|cidr| match cidr.addr() {
         IpAddr::V4(address) => Some(address),
         IpAddr::V6(_) => None,
     })
 }
 
 /// Sends a RELEASE for each lease. Must run in the device's namespace.
-pub(super) fn release(device: &Device, leases: &[Lease], server_duid: &[u8]) -> Result<(), Error> {
+pub(super) fn release(device: &str, leases: &[Lease], server_duid: &[u8]) -> Result<(), Error> {
     let netlink = Netlink::open()?;
-    let link = netlink.require_link(&device.name)?.index;
+    let Link { index: link, mac, .. } = netlink.require_link(device)?;
+    let addresses = netlink.addresses()?.into_iter().filter(|it| it.link == link && it.is_usable);
+    let own = Vec::from_iter(addresses.map(|it| it.cidr));
     for lease in leases {
-        let own = neighbour(device, lease.address).or_else(|| first_ipv4(device).map(IpAddr::V4));
+        let own = neighbour(&own, lease.address).or_else(|| first_ipv4(&own).map(IpAddr::V4));
         let sent = match (lease.address, own) {
             (IpAddr::V4(address), Some(IpAddr::V4(own))) => {
                 send_from(own.into(), (own, 67).into(), &release_v4(lease, address, own))
             }
             (IpAddr::V6(address), Some(IpAddr::V6(own))) => {
                 // dnsmasq stops for half a second to look for the MAC of a sender that has none.
-                netlink.add_neighbour(link, own, device.mac)?;
+                netlink.add_neighbour(link, own, mac.unwrap_or(MacAddr::ZERO))?;
                 let servers = SocketAddrV6::new(ALL_DHCPV6_SERVERS, 547, 0, link);
                 send_from(own.into(), servers.into(), &release_v6(lease, address, server_duid))
             }
@@ -126,9 +133,7 @@ fn boot_request(mac: MacAddr, client: Ipv4Addr, relay: Ipv4Addr, options: &[u8])
 /// RFC 8415, section 18.2.7.
 fn release_v6(lease: &Lease, address: Ipv6Addr, server_duid: &[u8]) -> Vec<u8> {
     const RELEASE: [u8; 4] = [8, 0, 0, 1];
-    const CLIENT_ID: u16 = 1;
     const SERVER_ID: u16 = 2;
-    const IA_NA: u16 = 3;
     const IA_TA: u16 = 4;
     const IA_ADDRESS: u16 = 5;
     const NO_TIMES: [u8; 8] = [0; 8];
@@ -144,7 +149,7 @@ fn release_v6(lease: &Lease, address: Ipv6Addr, server_duid: &[u8]) -> Vec<u8> {
     let address = option(IA_ADDRESS, &[&address.octets()[..], &NO_TIMES].concat());
     [
         RELEASE.into(),
-        option(CLIENT_ID, &lease.client_id),
+        option(DUID, &lease.client_id),
         option(SERVER_ID, server_duid),
         option(kind, &[&iaid, times, &address].concat()),
     ]

@@ -9,6 +9,10 @@ use super::text::{self, LONGEST_LINE, Refusal};
 use crate::scope::{Omission, ServerScope};
 use crate::{DnsmasqSettings, FixedIp, Ipv6Mode, Port};
 
+/// Keeps a guest's own choice of client id off its lease. dnsmasq looks a lease up by that id first,
+/// so any guest that sent the same one could end it. Neutron's agent overlooks this at a line's end.
+const IGNORE_ID: &str = ",id:*";
+
 /// Renders `host` and `addn_hosts`. `previous` is the `host` file that they replace.
 pub(super) fn render(
     scope: &ServerScope<'_>,
@@ -23,10 +27,10 @@ pub(super) fn render(
     };
 
     // dnsmasq looks a client up by its id before its MAC, but among lines with a tag before any other
-    // line. An id that is not made from its port's MAC could be the one that another port's guest
-    // sends. So the lines with such an id go without a tag, and then every other line needs one.
-    let has_free_id = |port: &Port| client_ids.get(&port.id).is_some_and(|id| is_free(id, port));
-    let ipv4_tag = if scope.ports.iter().any(|it| has_free_id(it)) { "tag:!dhcpv6," } else { "" };
+    // line. Another port's guest could send a port's id, by chance or to take its address. So the
+    // lines with an id go without a tag, and then every other line needs one.
+    let has_id = |port: &Port| client_ids.get(&port.id).is_some_and(|&id| id != "*");
+    let ipv4_tag = if scope.ports.iter().any(|it| has_id(it)) { "tag:!dhcpv6," } else { "" };
 
     for port in scope.ports.iter().filter(|port| port.is_served()) {
         let mac = port.mac_address;
@@ -48,7 +52,7 @@ pub(super) fn render(
             addn_hosts += &format!("{address}\t{fqdn} {hostname}\n");
 
             let family = match address {
-                _ if has_free_id(port) => "",
+                _ if has_id(port) => "",
                 IpAddr::V4(_) => ipv4_tag,
                 IpAddr::V6(_) => "tag:dhcpv6,",
             };
@@ -64,7 +68,10 @@ pub(super) fn render(
                         lists += &address_list(port, ip, start, &set, omissions);
                     }
                 }
-                _ => host += &format!("{start},{}{set}\n", literal(address)),
+                _ => {
+                    let end = if address.is_ipv4() && id.is_empty() { IGNORE_ID } else { "" };
+                    host += &format!("{start},{}{set}{end}\n", literal(address));
+                }
             }
         }
         host += &lists;
@@ -133,11 +140,6 @@ fn check_not_borrowed(scope: &ServerScope<'_>, port: &Port, name: &str) -> Resul
         return Err("it is the name of another port's address");
     }
     Ok(())
-}
-
-/// Whether a client id is one that any guest might send.
-fn is_free(id: &str, port: &Port) -> bool {
-    id != "*" && !text::client_id_bytes(id).is_ok_and(|it| it.ends_with(&port.mac_address.octets()))
 }
 
 /// The client ids that can be written. A port that claimed another's would hand that port's guest
@@ -214,6 +216,7 @@ pub(super) fn entries(host: &str) -> impl Iterator<Item = Entry<'_>> {
     host.lines().flat_map(|line| {
         let mac = line.split(',').next().and_then(|mac| mac.parse().ok());
         let client_id = line.split(',').find_map(|field| field.strip_prefix("id:"));
+        let client_id = client_id.filter(|&id| id != "*");
         line.split(',').skip(1).filter_map(move |field| {
             let address = field.trim_matches(['[', ']']).parse().ok()?;
             Some(Entry { address, mac: mac?, client_id })

@@ -32,7 +32,7 @@ pub(crate) type Running = Supervised<Instance>;
 pub(crate) struct Instance {
     pub(crate) daemon: Daemon,
     pub(crate) directory: PathBuf,
-    network: NetworkId,
+    pub(super) network: NetworkId,
     pub(super) pool: Pool,
     /// The address of its DHCP port, if that is known.
     pub(super) mac: Option<MacAddr>,
@@ -224,6 +224,10 @@ impl Respawn for Instance {
         let namespace = Namespace::require(self.network)?;
         self.daemon.evict(self.kill_scripts(), Some(&namespace)).await?;
         self.start(&namespace).await
+    }
+
+    async fn assist(&self, process: &Process) -> Result<(), Error> {
+        self.pass_on_addresses(process).await
     }
 
     /// Linux tries the newest socket on a shared port first, and the first server's is bound to no

@@ -151,8 +151,7 @@ pub(super) fn seed(leases: &str, host: &str, pool: &Pool, reassigned: &Reassigne
 /// it. Its NoBinding then has them ask again while their addresses are still valid. dnsmasq's own
 /// DUID has a time in it. Guests would have to wait to REBIND, which version 2.92 refuses.
 pub(super) fn with_server_id(seed: String, pool: &Pool, mac: Option<MacAddr>) -> String {
-    let has_ipv6 = pool.ranges.iter().any(|range| range.addr().is_ipv6());
-    match mac.filter(|_| has_ipv6 && server_duid(&seed).is_none()) {
+    match mac.filter(|_| pool.has_ipv6() && server_duid(&seed).is_none()) {
         Some(mac) => format!("duid 00:03:00:01:{mac}\n{seed}"),
         None => seed,
     }

@@ -16,6 +16,7 @@ mod options;
 mod plan;
 mod provenance;
 mod seal;
+mod succession;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -60,14 +60,16 @@ impl DnsmasqPlan {
             && let Some(process) = self.instance.daemon.find()?
         {
             debug!("found dnsmasq {}", process.pid);
-            if self.instance.may_be_behind(&process) && !self.unread().exists() {
-                // The last agent may have stopped before its SIGHUP. An empty mark fits on a full
-                // disk.
-                files::replace(&self.unread(), "")?;
-            }
             let provenance = self.instance.provenance();
-            if provenance.recorded(&process).is_none() && !provenance.has_changed_since(&process) {
-                provenance.record(&process, &provenance.digest());
+            if provenance.recorded(&process).is_none() {
+                if self.instance.may_be_behind(&process) && !self.unread().exists() {
+                    // The last agent may have stopped before its SIGHUP. An empty mark fits on a
+                    // full disk.
+                    files::replace(&self.unread(), "")?;
+                }
+                if !provenance.has_changed_since(&process) {
+                    provenance.record(&process, &provenance.digest());
+                }
             }
             *running = Some(pass.supervisor.watch(self.instance.clone(), process));
         }
@@ -246,7 +248,7 @@ impl DnsmasqPlan {
         let ended = leases::stale(leases, &self.tables.host, &self.instance.reassigned()?);
         let duid = leases::server_duid(leases).unwrap_or_default();
         for batch in ended.chunks(client::AT_ONCE) {
-            let (device, sent, duid) = (self.device.clone(), batch.to_vec(), duid.clone());
+            let (device, sent, duid) = (self.device.name.clone(), batch.to_vec(), duid.clone());
             let sent = namespace.enter(move || client::release(&device, &sent, &duid)).await;
             if sent.inspect_err(|error| warn!("{error}")).is_err()
                 || !self.instance.drops_leases(batch, process).await?
@@ -263,9 +265,14 @@ impl DnsmasqPlan {
     /// clients.
     async fn begin_leases(&self, process: &Process, namespace: &Namespace) -> Result<(), Error> {
         let instance = &self.instance;
+        let lacking_in = |held: &str| leases::lacking(held, &self.tables.host, &instance.pool);
+        // A file that is being rewritten can only seem to lack more than it does.
+        if lacking_in(&instance.read(file::LEASES)?).is_empty() {
+            return Ok(());
+        }
         let mut before = usize::MAX;
         while let Ok(held) = process.when_idle(|| instance.read(file::LEASES)).await {
-            let mut lacking = leases::lacking(&held?, &self.tables.host, &instance.pool);
+            let mut lacking = lacking_in(&held?);
             // An operator's configuration can make dnsmasq refuse these requests.
             if lacking.is_empty() || std::mem::replace(&mut before, lacking.len()) <= lacking.len()
             {
@@ -274,8 +281,9 @@ impl DnsmasqPlan {
             let (device, is_last) = (self.device.clone(), lacking.len() <= client::AT_ONCE);
             lacking.truncate(client::AT_ONCE);
             let addresses = lacking.iter().map(|&(_, address)| IpAddr::V4(address));
-            let relayed =
-                Vec::from_iter(addresses.filter(|&it| client::neighbour(&device, it).is_none()));
+            let relayed = Vec::from_iter(
+                addresses.filter(|&it| client::neighbour(&device.addresses, it).is_none()),
+            );
             namespace.enter(move || client::request(&device, &lacking)).await?;
             // In a relayed subnet the lease has an end, and would pass for one that the guest took.
             if !relayed.is_empty()

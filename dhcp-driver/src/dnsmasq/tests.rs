@@ -103,9 +103,9 @@ fn each_kind_of_address_gets_its_lines() {
         [
             "05,tag:dhcpv6,set:port-05",
             "05,tag:dhcpv6,id:*,host-fd02--5.lab,[fd02::5],set:port-05",
-            "05,id:*,web.example.,10.0.0.5,set:port-05",
+            "05,tag:!dhcpv6,id:*,web.example.,10.0.0.5,set:port-05",
             "05,tag:dhcpv6,id:*,host-fd02--6.lab,[fd02::6],set:port-05",
-            "06,host-10-0-0-6.lab,10.0.0.6",
+            "06,tag:!dhcpv6,host-10-0-0-6.lab,10.0.0.6,id:*",
             "07,id:1:2:0:0:0:0:7,host-10-0-0-7.lab,10.0.0.7",
         ]
     );
@@ -119,7 +119,7 @@ fn each_kind_of_address_gets_its_lines() {
     assert_eq!(
         lines(&tables(&network, &settings).host)[1..3],
         [
-            "05,id:*,web.example.,10.0.0.5,set:port-05",
+            "05,tag:!dhcpv6,id:*,web.example.,10.0.0.5,set:port-05",
             "05,tag:dhcpv6,id:*,host-fd02--5.lab,[fd02::5],[fd02::6],set:port-05",
         ]
     );
@@ -299,14 +299,14 @@ fn a_port_cannot_take_anothers_client_id_or_name() {
         rival.extra_dhcp_opts = vec![option("61", id)];
         rival.dns_assignment = vec![DnsAssignment::new(ip("10.0.0.5"), "a", "Host-10-0-0-6.lab")];
         let (tables, omissions) = render(&network, &settings(), &before);
-        let own = "02:00:00:00:00:05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5";
+        let own = "02:00:00:00:00:05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5,id:*";
         assert_eq!(tables.host, format!("{own}\n{before}"));
         assert_eq!(omissions.len(), 2, "{id}");
     }
 }
 
 #[test]
-fn lines_with_an_id_that_any_guest_might_send_are_the_only_ones_without_a_tag() {
+fn lines_with_a_client_id_are_the_only_ones_without_a_tag() {
     let mut network = network([subnet(2, "fd02::/64", Some(Ipv6Mode::Stateful))]);
     add_port(&mut network, 5, "", &["10.0.0.5", "fd02::5"]);
     add_port(&mut network, 6, "", &["10.0.0.6", "fd02::6"]).extra_dhcp_opts =
@@ -314,7 +314,7 @@ fn lines_with_an_id_that_any_guest_might_send_are_the_only_ones_without_a_tag() 
     assert_eq!(
         lines(&tables(&network, &settings()).host),
         [
-            "05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5",
+            "05,tag:!dhcpv6,host-10-0-0-5.lab,10.0.0.5,id:*",
             "05,tag:dhcpv6,host-fd02--5.lab,[fd02::5]",
             "06,id:me,host-10-0-0-6.lab,10.0.0.6",
             "06,id:me,host-fd02--6.lab,[fd02::6]",
@@ -334,7 +334,7 @@ fn a_client_id_cannot_lie_in_wait_for_a_new_ports_mac() {
     let (tables, omissions) = render(&network, &settings(), &before);
     assert_eq!(
         lines(&tables.host),
-        ["05,host-10-0-0-5.lab,10.0.0.5", "06,host-10-0-0-6.lab,10.0.0.6"]
+        ["05,host-10-0-0-5.lab,10.0.0.5,id:*", "06,host-10-0-0-6.lab,10.0.0.6,id:*"]
     );
     assert_eq!(omissions.len(), 1);
 }
@@ -400,7 +400,7 @@ proptest! {
         }
         // Its host lines hold its own MAC, address and tag, at most one id, and one name.
         for line in split(&after.host, &["05,"]).0 {
-            let known = ["tag:dhcpv6", "tag:!dhcpv6", "10.0.0.5", "[fd02::5]", "set:port-05"];
+            let known = ["tag:dhcpv6", "tag:!dhcpv6", "10.0.0.5", "[fd02::5]", "set:port-05", "id:*"];
             let mut rest = Vec::from_iter(line.split(',').skip(1).filter(|it| !known.contains(it)));
             let name = rest.pop().unwrap();
             prop_assert!(!name.contains([':', ' ', '"', '#']) && name != "ignore", "{}", line);

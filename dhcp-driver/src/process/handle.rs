@@ -126,8 +126,7 @@ impl Process {
     }
 
     pub(super) fn detail(&self, name: &str) -> String {
-        let bytes = fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
+        daemon::detail(self.pid, name)
     }
 
     /// Its arguments, without empty ones.

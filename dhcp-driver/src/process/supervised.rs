@@ -1,5 +1,7 @@
 //! Bringing back a daemon that dies, and replacing one that no longer answers.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -23,6 +25,7 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(5);
 const CLOSE_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A daemon is replaced once it has had no pulse at this many looks in a row.
 const SILENT_LOOKS: u32 = 6;
+const ASSIST_PAUSE: Duration = Duration::from_secs(30);
 
 /// A daemon that can be started again from what is on disk.
 pub(crate) trait Respawn: Send + Sync + 'static {
@@ -33,6 +36,11 @@ pub(crate) trait Respawn: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Error>> + Send;
 
     fn respawn(&self) -> impl Future<Output = Result<Process, Error>> + Send;
+
+    /// Work beside the daemon, which is dropped when the daemon ends.
+    fn assist(&self, _process: &Process) -> impl Future<Output = Result<(), Error>> + Send {
+        async { Ok(()) }
+    }
 
     /// Whether another daemon of the network works only if it was started after this one.
     fn must_precede(&self, _other: &Process) -> bool {
@@ -141,6 +149,7 @@ impl Supervisor {
                 biased;
                 () = process.exited() => {}
                 _ = self.end_if_silent(&*daemon, &process, &cell) => return None,
+                never = keep_assisting(&*daemon, &process) => match never {},
             }
             if since.elapsed() > HEALTHY_LIFE {
                 (deaths, pause) = (0, Duration::ZERO);
@@ -217,6 +226,16 @@ impl Supervisor {
             }
         }
     }
+}
+
+/// Begins a daemon's [`assist`](Respawn::assist) again whenever it fails.
+async fn keep_assisting(daemon: &impl Respawn, process: &Process) -> Infallible {
+    // Boxed, so that a daemon that needs none keeps no room for it.
+    while let Err(error) = Box::pin(daemon.assist(process)).await {
+        warn!("{error}");
+        sleep(ASSIST_PAUSE).await;
+    }
+    pending().await
 }
 
 fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -114,7 +114,7 @@ impl NetworkRuntime {
         }
         let (namespace, namespace_is_vacant) = match Namespace::open(network)? {
             // After a container's restart, this check saves a search of `/proc` for each network.
-            Some(namespace) if self.is_empty() => {
+            Some(namespace) if self.is_empty() && self.unclaimed.is_empty() => {
                 let is_vacant = namespace.has_no_sockets().await?;
                 (namespace, is_vacant)
             }

@@ -4,4 +4,6 @@ mod reply;
 mod route;
 
 pub use reply::{DUMP_ATTEMPTS, Reply};
-pub use route::{Address, Error, FdbEntry, Link, Netlink, Route, conntrack_size, set_sysctl};
+pub use route::{
+    Address, Error, FdbEntry, Link, Neighbour, Netlink, Route, conntrack_size, set_sysctl,
+};

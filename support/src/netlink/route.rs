@@ -96,6 +96,18 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
 }
 
+/// An IPv6 neighbour whose MAC address is known.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Neighbour {
+    /// The device's index.
+    pub link: u32,
+    /// Its IP address.
+    pub address: Ipv6Addr,
+    /// Its MAC address.
+    pub mac: MacAddr,
+}
+
 /// A permanent entry of a device's own forwarding database, for every VLAN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FdbEntry {
@@ -288,6 +300,13 @@ impl Netlink {
         self.change("delete the route to", route.destination, Message::DelRoute(message), 0)
     }
 
+    /// The IPv6 neighbours of every device.
+    pub fn neighbours(&self) -> Result<Vec<Neighbour>, Error> {
+        let mut message = NeighbourMessage::default();
+        message.header.family = AddressFamily::Inet6;
+        self.dump("neighbours", Message::GetNeighbour(message), read_neighbour)
+    }
+
     /// Adds a permanent IPv6 neighbour entry.
     pub fn add_neighbour(&self, link: u32, ip: Ipv6Addr, mac: MacAddr) -> Result<(), Error> {
         let mut message = NeighbourMessage::default();
@@ -398,6 +417,21 @@ fn read_address(message: Message) -> Option<Address> {
         is_usable: header.flags.contains(AddressHeaderFlags::Permanent)
             && !header.flags.contains(AddressHeaderFlags::Dadfailed),
     })
+}
+
+fn read_neighbour(message: Message) -> Option<Neighbour> {
+    let Message::NewNeighbour(NeighbourMessage { header, attributes, .. }) = message else {
+        return None;
+    };
+    let (mut address, mut mac) = (None, None);
+    for attribute in attributes {
+        match attribute {
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => address = Some(ip),
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+            _ => {}
+        }
+    }
+    Some(Neighbour { link: header.ifindex, address: address?, mac: MacAddr::new(mac?) })
 }
 
 fn fdb_message(entry: FdbEntry) -> NeighbourMessage {

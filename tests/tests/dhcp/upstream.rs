@@ -89,8 +89,8 @@ fn given(host: &Host, networks: &[Network]) -> Given {
         given.insert((id.clone(), "proxies", String::new()), vec![proxies]);
         for name in ["host", "addn_hosts", "opts", "interface"] {
             for line in file(host, id, name).lines() {
-                // This tag keeps one port's client id from matching another port's guest.
-                let line = line.replace("tag:!dhcpv6,", "");
+                // These keep one port's client id from matching another port's guest or lease.
+                let line = line.trim_end_matches(",id:*").replace("tag:!dhcpv6,", "");
                 let subject = line.split([',', '\t']).next().unwrap().to_owned();
                 given
                     .entry((id.clone(), name, subject))

@@ -48,6 +48,29 @@ fn a_guest_cannot_end_anothers_lease() {
 }
 
 #[test]
+fn a_guest_cannot_end_anothers_lease_by_its_client_id() {
+    on_host(as_is, |host| {
+        add_port(&mut host.network, 6, &["10.0.0.6"]);
+        host.enable();
+        let [owner, impostor] = [5, 6].map(|port| {
+            let mut client = Client4::new(&host.guest(port), port);
+            client.options.push((61, [vec![1], mac_bytes(&mac(5))].concat()));
+            client
+        });
+        let ends_lease = |client: &Client4| {
+            assert_eq!(owner.lease().address, "10.0.0.5");
+            let release = [(54, v4(SERVER))];
+            client.send(RELEASE, Some(("10.0.0.5", SERVER, 2)), &release, Duration::ZERO);
+            client.offer();
+            assert_eq!(impostor.lease().address, "10.0.0.6");
+            impostor.offer();
+            !host.read("leases").contains("10.0.0.5")
+        };
+        assert!(!ends_lease(&impostor) && ends_lease(&owner));
+    });
+}
+
+#[test]
 fn a_guest_cannot_take_anothers_ipv6_address() {
     on_host(as_is, |host| {
         add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));

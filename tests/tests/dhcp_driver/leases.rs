@@ -54,6 +54,32 @@ fn a_reused_address_goes_to_its_new_owner_without_a_restart() {
     });
 }
 
+/// LP 1861032.
+#[test]
+fn a_rebuilt_guest_gets_its_ipv6_address_and_its_neighbour_keeps_its_own() {
+    on_host(as_is, |host| {
+        add_ipv6(host);
+        add_port(&mut host.network, 6, &["fd01::6"]);
+        host.enable();
+        let [mut rebuilt, neighbour] = [5, 6].map(|port| Client6::new(&host.guest(port)));
+        let server = neighbour.lease().remove(&2).unwrap();
+        let mut rebuild = || {
+            rebuilt.reinstall();
+            assert_eq!(granted(&rebuilt.lease()).unwrap(), "fd01::5");
+        };
+        rebuild();
+        let pid = host.pid("dnsmasq");
+        rebuild();
+        host.restart_agent();
+        host.enable();
+        rebuild();
+        assert_eq!(host.pid("dnsmasq"), pid);
+
+        let renewed = neighbour.ask(Client6::RENEW, Some("fd01::6"), Some(&server));
+        assert_eq!(granted(&renewed).unwrap(), "fd01::6");
+    });
+}
+
 #[test]
 fn a_lease_that_the_former_owner_takes_during_the_change_ends_too() {
     on_host(with_kill_scripts, |host| {

@@ -84,14 +84,18 @@ fn a_client_id_finds_only_a_guest_that_no_mac_address_does() {
         let text = Vec::from_iter(id.iter().map(|byte| format!("{byte:02x}"))).join(":");
         add_port(&mut host.network, 6, &["10.0.0.6", "fd01::6"]).extra_dhcp_opts =
             vec![option("client-id", &text)];
+        add_port(&mut host.network, 7, &["10.0.0.7"]).extra_dhcp_opts =
+            vec![option("client-id", "01:fa:16:3e:00:00:07")];
         host.enable();
 
-        let offer = |port| {
+        let offer = |port, id: &[u8]| {
             let mut client = Client4::new(&guests[0], port);
-            client.options.push((61, id.clone()));
+            client.options.push((61, id.into()));
             client.offer().address
         };
-        assert_eq!([5, 6, 99].map(offer), ["10.0.0.5", "10.0.0.6", "10.0.0.6"]);
+        assert_eq!([5, 6, 99].map(|it| offer(it, &id)), ["10.0.0.5", "10.0.0.6", "10.0.0.6"]);
+        let by_mac = [1, 0xfa, 0x16, 0x3e, 0, 0, 7];
+        assert_eq!([5, 7].map(|it| offer(it, &by_mac)), ["10.0.0.5", "10.0.0.7"]);
         // dnsmasq goes by the id alone until it has learned a DHCPv6 client's MAC address.
         for (guest, address) in guests.iter().zip(["fd01::5", "fd01::6"]) {
             let client = Client6::new(guest);
