@@ -125,12 +125,13 @@ impl Link {
         !self.down.is_cancelled() && self.connection.status().connected()
     }
 
-    pub(super) async fn while_up<T>(
+    pub(super) fn while_up<T>(
         &self,
         work: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Error> {
-        let finished = self.down.run_until_cancelled(work).await;
-        finished.unwrap_or_else(|| Err(lock(&self.cause).clone()))
+    ) -> impl Future<Output = Result<T, Error>> {
+        // lapin's futures are large, and every caller's own would hold several copies of this one.
+        let finished = self.down.run_until_cancelled(Box::pin(work));
+        async { finished.await.unwrap_or_else(|| Err(lock(&self.cause).clone())) }
     }
 
     /// Sends a message and waits until the broker has taken it.

@@ -8,7 +8,7 @@ use crate::openflow::FlowEvent;
 /// The changes that others make to a bridge's flows; see [`Connection::monitor_flows`].
 #[derive(Debug)]
 pub struct FlowMonitor {
-    pub(super) events: broadcast::Receiver<FlowEvent>,
+    pub(super) events: broadcast::Receiver<Box<FlowEvent>>,
     pub(super) connection: Connection,
 }
 
@@ -21,7 +21,7 @@ impl FlowMonitor {
         tokio::select! {
             biased;
             event = self.events.recv() => match event {
-                Ok(event) => Some(event),
+                Ok(event) => Some(*event),
                 Err(RecvError::Lagged(_)) => {
                     // Whoever reads this must look at every flow, which covers the backlog too.
                     self.events = self.events.resubscribe();

@@ -33,8 +33,9 @@ pub(super) struct Job {
     pub(super) done: oneshot::Sender<Box<dyn Exchange>>,
 }
 
-/// Where flow events go, once someone has asked for them.
-pub(super) type Events = Arc<OnceLock<broadcast::Sender<FlowEvent>>>;
+/// Where flow events go, once someone has asked for them. The channel allocates all of its slots at
+/// once, so each holds only a pointer.
+pub(super) type Events = Arc<OnceLock<broadcast::Sender<Box<FlowEvent>>>>;
 
 pub(super) struct Task {
     address: String,
@@ -191,7 +192,7 @@ impl Task {
         let Some(monitors) = self.events.get() else { return };
         for event in events {
             // This fails only if every monitor has been dropped.
-            _ = monitors.send(event);
+            _ = monitors.send(Box::new(event));
         }
     }
 
