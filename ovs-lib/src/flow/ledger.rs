@@ -1,13 +1,12 @@
 //! One bridge's desired flows, groups and meters, and who wants each.
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::Hash;
-use std::sync::Arc;
 
 use derive_where::derive_where;
 use net_support::MacAddr;
 
+use super::claim::{Claim, Claims};
 use super::{Action, Cookie, Flow, FlowKey, FlowMod, Group, GroupId, MeterId, OfPort, TableId};
 use crate::openflow::Meter;
 
@@ -39,12 +38,13 @@ impl<O: FlowOwner> FlowOwner for Option<O> {
 #[derive_where(Default)]
 #[derive(Debug)]
 pub struct Ledger<O> {
-    keys: HashMap<O, Box<[Arc<FlowKey>]>>,
-    claims: HashMap<Arc<FlowKey>, Vec<Claim<O>>>,
-    /// For each key touched since the last `take_changes`, the actions that it had then.
-    journal: BTreeMap<Arc<FlowKey>, Option<Vec<Action>>>,
-    /// The keys whose owners differ on the actions.
-    contested: HashSet<Arc<FlowKey>>,
+    claims: HashSet<Claims<O>>,
+    /// For each key, the claim that has its way.
+    winners: HashSet<Claim<O>>,
+    /// The other claims, for the few keys that have several.
+    rivals: HashMap<FlowKey, Vec<Claim<O>>>,
+    /// For each key touched since the last `take_changes`, the claim that had its way then.
+    journal: BTreeMap<FlowKey, Option<Claim<O>>>,
     /// How many claimed `learn` actions write to each table and priority.
     learn_targets: BTreeMap<(TableId, u16), usize>,
     meters: BTreeMap<O, Box<[Meter]>>,
@@ -53,19 +53,12 @@ pub struct Ledger<O> {
     pub(crate) has_other_changes: bool,
 }
 
-#[derive(Debug)]
-struct Claim<O> {
-    owner: O,
-    actions: Box<[Action]>,
-}
-
 impl<O: FlowOwner> Ledger<O> {
     /// Replaces the flows that `owner` wants. It costs work for that owner only.
     pub fn set(&mut self, owner: O, flows: impl IntoIterator<Item = Flow>) {
-        self.remove_flows(owner);
-        let keys: Box<[_]> = flows.into_iter().map(|flow| self.claim(owner, flow)).collect();
-        if !keys.is_empty() {
-            self.keys.insert(owner, keys);
+        let flows = Vec::from_iter(flows);
+        if !self.claims.get(&owner).is_some_and(|old| old.are_for(&flows)) {
+            self.replace_flows(owner, flows);
         }
     }
 
@@ -81,7 +74,7 @@ impl<O: FlowOwner> Ledger<O> {
 
     /// Withdraws all that `owner` wants.
     pub fn remove(&mut self, owner: O) {
-        self.remove_flows(owner);
+        self.replace_flows(owner, Vec::new());
         self.set_meters(owner, []);
         self.set_groups(owner, []);
     }
@@ -89,25 +82,23 @@ impl<O: FlowOwner> Ledger<O> {
     /// The flow changes to send a switch that was up to date at the last call, in key order.
     pub fn take_changes(&mut self) -> Vec<FlowMod> {
         // The room that a very large group took is given back once the group has gone.
-        if self.claims.len() < self.claims.capacity() / 8 {
+        if self.winners.len() < self.winners.capacity() / 8 {
             self.claims.shrink_to_fit();
-            self.keys.shrink_to_fit();
+            self.winners.shrink_to_fit();
+            self.rivals.shrink_to_fit();
         }
         let journal = std::mem::take(&mut self.journal).into_iter();
-        let change = |(key, before): (Arc<FlowKey>, _)| match self.actions(&key) {
-            now if now == before => None,
-            Some(actions) => Some(FlowMod::Add(flow::<O>(&key, actions))),
-            None => Some(FlowMod::DeleteStrict(Arc::unwrap_or_clone(key))),
+        let change = |(key, before): (FlowKey, Option<Claim<O>>)| match self.winners.get(&key) {
+            now if now.map(Claim::actions) == before.as_ref().map(Claim::actions) => None,
+            Some(claim) => Some(FlowMod::Add(flow(key, claim))),
+            None => Some(FlowMod::DeleteStrict(key)),
         };
         journal.filter_map(change).collect()
     }
 
     /// Every desired flow, in key order.
     pub fn flows(&self) -> Vec<Flow> {
-        let mut flows: Vec<_> =
-            self.claims.iter().map(|(key, claims)| flow::<O>(key, winner(claims).into())).collect();
-        flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        flows
+        in_key_order(self.winners.iter().collect())
     }
 
     /// Every desired meter. If owners differ on a meter, the least has its way.
@@ -125,16 +116,12 @@ impl<O: FlowOwner> Ledger<O> {
         fn any(actions: &[Action], is_wanted: &impl Fn(&Action) -> bool) -> bool {
             actions.iter().any(|action| is_wanted(action) || any(action.nested(), is_wanted))
         }
-        let found = self.claims.iter().filter(|(_, claims)| any(winner(claims), &is_wanted));
-        let mut flows =
-            Vec::from_iter(found.map(|(key, claims)| flow::<O>(key, winner(claims).into())));
-        flows.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        flows
+        in_key_order(self.winners.iter().filter(|it| any(it.actions(), &is_wanted)).collect())
     }
 
     /// The keys of the desired flows, in no particular order.
     pub fn keys(&self) -> impl Iterator<Item = &FlowKey> {
-        self.claims.keys().map(|key| &**key)
+        self.winners.iter().map(Claim::key)
     }
 
     /// The tables and priorities that the owners' `learn` actions write to.
@@ -144,77 +131,76 @@ impl<O: FlowOwner> Ledger<O> {
 
     /// The owners that want a flow with this key.
     pub fn owners(&self, key: &FlowKey) -> impl Iterator<Item = O> {
-        self.claims.get(key).into_iter().flatten().map(|claim| claim.owner)
+        let rivals = self.rivals.get(key).into_iter().flatten();
+        self.winners.get(key).into_iter().chain(rivals).map(Claim::owner)
     }
 
     /// Each owner that does not have its way with a flow, with the owner that does, and the key.
     pub fn overruled(&self) -> impl Iterator<Item = (O, O, &FlowKey)> {
-        self.contested.iter().flat_map(|key| {
-            let claims = &self.claims[key];
-            let first = claims.iter().min_by_key(|claim| claim.owner);
-            claims.iter().filter_map(move |claim| {
-                let first = first.filter(|first| first.actions != claim.actions)?;
-                Some((claim.owner, first.owner, &**key))
-            })
+        self.rivals.values().flatten().filter_map(|rival| {
+            let winner = self.winners.get(rival).filter(|it| it.actions() != rival.actions())?;
+            Some((rival.owner(), winner.owner(), rival.key()))
         })
     }
 
     /// How many flows are desired.
     pub fn len(&self) -> usize {
-        self.claims.len()
+        self.winners.len()
     }
 
     /// Whether no flow is desired.
     pub fn is_empty(&self) -> bool {
-        self.claims.is_empty()
+        self.winners.is_empty()
     }
 
-    fn remove_flows(&mut self, owner: O) {
-        for key in self.keys.remove(&owner).unwrap_or_default() {
-            self.touch(&key);
-            let Entry::Occupied(mut claims) = self.claims.entry(key) else { continue };
-            for claim in claims.get_mut().extract_if(.., |claim| claim.owner == owner) {
-                Action::each_learn(&claim.actions, &mut |learn| {
-                    let target = (learn.table, learn.priority);
-                    if let Some(count @ 2..) = self.learn_targets.remove(&target) {
-                        self.learn_targets.insert(target, count - 1);
-                    }
-                });
-            }
-            let left = claims.get();
-            if left.iter().all(|claim| claim.actions == left[0].actions) {
-                self.contested.remove(claims.key());
-            }
-            if left.is_empty() {
-                claims.remove();
-            }
+    fn replace_flows(&mut self, owner: O, flows: Vec<Flow>) {
+        if let Some(old) = self.claims.take(&owner) {
+            old.iter().for_each(|claim| self.withdraw(&claim));
+        }
+        if !flows.is_empty() {
+            let new = Claims::new(owner, flows);
+            new.iter().for_each(|claim| self.admit(claim));
+            self.claims.insert(new);
         }
     }
 
-    fn claim(&mut self, owner: O, flow: Flow) -> Arc<FlowKey> {
-        let shared = self.claims.get_key_value(&flow.key).map(|(key, _)| Arc::clone(key));
-        let key = shared.unwrap_or_else(|| Arc::new(flow.key));
-        self.touch(&key);
-        Action::each_learn(&flow.actions, &mut |learn| {
+    fn admit(&mut self, claim: Claim<O>) {
+        Action::each_learn(claim.actions(), &mut |learn| {
             *self.learn_targets.entry((learn.table, learn.priority)).or_default() += 1;
         });
-        // Nearly every flow has one owner, and a `Vec` would start with room for four.
-        let claims = self.claims.entry(Arc::clone(&key)).or_insert_with(|| Vec::with_capacity(1));
-        if claims.first().is_some_and(|first| *first.actions != flow.actions) {
-            self.contested.insert(Arc::clone(&key));
+        let loser = match self.winners.get(&claim) {
+            Some(winner) if winner.rank() < claim.rank() => Some(claim),
+            _ => {
+                let key = claim.key().clone();
+                let displaced = self.winners.replace(claim);
+                self.journal.entry(key).or_insert_with(|| displaced.clone());
+                displaced
+            }
+        };
+        if let Some(loser) = loser {
+            self.rivals.entry(loser.key().clone()).or_default().push(loser);
         }
-        claims.push(Claim { owner, actions: flow.actions.into() });
-        key
     }
 
-    fn touch(&mut self, key: &Arc<FlowKey>) {
-        if !self.journal.contains_key(key) {
-            self.journal.insert(Arc::clone(key), self.actions(key));
+    fn withdraw(&mut self, claim: &Claim<O>) {
+        Action::each_learn(claim.actions(), &mut |learn| {
+            let target = (learn.table, learn.priority);
+            if let Some(count @ 2..) = self.learn_targets.remove(&target) {
+                self.learn_targets.insert(target, count - 1);
+            }
+        });
+        let (key, mut rivals) = (self.rivals.remove_entry(claim.key()))
+            .unwrap_or_else(|| (claim.key().clone(), Vec::new()));
+        if let Some(index) = rivals.iter().position(|rival| rival.rank() == claim.rank()) {
+            rivals.swap_remove(index);
+        } else {
+            self.journal.entry(key.clone()).or_insert(self.winners.take(claim));
+            let heir = (0..rivals.len()).min_by_key(|&index| rivals[index].rank());
+            self.winners.extend(heir.map(|index| rivals.swap_remove(index)));
         }
-    }
-
-    fn actions(&self, key: &FlowKey) -> Option<Vec<Action>> {
-        self.claims.get(key).map(|claims| winner(claims).into())
+        if !rivals.is_empty() {
+            self.rivals.insert(key, rivals);
+        }
     }
 }
 
@@ -245,17 +231,24 @@ fn winners<O, T: Clone, K: Ord>(
     winners
 }
 
-fn flow<O: FlowOwner>(key: &FlowKey, actions: Vec<Action>) -> Flow {
-    Flow::from_key(key.clone(), actions).with_cookie(O::COOKIE)
+fn flow<O: FlowOwner>(key: FlowKey, claim: &Claim<O>) -> Flow {
+    Flow::from_key(key, claim.actions().to_vec()).with_cookie(O::COOKIE)
 }
 
-fn winner<O: FlowOwner>(claims: &[Claim<O>]) -> &[Action] {
-    claims.iter().min_by_key(|claim| claim.owner).map(|claim| &*claim.actions).unwrap_or_default()
+fn in_key_order<O: FlowOwner>(mut claims: Vec<&Claim<O>>) -> Vec<Flow> {
+    claims.sort_unstable_by_key(|claim| claim.key());
+    claims.into_iter().map(|claim| flow(claim.key().clone(), claim)).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::iter::repeat;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::flow::Match;
 
     #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
     enum Owner {
@@ -332,6 +325,50 @@ mod tests {
         assert!(ledger.learn_targets().eq([(TableId(2), 3)]));
         ledger.set(Owner::Links, []);
         assert_eq!(ledger.learn_targets().count(), 0);
+    }
+
+    proptest! {
+        #![proptest_config(crate::flow::tests::arbitrary::seeded())]
+
+        /// Few owners, keys and actions, so that most claims meet others, even in one owner's list.
+        #[test]
+        fn an_edited_ledger_equals_what_its_owners_want(
+            edits in vec((0..4_u8, vec((0..4_u16, 1..4_u32), 0..4), any::<bool>()), 0..24),
+        ) {
+            let flow = |(priority, port)| {
+                Flow::new(TableId(0), priority, Match::new(), [Action::output(OfPort::new(port))])
+            };
+            let (mut ledger, mut wanted) = (Ledger::default(), BTreeMap::new());
+            let mut switch = BTreeMap::new();
+            for (owner, list, is_written) in edits {
+                let list = Vec::from_iter(list.into_iter().map(flow));
+                ledger.set(owner, list.clone());
+                wanted.insert(owner, list);
+
+                let (mut expected, mut overruled) = (BTreeMap::new(), Vec::new());
+                for (&owner, flow) in wanted.iter().flat_map(|(it, all)| repeat(it).zip(all)) {
+                    let &mut (winner, won) = expected.entry(&flow.key).or_insert((owner, flow));
+                    overruled.extend((won != flow).then_some((owner, winner, &flow.key)));
+                }
+                let expected = Vec::from_iter(expected.into_values().map(|it| it.1.clone()));
+                prop_assert_eq!(&ledger.flows(), &expected);
+                let mut reported = Vec::from_iter(ledger.overruled());
+                reported.sort();
+                overruled.sort();
+                prop_assert_eq!(reported, overruled);
+
+                if is_written {
+                    for change in ledger.take_changes() {
+                        let is_needed = match change {
+                            FlowMod::Add(it) => switch.insert(it.key.clone(), it.clone()) != Some(it),
+                            other => switch.remove(other.key().unwrap()).is_some(),
+                        };
+                        prop_assert!(is_needed);
+                    }
+                    prop_assert!(switch.values().eq(&expected));
+                }
+            }
+        }
     }
 
     #[test]

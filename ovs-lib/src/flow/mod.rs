@@ -29,6 +29,7 @@ macro_rules! debug_as_display {
 }
 
 mod action;
+mod claim;
 mod controller;
 mod ct;
 mod encap;
