@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use agent_rpc::notify::{self, Notification};
+use agent_rpc::plugin::Filter;
 use agent_rpc::resources::ResourceType;
 use agent_rpc::{
     AgentState, ConnectionState, Event, Heartbeat, HeartbeatEvent, PluginClient, Subscription,
@@ -74,17 +75,20 @@ impl Broker {
         self.calls.len()
     }
 
-    /// Versions are learned from pulls, but a host whose ports have all been pushed to it has pulled
+    /// Versions are learned from pulls, but a host whose ports were all pushed to it or saved has pulled
     /// none. Asking before a port is wired would only compete with the first sync for the server.
     fn discover_versions(&mut self, host: &Host) {
-        if self.has_discovered || host.port_states().values().all(|it| it.presence().is_none()) {
+        if self.has_discovered {
             return;
         }
+        let mut wired = host.port_states().iter().filter(|(_, it)| it.presence().is_some());
+        let Some((&port, _)) = wired.next() else { return };
         self.has_discovered = true;
         let plugin = self.plugin();
         if !plugin.versions().known().contains_key(&ResourceType::Port) {
             // A failure costs little: any later pull teaches the same.
-            self.calls.spawn(async move { plugin.discover_versions().await.ok().and(None) });
+            let sample = Filter::Ports(vec![port]);
+            self.calls.spawn(async move { plugin.bulk_pull(&sample).await.ok().and(None) });
         }
     }
 }
