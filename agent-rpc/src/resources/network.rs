@@ -71,7 +71,7 @@ pub(super) struct NetworkFields {
 
 impl From<NetworkFields> for Network {
     fn from(mut fields: NetworkFields) -> Self {
-        fields.segments.sort_by_key(|segment| segment.id);
+        fields.segments.sort_unstable_by_key(|segment| segment.id);
         Self {
             id: fields.id,
             revision: fields.revision_number.unwrap_or_default(),

@@ -312,7 +312,7 @@ fn bindings(fields: Vec<BindingFields>) -> Vec<Binding> {
             .map(String::from),
     };
     let mut bindings: Vec<_> = fields.into_iter().map(binding).collect();
-    bindings.sort_by(|a, b| a.host.cmp(&b.host));
+    bindings.sort_unstable_by(|a, b| a.host.cmp(&b.host));
     bindings
 }
 
@@ -355,11 +355,16 @@ impl From<PortFields<'_>> for Port {
         for (key, value) in hints["openvswitch"]["other_config"].as_object().into_iter().flatten() {
             port.other_config.extend(value.as_str().map(|value| (key.clone(), value.into())));
         }
-        port.fixed_ips.sort();
-        port.address_pairs.sort();
-        port.security_groups.sort();
-        port.ignored.sort();
-        port.levels.sort_by(|a, b| (&a.host, a.level).cmp(&(&b.host, b.level)));
+        port.fixed_ips.sort_unstable();
+        port.address_pairs.sort_unstable();
+        port.security_groups.sort_unstable();
+        port.ignored.sort_unstable();
+        port.levels.sort_unstable_by(|a, b| (&a.host, a.level).cmp(&(&b.host, b.level)));
+        // Most of these lists have one item and room for four, and a cache keeps every port.
+        port.fixed_ips.shrink_to_fit();
+        port.security_groups.shrink_to_fit();
+        port.bindings.shrink_to_fit();
+        port.levels.shrink_to_fit();
         port
     }
 }

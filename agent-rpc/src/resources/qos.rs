@@ -117,7 +117,7 @@ impl From<PolicyFields> for QosPolicy {
     fn from(PolicyFields { id, revision_number, rules }: PolicyFields) -> Self {
         let read = |object: RuleObject| object.read().unwrap_or(QosRule::Other(object.name));
         let mut rules: Vec<_> = rules.into_iter().flatten().map(read).collect();
-        rules.sort();
+        rules.sort_unstable();
         Self { id, revision: revision_number.unwrap_or_default(), rules }
     }
 }

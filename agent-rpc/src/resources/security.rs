@@ -137,7 +137,7 @@ impl From<GroupFields<'_>> for SecurityGroup {
     fn from(fields: GroupFields<'_>) -> Self {
         let rules = readable_children::<RuleFields>(ResourceType::SecurityGroupRule, &fields.rules);
         let mut rules: Vec<Rule> = rules.into_iter().map(Rule::from).collect();
-        rules.sort_by_key(|rule| rule.id);
+        rules.sort_unstable_by_key(|rule| rule.id);
         let revision = fields.revision_number.unwrap_or_default();
         Self { id: fields.id, revision, stateful: fields.stateful.unwrap_or(true), rules }
     }
@@ -195,7 +195,7 @@ impl From<AddressGroupFields> for AddressGroup {
             prefix
         };
         let mut addresses: Vec<_> = addresses.into_iter().filter_map(read).collect();
-        addresses.sort();
+        addresses.sort_unstable();
         Self { id, revision: revision_number.unwrap_or_default(), addresses }
     }
 }

@@ -81,8 +81,8 @@ struct NameServerFields {
 
 impl From<SubnetFields> for Subnet {
     fn from(mut fields: SubnetFields) -> Self {
-        fields.dns_nameservers.sort_by_key(|server| (server.order, server.address));
-        fields.host_routes.sort_by_key(|route| (route.destination, route.nexthop));
+        fields.dns_nameservers.sort_unstable_by_key(|server| (server.order, server.address));
+        fields.host_routes.sort_unstable_by_key(|route| (route.destination, route.nexthop));
         Self {
             id: fields.id,
             revision: fields.revision_number.unwrap_or_default(),

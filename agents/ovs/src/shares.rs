@@ -26,7 +26,7 @@ impl<K: Ord> Shares<K> {
         let mut tokens = elapsed.as_secs_f64() * f64::from(self.limit.rate);
         // What the fuller buckets have no room for goes to the others.
         let mut buckets: Vec<_> = self.spent.values_mut().collect();
-        buckets.sort_by(|a, b| b.total_cmp(a));
+        buckets.sort_unstable_by(|a, b| b.total_cmp(a));
         while let Some(spent) = buckets.pop() {
             let part = spent.min(tokens / (buckets.len() + 1) as f64);
             (*spent, tokens) = (*spent - part, tokens - part);

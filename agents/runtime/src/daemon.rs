@@ -112,7 +112,8 @@ pub fn run<Settings, E: Into<AnyError>>(
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = outcome.map_err(AnyError::from).and_then(|runtime| {
         let daemon = Daemon::default();
-        let main = async { main(settings, daemon.clone()).await.map_err(Into::into) };
+        // It is large, and every future that took it by value would keep room for a copy.
+        let main = Box::pin(async { main(settings, daemon.clone()).await.map_err(Into::into) });
         let outcome = runtime.block_on(supervise(main, &daemon, reload));
         // A blocked helper thread, such as a name lookup, must not hold up the exit.
         runtime.shutdown_background();
@@ -136,14 +137,13 @@ pub fn run<Settings, E: Into<AnyError>>(
 
 /// Drives `main`, and handles signals meanwhile.
 async fn supervise(
-    main: impl Future<Output = Result<(), AnyError>>,
+    mut main: impl Future<Output = Result<(), AnyError>> + Unpin,
     daemon: &Daemon,
     reload: impl Fn(),
 ) -> Result<(), AnyError> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    let mut main = Box::pin(main);
     tokio::spawn(crate::heap::keep_trim());
     loop {
         let name = tokio::select! {

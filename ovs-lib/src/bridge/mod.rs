@@ -179,7 +179,7 @@ impl Bridge {
         let replica = self.client.refresh().await?;
         let names = replica.ports_of(self.row(&replica)?).map(|port| &port.name);
         let mut names: Vec<_> = names.filter(|&name| *name != self.name).cloned().collect();
-        names.sort();
+        names.sort_unstable();
         Ok(names)
     }
 

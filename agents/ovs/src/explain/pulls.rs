@@ -120,6 +120,6 @@ async fn add(plugin: &PluginClient, pulled: &mut Pulled, filter: Filter) -> Resu
             _ => {}
         }
     }
-    pulled.ports.sort_by_key(|port| port.id);
+    pulled.ports.sort_unstable_by_key(|port| port.id);
     listing.malformed.pop().map_or(Ok(()), |malformed| Err(malformed.into()))
 }

@@ -155,7 +155,7 @@ impl<'a> Survey<'a> {
                 uplinks.push(interface);
             }
         }
-        uplinks.sort_by_key(|interface| &interface.name);
+        uplinks.sort_unstable_by_key(|interface| &interface.name);
         uplinks
     }
 

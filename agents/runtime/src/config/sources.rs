@@ -172,6 +172,6 @@ fn conf_files(directory: &Path, args: &Args) -> Result<Vec<PathBuf>, ConfigError
             return Err(ConfigError::new(directory.display(), problem));
         }
     }
-    files.sort();
+    files.sort_unstable();
     Ok(files)
 }

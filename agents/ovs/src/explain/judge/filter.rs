@@ -209,7 +209,7 @@ fn offers<'a>(
     };
     let mut lines: Vec<_> =
         rules.filter(is_apt).map(|it| format!("it has: {}", rule_text(it))).collect();
-    lines.sort();
+    lines.sort_unstable();
     lines.dedup();
     if let Some(more @ 1..) = lines.len().checked_sub(MAX_LISTED) {
         lines.truncate(MAX_LISTED);

@@ -45,7 +45,7 @@ const NAME_SERVERS_OPTION: u8 = 25;
 pub(super) fn subnets<'a>(client: &Client<'a>) -> Vec<(&'a Subnet, Ipv6Mode)> {
     let advertised = client.ipv6().filter_map(|(.., subnet)| Some((subnet, subnet.ipv6_ra_mode?)));
     let mut subnets = Vec::from_iter(advertised);
-    subnets.sort_by_key(|(subnet, _)| subnet.id);
+    subnets.sort_unstable_by_key(|(subnet, _)| subnet.id);
     subnets.dedup_by_key(|(subnet, _)| subnet.id);
     subnets.truncate(MOST_PREFIXES);
     subnets

@@ -76,7 +76,7 @@ impl Bundle {
             let _ = writeln!(gaps, "could not get {}: {}", OneLine(what), OneLine(cause));
         }
         files.push(("missing.txt".into(), gaps.clone()));
-        files.sort();
+        files.sort_unstable();
 
         let path = destination.write(&name, now, &files);
         Ok(match path.map_err(|error| Failure::Refused(error.to_string()))? {
