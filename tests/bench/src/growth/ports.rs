@@ -92,7 +92,7 @@ pub(super) fn reports(rig: &Rig, sheet: &mut Sheet<'_>) {
         .set("DEFAULT", "rpc_resources_processing_step", STEP)
         .set("DEFAULT", "rpc_response_timeout", 2);
     let host = Compute::boot(rig, &options);
-    // After its first port the agent pulls samples, to learn the server's versions.
+    // The agent pulls its first port as a sample, to learn the server's versions.
     host.populate(&host.tenants_ports(1));
     let ports = host.tenants_ports(1000);
     host.bind(&ports);
