@@ -3,7 +3,7 @@
 //! The numbers are those of Neutron's own agent, so that either agent can replace the other
 //! under traffic and an operator's knowledge of the tables carries over.
 
-use ovs_lib::flow::{Cookie, Field, Subfield, TableId};
+use ovs_lib::flow::{Cookie, Field, FlowKey, OfPort, Subfield, TableId};
 use ovs_lib::openflow::TableSettings;
 
 /// Marks every flow of ours. It never changes, so a restart has nothing to rewrite.
@@ -40,7 +40,7 @@ macro_rules! tables {
 
 /// The integration bridge, where VIFs are plugged.
 pub mod int {
-    use super::{Field, REG_VLAN, TableId, TableSettings};
+    use super::{Field, FlowKey, OfPort, REG_PORT, REG_VLAN, TableId, TableSettings};
 
     tables! {
         /// Sorts packets by the port that they came in on.
@@ -107,6 +107,20 @@ pub mod int {
 
     /// Holds only the learned flows that [count drops](crate::firewall::drops), and is not owned either.
     pub const DROP_COUNTERS: TableId = TableId(64);
+
+    /// The port that a flow is private to, so that it can be loaded ahead of the port's other flows.
+    ///
+    /// A packet meets these flows only inside the port's filter, whose ways in are in other tables,
+    /// or once it has been dropped.
+    pub fn private_to(key: &FlowKey) -> Option<OfPort> {
+        match key.table {
+            EGRESS_BASE => key.matches.get_in_port(),
+            EGRESS_RULES | INGRESS_RULES | DROP_HOOK => {
+                key.matches.get(REG_PORT)?.try_into().ok().map(OfPort::new)
+            }
+            _ => None,
+        }
+    }
 
     /// The tables that need settings, on a bridge that may learn so many addresses.
     pub fn settings(addresses: u32) -> Vec<(TableId, TableSettings)> {

@@ -24,12 +24,16 @@ impl Bridge {
             let cause = io::Error::new(io::ErrorKind::InvalidInput, error.to_string());
             return Err(Error::Io { address: self.name.as_str().into(), cause: cause.into() });
         }
-        let socket = self.run_dir.join(format!("{}.mgmt", self.name));
-        self.options.connect_unix(socket).await.or_else(|error| {
+        self.dial_socket().await.or_else(|error| {
             let Some(connection) = self.controller_connection() else { return Err(error) };
             tracing::debug!("using the controller connection of {}: {error}", self.name);
             Ok(connection)
         })
+    }
+
+    /// Opens one more connection to the management socket.
+    pub(crate) async fn dial_socket(&self) -> Result<Connection, Error> {
+        self.options.connect_unix(self.run_dir.join(format!("{}.mgmt", self.name))).await
     }
 
     fn controller_connection(&self) -> Option<Connection> {

@@ -96,6 +96,13 @@ impl<O: FlowOwner> Ledger<O> {
         journal.filter_map(change).collect()
     }
 
+    /// The keys that the next [`take_changes`](Self::take_changes) adds, and does not just change.
+    #[cfg(feature = "client")]
+    pub(crate) fn created(&self) -> impl Iterator<Item = &FlowKey> {
+        let absent = self.journal.iter().filter(|(_, before)| before.is_none());
+        absent.map(|(key, _)| key).filter(|&key| self.winners.contains(key))
+    }
+
     /// Every desired flow, in key order.
     pub fn flows(&self) -> Vec<Flow> {
         in_key_order(self.winners.iter().collect())

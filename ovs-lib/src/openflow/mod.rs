@@ -26,9 +26,9 @@ mod stats;
 mod table;
 
 #[cfg(feature = "client")]
-pub(crate) use client::PacketSink;
-#[cfg(feature = "client")]
 pub use client::{Connection, Error, FlowMonitor, Listener, Options, Packets};
+#[cfg(feature = "client")]
+pub(crate) use client::{FilledBundle, PacketSink};
 pub use diff::{FlowDiff, diff};
 pub use dump::{FlowDump, ParseDumpError};
 pub use meter::{Meter, MeterBand, MeterUnit};

@@ -2,7 +2,9 @@
 
 mod forms;
 mod installed;
+mod lanes;
 mod outcome;
+mod preload;
 mod task;
 mod write;
 
@@ -12,9 +14,10 @@ use tokio::task::JoinSet;
 use self::forms::Forms;
 use self::installed::Installed;
 pub use self::outcome::{Culprit, Purge, WriteError, Written};
+use self::preload::PortOf;
 use self::task::{Learned, Revision, State, Task};
 use crate::Bridge;
-use crate::flow::{Flow, Group, GroupId, MeterId};
+use crate::flow::{Flow, FlowKey, Group, GroupId, MeterId, OfPort};
 use crate::openflow::{Connection, Error, Meter, PacketSink, Packets, Scope};
 
 /// Keeps the flows, groups and meters in a [`Scope`] of one bridge equal to a
@@ -46,7 +49,7 @@ use crate::openflow::{Connection, Error, Meter, PacketSink, Packets, Scope};
 /// ```
 #[derive(Debug)]
 pub struct Reconciler {
-    bridge: String,
+    bridge: Bridge,
     scope: Scope,
     live: watch::Receiver<State>,
     /// The task's state at the last refresh.
@@ -59,6 +62,8 @@ pub struct Reconciler {
     groups: Installed<GroupId, Group>,
     /// What the bridge has accepted, if bundles of such flows may go [in one trip](Self::in_one_trip).
     forms: Option<Forms>,
+    /// Set if large writes may be [preloaded](Self::preloading).
+    port_of: Option<PortOf>,
     learned: watch::Sender<Learned>,
     sinks: watch::Sender<Vec<PacketSink>>,
     connection: watch::Receiver<Option<Connection>>,
@@ -86,7 +91,7 @@ impl Bridge {
             connection: connection_sender,
         };
         Reconciler {
-            bridge: self.name().into(),
+            bridge: self.clone(),
             meters: Installed::new(scope.meters()),
             groups: Installed::new(scope.has_groups().then_some(GroupId(0)..=GroupId(u32::MAX))),
             scope,
@@ -95,6 +100,7 @@ impl Bridge {
             in_step: None,
             vetted: None,
             forms: None,
+            port_of: None,
             learned,
             sinks,
             connection,
@@ -113,6 +119,23 @@ impl Reconciler {
     #[must_use]
     pub fn in_one_trip(self) -> Self {
         Self { forms: Some(Forms::default()), ..self }
+    }
+
+    /// Lets a large write go several times as fast, by loading flows that no packet can reach yet
+    /// over further connections to the management socket. The rest follows as one bundle, so
+    /// packets still see all of the write or none of it. Two kinds of flow go ahead:
+    ///
+    /// - While table 0 is empty, as after a restart of the switch, those of every other table.
+    /// - Those that are private to a port, if the bridge has none for that port yet.
+    ///
+    /// `port_of` names the port that a flow is private to, if there is one. Such a flow must decide
+    /// a packet's fate only by way of flows that enter the ledger with the port's first private
+    /// flow. An example is a port's filter, in a table that only the port's entry flow leads to.
+    ///
+    /// A write that fails may leave such flows on the bridge, until the next write.
+    #[must_use]
+    pub fn preloading(self, port_of: fn(&FlowKey) -> Option<OfPort>) -> Self {
+        Self { port_of: Some(port_of), ..self }
     }
 
     /// Waits until the bridge has connected, disconnected or drifted since the last call of this

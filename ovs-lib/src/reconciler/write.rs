@@ -6,6 +6,7 @@ use net_support::Gather;
 use tracing::{debug, info, warn};
 
 use super::forms::Forms;
+use super::preload::tally;
 use super::task::Learned;
 use super::{Culprit, Purge, Reconciler, WriteError, Written};
 use crate::flow::{
@@ -35,6 +36,8 @@ impl Reconciler {
         ledger: &mut Ledger<O>,
         purge: Purge,
     ) -> Result<Written, WriteError> {
+        let port_of = self.port_of.unwrap_or(|_| None);
+        let mut created = tally(port_of, ledger.created());
         let mut changes = ledger.take_changes();
         let (now, before) = (self.state.revision, self.in_step.take());
         let connection = self.connection()?.clone();
@@ -62,11 +65,12 @@ impl Reconciler {
                 _ if diff.is_empty() => {}
                 Some(before) if before == now => {}
                 Some(_) => {
-                    warn!("repaired the flows of {}: {diff}", self.bridge);
+                    warn!("repaired the flows of {}: {diff}", self.bridge.name());
                     is_repair = true;
                 }
-                None => info!("syncing the flows of {}: {diff}", self.bridge),
+                None => info!("syncing the flows of {}: {diff}", self.bridge.name()),
             }
+            created = tally(port_of, diff.added.iter().map(|flow| &flow.key));
             changes = self.changes_for(diff);
         }
         if self.meters.is_stale(&meters, is_full) {
@@ -92,15 +96,22 @@ impl Reconciler {
         }
         let bundle = self.bundle(changes, purge, &groups);
         if !bundle.is_empty() {
-            debug!("sending {} flow changes to {}", bundle.len(), self.bridge);
+            debug!("sending {} flow changes to {}", bundle.len(), self.bridge.name());
         }
         // After a failure or a reconnection, nothing is taken for granted.
         self.forms.iter_mut().filter(|_| before != Some(now)).for_each(Forms::forget);
-        if self.is_routine(&bundle, &meters) {
+        let split = self.split(ledger, &bundle, &created, is_full).await?;
+        if split.is_none() && self.is_routine(&bundle, &meters) {
             self.commit_routine(&connection, &meters, &bundle).await?;
         } else {
-            self.put_meters(&connection, &meters).await?;
-            connection.commit(bundle.iter().cloned()).await.map_err(blame(&bundle))?;
+            let is_done = match split {
+                Some(split) => Box::pin(self.commit_split(&meters, split)).await?,
+                None => false,
+            };
+            if !is_done {
+                self.put_meters(&connection, &meters).await?;
+                connection.commit(bundle.iter().cloned()).await.map_err(blame(&bundle))?;
+            }
             self.forms.iter_mut().for_each(|forms| forms.learn(&bundle));
         }
         self.groups.confirm(groups);
@@ -195,7 +206,7 @@ impl Reconciler {
         committed.map_err(blame(bundle))
     }
 
-    async fn put_meters(
+    pub(super) async fn put_meters(
         &mut self,
         connection: &Connection,
         desired: &BTreeMap<MeterId, Meter>,

@@ -11,5 +11,6 @@ mod forms;
 mod groups;
 mod monitor;
 mod packets;
+mod preload;
 mod reconciler;
 mod stats;

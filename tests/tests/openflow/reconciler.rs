@@ -26,7 +26,7 @@ pub(crate) async fn changed(reconciler: &mut Reconciler) {
 }
 
 /// Whether the switch has reported drift. Its reports come before the answer to a barrier.
-async fn has_drifted(reconciler: &mut Reconciler) -> bool {
+pub(crate) async fn has_drifted(reconciler: &mut Reconciler) -> bool {
     for _ in 0..2 {
         reconciler.connection().unwrap().barrier().await.unwrap();
     }

@@ -8,7 +8,7 @@ use agent_pipeline::Ledger;
 use agent_pipeline::firewall::iptables::filters;
 use agent_pipeline::firewall::{Changes, Policy};
 use agent_pipeline::integration::gate;
-use agent_pipeline::tables::{REG_VLAN, int};
+use agent_pipeline::tables::{REG_PORT, REG_VLAN, int};
 use agent_runtime::saved::Seal;
 use neutron_types::{LocalVlan, PortId};
 use ovs_lib::flow::{Action, Field, Flow, FlowKey, FlowMod, MeterId, OfPort};
@@ -324,6 +324,8 @@ impl Dataplane for SimulatedSwitch {
         let mut changes = ledger.take_changes();
         if !std::mem::take(&mut switch.is_in_step[bridge]) {
             changes = openflow::diff(switch.flows[bridge].values(), ledger.flows());
+        } else if bridge == BridgeId::INTEGRATION {
+            assert_may_preload(switch.flows[bridge].values());
         }
         let refused = changes.iter().find_map(|change| match change {
             FlowMod::Add(flow) if (switch.refuses)(flow) => Some(Culprit::Flow(flow.clone())),
@@ -461,5 +463,22 @@ impl LiveDataplane for SimulatedSwitch {
 
     async fn send(&mut self, packets: Vec<PacketOut>) {
         self.switch.borrow_mut().sent.extend(packets);
+    }
+}
+
+/// No flow may lead into the filter of a port that has no private flows, since those could then go
+/// ahead of the next write.
+fn assert_may_preload<'a>(flows: impl Iterator<Item = &'a Flow> + Clone) {
+    let private = flows.clone().filter_map(|flow| int::private_to(&flow.key));
+    let loads = Vec::from_iter(private.map(|port| Action::set(REG_PORT, port)));
+    let filters = [int::EGRESS_BASE, int::INGRESS_BASE].map(Action::resubmit);
+    for flow in flows.filter(|flow| [int::DISPATCH, int::EGRESS_ACCEPTED].contains(&flow.key.table))
+    {
+        let is_port = |it: &&Action| matches!(it, Action::SetField(it) if it.field() == REG_PORT);
+        if let Some(load) = flow.actions.iter().find(is_port)
+            && filters.iter().any(|filter| flow.actions.contains(filter))
+        {
+            assert!(loads.contains(load), "{flow} leads to a port with no private flows");
+        }
     }
 }

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent_pipeline::firewall::{Driver, Snooping};
+use agent_pipeline::tables::int;
 use futures_util::future::join_all;
 use ovs_lib::control::Control;
 use ovs_lib::openflow::{self, Connection, Listener};
@@ -34,7 +35,7 @@ use self::iptables::Iptables;
 use self::newcomers::Newcomers;
 pub(crate) use self::support::check_support;
 use crate::Error;
-use crate::config::{BridgeId, Layout, PerBridge, Settings};
+use crate::config::{BridgeId, Layout, PerBridge, Role, Settings};
 use crate::database::{bridge_row, bridges};
 use crate::features::drops;
 use crate::tools::metrics::Instruments;
@@ -119,8 +120,13 @@ impl Switch {
         let bridge = |managed: &_| {
             settings.bridge(&database, managed).with_controller_port(controller_port.clone())
         };
-        let reconcilers =
-            layout.bridges.map(|it| bridge(it).reconciler(settings.scope(it)).in_one_trip());
+        let reconcilers = layout.bridges.map(|it| {
+            let reconciler = bridge(it).reconciler(settings.scope(it)).in_one_trip();
+            match it.role {
+                Role::Integration => reconciler.preloading(int::private_to),
+                _ => reconciler,
+            }
+        });
         let integration = &reconcilers[BridgeId::INTEGRATION];
         let refusals = instruments.refusals.clone();
         let interval = settings.polling_interval;

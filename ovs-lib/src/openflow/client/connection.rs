@@ -14,14 +14,15 @@ use net_support::Gather;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OnceCell, broadcast, mpsc, oneshot, watch};
 
+use super::claims::ClaimGuard;
 use super::exchange::{Bundle, Call, Exchange};
 use super::packets::{PacketSink, PacketSinks};
 use super::task::{Events, Job, Task};
 use super::{Error, FlowMonitor, Options, Packets};
-use crate::flow::{Action, Flow, FlowFilter, FlowMod, MeterId, OfPort, TableId};
+use crate::flow::{Action, Flow, FlowFilter, FlowKey, FlowMod, MeterId, OfPort, TableId};
 use crate::openflow::codec::{Reply, Request};
 use crate::openflow::diff::Comparison;
-use crate::openflow::{AnnouncedPorts, FlowDiff, FlowStats, Meter, Scope, SwitchError};
+use crate::openflow::{AnnouncedPorts, FlowDiff, FlowEvent, FlowStats, Meter, Scope, SwitchError};
 
 /// An OpenFlow 1.4 connection to one bridge.
 ///
@@ -35,6 +36,18 @@ pub struct Connection {
     jobs: mpsc::Sender<Job>,
     shared: Arc<Shared>,
     datapath_id: u64,
+}
+
+/// Changes that the switch has admitted to a bundle. If this is dropped, the bundle expires.
+pub(crate) struct FilledBundle {
+    connection: Connection,
+    bundle: Bundle,
+}
+
+impl FilledBundle {
+    pub(crate) async fn commit(self) -> Result<(), Error> {
+        self.connection.end(self.bundle).await.map(drop)
+    }
 }
 
 #[derive(Default)]
@@ -123,6 +136,16 @@ impl Connection {
         self.bundle(changes, Bundle::unchecked).await.map(drop)
     }
 
+    /// The first half of a [`commit`](Self::commit), which has the switch admit the changes.
+    pub(crate) async fn fill(&self, changes: Vec<FlowMod>) -> Result<FilledBundle, Error> {
+        let xids = self.xids(changes.len() as u32 + 1);
+        let bundle = self.run(xids.clone(), Bundle::new(changes, xids)).await?;
+        match bundle.failure.clone() {
+            None => Ok(FilledBundle { connection: self.clone(), bundle }),
+            Some(failure) => self.end(bundle).await.and(Err(failure)),
+        }
+    }
+
     /// The flows that a filter chooses, in no particular order.
     pub async fn dump_flows(&self, filter: &FlowFilter) -> Result<Vec<Flow>, Error> {
         self.fold_flows(from_ref(filter), Vec::new(), |flows, stats| flows.push(stats.flow)).await
@@ -205,9 +228,7 @@ impl Connection {
     /// through this connection. After [`Lost`](crate::openflow::FlowEvent::Lost), some of those
     /// may be reported too. The monitor keeps the connection open.
     pub async fn monitor_flows(&self) -> Result<FlowMonitor, Error> {
-        let sender =
-            self.shared.events.get_or_init(|| broadcast::Sender::new(FlowMonitor::CAPACITY));
-        let events = sender.subscribe();
+        let events = self.subscribe();
         // The id is fresh in case an earlier call was cancelled after the switch had heard it.
         let start = || self.command("a flow monitor", Request::MonitorFlows(self.xids(1).start));
         self.shared.monitoring.get_or_try_init(start).await?;
@@ -217,14 +238,26 @@ impl Connection {
     /// As [`monitor_flows`](Self::monitor_flows), but the switch reports only on a scope's tables.
     /// The monitors of one connection all hear what any of them has asked for.
     pub async fn monitor_scope(&self, scope: &Scope) -> Result<FlowMonitor, Error> {
-        let sender =
-            self.shared.events.get_or_init(|| broadcast::Sender::new(FlowMonitor::CAPACITY));
-        let events = sender.subscribe();
+        let events = self.subscribe();
         let filters = scope.filters(|_| true);
         let start = |filter| Request::MonitorSomeFlows(self.xids(1).start, filter);
         let requests: Vec<_> = filters.iter().map(start).collect();
         self.call_all("a flow monitor", &requests, (), |(), _| ()).await?;
         Ok(FlowMonitor { events, connection: self.clone() })
+    }
+
+    fn subscribe(&self) -> broadcast::Receiver<Box<FlowEvent>> {
+        let monitors = &self.shared.events.monitors;
+        monitors.get_or_init(|| broadcast::Sender::new(FlowMonitor::CAPACITY)).subscribe()
+    }
+
+    /// Has the monitors pass over these flows' addition through another connection, as they would
+    /// through this one. Keep the guard until a later request here has been answered.
+    pub(crate) fn claim_additions<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a FlowKey>,
+    ) -> ClaimGuard {
+        self.shared.events.claims.claim(keys)
     }
 
     /// The packets that the bridge sends to its controller from now on. The stream keeps the
@@ -339,10 +372,14 @@ impl Connection {
             return Ok(changes);
         }
         let xids = self.xids(changes.len() as u32 + 1);
-        let mut bundle = self.run(xids.clone(), open(changes, xids.clone())).await?;
+        self.end(self.run(xids.clone(), open(changes, xids)).await?).await
+    }
+
+    /// Commits a bundle that has been filled, or discards it if the switch has refused a change.
+    async fn end(&self, mut bundle: Bundle) -> Result<Vec<FlowMod>, Error> {
         if !bundle.has_ended {
             bundle.conclude();
-            bundle = self.run(xids, bundle).await?;
+            bundle = self.run(bundle.xids.clone(), bundle).await?;
         }
         bundle.failure.map_or(Ok(bundle.changes), Err)
     }

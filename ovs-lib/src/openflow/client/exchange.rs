@@ -50,7 +50,7 @@ impl<T: Send + 'static> Exchange for Call<T> {
 pub(super) struct Bundle {
     pub(super) changes: Vec<FlowMod>,
     /// One for each change, then one for the bundle itself, which is also its id.
-    xids: Range<u32>,
+    pub(super) xids: Range<u32>,
     step: Option<BundleStep>,
     sent: usize,
     /// Whether it may be ended in the exchange that fills it. A long one may not: if this process

@@ -1,5 +1,6 @@
 //! Connections to a bridge.
 
+mod claims;
 mod connection;
 mod error;
 mod exchange;
@@ -13,6 +14,7 @@ mod task;
 mod tests;
 
 pub use connection::Connection;
+pub(crate) use connection::FilledBundle;
 pub use error::Error;
 pub use listener::Listener;
 pub use monitor::FlowMonitor;

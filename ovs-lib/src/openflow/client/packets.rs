@@ -34,7 +34,7 @@ impl Packets {
     }
 }
 
-impl futures_core::Stream for Packets {
+impl futures_util::Stream for Packets {
     type Item = PacketIn;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<PacketIn>> {

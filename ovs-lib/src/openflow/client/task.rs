@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
+use super::claims::Claims;
 use super::exchange::{Exchange, WRITE_AHEAD};
 use super::packets::PacketSinks;
 use super::{Error, Options};
@@ -33,9 +34,14 @@ pub(super) struct Job {
     pub(super) done: oneshot::Sender<Box<dyn Exchange>>,
 }
 
-/// Where flow events go, once someone has asked for them. The channel allocates all of its slots at
-/// once, so each holds only a pointer.
-pub(super) type Events = Arc<OnceLock<broadcast::Sender<Box<FlowEvent>>>>;
+/// Where flow events go.
+#[derive(Clone, Default)]
+pub(super) struct Events {
+    /// It is set once someone has asked for them. The channel allocates all of its slots at once, so
+    /// each holds only a pointer.
+    pub(super) monitors: Arc<OnceLock<broadcast::Sender<Box<FlowEvent>>>>,
+    pub(super) claims: Claims,
+}
 
 pub(super) struct Task {
     address: String,
@@ -189,8 +195,8 @@ impl Task {
     }
 
     fn publish(&self, events: Vec<FlowEvent>) {
-        let Some(monitors) = self.events.get() else { return };
-        for event in events {
+        let Some(monitors) = self.events.monitors.get() else { return };
+        for event in events.into_iter().filter(|event| !self.events.claims.redeem(event)) {
             // This fails only if every monitor has been dropped.
             _ = monitors.send(Box::new(event));
         }
