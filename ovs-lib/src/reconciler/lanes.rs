@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures_util::future::{join, try_join, try_join_all};
+use futures_util::future::{join, join_all, try_join, try_join_all};
 use tracing::debug;
 
 use super::preload::{Dormant, FIRST_TABLE, MIN_FLOWS, Split};
@@ -40,6 +40,7 @@ impl Reconciler {
     ) -> Result<bool, Error> {
         let main = self.connection()?.clone();
         debug!("preloading flows of {} over {} connections", self.bridge.name(), split.lanes.len());
+        let _claim = main.claim_additions(split.lanes.iter().flatten().filter_map(FlowMod::key));
         let Err(error) = self.fill_and_commit(&main, meters, split).await else { return Ok(true) };
         debug!("cannot preload the flows of {}: {error}", self.bridge.name());
         self.meters.load(main.dump_meters().await?, |meter| meter.id, meters);
@@ -52,18 +53,24 @@ impl Reconciler {
         meters: &BTreeMap<MeterId, Meter>,
         Split { lanes, rest }: Split,
     ) -> Result<(), WriteError> {
-        let _claim = main.claim_additions(lanes.iter().flatten().filter_map(FlowMod::key));
+        let filled = async { Ok(main.fill(rest).await) };
+        let ((), rest) = try_join(self.preload(meters, lanes), filled).await?;
+        Ok(rest?.commit().await?)
+    }
+
+    /// It leaves neither meters nor a commit under way, even if it fails.
+    async fn preload(
+        &mut self,
+        meters: &BTreeMap<MeterId, Meter>,
+        lanes: Vec<Vec<FlowMod>>,
+    ) -> Result<(), WriteError> {
         let bridge = self.bridge.clone();
         // The switch looks for a flow's meter only at the commit.
         let metered = async { self.put_meters(&bridge.dial_socket().await?, meters).await };
         let fill = async |flows| bridge.dial_socket().await?.fill(flows).await;
-        let filled = try_join(try_join_all(lanes.into_iter().map(fill)), main.fill(rest));
-        // The meters are never left halfway, so that a dump after a failure shows all of them.
-        let (metered, filled) = join(metered, filled).await;
-        let (lanes, rest) = metered.and(Ok(filled?))?;
-
-        try_join_all(lanes.into_iter().map(FilledBundle::commit)).await?;
-        rest.commit().await?;
-        Ok(())
+        let (metered, filled) = join(metered, try_join_all(lanes.into_iter().map(fill))).await;
+        metered?;
+        let committed = join_all(filled?.into_iter().map(FilledBundle::commit)).await;
+        Ok(committed.into_iter().collect::<Result<(), _>>()?)
     }
 }

@@ -132,7 +132,8 @@ impl Reconciler {
     /// a packet's fate only by way of flows that enter the ledger with the port's first private
     /// flow. An example is a port's filter, in a table that only the port's entry flow leads to.
     ///
-    /// A write that fails may leave such flows on the bridge, until the next write.
+    /// A write that fails may leave such flows on the bridge, until the next write. Do not ask for
+    /// this if another program's flows may lead into yours.
     #[must_use]
     pub fn preloading(self, port_of: fn(&FlowKey) -> Option<OfPort>) -> Self {
         Self { port_of: Some(port_of), ..self }

@@ -59,11 +59,10 @@ impl Reconciler {
         let (meters, groups) = (ledger.meters(), ledger.groups());
         let mut is_repair = false;
         if is_full {
-            changes.clear();
             let diff = connection.diff_flows(&self.scope, ledger.flows()).await?;
             match before {
                 _ if diff.is_empty() => {}
-                Some(before) if before == now => {}
+                Some(before) if before == now || is_explained(&diff, &changes) => {}
                 Some(_) => {
                     warn!("repaired the flows of {}: {diff}", self.bridge.name());
                     is_repair = true;
@@ -250,6 +249,13 @@ impl Reconciler {
         };
         ledger.flows_with(is_dangling).into_iter().next()
     }
+}
+
+/// Whether a bridge differs from the ledger only where that has changed. `changes` is in key order.
+fn is_explained(diff: &FlowDiff, changes: &[FlowMod]) -> bool {
+    let keys = diff.added.iter().chain(&diff.changed).map(|flow| &flow.key);
+    keys.chain(&diff.deleted)
+        .all(|key| changes.binary_search_by_key(&Some(key), FlowMod::key).is_ok())
 }
 
 fn blame(changes: &[FlowMod]) -> impl FnOnce(Error) -> WriteError {

@@ -62,6 +62,13 @@ async fn changes_are_sent_and_drift_and_restarts_are_repaired() {
     assert!(!reconciler.refresh() && !reconciler.is_in_step());
     assert_eq!(settle(&mut reconciler, &mut ledger).await, written(1, true));
 
+    // Drift that has undone itself makes no repair of the ledger's next changes.
+    bench.switch.ofctl("add-flow br0 table=1,arp,actions=drop");
+    bench.switch.ofctl("del-flows br0 table=1,arp");
+    assert!(has_drifted(&mut reconciler).await);
+    ledger.set(1, [flow("table=1,ipv6 actions=meter:1,NORMAL")]);
+    assert_eq!(settle(&mut reconciler, &mut ledger).await, written(2, false));
+
     let mut connections = reconciler.subscribe();
     let old = reconciler.connection().unwrap().clone();
     bench.switch.restart_vswitchd(Signal::SIGKILL);
