@@ -95,6 +95,7 @@ impl World {
         let result = match method {
             "report_state" => escaped(&json!("alive")),
             "has_alive_neutron_server" => escaped(&json!(true)),
+            "get_agents" => escaped(&json!([{"admin_state_up": true}])),
             "get_devices_details_list" => escaped(&json!([])),
             "tunnel_sync" => {
                 escaped(&json!({"tunnels": [{"ip_address": args["tunnel_ip"], "host": host}]}))
