@@ -197,3 +197,34 @@ fn a_fragmented_multicast_reaches_every_port_under_hybrid() {
         assert_eq!(listener.recv(&mut datagram).ok(), Some(4000));
     }
 }
+
+/// These flows play the part of the cached ones that Neutron's agent leaves for a moment.
+#[test]
+fn a_packet_that_upstreams_flows_sent_to_the_tracker_is_judged_by_our_rules() {
+    let bench = Bench::populated(Driver::OpenFlow);
+    // Port 1's group allows nothing.
+    let trips = [(2, 3), (2, UPLINK), (UPLINK, 2), (2, 1), (1, 3), (1, UPLINK), (UPLINK, 1)];
+    let heard = |port| {
+        trips.map(|(from, to)| {
+            bench.forget_places();
+            bench.heard(&udp(from, to, port))
+        })
+    };
+    let usually = heard(1000);
+    let passes =
+        Vec::from_iter(trips.iter().zip(&usually).map(|((_, to), ends)| ends.contains(to)));
+    assert_eq!(passes, [true, true, true, false, false, false, false]);
+
+    let tracks = |packets: &str, prelude: &str, port: u8, table: u8| {
+        let registers = format!("set_field:{port}->reg5,set_field:1->reg6");
+        let actions = format!("{prelude}{registers},ct(table={table},zone=1)");
+        bench
+            .switch
+            .ofctl(&format!("add-flow br-int 'priority=999,udp,{packets},actions={actions}'"));
+    };
+    for port in [1, 2] {
+        tracks(&format!("in_port={port}"), "", port, 72);
+        tracks(&format!("in_port={UPLINK},dl_vlan=1,dl_dst={}", mac(port)), "pop_vlan,", port, 82);
+    }
+    assert_eq!(heard(2000), usually);
+}

@@ -170,6 +170,8 @@ fn every_flow_is_overwritten_swept_or_inert_after_a_hand_back() {
                 int::DISPATCH => [2, 89, 100].contains(&priority),
                 int::EGRESS_ACCEPTED if priority == 100 => true,
                 int::EGRESS_OUTPUT => [1, 12].contains(&priority),
+                // Its flows for a port leave no packet to this priority.
+                int::EGRESS_RULES | int::INGRESS_RULES if priority == 1 => true,
                 _ => priority <= 1 && flow.key.matches.is_empty(),
             };
             assert!(theirs || (staged && table != int::EGRESS_OUTPUT), "{flow}");

@@ -19,6 +19,7 @@ mod rules;
 mod search;
 mod state;
 mod switching;
+mod takeover;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -317,6 +318,7 @@ fn base(settings: &Settings) -> Vec<Flow> {
         multicast::base(settings),
         copies::base(),
         log::base(settings),
+        takeover::base(),
     ];
     table_defaults(settings).into_iter().chain(stages.into_iter().flatten()).collect()
 }

@@ -1,7 +1,8 @@
 //! The registers that carry a packet through the filter. Neutron's agent uses none of them.
 //!
 //! Every flow that Neutron's agent would not overwrite requires a [`Stage`], and only flows in
-//! table 60 load the first one. So when it takes a port back, ours go inert for that port.
+//! table 60 load the first one. So when it takes a port back, ours go inert for that port. The flows
+//! of a [take-over](super::takeover) are the exception, and lie below all of that agent's.
 //!
 //! A packet that is in the tracker while the flows are replaced comes back with its old registers.
 //! [`Stage::Rules`], [`STATELESS`] and [`TRACKED`] must therefore keep their values between releases.
