@@ -182,7 +182,10 @@ impl Host {
                 .set("ovs", "bridge_mappings", mappings.join(","))
                 .set("securitygroup", "firewall_driver", "noop");
         }
-        let own = self.write(&format!("{}.ini", agent.name()), base.with(options).to_string());
+        // An agent that is starting must not find the file half written.
+        let draft = self.write(&format!("{}.draft", agent.name()), base.with(options).to_string());
+        let own = draft.with_extension("ini");
+        std::fs::rename(draft, &own).expect("putting the configuration in place");
         let common = self.cloud.controller().common_config();
         format!("--config-file {} --config-file {}", common.display(), own.display())
     }
