@@ -62,6 +62,12 @@ pub(crate) fn replace(path: &Path, content: &str) -> Result<(), Error> {
     Staged::new(path, content)?.commit()
 }
 
+/// Replaces the file unless it has this content.
+pub(crate) fn update(path: &Path, content: &str) -> Result<(), Error> {
+    let is_current = read(path).is_ok_and(|old| old.as_deref() == Some(content));
+    if is_current { Ok(()) } else { replace(path, content) }
+}
+
 fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {

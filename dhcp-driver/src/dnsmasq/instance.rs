@@ -109,7 +109,7 @@ impl Instance {
     /// Only operators read the record, so its loss must not stop anything.
     pub(super) fn keep_history(&self, history: Result<History, Error>) {
         let path = self.directory.join(file::LEASED);
-        let kept = history.and_then(|history| files::replace(&path, &history.to_string()));
+        let kept = history.and_then(|history| files::update(&path, &history.to_string()));
         kept.unwrap_or_else(|error| warn!("{error}"));
     }
 

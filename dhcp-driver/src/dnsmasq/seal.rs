@@ -32,10 +32,7 @@ impl Seal {
 
     /// Seals the files as they are now.
     pub(crate) fn store(&self, directory: &Path) -> Result<(), Error> {
-        if Self::read(directory).as_ref() == Some(self) {
-            return Ok(());
-        }
-        files::replace(&directory.join(file::SEALED), &self.record(directory))
+        files::update(&directory.join(file::SEALED), &self.record(directory))
     }
 
     pub(crate) fn withdraw(directory: &Path) -> Result<(), Error> {

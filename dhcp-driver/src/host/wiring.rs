@@ -110,7 +110,7 @@ impl Wiring<'_> {
     pub(crate) async fn plug(&self, device: &Device, namespace: &Namespace) -> Result<(), Error> {
         info!(device = device.name, "plugging");
         self.unplug(&device.name).await?;
-        self.inside(|_| set_sysctls()).await?;
+        namespace.enter(set_sysctls).await?;
         if device.is_veth() {
             let (inner, outer) = (device.name.clone(), switch_name(&device.name));
             on_own_thread(move || {

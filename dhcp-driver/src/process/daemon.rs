@@ -92,10 +92,6 @@ impl Daemon {
 
     /// Neutron's agent finds a daemon by its pid file alone.
     pub(crate) fn repair_pid_file(&self, process: &Process) -> Result<(), Error> {
-        let text = format!("{}\n", process.pid);
-        if files::read(&self.pid_file)?.as_ref() == Some(&text) {
-            return Ok(());
-        }
-        files::replace(&self.pid_file, &text)
+        files::update(&self.pid_file, &format!("{}\n", process.pid))
     }
 }

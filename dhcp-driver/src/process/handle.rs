@@ -43,11 +43,15 @@ fn arguments(pid: i32, program: Program) -> Option<Vec<String>> {
 
 /// If a process with this `/proc` status is asleep, a text that changes each time it falls asleep.
 fn sleep_marker(status: &str) -> Option<&str> {
-    status.contains("\nState:\tS").then(|| sleep_count(status))
+    shows_sleep(status).then(|| sleep_count(status))
 }
 
 pub(super) fn sleep_count(status: &str) -> &str {
     status.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).unwrap_or_default()
+}
+
+pub(super) fn shows_sleep(status: &str) -> bool {
+    status.contains("\nState:\tS")
 }
 
 pub(super) fn shows_stop(status: &str) -> bool {

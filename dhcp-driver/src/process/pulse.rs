@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use super::handle::{shows_stop, sleep_count};
+use super::handle::{shows_sleep, shows_stop, sleep_count};
 use super::{MOST_CONNECTIONS, Process, Program};
 use crate::files;
 
@@ -35,7 +35,7 @@ impl Pulse {
             return true;
         }
         let before = self.backlog.take();
-        if replace(&mut self.sleeps, sleep_count(&status).into()) {
+        if replace(&mut self.sleeps, sleep_count(&status).into()) || awaits_work(process, &status) {
             return false;
         }
         // The table of sockets is slow to read, so an idle network is spared that.
@@ -50,6 +50,13 @@ impl Pulse {
 /// Returns whether the value has changed.
 fn replace(value: &mut String, new: String) -> bool {
     std::mem::replace(value, new) != *value
+}
+
+/// dnsmasq has one thread, and while that sleeps in `poll`, any request would wake it.
+fn awaits_work(process: &Process, status: &str) -> bool {
+    process.program == Program::Dnsmasq
+        && shows_sleep(status)
+        && process.detail("wchan").contains("poll")
 }
 
 /// A text that changes whenever a request may have come for the process.
