@@ -8,7 +8,7 @@ use agent_pipeline::firewall::{
 };
 use agent_pipeline::tables::int;
 use neutron_types::{MacAddr, PortId, RuleId};
-use ovs_lib::flow::{Field, Flow, OfPort};
+use ovs_lib::flow::{Action, Field, Flow, OfPort};
 
 use crate::bridge;
 use crate::cases::{Coverage, UPLINK, World, group_id, ip, mac, plain_port, port_id};
@@ -156,6 +156,15 @@ fn updating_equals_compiling_afresh() {
     }
 }
 
+/// Whether the flow lies below those of Neutron's agent, which decide every tracked packet of its
+/// ports at priority 40 or more, and can only hand a packet to our rules in the same table.
+fn only_resumes_our_rules(flow: &Flow) -> bool {
+    let table = flow.key.table;
+    [int::EGRESS_RULES, int::INGRESS_RULES].contains(&table)
+        && flow.key.priority < 40
+        && matches!(&flow.actions[..], [Action::SetField(_), next] if *next == Action::resubmit(table))
+}
+
 /// Neutron's agent overwrites the flows that have its own keys, and sweeps all tables but one.
 #[test]
 fn every_flow_is_overwritten_swept_or_inert_after_a_hand_back() {
@@ -170,11 +179,10 @@ fn every_flow_is_overwritten_swept_or_inert_after_a_hand_back() {
                 int::DISPATCH => [2, 89, 100].contains(&priority),
                 int::EGRESS_ACCEPTED if priority == 100 => true,
                 int::EGRESS_OUTPUT => [1, 12].contains(&priority),
-                // Its flows for a port leave no packet to this priority.
-                int::EGRESS_RULES | int::INGRESS_RULES if priority == 1 => true,
                 _ => priority <= 1 && flow.key.matches.is_empty(),
             };
-            assert!(theirs || (staged && table != int::EGRESS_OUTPUT), "{flow}");
+            let is_inert = (staged && table != int::EGRESS_OUTPUT) || only_resumes_our_rules(flow);
+            assert!(theirs || is_inert, "{flow}");
         }
     }
 }
