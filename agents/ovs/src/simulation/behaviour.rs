@@ -81,6 +81,36 @@ fn a_port_that_is_plugged_again_while_passes_fail_is_reported_down_once_and_then
     );
 }
 
+/// The server may announce the port's removal up to 30 s after it has the broker back.
+#[test]
+fn a_port_is_announced_again_until_an_unanswered_down_cannot_overtake_it() {
+    for (answers_to_lose, stays, is_repeated) in
+        [(1, true, true), (0, true, false), (1, false, false)]
+    {
+        let mut sim = Simulation::new(OPENFLOW);
+        sim.cloud().bind(NETWORKS, Some(1));
+        sim.boot(&[0]);
+        sim.cloud().answers_to_lose = answers_to_lose;
+        sim.switch().plug(0);
+        sim.settle_for(A_WHILE);
+        assert_eq!(sim.cloud().reports.last(), Some(&(Status::Up, port_id(0))));
+        if !stays {
+            let device = sim.switch().device(0);
+            sim.switch().delete_port(&device);
+            sim.settle();
+        }
+
+        sim.cloud().reports.clear();
+        sim.settle_for(FOR_GOOD);
+        let repeat = is_repeated.then_some((Status::Up, port_id(0)));
+        assert_eq!(
+            sim.cloud().reports,
+            repeat.as_slice(),
+            "{answers_to_lose} lost, stays: {stays}"
+        );
+    }
+}
+
 #[test]
 fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
     let mut sim = Simulation::new(OPENFLOW);

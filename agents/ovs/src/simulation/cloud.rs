@@ -82,6 +82,8 @@ pub(super) struct Cloud {
     /// A port whose status no report changes.
     pub(super) blocked: Option<PortId>,
     pub(super) reports: Vec<(Status, PortId)>,
+    /// How many of the next reports are taken, but get no answer.
+    pub(super) answers_to_lose: u8,
 }
 
 impl Cloud {
@@ -117,6 +119,7 @@ impl Cloud {
             hosts: (0..3).collect(),
             fails: |_| false,
             reports: Vec::new(),
+            answers_to_lose: 0,
         }
     }
 
@@ -267,7 +270,10 @@ impl Cloud {
             }
             Request::Report(report, segments) => {
                 report.ports.iter().for_each(|&id| self.take_report(id, report.status));
-                Answer::Report { report, segments, failed: Vec::new() }
+                let failed =
+                    if self.answers_to_lose > 0 { report.ports.clone() } else { Vec::new() };
+                self.answers_to_lose = self.answers_to_lose.saturating_sub(1);
+                Answer::Report { report, segments, failed }
             }
         };
         self.transit.answers.push(answer);

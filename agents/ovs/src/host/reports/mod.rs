@@ -4,6 +4,7 @@ mod absentees;
 mod arrivals;
 mod queue;
 mod reported;
+mod stragglers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use self::queue::StatusQueue;
 pub(crate) use self::queue::{Report, Status};
 pub(super) use self::reported::Reported;
 use self::reported::{Health, Placement};
+use self::stragglers::Stragglers;
 use super::View;
 use super::input::Inputs;
 use super::port::{Dead, Path, PortState, Presence, Protection, is_active_on};
@@ -40,6 +42,7 @@ pub(super) struct Reports {
     follow_ups: VecDeque<(Instant, PortId)>,
     /// The ports whose next report repeats one that had no effect.
     reminders: BTreeSet<PortId>,
+    stragglers: Stragglers,
 }
 
 impl Reports {
@@ -51,6 +54,7 @@ impl Reports {
             in_flight: 0,
             follow_ups: VecDeque::new(),
             reminders: BTreeSet::new(),
+            stragglers: Stragglers::default(),
         }
     }
 
@@ -147,9 +151,22 @@ impl Reports {
         }
     }
 
+    /// Has each port reported up again whose removal the server [may have announced late](stragglers).
+    pub(super) fn outlast_stragglers(&mut self, view: &View) {
+        while let Some(id) = self.stragglers.take_due(view.now()) {
+            let presence = view.state(id).and_then(PortState::presence);
+            if matches!(self.reported.get(id), Some(Reported::Up { .. }))
+                && matches!(presence, Some(Presence::Bound | Presence::Replicated))
+            {
+                self.queue.up(id);
+            }
+        }
+    }
+
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let follow_up = self.follow_ups.front().map(|&(due, _)| due);
-        follow_up.into_iter().chain(self.queue.next_retry(now)).min()
+        let deadlines = [follow_up, self.stragglers.next_deadline(), self.queue.next_retry(now)];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Starts a call for at most `limit` ports, if one is due. It comes with the segments whose
@@ -178,6 +195,11 @@ impl Reports {
         let now = view.now();
         self.in_flight -= 1;
         self.queue.finish(&report, failed, now);
+        if report.status == Status::Down && view.world.peers.is_populated() {
+            for &id in &report.ports {
+                self.stragglers.down_ended(id, failed.contains(&id), now);
+            }
+        }
         for &id in report.ports.iter().filter(|&&id| self.reported.contains(id)) {
             view.tracker.defer((Step::Report, Subject::Port(id)));
             if !failed.contains(&id) && !self.reminders.remove(&id) {

@@ -239,7 +239,8 @@ impl Peers {
         fdb.endpoints().into_iter().filter(reaches).map(|endpoint| (kind, endpoint)).collect()
     }
 
-    fn is_populated(&self) -> bool {
+    /// Whether l2population names the peers.
+    pub(crate) fn is_populated(&self) -> bool {
         self.overlay.as_ref().is_some_and(|overlay| overlay.l2_population)
     }
 
