@@ -19,7 +19,8 @@ const REVALIDATION: Duration = Duration::from_secs(1);
 pub(crate) enum Lapse {
     /// The run has deleted its flows.
     Anything,
-    /// It runs upstream's agent, which lets some frames past the rules but keeps networks apart.
+    /// It runs upstream's agent, which lets some frames past the rules but keeps networks apart,
+    /// except that it adds a trunk's patch ports with no tag. Those hear every network for a while.
     WithinNetworks,
 }
 
@@ -27,6 +28,8 @@ pub(crate) enum Lapse {
 pub(crate) struct Arrival {
     pub(crate) hearer: GuestId,
     pub(crate) host: HostId,
+    /// Whether the hearer is a trunk's parent or subport.
+    pub(crate) is_trunked: bool,
     /// The other network that one of its MAC addresses belongs to.
     pub(crate) crossed_from: Option<NetworkId>,
     pub(crate) probe: Option<Probe>,
@@ -72,7 +75,8 @@ impl Isolation {
     }
 
     pub(crate) fn judge(&mut self, arrival: Arrival) {
-        let Arrival { hearer, host, crossed_from, probe, origin: (origin, sent), now } = arrival;
+        let Arrival { hearer, host, is_trunked, crossed_from, probe, origin: (origin, sent), now } =
+            arrival;
         self.judged += 1;
         let offence = match (crossed_from, probe) {
             (Some(network), _) => format!("crossed from {network:?}"),
@@ -82,9 +86,10 @@ impl Isolation {
             _ => return,
         };
         let excuses = |&(breached, lapse, period): &(HostId, Lapse, Period)| {
+            let may_cross = lapse == Lapse::Anything || (is_trunked && breached == host);
             [origin, host].contains(&breached)
                 && period.overlaps(sent, now)
-                && (lapse == Lapse::Anything || crossed_from.is_none())
+                && (may_cross || crossed_from.is_none())
         };
         if self.breaches.iter().any(excuses) {
             self.excused += 1;
@@ -144,7 +149,15 @@ mod tests {
         let sent = Moment(second * 1000);
         let (origin, now) = ((HostId(1), sent), sent + 2 * REVALIDATION);
         let (hearer, host, probe) = (SERVER, HostId(2), Some(REQUEST));
-        isolation.judge(Arrival { hearer, host, crossed_from, probe, origin, now });
+        isolation.judge(Arrival {
+            hearer,
+            host,
+            is_trunked: false,
+            crossed_from,
+            probe,
+            origin,
+            now,
+        });
         isolation.verdict().is_ok()
     }
 
@@ -161,5 +174,19 @@ mod tests {
         let crosses = |second, lapse| is_tolerated(Some(NetworkId(2)), second, lapse);
         assert!(!crosses(5, Lapse::Anything) && !crosses(20, Lapse::WithinNetworks));
         assert!(crosses(20, Lapse::Anything));
+    }
+
+    #[test]
+    fn under_upstreams_agent_only_that_hosts_trunks_may_hear_another_network() {
+        let is_excused = |(host, is_trunked)| {
+            let mut isolation = Isolation::default();
+            isolation.begin_breach(HostId(1), Lapse::WithinNetworks, Moment(0));
+            let (origin, now, crossed_from) =
+                ((HostId(1), Moment(5)), Moment(6), Some(NetworkId(2)));
+            let (hearer, host, probe) = (SERVER, HostId(host), None);
+            isolation.judge(Arrival { hearer, host, is_trunked, crossed_from, probe, origin, now });
+            isolation.verdict().is_ok()
+        };
+        assert_eq!([(1, true), (1, false), (2, true)].map(is_excused), [true, false, false]);
     }
 }

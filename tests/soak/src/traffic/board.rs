@@ -32,6 +32,7 @@ pub(super) struct Speaker {
     pub(super) guest: GuestId,
     pub(super) network: NetworkId,
     pub(super) host: HostId,
+    pub(super) is_trunked: bool,
     pub(super) vlan: Option<u16>,
     pub(super) wire: Arc<Wire>,
 }
@@ -126,6 +127,7 @@ impl Board {
         self.isolation.judge(Arrival {
             hearer,
             host: at.host,
+            is_trunked: at.is_trunked,
             crossed_from: { networks }.find(|&network| network != at.network),
             probe: origin.filter(|_| !is_answer).map(|it| it.0),
             origin: origin.map_or((at.host, now), |(_, host, sent)| (host, sent)),

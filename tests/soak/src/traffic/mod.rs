@@ -25,7 +25,7 @@ use crate::clock::Moment;
 use crate::invariant::isolation::Lapse;
 use crate::invariant::steady::Scope;
 use crate::invariant::{Invariant, Verdict};
-use crate::model::{Guest, GuestId, HostId, Model};
+use crate::model::{Attachment, Guest, GuestId, HostId, Model};
 use crate::oracle::Probe;
 use crate::site::Site;
 
@@ -71,7 +71,8 @@ impl Traffic {
         wire: Wire,
     ) -> Listener {
         let Guest { network, host, .. } = *guest;
-        let speaker = Speaker { guest: id, network, host, vlan, wire: Arc::new(wire) };
+        let is_trunked = guest.attachment != Attachment::Plain;
+        let speaker = Speaker { guest: id, network, host, is_trunked, vlan, wire: Arc::new(wire) };
         self.board.lock().speakers.insert(id, speaker.clone());
         let board = self.board.clone();
         let receiver = Worker::repeat(move || {
