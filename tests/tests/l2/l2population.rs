@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use neutron_lab::wire::{arp_reply, arp_request, contains, ip_bytes, mac_bytes};
-use neutron_lab::{Agent, Cloud, Ini, Signal, Vm, eventually};
+use neutron_lab::{Agent, Cloud, Ini, Signal, Vm, eventually, quote, venv};
 use serde_json::json;
 
 use crate::{AGENT, CIDR, tunnel_ports};
@@ -87,6 +87,47 @@ fn the_arp_responder_follows_a_remote_ports_addresses() {
 
     cloud.delete("port", b.id());
     eventually("a deleted port to fall silent", || !resolves(&a, changed, &b));
+}
+
+/// Announces forwarding entries to every host, as a thread of the server does.
+const ANNOUNCE: &str = r#"
+import json, sys
+import oslo_messaging as m
+from oslo_config import cfg
+url, entries = sys.argv[1:]
+target = m.Target(topic="q-agent-notifier-l2population-update", fanout=True)
+client = m.get_rpc_client(m.get_rpc_transport(cfg.CONF, url), target)
+client.cast({}, "add_fdb_entries", fdb_entries=json.loads(entries))
+"#;
+
+#[test]
+fn a_late_announcement_of_a_moved_port_or_a_reused_address_is_undone() {
+    let cloud = Cloud::attach();
+    let [watcher, owner, former] = cloud.ovs_hosts(&Ini::new());
+    let network = cloud.network("vxlan", CIDR);
+    let [client, moved, heir] = [&watcher, &owner, &owner].map(|it| it.vm(&network, json!({})));
+    cloud.boot([&client, &moved, &heir]);
+    let is_delivered = || {
+        let frame = arp_reply((client.mac(), client.ip()), (moved.mac(), moved.ip()));
+        client.frame_reaches(&moved, &frame)
+    };
+    eventually("the right entries", || resolves(&client, heir.ip(), &heir) && is_delivered());
+
+    let stale = json!([[moved.mac(), moved.ip()], ["fa:16:3e:00:de:ad", heir.ip()]]);
+    let entries = json!({&network.id: {
+        "network_type": "vxlan",
+        "segment_id": network.body["provider:segmentation_id"],
+        "ports": {former.local_ip().to_string(): stale},
+    }});
+    let arguments = [ANNOUNCE, &cloud.transport_url(), &entries.to_string()].map(quote).join(" ");
+    // Otherwise the harm would be over before it could be seen.
+    owner.signal(AGENT, Signal::SIGSTOP);
+    eventually("the announcement to mislead another host", || {
+        former.sh(&format!("{}/bin/python -c {arguments}", venv().display()));
+        !resolves(&client, heir.ip(), &heir) && !is_delivered()
+    });
+    owner.signal(AGENT, Signal::SIGCONT);
+    eventually("the right entries again", || resolves(&client, heir.ip(), &heir) && is_delivered());
 }
 
 /// Launchpad bug 1853613.

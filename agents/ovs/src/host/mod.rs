@@ -145,7 +145,7 @@ impl Host {
         }
         self.view.world.peers.expire(now);
         self.reports.follow_up(&self.view);
-        self.reports.outlast_stragglers(&self.view);
+        self.reports.announce_again(&self.view);
         self.is_unsaved |= !self.view.tracker.take(Step::Save).is_empty();
         if !self.is_synced || self.is_held() {
             return true;

@@ -91,6 +91,7 @@ impl Host {
     pub(crate) fn notify(&mut self, notification: Notification, now: Instant) {
         self.restoration.iter_mut().for_each(|it| it.hear(now));
         self.features.each(|feature| feature.notify(&notification));
+        self.reports.hear(&self.view, &notification, now);
         self.view.world.notify(notification);
     }
 

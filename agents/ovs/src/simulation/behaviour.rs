@@ -112,6 +112,41 @@ fn a_port_is_announced_again_until_an_unanswered_down_cannot_overtake_it() {
 }
 
 #[test]
+fn a_port_whose_address_is_announced_elsewhere_is_reported_once_until_the_server_agrees() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.cloud().bind(NETWORKS, Some(1));
+    sim.boot(&[0]);
+    sim.settle_for(FOR_GOOD);
+    let mut reports_after = |announcements: &[(u8, u8, u8)]| {
+        sim.cloud().reports.clear();
+        announcements.iter().for_each(|&(n, host, owner)| sim.cloud().announce(n, host, owner));
+        sim.settle_for(A_WHILE);
+        sim.cloud().reports.clone()
+    };
+    let (right, neighbour) = ((0, 0, 0), (NETWORKS, 1, NETWORKS));
+    let (last_host, last_port, last_port_here) = ((0, 1, 0), (0, 1, 99), (0, 0, 99));
+    for wrong in [last_host, last_port, last_port_here] {
+        assert_eq!(reports_after(&[right, neighbour]), []);
+        assert_eq!(reports_after(&[wrong, right]), [], "{wrong:?}");
+        assert_eq!(reports_after(&[wrong]), [(Status::Up, port_id(0))], "{wrong:?}");
+        assert_eq!(reports_after(&[wrong]), [], "{wrong:?}");
+    }
+}
+
+#[test]
+fn a_port_that_has_really_moved_is_not_claimed_back() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.boot(&[0]);
+    sim.settle_for(FOR_GOOD);
+    sim.cloud().reports.clear();
+    sim.cloud().announce(0, 1, 0);
+    sim.settle();
+    sim.cloud().bind(0, Some(1));
+    sim.settle_for(FOR_GOOD);
+    assert!(sim.cloud().reports.iter().all(|&(status, _)| status == Status::Down));
+}
+
+#[test]
 fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
     let mut sim = Simulation::new(OPENFLOW);
     let (stuck, other) = (VLAN_NETWORK, VLAN_NETWORK + NETWORKS);

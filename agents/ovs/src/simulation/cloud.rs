@@ -296,6 +296,13 @@ impl Cloud {
         }
     }
 
+    /// Tells every host that the address of port `n` is at `host`, with the MAC address of `owner`.
+    pub(super) fn announce(&mut self, n: u8, host: u8, owner: u8) {
+        let entry = FdbEntry { mac: mac(owner), ip: [10, 0, 0, n].into() };
+        let message = self.message(network_id(n % NETWORKS), false, [(host, Some(entry))].into());
+        self.transit.announcements.push(Notification::FdbAdd(message));
+    }
+
     /// The entries of a port's network, if it has any.
     pub(super) fn dump(&self, port: u8) -> Option<Notification> {
         let network = self.ports[&port_id(port)].network_id;

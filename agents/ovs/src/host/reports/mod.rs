@@ -2,6 +2,7 @@
 
 mod absentees;
 mod arrivals;
+mod disputes;
 mod queue;
 mod reported;
 mod stragglers;
@@ -10,12 +11,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
+use agent_rpc::notify::Notification;
 use agent_rpc::resources::PortStatus;
 use net_support::Gather;
 use neutron_types::{LocalVlan, PortId};
 
 pub(super) use self::absentees::{Absentees, is_an_ovs_agents};
 use self::arrivals::Announced;
+use self::disputes::Disputes;
 use self::queue::StatusQueue;
 pub(crate) use self::queue::{Report, Status};
 pub(super) use self::reported::Reported;
@@ -43,6 +46,7 @@ pub(super) struct Reports {
     /// The ports whose next report repeats one that had no effect.
     reminders: BTreeSet<PortId>,
     stragglers: Stragglers,
+    disputes: Disputes,
 }
 
 impl Reports {
@@ -55,6 +59,7 @@ impl Reports {
             follow_ups: VecDeque::new(),
             reminders: BTreeSet::new(),
             stragglers: Stragglers::default(),
+            disputes: Disputes::default(),
         }
     }
 
@@ -80,6 +85,7 @@ impl Reports {
             if view.state(id).is_none() {
                 tracker.forget(task);
                 self.reported.set(id, None);
+                self.disputes.forget(id);
                 continue;
             }
             let (health, status) = tracker.run(task, || {
@@ -151,9 +157,15 @@ impl Reports {
         }
     }
 
-    /// Has each port reported up again whose removal the server [may have announced late](stragglers).
-    pub(super) fn outlast_stragglers(&mut self, view: &View) {
-        while let Some(id) = self.stragglers.take_due(view.now()) {
+    pub(super) fn hear(&mut self, view: &View, notification: &Notification, now: Instant) {
+        self.disputes.hear(view, notification, now);
+    }
+
+    /// Has each port reported up again that a late announcement may have [removed](stragglers) from
+    /// the other hosts, or has [displaced](disputes) there.
+    pub(super) fn announce_again(&mut self, view: &View) {
+        let removed = std::iter::from_fn(|| self.stragglers.take_due(view.now()));
+        for id in removed.chain(self.disputes.take_due(view)) {
             let presence = view.state(id).and_then(PortState::presence);
             if matches!(self.reported.get(id), Some(Reported::Up { .. }))
                 && matches!(presence, Some(Presence::Bound | Presence::Replicated))
@@ -165,8 +177,8 @@ impl Reports {
 
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let follow_up = self.follow_ups.front().map(|&(due, _)| due);
-        let deadlines = [follow_up, self.stragglers.next_deadline(), self.queue.next_retry(now)];
-        deadlines.into_iter().flatten().min()
+        let repeats = [self.stragglers.next_deadline(), self.disputes.next_deadline()];
+        [follow_up, self.queue.next_retry(now)].into_iter().chain(repeats).flatten().min()
     }
 
     /// Starts a call for at most `limit` ports, if one is due. It comes with the segments whose

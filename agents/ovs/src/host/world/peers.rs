@@ -184,6 +184,11 @@ impl Peers {
         if self.is_populated() { self.fdbs.get(network) } else { self.endpoints.get(network.kind) }
     }
 
+    /// The VLANs of a network's tunnel segments.
+    pub(crate) fn vlans_of(&self, network: NetworkId) -> impl Iterator<Item = LocalVlan> {
+        self.segments.iter().filter(move |(_, it)| it.network.id == network).map(|(&vlan, _)| vlan)
+    }
+
     /// The peers that a segment sends to.
     pub(crate) fn of(&self, vlan: LocalVlan) -> Vec<Peer> {
         let found = self.segments.get(&vlan).zip(self.fdb(vlan));
