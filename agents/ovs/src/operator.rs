@@ -136,6 +136,9 @@ impl Operator {
         let switch =
             if faults.is_empty() { Ok("connected".into()) } else { Err(faults.join("; ")) };
         let sync = match host.is_synced() && !host.is_provisional() {
+            true if host.awaits_peers() => {
+                Err("the server has yet to name the other hosts of every network".into())
+            }
             true => Ok("complete".into()),
             false => Err("the server has yet to answer for every port".into()),
         };

@@ -78,6 +78,16 @@ impl Host {
             .collect()
     }
 
+    /// Whether a network has been cut off from its peers since the start, and the server is about
+    /// to name them. It does so in answer to a port's report, which follows the endpoint's registration.
+    pub(crate) fn awaits_peers(&self) -> bool {
+        let peers = &self.view.world.peers;
+        peers.unknown().any(|(vlan, kind)| {
+            let mut ports = self.view.vlans.ports_on(vlan);
+            !peers.is_registered(kind) || ports.any(|id| self.reports.queue.is_expected(id))
+        })
+    }
+
     /// Whether every pull that a resync or a comparison called for has been answered.
     pub(crate) fn is_in_step(&self) -> bool {
         self.is_synced && !self.is_provisional() && self.view.world.cache.is_settled()

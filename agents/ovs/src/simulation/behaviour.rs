@@ -245,6 +245,36 @@ fn forwarding_entries_outlast_a_dump_that_is_minutes_late() {
 }
 
 #[test]
+fn a_start_that_finds_no_forwarding_entries_awaits_them_unless_the_request_keeps_failing() {
+    for (has_peer, fails) in [(true, false), (false, false), (true, true)] {
+        let mut sim = Simulation::new(OPENFLOW);
+        sim.cloud().bind(NETWORKS, has_peer.then_some(1));
+        sim.cloud().bind(0, Some(0));
+        sim.switch().plug(0);
+        sim.restart();
+        let mut refreshes = 0;
+        for _ in 0..100 {
+            sim.step();
+            let requests = std::mem::take(&mut sim.cloud().transit.requests);
+            for request in requests {
+                let is_refresh = matches!(&request, Request::Report(_, asked) if !asked.is_empty());
+                if is_refresh {
+                    assert_eq!(sim.host().awaits_peers(), refreshes < 3, "{has_peer}, {fails}");
+                    refreshes += 1;
+                }
+                sim.cloud().serve(request, is_refresh && fails);
+            }
+            sim.cloud().set_prompt(true);
+            sim.cloud().set_prompt(false);
+            sim.run(Duration::from_millis(200));
+        }
+        assert!(if fails { refreshes > 3 } else { refreshes == 1 }, "{refreshes}");
+        assert!(!sim.host().awaits_peers());
+        assert_eq!(tunnels(&sim), usize::from(has_peer && !fails));
+    }
+}
+
+#[test]
 fn one_unanswered_request_for_a_dump_removes_no_entry() {
     let mut sim = Simulation::new(OPENFLOW);
     sim.cloud().bind(NETWORKS, Some(1));

@@ -90,6 +90,11 @@ impl StatusQueue {
         self.entries.get(&port).is_some_and(|entry| entry.retry.has_failed())
     }
 
+    /// Whether a report of this port is waiting or on its way, and has not failed three times.
+    pub(crate) fn is_expected(&self, port: PortId) -> bool {
+        self.entries.get(&port).is_some_and(|entry| entry.retry.failures() < 3)
+    }
+
     /// Whether an "up" has yet to be sent for any port.
     pub(crate) fn has_waiting(&self) -> bool {
         self.entries.values().any(|entry| entry.up)

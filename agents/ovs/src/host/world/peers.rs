@@ -79,6 +79,8 @@ struct Joined {
     /// Whether the last request went unanswered. So does a request through a port that has just
     /// gone, which is why it takes a second silence to mean that there are no peers.
     was_silent: bool,
+    /// Whether the agent started with no entry for it, and the server has yet to answer a request.
+    is_unknown: bool,
 }
 
 impl Peers {
@@ -149,6 +151,16 @@ impl Peers {
     /// What was recovered for a segment that did not join must not pass to the VLAN's next segment.
     pub(crate) fn end_recovery(&mut self) {
         self.recovered.clear();
+        for joined in self.segments.values_mut().filter(|it| it.needs_dump) {
+            joined.is_unknown =
+                self.fdbs.get(joined.network).is_none_or(|fdb| fdb.endpoints().is_empty());
+        }
+    }
+
+    /// The segments that may have had peers before the agent started, but that it knows none for.
+    pub(crate) fn unknown(&self) -> impl Iterator<Item = (LocalVlan, TunnelType)> {
+        let unknown = self.segments.iter().filter(|(_, it)| it.is_unknown);
+        unknown.map(|(&vlan, it)| (vlan, it.network.kind))
     }
 
     /// Says which tunnel network a VLAN stands for, if any. Returns the one that it stood for.
@@ -160,7 +172,13 @@ impl Peers {
         let before = self.segments.get(&vlan).map(|joined| joined.network);
         if before != network {
             let (needs_dump, dump_deadline) = (self.is_populated(), None);
-            let joined = |network| Joined { network, needs_dump, dump_deadline, was_silent: false };
+            let joined = |network| Joined {
+                network,
+                needs_dump,
+                dump_deadline,
+                was_silent: false,
+                is_unknown: false,
+            };
             self.segments.remove(&vlan);
             self.segments.extend(network.map(|network| (vlan, joined(network))));
             if let Some(network) = network.filter(|&network| !self.fdbs.contains(network)) {
@@ -337,7 +355,7 @@ impl Peers {
             has_news
         });
         for joined in self.segments.values_mut().filter(|it| it.network == addressee) {
-            (joined.dump_deadline, joined.was_silent) = (None, false);
+            (joined.dump_deadline, joined.was_silent, joined.is_unknown) = (None, false, false);
             joined.needs_dump |= is_doubtful;
         }
     }
@@ -386,6 +404,7 @@ impl Peers {
 
     /// The server has answered the request for a dump. The dump itself may come before or after.
     pub(crate) fn dump_requested(&mut self, vlan: LocalVlan, succeeded: bool, now: Instant) {
+        self.segments.entry(vlan).and_modify(|joined| joined.is_unknown &= !succeeded);
         let is_awaited =
             |it: &&mut Joined| self.fdbs.get(it.network).is_some_and(Fdb::is_refreshing);
         if let Some(joined) = self.segments.get_mut(&vlan).filter(is_awaited) {
