@@ -248,9 +248,8 @@ fn forwarding_entries_outlast_a_dump_that_is_minutes_late() {
 fn a_start_that_finds_no_forwarding_entries_awaits_them_unless_the_request_keeps_failing() {
     for (has_peer, fails) in [(true, false), (false, false), (true, true)] {
         let mut sim = Simulation::new(OPENFLOW);
+        sim.boot(&[0]);
         sim.cloud().bind(NETWORKS, has_peer.then_some(1));
-        sim.cloud().bind(0, Some(0));
-        sim.switch().plug(0);
         sim.restart();
         let mut refreshes = 0;
         for _ in 0..100 {
@@ -272,6 +271,21 @@ fn a_start_that_finds_no_forwarding_entries_awaits_them_unless_the_request_keeps
         assert!(!sim.host().awaits_peers());
         assert_eq!(tunnels(&sim), usize::from(has_peer && !fails));
     }
+}
+
+#[test]
+fn the_peers_of_a_network_that_comes_after_the_start_are_not_awaited() {
+    let mut sim = Simulation::new(OPENFLOW);
+    sim.settle();
+    sim.cloud().bind(0, Some(0));
+    sim.switch().plug(0);
+    for _ in 0..20 {
+        sim.step();
+        assert!(!sim.host().awaits_peers());
+        sim.cloud().set_prompt(true);
+        sim.cloud().set_prompt(false);
+    }
+    assert_eq!(sim.cloud().reports, [(Status::UpAndRefresh, port_id(0))]);
 }
 
 #[test]

@@ -41,6 +41,7 @@ pub(crate) struct Peers {
     /// Entries read back from the switch, until their segment joins.
     recovered: BTreeMap<LocalVlan, Fdb>,
     is_restored: bool,
+    has_started: bool,
     /// Where the last roll call ended.
     last_called: Option<Remote>,
 }
@@ -97,6 +98,7 @@ impl Peers {
             fdbs: Inputs::new(tracker.source("forwarding entries")),
             recovered: BTreeMap::new(),
             is_restored: false,
+            has_started: false,
             last_called: None,
         }
     }
@@ -151,6 +153,10 @@ impl Peers {
     /// What was recovered for a segment that did not join must not pass to the VLAN's next segment.
     pub(crate) fn end_recovery(&mut self) {
         self.recovered.clear();
+        // A network that comes later has no traffic to lose, and saved state has every entry.
+        if std::mem::replace(&mut self.has_started, true) || self.is_restored {
+            return;
+        }
         for joined in self.segments.values_mut().filter(|it| it.needs_dump) {
             joined.is_unknown =
                 self.fdbs.get(joined.network).is_none_or(|fdb| fdb.endpoints().is_empty());
