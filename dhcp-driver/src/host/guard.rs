@@ -6,13 +6,13 @@
 //! guests by having an address outside the allocation pools.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
 use net_support::bpf::Instruction::{self, *};
 use net_support::bpf::Jump::{self, Next};
 use net_support::bpf::Width::{self, Byte, HalfWord, Word};
 use net_support::bpf::{LINK_LAYER, Program};
 
+use super::NamespaceSpec;
 use crate::IpVersion;
 
 /// Neutron's agent leaves a chain of this name alone.
@@ -29,8 +29,12 @@ const IPV6_HEADER: u32 = 40;
 const UDP_HEADER: u32 = 8;
 
 /// The lines for one family's `mangle` table.
-pub(super) fn rules(version: IpVersion, pools: &[RangeInclusive<IpAddr>]) -> String {
+pub(super) fn rules(version: IpVersion, spec: &NamespaceSpec) -> String {
     let is_ipv6 = version == IpVersion::V6;
+    // Nothing answers DHCPv6 there, and the kernel would compile three programs for each namespace.
+    if is_ipv6 && !spec.has_ipv6_subnet {
+        return String::new();
+    }
     let (unaddressed, forgeries) = if is_ipv6 {
         let forgeries = vec![
             ("udp -m udp --dport 547", relay_forward()),
@@ -42,7 +46,7 @@ pub(super) fn rules(version: IpVersion, pools: &[RangeInclusive<IpAddr>]) -> Str
         ("0.0.0.0/32", vec![("udp -m udp --dport 67", boot_request())])
     };
     let pools =
-        pools.iter().filter(|it| [it.start(), it.end()].map(IpAddr::is_ipv6) == [is_ipv6; 2]);
+        spec.pools.iter().filter(|it| [it.start(), it.end()].map(IpAddr::is_ipv6) == [is_ipv6; 2]);
     let pools = pools.map(|it| format!("-m iprange --src-range {}-{}", it.start(), it.end()));
 
     let mut lines = format!(":{CHAIN} - [0:0]\n");

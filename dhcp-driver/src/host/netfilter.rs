@@ -24,7 +24,7 @@ pub(super) async fn converge(
     links: &[Link],
 ) -> Result<(), Error> {
     let [ipv4, ipv6] = [IpVersion::V4, IpVersion::V6].map(|version| {
-        let (guard, checksum) = (guard::rules(version, &spec.pools), checksum::rules(version));
+        let (guard, checksum) = (guard::rules(version, spec), checksum::rules(version));
         format!("*mangle\n{guard}{checksum}COMMIT\n")
     });
     let digest = Uuid::new_v5(&Uuid::nil(), format!("{ipv4}{ipv6}").as_bytes());
@@ -43,6 +43,10 @@ pub(super) async fn converge(
         async { if *KERNEL_HAS_IPV6 { restore("ip6tables-restore", ipv6).await } else { Ok(()) } };
     let (ipv4, ipv6) = tokio::join!(restore("iptables-restore", ipv4), ipv6);
     ipv4.and(ipv6)?;
+    // Until now, a guest may have been free to put another's MAC address in the neighbour table.
+    if *KERNEL_HAS_IPV6 && spec.has_ipv6_subnet {
+        namespace.enter(|| Ok(Netlink::open()?.flush_neighbours()?)).await?;
+    }
     set_alias(namespace, alias).await
 }
 

@@ -16,6 +16,8 @@ pub(crate) struct NamespaceSpec {
     pub(crate) mtu: u32,
     /// The addresses that the guests on its links have.
     pub(super) pools: Vec<RangeInclusive<IpAddr>>,
+    /// Whether any subnet of its servers is an IPv6 one, on its links or behind a relay.
+    pub(super) has_ipv6_subnet: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -85,7 +87,8 @@ impl NamespaceSpec {
         let subnets = scopes.iter().flat_map(|scope| &scope.local);
         let mut pools = Vec::from_iter(subnets.flat_map(|it| it.allocation_pools.iter().cloned()));
         pools.sort_by_key(|pool| *pool.start());
-        Self { devices: devices.collect(), mtu, pools }
+        let has_ipv6_subnet = scopes.iter().flat_map(ServerScope::subnets).any(Subnet::is_ipv6);
+        Self { devices: devices.collect(), mtu, pools, has_ipv6_subnet }
     }
 
     /// The devices that somebody else may have put in the namespace, such as an operator's probe.

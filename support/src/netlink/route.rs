@@ -321,6 +321,21 @@ impl Netlink {
         self.change("add the neighbour", ip, Message::NewNeighbour(message), flags)
     }
 
+    /// Deletes the IPv6 neighbour entries that came from the network, so that the kernel asks again.
+    pub fn flush_neighbours(&self) -> Result<(), Error> {
+        let mut all = NeighbourMessage::default();
+        all.header.family = AddressFamily::Inet6;
+        for entry in self.dump("neighbours", Message::GetNeighbour(all), read_learned_neighbour)? {
+            match self.request(Message::DelNeighbour(entry), 0) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(Error::new("delete", "a neighbour", cause));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     /// The permanent entries that devices have in their own forwarding databases, as
     /// `bridge fdb show self` lists them. A bridge's entries for its ports are not among them.
     pub fn fdb_entries(&self) -> Result<Vec<FdbEntry>, Error> {
@@ -432,6 +447,14 @@ fn read_neighbour(message: Message) -> Option<Neighbour> {
         }
     }
     Some(Neighbour { link: header.ifindex, address: address?, mac: MacAddr::new(mac?) })
+}
+
+/// The message that names such an entry.
+fn read_learned_neighbour(message: Message) -> Option<NeighbourMessage> {
+    let Message::NewNeighbour(mut entry) = message else { return None };
+    entry.attributes.retain(|it| matches!(it, NeighbourAttribute::Destination(_)));
+    let is_static = matches!(entry.header.state, NeighbourState::Permanent | NeighbourState::Noarp);
+    (!is_static).then_some(entry)
 }
 
 fn fdb_message(entry: FdbEntry) -> NeighbourMessage {

@@ -99,6 +99,38 @@ fn a_guest_cannot_take_anothers_ipv6_address() {
     });
 }
 
+#[test]
+fn what_a_guest_forged_before_the_first_ipv6_subnet_is_forgotten() {
+    on_host(as_is, |host| {
+        add_port(&mut host.network, 6, &["10.0.0.6"]);
+        host.enable();
+        let (impostor, tap) = (host.guest(6), host.tap());
+        let set = |host: &Host, address: &str, state: &str| {
+            let entry = format!("{address} dev {tap} lladdr {} nud {state}", mac(9));
+            host.namespace().sh(&format!("ip neigh replace {entry}"));
+        };
+        let forge = |address: &str, port| impostor.wire().send(&claim(136, 2, address, port));
+        // The claims are sent to this address, which the subnet will give to the server.
+        host.namespace().sh(&format!("ip address add {SERVER_V6}/64 dev {tap} nodad"));
+        set(host, "fe80::7", "permanent");
+        set(host, "fe80::5", "stale");
+        forge("fe80::5", 5);
+        eventually("the forgery", || neighbour(host, "fe80::5").contains(&mac(5)));
+
+        add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
+        host.reload();
+        assert!(!neighbour(host, "fe80::5").contains(&mac(5)));
+        assert!(neighbour(host, "fe80::7").contains(&mac(9)), "an operator's entry stays");
+
+        for (address, port) in [("fe80::5", 5), ("fe80::6", 6)] {
+            set(host, address, "stale");
+            forge(address, port);
+        }
+        eventually("the honest claim", || neighbour(host, "fe80::6").contains(&mac(6)));
+        assert!(!neighbour(host, "fe80::5").contains(&mac(5)));
+    });
+}
+
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
