@@ -54,13 +54,15 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     eventually("every rule to apply", || [&client, &doomed].map(open) == [[true; 4]; 2]);
 
     wait_compared(&tool);
+    // A comparison during the boots may have overtaken an announcement, and counted it as missed.
+    let missed = tool.metric(MISSED);
     proxy.forget();
     wait_compared(&tool);
     let pulls = proxy.requests(Direction::Out, "bulk_pull");
     assert!(pulls.iter().all(|pull| mentions(pull, "fields")), "nothing differs: {pulls:?}");
     assert_eq!(
         (tool.metric(MISSED), host.log("ovs-agent").contains("cannot compare")),
-        (0.0, false)
+        (missed, false)
     );
 
     proxy.tamper(Direction::In, r#"\"push\""#, r#"\"lost\""#);
@@ -88,7 +90,7 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     eventually("every change to apply", || {
         [&client, &doomed].map(open) == [[false, false, false, true], [false; 4]]
     });
-    assert!(tool.metric(MISSED) >= 6.0);
+    assert!(tool.metric(MISSED) >= missed + 6.0);
 
     proxy.tamper(Direction::In, "_fdb_entries", "_fdb_is_lost");
     let newcomer = peer.boot_vm(&network, json!({}));
@@ -97,6 +99,8 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     let arp = format!("table=21,arp,arp_tpa={}", newcomer.ip());
     eventually("the port to be known", || !host.flows("br-tun", &arp).is_empty());
 
+    // A dump that was still to come would remove the port without a word.
+    wait_compared(&tool);
     proxy.tamper(Direction::In, "remove_fdb_entries", "remove_fdb_is_lost");
     cloud.delete("port", newcomer.id());
     found(&format!("network {}: {} has gone", network.id, newcomer.mac()));
