@@ -19,10 +19,21 @@ fn the_kernel_forwards() {
     Datapath::require_kernel();
     let switch = Switch::boot();
     let [a, b] = bridged_guests(&switch);
+    // No one will be left to forward an ARP request.
+    a.sh(&format!("ip neigh replace 10.0.0.2 lladdr {} dev eth0", b.mac()));
     let stream = a.probe(&b).stream();
     stream.wait_flowing();
-    // Unlike `ovs-appctl`, this asks the kernel itself.
-    eventually("a cached flow", || switch.sh("ovs-dpctl dump-flows").contains(b.mac()));
+    // A running switch may evict the flow between this look and its end.
+    eventually("the stream's flow to be cached under a frozen switch", || {
+        switch.signal(Switch::VSWITCHD, Signal::SIGSTOP);
+        // Unlike `ovs-appctl`, this asks the kernel itself.
+        let flows = switch.sh("ovs-dpctl dump-flows");
+        let is_cached = flows.contains(&format!("dst={}),eth_type(0x0800)", b.mac()));
+        if !is_cached {
+            switch.signal(Switch::VSWITCHD, Signal::SIGCONT);
+        }
+        is_cached
+    });
     switch.signal(Switch::VSWITCHD, Signal::SIGKILL);
     switch.wait_exit(Switch::VSWITCHD);
     stream.wait_flowing();
