@@ -82,6 +82,22 @@ impl PluginClient {
         self.ports(&json!({"network_id": networks, "changed_since": since})).await
     }
 
+    /// Those of these ports that the server has not changed since it listed them.
+    ///
+    /// It asks after 5 s, so that the news that was on its way has arrived.
+    pub async fn unchanged_ports(&self, ports: &[api::Port]) -> Result<Vec<api::Port>, Error> {
+        tokio::time::sleep(PUSH_DELAY).await;
+        let version = |port: &api::Port| (port.id, port.revision_number, port.status);
+        let mut unchanged = Vec::new();
+        for ports in ports.chunks(IDS_PER_CALL) {
+            let ids = Vec::from_iter(ports.iter().map(|port| port.id));
+            let mut listed = self.ports(&json!({"id": ids})).await?.items;
+            listed.retain(|new| ports.iter().any(|old| version(old) == version(new)));
+            unchanged.extend(listed);
+        }
+        Ok(unchanged)
+    }
+
     /// Those of these addresses that no port of their network has.
     ///
     /// If there are any, it returns 5 s after the answer, so that the news on its way has arrived.

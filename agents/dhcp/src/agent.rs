@@ -87,8 +87,9 @@ pub(crate) async fn run(
             if local { &mut on_host } else { &mut on_server }.spawn(backends.clone().perform(job));
         }
         load.send_if_modified(|load| std::mem::replace(load, state.load()) != *load);
-        if let count @ 1.. = state.take_missed() {
-            backends.instruments.missed.add("", count);
+        for network in state.take_missed(start) {
+            warn!("a comparison found a missed change to network {network}");
+            backends.instruments.missed.add("", 1);
             backends.missed.notify_one();
         }
         progress.note(&state, daemon);

@@ -54,15 +54,13 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     eventually("every rule to apply", || [&client, &doomed].map(open) == [[true; 4]; 2]);
 
     wait_compared(&tool);
-    // A comparison during the boots may have overtaken an announcement, and counted it as missed.
-    let missed = tool.metric(MISSED);
     proxy.forget();
     wait_compared(&tool);
     let pulls = proxy.requests(Direction::Out, "bulk_pull");
     assert!(pulls.iter().all(|pull| mentions(pull, "fields")), "nothing differs: {pulls:?}");
     assert_eq!(
         (tool.metric(MISSED), host.log("ovs-agent").contains("cannot compare")),
-        (missed, false)
+        (0.0, false)
     );
 
     proxy.tamper(Direction::In, r#"\"push\""#, r#"\"lost\""#);
@@ -90,7 +88,7 @@ fn the_ovs_agent_finds_every_kind_of_change_that_it_was_not_told_of() {
     eventually("every change to apply", || {
         [&client, &doomed].map(open) == [[false, false, false, true], [false; 4]]
     });
-    assert!(tool.metric(MISSED) >= missed + 6.0);
+    assert!(tool.metric(MISSED) >= 6.0);
 
     proxy.tamper(Direction::In, "_fdb_entries", "_fdb_is_lost");
     let newcomer = peer.boot_vm(&network, json!({}));
@@ -134,9 +132,9 @@ fn the_dhcp_agent_finds_the_ports_that_it_was_not_told_of() {
     let doomed = host.boot_vm(&network, json!({}));
     doomed.lease();
     wait_compared(&tool);
-    let (missed, dnsmasq) = (tool.metric(MISSED), host.sh("pgrep -x dnsmasq"));
+    let dnsmasq = host.sh("pgrep -x dnsmasq");
     wait_compared(&tool);
-    assert_eq!(tool.metric(MISSED), missed);
+    assert_eq!(tool.metric(MISSED), 0.0);
 
     proxy.tamper(Direction::In, "_end", "_XXX");
     let vm = Vm::new(&host, host.port(&network, json!({})));
@@ -147,7 +145,7 @@ fn the_dhcp_agent_finds_the_ports_that_it_was_not_told_of() {
     eventually("the deleted port to go", || {
         !std::fs::read_to_string(&hosts).unwrap().contains(doomed.mac())
     });
-    assert!(tool.metric(MISSED) > missed);
+    eventually("the loss to be counted", || tool.metric(MISSED) > 0.0);
     assert_eq!(host.sh("pgrep -x dnsmasq"), dnsmasq);
 }
 

@@ -6,6 +6,7 @@ mod admin_state;
 mod cache;
 mod dhcp_port;
 mod early_fetch;
+mod findings;
 mod inspect;
 mod load;
 mod network;
@@ -32,6 +33,7 @@ use self::cache::Stamp;
 pub(crate) use self::dhcp_port::{HostIdentity, PortChange};
 use self::early_fetch::EarlyFetches;
 pub(crate) use self::early_fetch::ExistingNetwork;
+use self::findings::Findings;
 use self::load::LoadTotals;
 use self::network::NetworkState;
 pub(crate) use self::network::{Step, StepResult};
@@ -119,7 +121,7 @@ pub(crate) struct State {
     next_comparison: Option<Periodic>,
     /// When the last sync started during which the subscription stayed up.
     in_sync_at: Option<Instant>,
-    missed: u64,
+    findings: Findings,
     admin_state: AdminState,
 }
 
@@ -150,7 +152,7 @@ impl State {
             comparison_interval: pacing.comparison_interval,
             next_comparison: None,
             in_sync_at: None,
-            missed: 0,
+            findings: Findings::default(),
             admin_state: AdminState::default(),
         }
     }
@@ -192,6 +194,7 @@ impl State {
             }
             Event::NetworkRemoved(id) | Event::SubnetDeleted(id) | Event::PortDeleted(id, _) => id,
         };
+        self.findings.withdraw(id);
         if let Some(sync) = &mut self.sync {
             match event {
                 Event::NetworkChanged(_) => drop(sync.scheduled.insert(id, true)),
@@ -315,6 +318,7 @@ impl State {
             self.sync_due(now),
             self.early_fetch_due(now),
             self.queue.wakes_at(now),
+            self.findings.next_deadline(),
         ];
         times.into_iter().flatten().min()
     }
@@ -335,14 +339,14 @@ impl State {
         waits.into_iter().flatten().chain([now, wanted]).max()
     }
 
-    /// In how many networks comparisons have found a missed change, since the last time.
-    pub(crate) fn take_missed(&mut self) -> u64 {
-        mem::take(&mut self.missed)
+    /// The networks in which comparisons have found a missed change, since the last time.
+    pub(crate) fn take_missed(&mut self, now: Instant) -> Vec<NetworkId> {
+        self.findings.take_missed(now)
     }
 
     pub(crate) fn finished(&mut self, result: JobResult, now: Instant) {
         match result {
-            JobResult::Synced(Ok(listed)) => self.synced(listed),
+            JobResult::Synced(Ok(listed)) => self.synced(listed, now),
             JobResult::Synced(Err(error)) => {
                 self.sync = None;
                 self.shared.sync_needed = true;
@@ -374,7 +378,7 @@ impl State {
         }
     }
 
-    fn synced(&mut self, Listing { networks: listed, unreadable }: Listing) {
+    fn synced(&mut self, Listing { networks: listed, unreadable }: Listing, now: Instant) {
         let Some(RunningSync { started, scheduled, is_gap_free, is_comparison, time }) =
             self.sync.take()
         else {
@@ -387,7 +391,7 @@ impl State {
         let distrusted = mem::replace(&mut self.catching_up, !is_gap_free);
         self.in_sync_at = is_gap_free.then_some(time).or(self.in_sync_at);
         let is_comparison = is_comparison && is_gap_free;
-        let (shared, mut missed) = (&mut self.shared, Vec::new());
+        let (shared, mut differing) = (&mut self.shared, Vec::new());
 
         let mut ids: HashSet<NetworkId> = listed.iter().map(|s| s.info.network.id).collect();
         ids.extend(&unreadable);
@@ -402,7 +406,7 @@ impl State {
 
         for (id, network) in &mut self.networks {
             if !ids.contains(id) && !contradicted(id) {
-                missed.extend((is_comparison && network.is_in_service()).then_some(*id));
+                differing.extend((is_comparison && network.is_in_service()).then_some(*id));
                 network.unschedule(shared);
             }
             self.queue.request(*id, Priority::Backlog);
@@ -414,7 +418,7 @@ impl State {
                 self.networks.entry(id).or_insert_with(|| NetworkState::new(id, false, shared));
             match snapshot {
                 Some(snapshot) if is_comparison => {
-                    missed.extend(network.compared(snapshot, started, shared).then_some(id))
+                    differing.extend(network.compared(snapshot, started, shared).then_some(id))
                 }
                 Some(snapshot) => network.listed(snapshot, started, time, shared),
                 // A fetch of just this unreadable network will fail, and log why.
@@ -422,8 +426,7 @@ impl State {
             }
             self.queue.request(id, Priority::Backlog);
         }
-        missed.iter().for_each(|id| warn!("a comparison found a missed change to network {id}"));
-        self.missed += missed.len() as u64;
+        differing.into_iter().for_each(|id| self.findings.add(id, now));
         self.unsettled.get_or_insert_with(|| self.networks.keys().copied().collect());
     }
 }

@@ -14,7 +14,7 @@ use dhcp_driver::{DhcpDriver, Error, FixedIp, Network, Outcome, Port, Segment, S
 use futures_util::{StreamExt, stream};
 use neutron_types::{MacAddr, NetworkId, PortId, SegmentId, SegmentationId, SubnetId};
 use tempfile::TempDir;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
@@ -454,6 +454,8 @@ pub(super) struct Bench {
     pub(super) parallel: Option<NonZeroUsize>,
     /// Without it, no comparison comes in a test's time.
     pub(super) comparison_interval: Option<Duration>,
+    /// Notified when the agent counts an event as missed.
+    pub(super) missed: Arc<Notify>,
     state_path: Option<TempDir>,
     /// The number of the present boot.
     pub(super) boot: u32,
@@ -530,19 +532,15 @@ impl Bench {
             resync_throttle: Duration::from_secs(1),
             parallel: self.parallel,
         };
-        let file = self.file();
+        let (file, missed) = (self.file(), self.missed.clone());
         let task = tokio::spawn({
             let daemon = daemon.clone();
             async move {
                 let resumed = resume(HostIdentity::new(HOST), pacing, file, &*fakes).await;
                 let (state, keeper) = resumed.unwrap();
                 let (instruments, _) = Instruments::new();
-                let backends = Backends {
-                    neutron: fakes.clone(),
-                    driver: fakes.clone(),
-                    instruments,
-                    missed: Arc::default(),
-                };
+                let backends =
+                    Backends { neutron: fakes.clone(), driver: fakes.clone(), instruments, missed };
                 let events = stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Input::Event);
                 let queries = stream::poll_fn(move |cx| admin_queries.poll_recv(cx));
                 let load = fakes.world().load.clone();

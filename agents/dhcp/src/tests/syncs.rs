@@ -1,5 +1,7 @@
 //! Which networks are this host's.
 
+use futures_util::FutureExt;
+
 use super::fakes::{Bench, RESERVED, pass};
 use crate::neutron::Event;
 use crate::state::{Phase, State};
@@ -187,4 +189,27 @@ async fn lost_events_are_made_up_for_within_the_interval_and_an_idle_host_is_lef
     assert_eq!(bench.world().reported, [port]);
     let (age, interval) = bench.look(|state| state.freshness(crate::agent::now())).await;
     assert!(age.is_some_and(|age| age <= interval));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_event_that_a_comparison_has_overtaken_is_not_missed_unless_it_never_comes() {
+    for is_lost in [false, true] {
+        let mut bench = Bench::default();
+        bench.comparison_interval = Some(std::time::Duration::from_secs(60));
+        let network = bench.world().add_network();
+        bench.start();
+        pass(10.0).await;
+        let record = bench.world().add_port(network, 9);
+        for _ in 0..60 {
+            if bench.world().served_port(network, record.port.id).is_none() {
+                pass(1.0).await;
+            }
+        }
+        assert!(bench.world().served_port(network, record.port.id).is_some());
+        if !is_lost {
+            bench.announce(network, &record);
+        }
+        pass(10.0).await;
+        assert_eq!(bench.missed.notified().now_or_never().is_some(), is_lost);
+    }
 }

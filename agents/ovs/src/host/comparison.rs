@@ -9,7 +9,7 @@ use agent_rpc::resources::PortStatus;
 
 use super::port::REPLICATED;
 use super::reports::is_an_ovs_agents;
-use super::world::Remote;
+use super::world::{Neighbour, Remote, Whereabouts};
 use super::{Host, Request};
 
 /// Something that had changed unannounced, and is being put right.
@@ -45,30 +45,24 @@ impl Host {
         self.missed.extend(known.map(Missed::Removal));
     }
 
+    /// Notes the ports that the forwarding entries disagree with. Either may just be the newer, since
+    /// the server's list and its announcements overtake each other.
+    pub(super) fn compare_neighbours(&mut self, mut ports: Vec<api::Port>) {
+        ports.retain(|it| !self.view.world.peers.agrees_with(&neighbour(it, &self.view.host)));
+        self.suspects = ports;
+    }
+
+    /// Asks whether the ports that disagreed stay as they were, while their announcements arrive.
+    pub(super) fn recheck_neighbours(&mut self) -> Option<Request> {
+        (!self.suspects.is_empty()).then(|| Request::Recheck(std::mem::take(&mut self.suspects)))
+    }
+
     /// Asking for a network's forwarding entries makes the server notify every host, so it is done
-    /// only where a port that changed lately shows them to be wrong.
-    pub(super) fn compare_neighbours(&mut self, ports: &[api::Port]) {
+    /// only where a port that has settled shows them to be wrong.
+    pub(super) fn correct_neighbours(&mut self, settled: &[api::Port]) {
         let (host, peers) = (&self.view.host, &mut self.view.world.peers);
-        let is_remote = |port: &&api::Port| {
-            port.host != *host
-                && is_an_ovs_agents(port)
-                && !REPLICATED.contains(&port.device_owner.as_str())
-        };
-        // An address that is used again cannot wait for its last port's turn in the roll call.
-        for port in ports {
-            let mut addresses = port.fixed_ips.iter().map(|fixed| fixed.ip_address);
-            if addresses.any(|it| peers.is_usurped(port.network_id, port.mac_address, it)) {
-                self.missed.push(Missed::Forwarding(port.id));
-            }
-        }
-        for port in ports.iter().filter(is_remote) {
-            let addresses = Vec::from_iter(port.fixed_ips.iter().map(|fixed| fixed.ip_address));
-            let host = (port.status == PortStatus::Active).then_some(port.host.as_str());
-            if peers.is_misrouted(port.network_id, port.mac_address, &addresses, host) == Some(true)
-            {
-                self.missed.push(Missed::Forwarding(port.id));
-            }
-        }
+        let wrong = settled.iter().filter(|port| peers.correct(&neighbour(port, host)));
+        self.missed.extend(wrong.map(|port| Missed::Forwarding(port.id)));
     }
 
     pub(crate) fn take_missed(&mut self) -> Vec<Missed> {
@@ -91,5 +85,23 @@ impl Host {
     /// Whether every pull that a resync or a comparison called for has been answered.
     pub(crate) fn is_in_step(&self) -> bool {
         self.is_synced && !self.is_provisional() && self.view.world.cache.is_settled()
+    }
+}
+
+fn neighbour<'a>(port: &'a api::Port, own_host: &str) -> Neighbour<'a> {
+    let is_remote = port.host != own_host
+        && is_an_ovs_agents(port)
+        && !REPLICATED.contains(&port.device_owner.as_str());
+    let whereabouts = match port.status {
+        PortStatus::Active => Some(Whereabouts::At(&port.host)),
+        // l2population withdraws nothing while upstream's agent wires a port again.
+        PortStatus::Build => None,
+        _ => Some(Whereabouts::Nowhere),
+    };
+    Neighbour {
+        network: port.network_id,
+        mac: port.mac_address,
+        addresses: port.fixed_ips.iter().map(|fixed| fixed.ip_address).collect(),
+        whereabouts: whereabouts.filter(|_| is_remote),
     }
 }

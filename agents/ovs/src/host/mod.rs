@@ -88,6 +88,8 @@ pub(crate) struct Host {
     is_recompute_due: bool,
     /// Whether an earlier agent may have left QoS records, which this one has no extension to keep.
     may_be_shaped: bool,
+    /// Ports that the forwarding entries disagreed with, until they are asked about again.
+    suspects: Vec<agent_rpc::api::Port>,
     missed: Vec<Missed>,
     summary: PassSummary,
 }
@@ -128,6 +130,7 @@ impl Host {
             pull_failures: PullFailures::default(),
             is_recompute_due: false,
             may_be_shaped: true,
+            suspects: Vec::new(),
             missed: Vec::new(),
             summary: PassSummary::default(),
         }

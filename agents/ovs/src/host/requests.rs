@@ -33,6 +33,8 @@ pub(crate) enum Request {
     /// The ports of these networks that changed within this time, and which of these remote ports
     /// have gone.
     Neighbours(Vec<NetworkId>, Duration, BTreeSet<Remote>),
+    /// Which of these ports are unchanged, once any announcement of theirs has had time to arrive.
+    Recheck(Vec<api::Port>),
     /// The ports that the server has active on this host.
     ActivePorts,
 }
@@ -51,6 +53,7 @@ pub(crate) enum Answer {
     Compare(Comparison, Result<Summary, agent_rpc::Error>),
     Revalidate(Comparison, Option<Summary>),
     Neighbours(Vec<api::Port>, BTreeSet<Remote>),
+    Recheck(Vec<api::Port>),
     ActivePorts(Option<Vec<api::Port>>),
 }
 
@@ -62,7 +65,9 @@ impl Request {
             Self::TunnelSync(..) => "tunnel_sync",
             Self::Report(..) => "status",
             Self::Feature(_, call) => call.kind(),
-            Self::Compare(_) | Self::Neighbours(..) | Self::ActivePorts => "compare",
+            Self::Compare(_) | Self::Neighbours(..) | Self::Recheck(_) | Self::ActivePorts => {
+                "compare"
+            }
         }
     }
 }
@@ -150,6 +155,7 @@ impl Host {
             requests.push(Request::Report(report, segments));
         }
         requests.extend(self.ask_for_active_ports());
+        requests.extend(self.recheck_neighbours());
         requests
     }
 
@@ -178,8 +184,9 @@ impl Host {
             Answer::Revalidate(_, None) => world.cache.invalidate(),
             Answer::Neighbours(changed, vanished) => {
                 self.remove_vanished(vanished);
-                self.compare_neighbours(&changed)
+                self.compare_neighbours(changed)
             }
+            Answer::Recheck(settled) => self.correct_neighbours(&settled),
             Answer::ActivePorts(ports) => self.report_absentees(ports),
             Answer::Feature(index, reply) => self.features.answer(&self.view, index, reply),
             Answer::Report { report, segments, failed } => {

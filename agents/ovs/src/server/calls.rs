@@ -39,6 +39,10 @@ pub(super) async fn call(plugin: &PluginClient, host: &str, request: Request) ->
             let ports = ports.map(|ports| ports.items).unwrap_or_default();
             Answer::Neighbours(ports, vanished.unwrap_or_default())
         }
+        Request::Recheck(ports) => {
+            let settled = plugin.unchanged_ports(&ports).await.inspect_err(cannot_compare);
+            Answer::Recheck(settled.unwrap_or_default())
+        }
         Request::ActivePorts => {
             let filters = json!({"binding:host_id": [host], "status": ["ACTIVE"]});
             let ports = plugin.ports(&filters).await.inspect_err(cannot_compare);

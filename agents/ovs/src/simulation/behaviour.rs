@@ -9,8 +9,7 @@ use neutron_types::LocalVlan;
 
 use super::cloud::{NETWORKS, PARENT, POLICY, SUBPORTS, VLAN_NETWORK, group_id, port_id};
 use super::{A_WHILE, FOR_GOOD, SABOTAGED, Simulation};
-use crate::host::Request;
-use crate::host::Status;
+use crate::host::{Answer, Request, Status};
 use crate::server::News;
 
 const OPENFLOW: &str = "l2_population = true\n[securitygroup]\nfirewall_driver = openvswitch";
@@ -318,6 +317,40 @@ fn a_dump_that_a_removal_has_overtaken_does_not_bring_the_port_back() {
     sim.cloud().transit.inbox.push_back(News::Notification(stale));
     sim.settle();
     assert_eq!(tunnels(&sim), 1);
+}
+
+#[test]
+fn a_comparison_asks_for_a_dump_only_if_an_announcement_was_lost() {
+    #[derive(Debug, Clone, Copy, PartialEq)]
+    enum Announcement {
+        Lost,
+        OvertakenByTheList,
+        /// It is of a move that followed the list.
+        OvertakesTheList,
+    }
+    use Announcement::*;
+    for case in [Lost, OvertakenByTheList, OvertakesTheList] {
+        let mut sim = Simulation::new(OPENFLOW);
+        sim.cloud().bind(2 * NETWORKS, Some(1));
+        sim.boot(&[0]);
+        sim.cloud().bind(NETWORKS, Some(if case == OvertakesTheList { 1 } else { 2 }));
+        let listed = Vec::from_iter(sim.cloud().listed(NETWORKS));
+        match case {
+            Lost => sim.cloud().transit.announcements.clear(),
+            OvertakenByTheList => {}
+            OvertakesTheList => {
+                sim.cloud().bind(NETWORKS, Some(2));
+                sim.settle();
+            }
+        }
+        let answer = Answer::Neighbours(listed, Default::default());
+        sim.cloud().transit.inbox.push_back(News::Answer(answer));
+        sim.step();
+        sim.settle();
+        let dumps = Vec::from_iter((case == Lost).then_some((Status::UpAndRefresh, port_id(0))));
+        assert_eq!(sim.cloud().reports, dumps, "{case:?}");
+        assert_eq!(tunnels(&sim), 2, "{case:?}");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use agent_rpc::api;
 use agent_rpc::notify::{Fdb, FdbEntry, FdbNetwork, FdbPeer, Notification, Tunnel};
 use agent_rpc::plugin::Filter;
 use agent_rpc::resources::*;
@@ -264,6 +265,10 @@ impl Cloud {
                 Answer::Revalidate(comparison, (!fails).then(Default::default))
             }
             Request::Neighbours(..) => Answer::Neighbours(Vec::new(), BTreeSet::new()),
+            Request::Recheck(mut ports) => {
+                ports.retain(|it| self.listed(number(it.id)).as_ref() == Some(it));
+                Answer::Recheck(ports)
+            }
             Request::ActivePorts => Answer::ActivePorts(Some(Vec::new())),
             Request::Report(report, segments) if fails => {
                 Answer::Report { failed: report.ports.clone(), report, segments }
@@ -301,6 +306,20 @@ impl Cloud {
         let entry = FdbEntry { mac: mac(owner), ip: [10, 0, 0, n].into() };
         let message = self.message(network_id(n % NETWORKS), false, [(host, Some(entry))].into());
         self.transit.announcements.push(Notification::FdbAdd(message));
+    }
+
+    /// A port as the REST API has it. Other hosts' agents wire theirs at once.
+    pub(super) fn listed(&self, n: u8) -> Option<api::Port> {
+        let port = self.ports.get(&port_id(n))?;
+        let FixedIp { subnet_id, ip, .. } = port.fixed_ips[0];
+        let fields = json!({
+            "id": port.id, "network_id": port.network_id, "mac_address": port.mac,
+            "fixed_ips": [{"subnet_id": subnet_id, "ip_address": ip}],
+            "status": "ACTIVE", "revision_number": port.revision,
+            "binding:host_id": host_name(host_of(port)?),
+            "binding:vif_details": {"bound_drivers": {"0": "openvswitch"}},
+        });
+        Some(from_value(fields).unwrap())
     }
 
     /// The entries of a port's network, if it has any.

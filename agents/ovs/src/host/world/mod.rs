@@ -12,7 +12,7 @@ use net_support::Gather;
 use neutron_types::{NetworkId, PortId, QosPolicyId, SecurityGroupId};
 use vlan_manager::Segment;
 
-pub(crate) use self::peers::Remote;
+pub(crate) use self::peers::{Neighbour, Remote, Whereabouts};
 pub(super) use self::peers::{Peers, SavedPeers, TunnelNetwork};
 use super::tracker::{Source, Tracker};
 use crate::config::Settings;

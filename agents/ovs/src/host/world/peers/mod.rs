@@ -1,8 +1,10 @@
 //! Which hosts each tunnel segment reaches: all of them in a full mesh, or those that
 //! l2population names.
 
+mod comparison;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use agent_pipeline::fdb::{Entry, Fdb};
@@ -11,6 +13,7 @@ use net_support::Gather;
 use neutron_types::{LocalVlan, MacAddr, NetworkId, NetworkType, SegmentationId, TunnelType};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::comparison::{Neighbour, Remote, Whereabouts};
 use crate::config::Overlay;
 use crate::database::Peer;
 use crate::extension::Fetch;
@@ -20,11 +23,6 @@ use crate::host::tracker::Tracker;
 /// The server sends no dump for a network that has no peers, so only silence can say so. Waiting
 /// too long costs a little needless flooding; giving up on a slow dump would cut tenants off.
 const DUMP_TIMEOUT: Duration = Duration::from_secs(300);
-/// How many remote ports one comparison asks about in turn. Each costs the server a whole port.
-const ROLL_CALL: usize = 50;
-
-/// A remote port, as l2population knows it.
-pub(crate) type Remote = (NetworkId, MacAddr);
 
 #[derive(Debug)]
 pub(crate) struct Peers {
@@ -417,98 +415,6 @@ impl Peers {
             joined.needs_dump |= !succeeded;
             joined.dump_deadline = (!joined.needs_dump).then(|| now + DUMP_TIMEOUT);
         }
-    }
-}
-
-/// Comparisons with the server.
-impl Peers {
-    pub(crate) fn networks(&self) -> Vec<NetworkId> {
-        Vec::from_iter(self.segments.values().map(|it| it.network.id).gather::<BTreeSet<_>>())
-    }
-
-    /// The next remote ports to ask the server about. It lists no deleted port, so only such a
-    /// question shows that a removal was lost.
-    pub(crate) fn roll_call(&mut self) -> BTreeSet<Remote> {
-        let all = || {
-            let fdbs = self.fdbs.all().iter();
-            fdbs.flat_map(|(network, fdb)| fdb.macs().map(|mac| (network.id, mac)))
-        };
-        let has_had_turn = |remote: &Remote| Some(*remote) <= self.last_called;
-        let turn = all().filter(|it| !has_had_turn(it)).chain(all().filter(has_had_turn));
-        let called = Vec::from_iter(turn.take(ROLL_CALL));
-        self.last_called = called.last().copied();
-        called.into_iter().gather()
-    }
-
-    /// Removes the entries of a port that the server no longer has. Returns whether there were any.
-    pub(crate) fn remove_vanished(&mut self, (id, mac): Remote) -> bool {
-        let mut was_known = false;
-        for network in self.networks_where(|network| network.id == id) {
-            let Some(endpoint) = self.fdbs.get(network).and_then(|it| it.endpoint_of(mac)) else {
-                continue;
-            };
-            let entry = Entry::Port(mac, Ipv6Addr::UNSPECIFIED.into());
-            self.fdbs.edit(network, |fdb| fdb.remove(endpoint, entry));
-            // Only a dump tells whether its host still needs broadcasts, and what else was lost.
-            let joined = self.segments.values_mut().filter(|it| it.network == network);
-            joined.for_each(|joined| joined.needs_dump = true);
-            was_known = true;
-        }
-        was_known
-    }
-
-    /// Whether ARP for a port's address is answered for another port. If so, the server is asked
-    /// for the network's entries again.
-    pub(crate) fn is_usurped(&mut self, network: NetworkId, mac: MacAddr, address: IpAddr) -> bool {
-        let joined = self.segments.values_mut().find(|it| it.network.id == network);
-        let (Some(joined), IpAddr::V4(address)) = (joined, address) else { return false };
-        let answer = self.fdbs.get(joined.network).and_then(|fdb| fdb.mac_of(address));
-        answer.is_some_and(|it| it != mac) && !std::mem::replace(&mut joined.needs_dump, true)
-    }
-
-    /// Checks the way to another host's port, which is active on `host` if that is given. Returns
-    /// whether the way is wrong, in which case the server is asked for it again, or `None` if
-    /// there is nothing to check.
-    pub(crate) fn is_misrouted(
-        &mut self,
-        network: NetworkId,
-        mac: MacAddr,
-        addresses: &[IpAddr],
-        host: Option<&str>,
-    ) -> Option<bool> {
-        let is_populated = self.is_populated();
-        let joined = self.segments.values_mut().find(|it| it.network.id == network)?;
-        let kind = joined.network.kind;
-        let (mesh, fdb) = (self.meshes.get_mut(&kind)?, self.fdbs.get(joined.network)?);
-        if !is_populated {
-            return Some(mesh.has_missed(host?, self.endpoints.get(kind)?));
-        }
-        let found = fdb.endpoint_of(mac);
-        let is_wrong = match host.map(|host| mesh.hosts.get(host).copied().flatten()) {
-            None => found.is_some(),
-            Some(endpoint) => {
-                let has_moved = endpoint.zip(found).is_some_and(|(right, found)| right != found);
-                if has_moved {
-                    // It may be the list of hosts that is out of date.
-                    mesh.sync.outdate();
-                }
-                has_moved || !addresses.iter().all(|&address| fdb.has(mac, address))
-            }
-        };
-        Some(is_wrong && !std::mem::replace(&mut joined.needs_dump, true))
-    }
-}
-
-impl Mesh {
-    /// Syncs again, once, for a host that the last sync did not list. Returns whether the host's
-    /// announcement was surely lost: announcements name no host, so any since then may have been it.
-    fn has_missed(&mut self, host: &str, endpoints: &Fdb) -> bool {
-        if self.hosts.contains_key(host) {
-            return false;
-        }
-        self.hosts.insert(host.into(), None);
-        self.sync.outdate();
-        endpoints.endpoints().len() <= self.hosts.values().flatten().count()
     }
 }
 
