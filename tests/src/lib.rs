@@ -1,7 +1,7 @@
 //! A real Neutron cloud in namespaces, and the tests that run in it.
 //!
 //! Everything here blocks, and panics with the cause when the lab itself fails. A test that
-//! panics keeps its logs and prints where they are. `docs/testing.md` is the guide.
+//! panics keeps its logs and prints where they are. `docs/maintainers/testing.md` is the guide.
 
 mod cloud;
 mod datapath;

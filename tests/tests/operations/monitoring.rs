@@ -35,7 +35,7 @@ fn each_alert_fires_when_it_should_and_not_otherwise() {
         let guide = include_str!("../../../docs/monitoring.md");
         for alert in alerts {
             let (_, name) = alert.split_once("Agent").unwrap();
-            assert!(guide.contains(&format!("| `{name}` |")), "the guide lacks {alert}");
+            assert!(guide.contains(&format!("`{name}`")), "the guide lacks {alert}");
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::extension::Saved;
 /// How long a server that has begun to answer may be silent before what it has said is wired anyway.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The agent's part of its state file. `docs/maintainers/state-file.md` describes it.
+/// The agent's part of its state file. `docs/maintainers/formats.md` describes it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SavedState {
     resources: Snapshot,
