@@ -6,6 +6,10 @@
 //! It keeps the ports that are watched or that concern its host, and whatever their wiring and
 //! filtering need. Of any other push it keeps only the revision. The revisions of at least the last
 //! 7,168 objects pushed are remembered, so that a push which arrives late is recognized as old.
+//!
+//! Packet logs and local IPs have no revisions, so the cache does not hold them. Subscribe to them
+//! with [`Interest::resources`](crate::notify::Interest::resources), and pull them with
+//! [`PluginClient::bulk_pull`](crate::PluginClient::bulk_pull) after each `Established`.
 
 mod clock;
 mod comparison;

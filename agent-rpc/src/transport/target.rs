@@ -86,7 +86,8 @@ impl Source {
         [Self::Shared(topic.into()), host, fanout]
     }
 
-    /// A topic's fanout and its queue for one host: what an agent listens to.
+    /// A topic's fanout and its queue for one host: what an agent listens to. Neutron's server
+    /// sends nothing to the shared queue of an agent's topic.
     pub fn fanout_and_host(topic: &str, host: &str) -> [Self; 2] {
         [Self::Fanout(topic.into()), Self::Host { topic: topic.into(), host: host.into() }]
     }

@@ -24,6 +24,7 @@ pub(super) struct Coverage {
 
 impl Coverage {
     pub(super) fn of(scope: &ServerScope<'_>) -> Self {
+        // Relayed subnets get a range too, as under Neutron 21 to 28. Neutron 29 gives them none.
         let subnets = scope.subnets().filter(|subnet| subnet.has_range());
         Self { ranges: subnets.map(|it| (it.id, it.cidr)).collect(), mtu: scope.network.mtu }
     }

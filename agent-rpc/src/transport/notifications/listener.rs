@@ -26,6 +26,11 @@ use crate::{Error, Event, Settings, Subscription, Transport};
 /// [`pool`](Self::pool) of its own, or it takes messages away from a service such as Ceilometer.
 ///
 /// The queues outlive the listener, and collect notifications until the next listener comes.
+///
+/// A listener reads no batches, has no filters and drops no repeats. A message that is too large,
+/// is not JSON, or lacks an event type or a known priority is rejected for good, and reported as an
+/// [`Event::Interrupted`]. A binding or an exchange that is deleted is declared again within
+/// [`Settings::binding_check_interval`], and what was sent meanwhile is lost.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Listener {

@@ -14,6 +14,9 @@ use crate::{Error, RequestContext, Transport};
 /// As oslo.messaging does, a notifier declares the queue `<topic>.<priority>`, so that
 /// notifications wait there for a listener. If no listener ever reads that queue, it grows until
 /// a policy of the broker limits it.
+///
+/// If the queue is deleted, notifications are lost with no error until it is declared again, within
+/// [`binding_check_interval`](crate::Settings::binding_check_interval).
 #[derive(Debug, Clone)]
 pub struct Notifier {
     transport: Transport,

@@ -23,6 +23,8 @@ const REQUEUE_DELAY: Duration = Duration::from_secs(1);
 /// its queue after a second, and is delivered again. So it is if the connection or the process
 /// ends first. A notification can therefore arrive twice, with the same
 /// [`message_id`](Self::message_id).
+///
+/// Each return counts towards a quorum queue's delivery limit.
 #[must_use = "a notification is delivered again unless `ack` is called"]
 pub struct Notification {
     pub(super) header: Header,

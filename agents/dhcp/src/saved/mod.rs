@@ -1,6 +1,9 @@
 //! The saved state: which of it may be used at the start, and keeping its file current.
 //!
 //! The witness of the file is not one seal for the host, but [one for each network](crate::state::Seal).
+//!
+//! A start from saved state still fetches the whole list of networks, because that call has no
+//! filter and gives no revisions.
 
 mod format;
 

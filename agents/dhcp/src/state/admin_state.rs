@@ -1,6 +1,7 @@
 //! Whether an administrator has disabled this agent.
 //!
 //! The server lists no networks for a disabled agent and says no more, so it is asked with each sync.
+//! An older server tells only by a notification, so there a starting agent does not learn it.
 
 use tracing::{info, warn};
 

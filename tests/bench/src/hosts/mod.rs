@@ -1,5 +1,9 @@
 //! Many simulated hosts and one real one, against the real broker and server: idle, and then all
 //! reconnecting after the broker has been killed.
+//!
+//! A host is in step again once it has its network's new MTU and its forwarding entries. The lab's
+//! broker has one scheduler, and its server one RPC worker. At the default intervals, the idle
+//! routines of a thousand hosts would fill that worker, so lengthen them for a run of that size.
 
 mod agent;
 mod board;

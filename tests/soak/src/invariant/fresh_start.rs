@@ -2,6 +2,7 @@
 //!
 //! A restart alone would adopt what is there, so all of it is deleted first. Only the switch's
 //! database and the namespaces stay, which keeps the local VLANs and the VIFs' port numbers.
+//! The database is not compared. Nor is a host's first fresh start after a change of driver.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,5 +1,7 @@
 //! No packet crosses between networks, or passes a policy that has settled. This is judged all the
 //! time, under faults too.
+//!
+//! A host is excused for as long as it has a `Lapse`, and for `REVALIDATION` after that.
 
 use std::fmt;
 use std::time::Duration;

@@ -3,6 +3,8 @@
 //!
 //! A change takes a while to arrive, so its probes get some grace. Those that nothing has changed
 //! since the cloud settled get next to none, however a host has just been restarted or repaired.
+//!
+//! A frozen switch, a cut cable and lost pushes are excused, since they give the agent no sign.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

@@ -1,4 +1,8 @@
 //! Steady allowed traffic loses nothing, except to a fault of a switch or a link on its way.
+//!
+//! The switch's faults include those of its database, deleted flows, a fresh start, and the time in
+//! which upstream's agent takes its host over. The userspace datapath may also lose a few lone
+//! datagrams in tunnels, as `Steady::audit` says.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
