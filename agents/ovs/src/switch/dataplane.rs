@@ -72,7 +72,8 @@ impl Dataplane for Switch {
                     .map_err(self.failed(id))?;
                 self.must_wipe[id] = false;
             }
-            // The way to the server may lead through this very bridge.
+            // The way to the server may lead through this very bridge. The link's drop comes in the
+            // same bundle, so that a boot with no server never joins two uplinks.
             if matches!(bridge.role, Role::Physical(_)) && self.dump(id).await?.is_empty() {
                 info!("{} is empty, so it gets its base flows now", bridge.name);
                 let link =

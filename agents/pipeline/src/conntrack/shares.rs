@@ -27,6 +27,7 @@ pub fn shares<Z: Ord + Copy>(
     let counted: u64 = held.values().copied().map(u64::from).sum();
     // The kernel goes on counting connections that have ended, until new ones displace them.
     let live = |count: u32| u64::from(count) * total.min(counted) / counted.max(1);
+    // The host's own connections, and any from before their zone had a limit.
     let foreign = total.saturating_sub(counted) / step * step;
 
     let mut pool = capacity.saturating_sub(foreign);

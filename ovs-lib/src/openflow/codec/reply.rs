@@ -246,7 +246,8 @@ fn flow_event(mut record: Reader<'_>) -> Result<Option<FlowEvent>> {
         REMOVED => FlowEvent::Deleted,
         MODIFIED => FlowEvent::Modified,
         OWN_CHANGE | RESUMED => return Ok(None),
-        // A pause, or something newer than this code.
+        // A pause, or something newer than this code. The switch may also pause after a write of
+        // tens of thousands of flows through this connection.
         _ => return Ok(Some(FlowEvent::Lost)),
     };
     let table = TableId(record.u8()?);

@@ -26,6 +26,9 @@ const SAFE_PACKET: u16 = 576;
 const IPXE: u8 = 175;
 const MICROSOFT_ROUTES: u8 = 249;
 /// The options that a client gets whether or not it asks, in the order in which they get room.
+///
+/// Guests rely on two of dnsmasq's ways, though the RFCs differ: the router comes even beside
+/// classless routes, and any other option, such as a port's extra one, comes only on request.
 const UNASKED: [Code; 7] = [
     Code::AddressLeaseTime,
     Code::Renewal,

@@ -23,6 +23,7 @@ pub(crate) const SEGMENTATION_KEY: &str = "segmentation_id";
 /// and shares the change with the ports that come meanwhile. The moment grows with that cost.
 const DELAY: Duration = Duration::from_millis(25);
 const DELAY_PER_PORT: Duration = Duration::from_micros(250);
+/// Such a port still needs its tag soon, because a restart and Neutron's agent read it.
 const MAX_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]

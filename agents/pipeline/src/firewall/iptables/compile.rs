@@ -83,6 +83,7 @@ pub(super) fn port(
         // The host's own address translation must leave bridged packets alone.
         hook(Table::Nat, PREROUTING, format!("{tap} {ACCEPT}"));
         if !filters(policy, port) {
+            // The policy of the host's `FORWARD` chain may be to drop.
             hook(Table::Filter, FORWARD, bridged("ACCEPT"));
             continue;
         }
