@@ -23,9 +23,9 @@ pub const PROGRAM: Program = Program::new(
 )
 .with_usual_file("dhcp_agent.ini")
 .with_unsupported(&[
-    Unsupported::ignored("DEFAULT", "bulk_reload_interval", "waiting changes always merge"),
+    Unsupported::ignored("DEFAULT", "bulk_reload_interval", "changes always share a reload"),
     Unsupported::ignored("DEFAULT", "dhcp_domain", "set dns_domain"),
-    Unsupported::ignored("DEFAULT", "dhcp_delete_namespaces", "unused ones always go"),
+    Unsupported::ignored("DEFAULT", "dhcp_delete_namespaces", "unused ones are always deleted"),
     Unsupported::ignored("DEFAULT", "dnsmasq_dns_server", "set dnsmasq_dns_servers"),
     Unsupported::ignored("DEFAULT", "ovs_integration_bridge", "set [ovs] integration_bridge"),
 ]);

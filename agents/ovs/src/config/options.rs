@@ -129,7 +129,7 @@ agent_runtime::options! {
             enable_ipset: bool = true,
             /// More Ethernet types, in hex, that the firewall lets through.
             permitted_ethertypes: Vec<String>,
-            /// Under `openvswitch`, hold broadcast, multicast and unknown unicast to ingress rules. Upstream's agent does not.
+            /// Under `openvswitch`, apply ingress rules to broadcast, multicast and unknown unicast too. Upstream's agent does not.
             filter_flooded_traffic: bool = true,
             /// Keep the headers of each port's latest drops, for `drops`. Without them drops are still counted, and a NIC can offload them.
             sample_drops: bool = true,

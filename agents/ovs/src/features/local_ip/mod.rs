@@ -36,7 +36,7 @@ pub(super) const OFFER: Offer = Offer {
 agent_runtime::options! {
     struct LocalIp {
         local_ip {
-            /// Translate by flows, not by conntrack. A segment with a port that flows filter always does.
+            /// Translate with flows instead of conntrack. This is always so on a segment where `openvswitch` filters a port.
             static_nat: bool = false,
         }
     }
