@@ -165,21 +165,30 @@ impl Site {
         }
     }
 
-    /// A router that got a probe before it had the floating IP's rule tracks it as untranslated. The
-    /// L3 agent leaves that entry, and the probes that follow would keep it alive for ever.
-    pub(crate) fn forget_untranslated(&self, model: &Model) {
+    /// Deletes the routers' connections that disagree with their floating IPs, which the L3 agent leaves.
+    ///
+    /// A probe that came before a floating IP's rule is tracked as untranslated, and those that follow
+    /// would keep it so for ever. And a standby keeps the translations of a floating IP that has gone,
+    /// so it would use them again if it became the master.
+    pub(crate) fn forget_stale_translations(&self, model: &Model) {
+        if self.setup.router.is_none() {
+            return;
+        }
         let floating = model.guests.values().filter(|guest| guest.has_floating_ip);
         let addresses = Vec::from_iter(floating.map(|guest| guest.floating_ip().to_string()));
-        // `conntrack` fails if nothing matches.
+        // `conntrack -D` fails if nothing matches.
         let script = format!(
-            "for router in $(ls /run/netns | grep ^qrouter-); do for ip in {}; do
-                 ip netns exec $router conntrack -D --orig-dst $ip --reply-src $ip || true
-             done; done",
+            r#"floating=' {} '
+            for router in $(ls /run/netns | grep ^qrouter-); do
+                tracker="ip netns exec $router conntrack"
+                for ip in $floating; do $tracker -D --orig-dst $ip --reply-src $ip || true; done
+                for ip in $($tracker -L --dst-nat | sed -E 's/.* dst=([^ ]+) .* dst=.*/\1/' | sort -u); do
+                    case $floating in *" $ip "*) ;; *) $tracker -D --orig-dst $ip || true ;; esac
+                done
+            done"#,
             addresses.join(" ")
         );
-        if !addresses.is_empty() {
-            self.hosts.iter().for_each(|host| drop(host.sh(&script)));
-        }
+        self.hosts.iter().for_each(|host| drop(host.sh(&script)));
     }
 
     /// Takes effect when the host's OVS agent is next started.

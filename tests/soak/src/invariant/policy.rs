@@ -12,7 +12,7 @@ use crate::traffic::effects;
 pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
     let policy = Policy::of(model);
     let check = || {
-        site.forget_untranslated(model);
+        site.forget_stale_translations(model);
         let survey = site.traffic.survey();
         let (mut found, mut wanted) = (BTreeSet::new(), BTreeSet::new());
         for (&probe, seen) in &survey {
