@@ -41,6 +41,12 @@ fn a_migrating_port_is_wired_before_it_is_activated(driver: &str) {
         target.reaches(&waiting) && waiting.reaches(&target)
     });
 
+    // A frame from the target does not prove that the guest has left.
+    eventually("the source's host to serve both", || {
+        target.floods_to(&left_behind)
+            && [&target, &source].iter().all(|it| left_behind.reaches(it))
+    });
+
     // The source's last broadcast teaches the target's bridge that the address is elsewhere.
     eventually("the source to be heard on the target's host", || source.floods_to(&waiting));
     cloud.request("PUT", &format!("{bindings}/{}/activate", to.name()), None);

@@ -483,7 +483,7 @@ fn a_subport_may_be_elsewhere_while_its_parent_migrates() {
         sim.cloud().change_port(PARENT, |it| it.bindings[0].migrating_to = target.map(Into::into));
         sim.settle();
         let subport = sim.host().policy().port(port_id(SUBPORTS[0])).unwrap();
-        assert_eq!(subport.replicated, target.is_some());
+        assert_eq!([subport.replicated, subport.leaving], [target.is_some(); 2]);
     }
 }
 

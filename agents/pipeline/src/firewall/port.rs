@@ -58,8 +58,10 @@ pub struct FilteredPort {
     /// Whether its owner is `network:*`.
     pub trusted: bool,
     /// Whether its MAC address may be live on another host instead, as an HA router's may. Only
-    /// MAC learning can find such a port. This matters only for a port that is not filtered.
+    /// MAC learning can find such a port.
     pub replicated: bool,
+    /// Whether it is `replicated` because its instance is migrating away.
+    pub leaving: bool,
     /// The driver that filters it, where that is not the host's. iptables sees only a VIF behind a
     /// Linux bridge, and a live VIF cannot change drivers without losing its connections.
     pub driver: Option<Driver>,
@@ -85,6 +87,7 @@ impl FilteredPort {
             port_security: true,
             trusted: false,
             replicated: false,
+            leaving: false,
             driver: None,
             has_linux_bridge: true,
             logged: Events::default(),

@@ -65,7 +65,7 @@ fn at(end: u8) -> (MacAddr, IpAddr) {
 }
 
 #[test]
-fn a_migrating_port_is_reached_wherever_it_was_last_heard() {
+fn a_replicated_port_is_reached_wherever_it_was_last_heard() {
     for is_filtered in [true, false] {
         let mut host = network();
         let mut port = host.policy.port(port_id(1)).unwrap().clone();
@@ -77,6 +77,23 @@ fn a_migrating_port_is_reached_wherever_it_was_last_heard() {
             switch.send(place, &udp(1, at(3), 53));
             assert_eq!(heard(&mut switch, 2, at(1), 53), [place]);
         }
+    }
+}
+
+#[test]
+fn a_leaving_port_keeps_its_frames_when_its_target_has_been_heard() {
+    for is_filtered in [true, false] {
+        let mut host = network();
+        let mut port = host.policy.port(port_id(1)).unwrap().clone();
+        (port.replicated, port.leaving, port.port_security) = (true, true, is_filtered);
+        host.policy.set_port(port_id(1), Some(port));
+        let mut switch = switch_of(&mut host);
+        switch.send(UPLINK, &udp(1, at(3), 53));
+        assert_eq!(heard(&mut switch, 2, at(1), 53), [1, UPLINK]);
+        assert_eq!(heard(&mut switch, 2, at(1), 54).contains(&1), !is_filtered);
+        assert_eq!(switch.send(UPLINK, &udp(9, at(1), 53)), [1].into());
+        switch.send(1, &udp(1, at(3), 53));
+        assert_eq!(heard(&mut switch, 2, at(1), 53), [1]);
     }
 }
 

@@ -157,6 +157,7 @@ impl PortPlan {
     ) -> Option<(Wiring, FilteredPort)> {
         let (vif, record) = (view.vif(id)?, view.record(id).found()?);
         let Self { presence, segment, path, qos_policy, .. } = self;
+        let is_leaving = presence == Presence::Leaving || leaves_with_its_parent(view, attachment);
         let wiring = Wiring {
             presence,
             segment,
@@ -167,14 +168,15 @@ impl PortPlan {
             mac: vif.mac.unwrap_or(record.mac),
             uplink: path.bridge().and_then(|bridge| view.links()[bridge].inner),
             is_on_several_hosts: moves_with_its_router(record)
-                || leaves_with_its_parent(view, attachment)
-                || matches!(presence, Presence::Arriving | Presence::Leaving | Presence::Visiting),
+                || is_leaving
+                || matches!(presence, Presence::Arriving | Presence::Visiting),
             filter: None,
             qos_policy,
         };
         let mut filtered = filtered_port(record, wiring.ofport, vlan, wiring.mac);
         filtered.uplink = wiring.uplink;
         filtered.replicated = wiring.is_on_several_hosts;
+        filtered.leaving = is_leaving;
         Some((wiring, filtered))
     }
 }

@@ -272,6 +272,16 @@ fn movable(holders: Segment<'_>, mac: MacAddr, is_here: bool, flows: &mut Vec<Fl
         let heard = addressed().with(REG_PORT, port.ofport);
         flows.push(Flow::new(TABLE, SPECIFIC, heard, arrive(policy, port)));
     }
+    // A frame from a migration's target does not prove that the guest has left. A quiet one would
+    // otherwise be cut off for as long as that frame is remembered.
+    if let [port] = ports[..]
+        && let Some(uplink) = port.uplink.filter(|_| port.leaving)
+    {
+        // The last flow below has the same audience, and adds what that needs.
+        let wants = |place| place == port.ofport || place == uplink;
+        let both = holders.copy(Audience::Holders(mac), wants, &mut Vec::new());
+        flows.push(Flow::new(TABLE, SPECIFIC + 1, addressed().with(REG_PORT, uplink), both));
+    }
     // With only one place to go it is no copy, and so can still be changed on its way.
     if let [port] = ports[..]
         && is_here
