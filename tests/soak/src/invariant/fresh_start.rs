@@ -145,7 +145,7 @@ fn is_of_iptables(line: &str) -> bool {
 
 /// A port's chains and devices are named after its id, which has eight hex digits and then a hyphen.
 fn names_a_port(line: &str) -> bool {
-    line.split('-').any(|part| part.bytes().rev().take_while(u8::is_ascii_hexdigit).count() >= 8)
+    line.as_bytes().windows(9).any(|it| it[8] == b'-' && it[..8].iter().all(u8::is_ascii_hexdigit))
 }
 
 fn without_comment(rule: &str) -> String {
@@ -195,6 +195,7 @@ mod tests {
     fn a_ports_leftovers_are_told_from_the_shared_rules() {
         assert!(names_a_port("*filter :neutron-openvswi-i1b461153-5"));
         assert!(names_a_port("-A neutron-openvswi-PREROUTING -i qbr1b461153-52 -j CT"));
+        assert!(!names_a_port("-A in -i qbr+ -j MARK --set-xmark 0x10000000/0x10000000"));
         assert!(!names_a_port("-A FORWARD -m connmark --mark 0x20000000/0x20000000 -j DROP"));
     }
 
