@@ -284,12 +284,32 @@ fn a_host_that_moves_to_flows_runs_iptables_only_while_it_has_linux_bridges() {
 
     bench.port(1, |port| port.has_linux_bridge = false);
     whole_pass(&mut bench);
-    assert!(!bench.switch.sh("iptables-save; ip6tables-save").contains("000abc"));
+    let left = bench.switch.sh("iptables-save; ip6tables-save");
+    assert!(!left.contains("neutron-openvswi") && !left.contains("qvb"), "{left}");
     programs.runs();
     moved(&mut bench, |port| port.has_linux_bridge = false);
     assert_eq!(restart(&mut bench), [false; 2]);
     whole_pass(&mut bench);
     assert_eq!(programs.runs(), ["iptables-save", "ip6tables-save", "ipset save"]);
+
+    bench.port(1, |port| (port.has_linux_bridge, port.driver) = (true, Some(Driver::Hybrid)));
+    whole_pass(&mut bench);
+    assert!(!bench.delivers(udp(UPLINK, 1, 53)));
+    bench.port(1, |port| (port.has_linux_bridge, port.driver) = (true, None));
+    whole_pass(&mut bench);
+    assert!(bench.delivers(udp(UPLINK, 1, 53)));
+}
+
+#[test]
+fn shared_chains_that_another_programs_rule_leads_to_outlast_the_last_port() {
+    let mut bench = Bench::populated(Driver::Hybrid);
+    bench.switch.sh("iptables -N theirs; iptables -A theirs -j neutron-openvswi-sg-fallback");
+    bench.hybrid = Hybrid::new();
+    moved(&mut bench, |port| port.has_linux_bridge = false);
+    whole_pass(&mut bench);
+    let [v4, v6] = ["iptables-save", "ip6tables-save"].map(|save| bench.switch.sh(save));
+    assert!(v4.contains("-A neutron-openvswi-sg-fallback -j DROP"), "{v4}");
+    assert!(!v4.contains("000abc") && !v6.contains("neutron-openvswi"), "{v4}{v6}");
 }
 
 #[test]

@@ -45,13 +45,7 @@ pub(crate) fn check(site: &Site, id: HostId) -> Verdict<usize> {
         return Ok(0);
     }
     site.expect(Invariant::FreshStart, || {
-        let (mut old, fresh) = (old.clone(), still_state(host)?);
-        // A host with another driver keeps the rules that all Linux bridges share after its last one
-        // has gone, but starts with none.
-        if !fresh.iter().any(|line| is_of_iptables(line)) {
-            old.retain(|line| !is_of_iptables(line) || names_a_port(line));
-        }
-        compare(&format!("{id:?} differed from its fresh start"), &old, &fresh)
+        compare(&format!("{id:?} differed from its fresh start"), &old, &still_state(host)?)
     })?;
     Ok(old.len())
 }
@@ -139,15 +133,6 @@ fn rules(saved: &str) -> Vec<String> {
     lines
 }
 
-fn is_of_iptables(line: &str) -> bool {
-    line.starts_with("iptables-save") || line.starts_with("ip6tables-save")
-}
-
-/// A port's chains and devices are named after its id, which has eight hex digits and then a hyphen.
-fn names_a_port(line: &str) -> bool {
-    line.as_bytes().windows(9).any(|it| it[8] == b'-' && it[..8].iter().all(u8::is_ascii_hexdigit))
-}
-
 fn without_comment(rule: &str) -> String {
     let parts = rule.split_once(" -m comment --comment \"");
     let bare = parts.and_then(|(start, rest)| Some([start, rest.split_once('"')?.1].concat()));
@@ -189,14 +174,6 @@ mod tests {
         assert!(!same(&[a, accept], &[accept, a]) && !same(&[accept, drop], &[drop, accept]));
         assert!(!same(&[a], &[a, a]) && !same(&[a], &[":old - [0:0]", a]));
         assert!(!same(&["*raw", a], &["*nat", a]));
-    }
-
-    #[test]
-    fn a_ports_leftovers_are_told_from_the_shared_rules() {
-        assert!(names_a_port("*filter :neutron-openvswi-i1b461153-5"));
-        assert!(names_a_port("-A neutron-openvswi-PREROUTING -i qbr1b461153-52 -j CT"));
-        assert!(!names_a_port("-A in -i qbr+ -j MARK --set-xmark 0x10000000/0x10000000"));
-        assert!(!names_a_port("-A FORWARD -m connmark --mark 0x20000000/0x20000000 -j DROP"));
     }
 
     #[test]

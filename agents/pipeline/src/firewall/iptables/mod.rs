@@ -326,7 +326,7 @@ impl Netfilter {
     }
 
     /// Removes the rules of every port that is not in the policy or has no Linux bridge, and the
-    /// sets that no rule uses.
+    /// sets that no rule uses. A policy that [has no rules](has_rules) loses the shared chains too.
     pub fn sweep(&mut self, policy: &Policy) -> Plan {
         let live = policy.ports().filter(|(_, port)| port.has_linux_bridge);
         let live: BTreeSet<_> = live.map(|(id, _)| Device::of_port(id)).gather();
@@ -334,9 +334,13 @@ impl Netfilter {
         self.holders.retain(|_, (holder, _)| bridged(policy, *holder).is_some());
         let mut scripts = BTreeMap::<Family, Script>::new();
         for (&family, tables) in &mut self.tables {
+            let script = scripts.entry(family).or_default();
             let devices = tables.units.keys().flatten().copied();
             for device in devices.filter(|device| !live.contains(device)).collect::<Vec<_>>() {
-                tables.change(Some(device), Wanted::default(), scripts.entry(family).or_default());
+                tables.change(Some(device), Wanted::default(), script);
+            }
+            if !has_rules(policy) {
+                tables.remove_shared(script);
             }
         }
         let mut plan = Plan::default();

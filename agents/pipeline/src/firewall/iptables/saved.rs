@@ -84,16 +84,32 @@ pub(super) fn read(text: &str, protocols: &Protocols<'_>) -> Tables {
         if let Some((table, chain)) = SHARED.into_iter().find(|shared| *shared == (table, chain)) {
             tables.shared.insert((table, chain));
             read_shared(&mut tables, table, chain, &rules, protocols);
-        }
-        for hook in
-            compile::entries().into_iter().filter(|hook| (hook.table, hook.chain) == (table, chain))
-        {
-            let found = rules.iter().filter(|rule| protocols.respell(rule) == hook.rule);
-            let found = found.map(|&rule| Installed::found(hook.clone(), rule));
-            tables.units.entry(None).or_default().hooks.extend(found);
+        } else {
+            read_foreign(&mut tables, table, chain, &rules, protocols);
         }
     }
     tables
+}
+
+/// Reads a built-in chain, or another program's.
+fn read_foreign(
+    tables: &mut Tables,
+    table: Table,
+    chain: &str,
+    rules: &[&str],
+    protocols: &Protocols<'_>,
+) {
+    let entries = compile::entries();
+    let entries = || entries.iter().filter(|hook| (hook.table, hook.chain) == (table, chain));
+    let is_shared = |name| SHARED.contains(&(table, name)) || name == FALLBACK;
+    for &saved in rules {
+        if let Some(hook) = entries().find(|hook| protocols.respell(saved) == hook.rule) {
+            let found = Installed::found(hook.clone(), saved);
+            tables.units.entry(None).or_default().hooks.push(found);
+        } else {
+            tables.lends_chains |= saved.rsplit(' ').next().is_some_and(is_shared);
+        }
+    }
 }
 
 fn read_shared(

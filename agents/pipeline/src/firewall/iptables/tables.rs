@@ -16,6 +16,8 @@ pub(super) struct Tables {
     pub(super) units: BTreeMap<Option<Device>, Unit>,
     /// The sets that other programs' rules use.
     pub(super) borrowed_sets: BTreeSet<String>,
+    /// Whether another program's rule leads into a shared chain, which then cannot be deleted.
+    pub(super) lends_chains: bool,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +55,8 @@ pub(super) struct Script {
     written: Vec<Chain>,
     edits: Vec<(Table, String)>,
     deleted: Vec<String>,
+    /// The shared chains that `edits` leave empty, and that go too.
+    emptied: Vec<(Table, &'static str)>,
 }
 
 #[derive(Debug, Clone)]
@@ -66,6 +70,14 @@ struct Chain {
 impl Tables {
     pub(super) fn create_shared(&mut self, script: &mut Script) {
         script.created.extend(SHARED.into_iter().filter(|&chain| self.shared.insert(chain)));
+    }
+
+    /// Removes what all ports share. Their own rules must have gone.
+    pub(super) fn remove_shared(&mut self, script: &mut Script) {
+        if !self.lends_chains {
+            self.change(None, Wanted::default(), script);
+            script.emptied.extend(std::mem::take(&mut self.shared));
+        }
     }
 
     /// Makes one unit as `wanted`. Returns whether a chain that it had is rewritten.
@@ -147,7 +159,8 @@ impl Script {
         for &table in Table::VARIANTS {
             let written = || self.written.iter().filter(|it| names::table_of(&it.name) == table);
             let deleted = || self.deleted.iter().filter(|name| names::table_of(name) == table);
-            let created = self.created.iter().filter(|(of, _)| *of == table).map(|(_, name)| *name);
+            let [created, emptied] = [&self.created, &self.emptied]
+                .map(|chains| chains.iter().filter(|(of, _)| *of == table).map(|(_, name)| *name));
             let own = written().map(|chain| &chain.name).chain(deleted()).map(String::as_str);
             let mut lines: Vec<_> =
                 created.chain(own).map(|name| format!(":{name} - [0:0]")).collect();
@@ -157,7 +170,8 @@ impl Script {
             lines.extend(
                 self.edits.iter().filter(|(of, _)| *of == table).map(|(_, edit)| edit.clone()),
             );
-            lines.extend(deleted().map(|name| format!("-X {name}")));
+            let gone = deleted().map(String::as_str).chain(emptied);
+            lines.extend(gone.map(|name| format!("-X {name}")));
             if !lines.is_empty() {
                 text += &format!("*{table}\n{}\nCOMMIT\n", lines.join("\n"));
             }
