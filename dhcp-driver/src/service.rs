@@ -1,14 +1,14 @@
 //! The dnsmasq driver. It runs one call at a time for each network.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, panic};
 
 use async_trait::async_trait;
 use net_support::Gather;
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use ovs_lib::ovsdb::Client;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tracing::{Instrument, Span, debug, info_span};
 
 use crate::host::{Switch, has_ipv6};
@@ -37,6 +37,8 @@ struct Inner {
     host: Host,
     runtimes: Mutex<HashMap<NetworkId, NetworkLock>>,
     heavy: Semaphore,
+    /// Between passes, one dnsmasq at a time is given leases, so that the rest have the processors.
+    enrolling: Arc<tokio::sync::Mutex<()>>,
     roster: Arc<Roster>,
 }
 
@@ -56,6 +58,7 @@ impl Dnsmasq {
             host,
             runtimes: Mutex::default(),
             heavy,
+            enrolling: Arc::default(),
             roster: Arc::default(),
         })))
     }
@@ -93,9 +96,37 @@ impl Dnsmasq {
                 CheckDepth::FilesOnly => None,
                 _ => inner.heavy.acquire().await.ok(),
             };
-            runtime.converge(&inner.host, plan, depth, supervisor).await
+            let was_enrolling = runtime.is_enrolling();
+            let outcome = runtime.converge(&inner.host, plan, depth, supervisor).await;
+            if runtime.is_enrolling() && !was_enrolling {
+                let lock = Arc::downgrade(OwnedMutexGuard::mutex(&runtime));
+                tokio::spawn(enrol(lock, inner.enrolling.clone()).in_current_span());
+            }
+            outcome
         })
         .await
+    }
+}
+
+/// Finishes a network's enrolments, and lets go of it after each batch, so that a pass waits for no
+/// more than one.
+async fn enrol(
+    network: Weak<tokio::sync::Mutex<NetworkRuntime>>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+) {
+    loop {
+        let own_turn = turn.lock().await;
+        let Some(lock) = network.upgrade() else { return };
+        let Ok(mut runtime) = lock.try_lock() else {
+            // One network's slow pass must not hold up the others.
+            drop(own_turn);
+            drop(lock.lock().await);
+            continue;
+        };
+        runtime.enrol().await;
+        if !runtime.is_enrolling() {
+            return;
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod arguments;
 mod client;
 mod config;
+mod enrolment;
 pub(crate) mod file;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -22,6 +23,7 @@ mod tables;
 mod tests;
 mod text;
 
+pub(crate) use enrolment::Enrolment;
 pub(crate) use instance::{Instance, Running};
 pub(crate) use offers::Offers;
 pub(crate) use plan::DnsmasqPlan;

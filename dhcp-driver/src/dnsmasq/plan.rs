@@ -1,6 +1,5 @@
 //! Makes one dnsmasq serve what is wanted: by doing nothing, by a reload, or by a restart.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use tracing::{debug, info, warn};
 
 use super::arguments::Coverage;
 use super::tables::{Tables, same_table};
-use super::{Instance, Running, client, file, leases};
+use super::{Enrolment, Instance, Running, client, file, leases};
 use crate::files::{self, Staged};
 use crate::host::Device;
 use crate::netns::Namespace;
@@ -76,11 +75,13 @@ impl DnsmasqPlan {
         Ok(())
     }
 
-    /// `first` is the process of the namespace's first server, if this is another.
+    /// `first` is the process of the namespace's first server, if this is another. What would hold
+    /// up the pass for long is added to `enrolments`.
     pub(crate) async fn converge(
         &self,
         running: &mut Option<Running>,
         first: Option<&Process>,
+        enrolments: &mut Vec<Enrolment>,
         pass: &Pass,
     ) -> Result<Outcome, Error> {
         let (instance, namespace) = (&self.instance, &pass.namespace);
@@ -110,7 +111,11 @@ impl DnsmasqPlan {
                 self.end_leases(&instance.read(file::LEASES)?, &process, namespace).await?
             };
             if reason.is_none() {
-                self.begin_leases(&process, namespace).await.unwrap_or_else(|it| warn!("{it}"));
+                let new = Enrolment::new(instance.clone(), self.device.clone(), process.clone());
+                match new.finish_if_short(&self.tables.host, namespace).await {
+                    Ok(unfinished) => enrolments.extend(unfinished),
+                    Err(error) => warn!("{error}"),
+                }
             }
             tested?;
         }
@@ -257,45 +262,6 @@ impl DnsmasqPlan {
             }
         }
         Ok(None)
-    }
-
-    /// Has dnsmasq lease each port its address, as the lease file does at a start. dnsmasq ignores
-    /// a REBIND or INIT-REBOOT from a client that it has no lease for, such as another server's
-    /// client. `--dhcp-authoritative` would cure that, but makes servers refuse each other's
-    /// clients.
-    async fn begin_leases(&self, process: &Process, namespace: &Namespace) -> Result<(), Error> {
-        let instance = &self.instance;
-        let lacking_in = |held: &str| leases::lacking(held, &self.tables.host, &instance.pool);
-        // A file that is being rewritten can only seem to lack more than it does.
-        if lacking_in(&instance.read(file::LEASES)?).is_empty() {
-            return Ok(());
-        }
-        let mut before = usize::MAX;
-        while let Ok(held) = process.when_idle(|| instance.read(file::LEASES)).await {
-            let mut lacking = lacking_in(&held?);
-            // An operator's configuration can make dnsmasq refuse these requests.
-            if lacking.is_empty() || std::mem::replace(&mut before, lacking.len()) <= lacking.len()
-            {
-                break;
-            }
-            let (device, is_last) = (self.device.clone(), lacking.len() <= client::AT_ONCE);
-            lacking.truncate(client::AT_ONCE);
-            let addresses = lacking.iter().map(|&(_, address)| IpAddr::V4(address));
-            let relayed = Vec::from_iter(
-                addresses.filter(|&it| client::neighbour(&device.addresses, it).is_none()),
-            );
-            namespace.enter(move || client::request(&device, &lacking)).await?;
-            // In a relayed subnet the lease has an end, and would pass for one that the guest took.
-            if !relayed.is_empty()
-                && let Ok(held) = process.when_idle(|| instance.read(file::LEASES)).await
-            {
-                instance.keep_history(instance.history(&held?, &relayed));
-            }
-            if is_last {
-                break;
-            }
-        }
-        Ok(())
     }
 
     /// If this fails, the supervisor of an earlier dnsmasq stays, and tries again.

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 pub(crate) use self::directories::Directories;
 pub(crate) use self::plan::NetworkPlan;
 pub(crate) use self::shared::Host;
-use crate::dnsmasq::{self, DnsmasqPlan, file};
+use crate::dnsmasq::{self, DnsmasqPlan, Enrolment, file};
 use crate::files::{self, Staged};
 use crate::host::{Device, FoundDevices, NamespaceSpec, Wiring};
 use crate::metadata;
@@ -42,6 +42,8 @@ pub(crate) struct NetworkRuntime {
     /// The dnsmasqs that were running at the start, which are watched until a pass takes them over.
     unclaimed: BTreeMap<SegmentSlot, dnsmasq::Running>,
     proxy: Option<metadata::Running>,
+    /// What the last pass has left to be done between passes.
+    enrolments: Vec<Enrolment>,
     /// The omissions that have been logged.
     omissions: HashSet<Omission>,
 }
@@ -49,6 +51,19 @@ pub(crate) struct NetworkRuntime {
 impl NetworkRuntime {
     pub(crate) fn is_empty(&self) -> bool {
         self.wired.is_none() && self.servers.is_empty() && self.proxy.is_none()
+    }
+
+    pub(crate) fn is_enrolling(&self) -> bool {
+        !self.enrolments.is_empty()
+    }
+
+    /// Does a little of what the last pass has left.
+    pub(crate) async fn enrol(&mut self) {
+        let Some(mut enrolment) = self.enrolments.pop() else { return };
+        match enrolment.advance().await {
+            Ok(has_more) => self.enrolments.extend(has_more.then_some(enrolment)),
+            Err(error) => warn!("{error}"),
+        }
     }
 
     /// Watches a dnsmasq that no pass has reached yet. Returns whether it runs.
@@ -174,9 +189,10 @@ impl NetworkRuntime {
     async fn serve(&mut self, servers: &[DnsmasqPlan], pass: &Pass) -> Result<Outcome, Error> {
         let mut result = Ok(Outcome::Unchanged);
         let mut first = None;
+        self.enrolments.clear();
         for server in servers {
             let running = self.servers.entry(server.slot).or_default();
-            let done = server.converge(running, first.as_deref(), pass).await;
+            let done = server.converge(running, first.as_deref(), &mut self.enrolments, pass).await;
             if server.slot == servers[0].slot {
                 first = running.as_ref().map(|running| running.process());
             }
@@ -305,6 +321,7 @@ impl NetworkRuntime {
     ) -> Result<Vec<SegmentSlot>, Error> {
         self.wired = None;
         self.unclaimed.clear();
+        self.enrolments.clear();
         let namespace = Namespace::open(network)?;
         let wiring = Wiring { switch: &host.switch, namespace: namespace.as_ref() };
         host.proxies.stop(network, &mut self.proxy, namespace.as_ref(), true).await?;

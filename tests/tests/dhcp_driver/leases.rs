@@ -236,6 +236,29 @@ fn a_port_that_was_added_later_can_rebind_and_reboot() {
 }
 
 #[test]
+fn ports_that_come_in_bulk_all_get_leases_but_for_one_that_goes_meanwhile() {
+    on_host(as_is, |host| {
+        host.enable();
+        let (pid, guest) = (host.pid("dnsmasq"), host.guest(6));
+        let before = host.read("leases").lines().count();
+        for port in 6..250 {
+            add_port(&mut host.network, port, &[&format!("10.0.0.{port}")]);
+        }
+        assert_eq!(host.reload(), Outcome::Reloaded);
+        remove_port(&mut host.network, 6);
+        assert_eq!(host.reload(), Outcome::Reloaded);
+        eventually("a lease for each port that is left", || {
+            let held = host.read("leases");
+            held.lines().count() == before + 243 && !held.contains("10.0.0.6 ")
+        });
+        let rebooting = [(50, v4("10.0.0.248"))];
+        let reply = Client4::new(&guest, 248).send(REQUEST, None, &rebooting, PATIENCE / 6);
+        assert_eq!(reply.unwrap().kind, ACK);
+        assert_eq!(host.pid("dnsmasq"), pid);
+    });
+}
+
+#[test]
 fn a_subnet_behind_a_relay_is_served_and_its_addresses_change_hands() {
     on_host(as_is, |host| {
         let far = Subnet::new(SubnetId::from_u128(9), "10.9.0.0/24".parse().unwrap());
