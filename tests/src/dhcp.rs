@@ -191,6 +191,10 @@ impl Client6 {
     pub const RENEW: u8 = 5;
     /// The type of a Rebind.
     pub const REBIND: u8 = 6;
+    /// The type of a Release.
+    pub const RELEASE: u8 = 8;
+    /// The type of a Decline.
+    pub const DECLINE: u8 = 9;
     /// The type of an Information-request.
     pub const INFORM: u8 = 11;
 
@@ -210,6 +214,11 @@ impl Client6 {
     /// Takes another DUID, as a guest does that is installed anew.
     pub fn reinstall(&mut self) {
         self.duid.push(0);
+    }
+
+    /// Takes another client's DUID.
+    pub fn pose_as(&mut self, other: &Self) {
+        self.duid.clone_from(&other.duid);
     }
 
     /// Asks for options, and leaves the reply to be seen on the wire.

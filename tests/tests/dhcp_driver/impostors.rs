@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddrV6, UdpSocket};
 use std::time::Duration;
 
 use dhcp_driver::{Ipv6Mode, Outcome};
-use neutron_lab::dhcp::{Client4, Client6, DECLINE, RELEASE, SILENCE, checksum, granted, mac, v4};
+use neutron_lab::dhcp::{
+    Client4, Client6, DECLINE, RELEASE, REQUEST, SILENCE, association, checksum, granted, mac, v4,
+};
 use neutron_lab::wire::{contains, ethernet, mac_bytes};
 use neutron_lab::{Guest, eventually};
 
@@ -95,6 +97,31 @@ fn a_guest_cannot_take_anothers_ipv6_address() {
             }
             eventually("the honest claim", || neighbour(host, "fe80::6").contains(&mac(6)));
             assert!(!neighbour(host, "fe80::5").contains(&mac(5)), "type {kind}");
+        }
+    });
+}
+
+#[test]
+fn a_guest_that_knows_anothers_duid_cannot_cost_it_its_address() {
+    on_host(as_is, |host| {
+        add_subnet(&mut host.network, "fd01::/64", Some(Ipv6Mode::Stateful));
+        add_port(&mut host.network, 5, &["fd01::5"]);
+        add_port(&mut host.network, 6, &["fd01::6"]);
+        host.enable();
+        let guests = [5, 6].map(|port| host.guest(port));
+        let [owner, mut impostor] = guests.each_ref().map(Client6::new);
+        let server = owner.lease().remove(&2).unwrap();
+        assert_eq!(granted(&impostor.lease()).unwrap(), "fd01::6");
+        impostor.pose_as(&owner);
+
+        let ask = |client: &Client6, kind| client.ask(kind, Some("fd01::5"), Some(&server));
+        for kind in [Client6::RELEASE, Client6::DECLINE] {
+            ask(&impostor, kind);
+            assert_ne!(granted(&ask(&impostor, REQUEST)).as_deref(), Some("fd01::5"));
+            // NoBinding, with no lifetime of zero, has a client keep its address and request it.
+            let renewed = association(&ask(&owner, Client6::RENEW));
+            assert_eq!((&renewed[&13][..2], renewed.get(&5)), (&[0, 3][..], None), "type {kind}");
+            assert_eq!(granted(&ask(&owner, REQUEST)).unwrap(), "fd01::5");
         }
     });
 }
