@@ -293,11 +293,10 @@ fn a_host_that_moves_to_flows_runs_iptables_only_while_it_has_linux_bridges() {
     assert_eq!(programs.runs(), ["iptables-save", "ip6tables-save", "ipset save"]);
 
     bench.port(1, |port| (port.has_linux_bridge, port.driver) = (true, Some(Driver::Hybrid)));
+    bench.port(1, |port| port.groups = [group_id(1)].into());
+    bench.group(1, vec![allow_udp(55, 55, None)]);
     whole_pass(&mut bench);
-    assert!(!bench.delivers(udp(UPLINK, 1, 53)));
-    bench.port(1, |port| (port.has_linux_bridge, port.driver) = (true, None));
-    whole_pass(&mut bench);
-    assert!(bench.delivers(udp(UPLINK, 1, 53)));
+    assert_eq!([55, 56].map(|port| bench.delivers(udp(UPLINK, 1, port))), [true, false]);
 }
 
 #[test]
