@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 use std::{fmt, panic};
 
 use async_trait::async_trait;
@@ -9,6 +10,7 @@ use net_support::Gather;
 use neutron_types::{NetworkId, PortId, SegmentationId, SubnetId};
 use ovs_lib::ovsdb::Client;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
+use tokio::time::sleep;
 use tracing::{Instrument, Span, debug, info_span};
 
 use crate::host::{Switch, has_ipv6};
@@ -23,6 +25,8 @@ use crate::{DhcpDriver, Error, Network, Outcome, PortService, Presence, Settings
 /// How many networks are inspected, plugged or removed at once, which bounds threads, child
 /// processes and descriptors. Reloads and respawns do not queue behind them.
 const HEAVY_PASSES: usize = 16;
+/// How long enrolment stands back when a pass has its network.
+const ENROLMENT_PAUSE: Duration = Duration::from_millis(50);
 
 type NetworkLock = Arc<tokio::sync::Mutex<NetworkRuntime>>;
 
@@ -117,10 +121,10 @@ async fn enrol(
     loop {
         let own_turn = turn.lock().await;
         let Some(lock) = network.upgrade() else { return };
-        let Ok(mut runtime) = lock.try_lock() else {
-            // One network's slow pass must not hold up the others.
+        // To wait for one network's slow pass would hold up the other networks.
+        let Ok(mut runtime) = lock.try_lock_owned() else {
             drop(own_turn);
-            drop(lock.lock().await);
+            sleep(ENROLMENT_PAUSE).await;
             continue;
         };
         runtime.enrol().await;
