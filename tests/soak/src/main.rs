@@ -25,6 +25,7 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use neutron_lab::{is_emulated, stretched};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::invariant::Violation;
 use crate::model::Router;
@@ -135,6 +136,9 @@ fn main() -> ExitCode {
         patience: stretched(Duration::from_secs(cli.patience.into())),
         keeps_going: cli.keep_going,
     };
+    // Every guest and stream has sockets, and the usual limit of 1,024 is too few for a long run.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).expect("reading a limit");
+    setrlimit(Resource::RLIMIT_NOFILE, most.min(65_536), most).expect("raising a limit");
     let seed = cli.seed;
     match panic::catch_unwind(move || run::run(planner, length, setup)) {
         Ok(()) => {
