@@ -165,6 +165,23 @@ impl Site {
         }
     }
 
+    /// Has an HA router's master send from each of its ports, as it would in answer to ARP.
+    ///
+    /// When a partition heals, the master that yields may be the last that the switches have heard,
+    /// and keepalived's other master then announces nothing. A real guest would soon ask for its
+    /// gateway again. These guests never do.
+    pub(crate) fn announce_master(&self) {
+        if self.setup.router == Some(Router::Ha) {
+            self.journal.note(format_args!("    the HA router's master announces itself"));
+            for host in ROUTER_HOSTS {
+                self[host].sh(r"router=$(ls /run/netns | grep ^qrouter-)
+                    ip -n $router -4 -oneline address | grep ' q[rg]-' | while read -r _ device _ ip _; do
+                        ip netns exec $router arping -q -U -c1 -I $device ${ip%/*} || true
+                    done");
+            }
+        }
+    }
+
     /// Deletes the routers' connections that disagree with their floating IPs, which the L3 agent leaves.
     ///
     /// A probe that came before a floating IP's rule is tracked as untranslated, and those that follow

@@ -1,6 +1,7 @@
 //! Every change takes effect: each probe has exactly the effects that the oracle gives it.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use super::{Invariant, Verdict, compare};
 use crate::model::{HOSTS, Model};
@@ -8,10 +9,17 @@ use crate::oracle::Policy;
 use crate::site::Site;
 use crate::traffic::effects;
 
+/// About how long a guest takes to ask again for a gateway that has fallen silent.
+const GATEWAY_TIMEOUT: Duration = Duration::from_secs(45);
+
 /// Returns how many probes are allowed, and how many denied.
 pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
     let policy = Policy::of(model);
-    let check = || {
+    let mut silent_since = Some(Instant::now());
+    let mut check = || {
+        if silent_since.take_if(|since| since.elapsed() > GATEWAY_TIMEOUT).is_some() {
+            site.announce_master();
+        }
         site.forget_stale_translations(model);
         let survey = site.traffic.survey();
         let (mut found, mut wanted) = (BTreeSet::new(), BTreeSet::new());
@@ -23,7 +31,7 @@ pub(crate) fn check(site: &Site, model: &Model) -> Verdict<(usize, usize)> {
         let denied = survey.values().filter(|seen| seen.is_empty()).count();
         Ok((survey.len() - denied, denied))
     };
-    site.expect(Invariant::Policy, check).map_err(|mut violation| {
+    site.expect(Invariant::Policy, &mut check).map_err(|mut violation| {
         // If the tables are right and only a cached flow is wrong, the fault is the switch's.
         site.save_switches("switch-before-purge.txt");
         site.traffic.expect_flooding();
