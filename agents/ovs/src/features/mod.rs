@@ -8,6 +8,7 @@ pub(crate) mod drops;
 pub(crate) mod dvr;
 mod fdb;
 mod gate;
+pub(crate) mod half_bound;
 pub(crate) mod headers;
 mod local_ip;
 pub(crate) mod log;
@@ -36,6 +37,7 @@ pub(crate) const BUILT_IN: &[(&str, Start)] = &[
     ("smartnic", smartnic::start),
     ("uplinks", crate::uplinks::record::start),
     (drops::NAME, drops::start),
+    ("half_bound", half_bound::start),
 ];
 
 /// Those that `[agent] extensions` can turn on.

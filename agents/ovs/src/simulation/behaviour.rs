@@ -495,7 +495,7 @@ fn a_subport_that_could_not_be_bound_is_tried_again() {
     sim.boot(&[PARENT]);
     assert_eq!(sim.cloud().trunk.status, TrunkStatus::Degraded);
     sim.cloud().refuses_subports = false;
-    sim.settle_for(Duration::from_secs(540));
+    sim.settle_for(Duration::from_secs(15));
     assert!(sim.forwards(SUBPORTS[0]) && sim.cloud().trunk.status == TrunkStatus::Active);
 }
 

@@ -13,6 +13,7 @@ use serde_json::{from_value, json};
 use super::server::Transit;
 use crate::extension::{Call, Reply};
 use crate::features::dvr::FetchMacs;
+use crate::features::half_bound::FinishBindings;
 use crate::features::log::FetchLogs;
 use crate::features::trunks::{Step, TrunkCall, TrunkReply};
 use crate::host::{Answer, Request, Status};
@@ -335,9 +336,20 @@ impl Cloud {
             .or_else(|call| {
                 call.serve(|call: &TrunkCall| (!fails).then(|| self.serve_trunk(&call.step)))
             })
+            .or_else(|call| {
+                call.serve(|FinishBindings(ports)| (!fails).then(|| self.finish_bindings(ports)))
+            })
             .or_else(|call| call.serve(|FetchLogs| self.logs.clone().filter(|_| !fails)))
             .or_else(|call| call.serve(|super::extensions::Greeting| (!fails).then_some(42)))
             .unwrap()
+    }
+
+    fn finish_bindings(&mut self, ports: &[PortId]) {
+        for id in ports {
+            if let Some(port) = self.ports.get(id).filter(|port| port.levels.is_empty()) {
+                self.bind(number(*id), host_of(port));
+            }
+        }
     }
 
     fn serve_trunk(&mut self, step: &Step) -> TrunkReply {

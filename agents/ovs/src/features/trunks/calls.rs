@@ -1,11 +1,12 @@
 //! The calls about one trunk: fetching it, binding its subports, and reporting its status.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use agent_rpc::PluginClient;
 use agent_rpc::cache::Lookup;
 use agent_rpc::resources::{Port, SubPort, Trunk, TrunkStatus};
+use net_support::Backoff;
 use neutron_types::{PortId, TrunkId};
 use tracing::{info, warn};
 
@@ -13,6 +14,9 @@ use crate::extension::{Fetch, Input, Rpc, View};
 use crate::host::{Dead, PortState, is_bound_to};
 
 const SUBPORT_OWNER: &str = "trunk:subport";
+/// The server's answer does not tell a passing failure from a lasting one. Each try makes the
+/// trunk's status flicker, so they become rare.
+const REBINDING: Backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(600));
 
 #[derive(Debug)]
 pub(crate) struct TrunkCall {
@@ -70,6 +74,8 @@ pub(super) struct Dialogue {
     hosts: Option<(String, Option<String>)>,
     /// The subports that the server has been asked to bind since those changed, and whether it could.
     bound: BTreeMap<PortId, bool>,
+    /// The wait before those that it could not bind are tried again.
+    rebinding: Option<Backoff>,
 }
 
 impl Dialogue {
@@ -91,6 +97,9 @@ impl Dialogue {
             self.bound.clear();
             self.fetch.outdate();
         }
+        if self.rebinding.as_ref().is_some_and(|wait| wait.is_ready(view.now())) {
+            self.bound.retain(|_, is_bound| *is_bound);
+        }
         // During a migration the server would bind subports to the target. l2population would then
         // send their traffic there for as long as the guest's memory was being copied.
         let is_home = binding.is_some_and(|it| {
@@ -105,6 +114,12 @@ impl Dialogue {
             _ => return None,
         };
         Some(TrunkCall { parent, step })
+    }
+
+    /// When the next call may be due, if that is after `now`.
+    pub(super) fn wakes_at(&self, now: Instant) -> Option<Instant> {
+        let rebinding = self.rebinding.as_ref().and_then(|wait| wait.pending(now));
+        self.fetch.retry_at(now).into_iter().chain(rebinding).min()
     }
 
     /// What the server must do or hear, for a trunk that is here.
@@ -160,6 +175,7 @@ impl Dialogue {
             Some(TrunkReply::Bound(subport, is_bound)) => {
                 if !is_bound {
                     warn!("the server cannot bind subport {subport} to this host");
+                    self.rebinding.get_or_insert(REBINDING).failed(now);
                 }
                 self.bound.insert(subport, is_bound);
                 self.fetch.succeeded();
@@ -173,6 +189,7 @@ impl Dialogue {
                         trunk.status = status;
                     }
                 });
+                self.rebinding.take_if(|_| status == TrunkStatus::Active);
                 self.fetch.succeeded();
             }
         }

@@ -153,7 +153,7 @@ impl Feature for Trunks {
     }
 
     fn next_call(&self, now: Instant) -> Option<Instant> {
-        self.by_parent.values().filter_map(|local| local.dialogue.fetch.retry_at(now)).min()
+        self.by_parent.values().filter_map(|local| local.dialogue.wakes_at(now)).min()
     }
 
     fn save(&self) -> Option<Saved> {
