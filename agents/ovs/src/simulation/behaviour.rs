@@ -146,7 +146,7 @@ fn a_port_that_has_really_moved_is_not_claimed_back() {
 }
 
 #[test]
-fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
+fn a_port_that_stays_down_is_reported_three_more_times_and_no_other() {
     let mut sim = Simulation::new(OPENFLOW);
     let (stuck, other) = (VLAN_NETWORK, VLAN_NETWORK + NETWORKS);
     sim.cloud().blocked = Some(port_id(stuck));
@@ -154,7 +154,7 @@ fn a_port_that_stays_down_is_reported_once_more_and_no_other() {
     sim.settle_for(A_WHILE);
     assert_eq!(sim.cloud().reports.len(), 1);
     sim.settle_for(FOR_GOOD);
-    assert_eq!(sim.cloud().reports, [(Status::Up, port_id(stuck))]);
+    assert_eq!(sim.cloud().reports, [(Status::Up, port_id(stuck)); 3]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ mod queue;
 mod reported;
 mod stragglers;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use agent_pipeline::Subject;
@@ -34,6 +34,8 @@ use crate::config::BridgeId;
 const MAX_IN_FLIGHT: usize = 2;
 /// How long a busy server may take to give a port the status that was reported.
 const FOLLOW_UP: Duration = Duration::from_secs(20);
+/// The wait doubles each time, so the last of these still comes before Nova gives up on a port.
+const MAX_REMINDERS: u8 = 3;
 
 #[derive(Debug)]
 pub(super) struct Reports {
@@ -41,10 +43,11 @@ pub(super) struct Reports {
     pub(super) reported: Inputs<PortId, Reported>,
     announced: Announced,
     in_flight: usize,
-    /// The ports that have been reported, by when the server should have their status right.
-    follow_ups: VecDeque<(Instant, PortId)>,
-    /// The ports whose next report repeats one that had no effect.
-    reminders: BTreeSet<PortId>,
+    /// The ports that have been reported, by when the server should have their status right, each
+    /// with the reminders that it has had.
+    follow_ups: BTreeSet<(Instant, PortId, u8)>,
+    /// The ports whose next report repeats one that had no effect, and which reminder that is.
+    reminders: BTreeMap<PortId, u8>,
     stragglers: Stragglers,
     disputes: Disputes,
 }
@@ -56,8 +59,8 @@ impl Reports {
             reported: Inputs::new(tracker.source("reports")),
             announced: Announced::new(),
             in_flight: 0,
-            follow_ups: VecDeque::new(),
-            reminders: BTreeSet::new(),
+            follow_ups: BTreeSet::new(),
+            reminders: BTreeMap::new(),
             stragglers: Stragglers::default(),
             disputes: Disputes::default(),
         }
@@ -136,11 +139,15 @@ impl Reports {
         self.queue.has_waiting()
     }
 
-    /// Has each port reported once more whose status has not followed its report. When our "up"
+    /// Has each port reported again whose status has not followed its report. When our "up"
     /// and the DHCP agent's report reach the server together, each can find the other still to come,
-    /// and neither counts. A "down" that crosses another change to the port can be dropped.
+    /// and neither counts. A "down" that crosses another change to the port can be dropped. And
+    /// the server only logs a failure to make a port active.
     pub(super) fn follow_up(&mut self, view: &View) {
-        while let Some((_, id)) = self.follow_ups.pop_front_if(|(due, _)| *due <= view.now()) {
+        while let Some(&(due, id, reminders)) = self.follow_ups.first()
+            && due <= view.now()
+        {
+            self.follow_ups.pop_first();
             let (Some(&reported), Some(record)) = (self.reported.get(id), view.record(id).found())
             else {
                 continue;
@@ -151,7 +158,7 @@ impl Reports {
                 _ => is_bound && record.status != PortStatus::Active,
             };
             if is_ignored {
-                self.reminders.insert(id);
+                self.reminders.insert(id, reminders + 1);
                 self.reported.set(id, Some(reported.doubted()));
             }
         }
@@ -176,7 +183,7 @@ impl Reports {
     }
 
     pub(super) fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let follow_up = self.follow_ups.front().map(|&(due, _)| due);
+        let follow_up = self.follow_ups.first().map(|&(due, ..)| due);
         let repeats = [self.stragglers.next_deadline(), self.disputes.next_deadline()];
         [follow_up, self.queue.next_retry(now)].into_iter().chain(repeats).flatten().min()
     }
@@ -214,8 +221,10 @@ impl Reports {
         }
         for &id in report.ports.iter().filter(|&&id| self.reported.contains(id)) {
             view.tracker.defer((Step::Report, Subject::Port(id)));
-            if !failed.contains(&id) && !self.reminders.remove(&id) {
-                self.follow_ups.push_back((now + FOLLOW_UP, id));
+            if !failed.contains(&id)
+                && let reminders @ ..MAX_REMINDERS = self.reminders.remove(&id).unwrap_or(0)
+            {
+                self.follow_ups.insert((now + FOLLOW_UP * (1 << reminders), id, reminders));
             }
         }
         for (port, vlan) in report.ports.iter().zip(segments) {
