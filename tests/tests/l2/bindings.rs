@@ -7,25 +7,29 @@ use serde_json::json;
 use crate::{CIDR, firewall};
 
 #[test]
-fn a_binding_that_the_server_left_half_done_is_finished_only_for_its_own_host() {
+fn a_binding_that_is_half_done_or_has_failed_is_made_again_only_for_its_own_host() {
     let cloud = Cloud::attach();
     let [host] = cloud.ovs_hosts(&firewall("openvswitch"));
     let network = cloud.network("local", CIDR);
-    let [peer, ours, anothers] = [(); 3].map(|()| host.vm(&network, json!({})));
-    // This is what the server has stored when it turns to its drivers.
-    for (vm, host) in [(&ours, host.name()), (&anothers, "elsewhere")] {
+    let [peer, ours, failed, anothers] = [(); 4].map(|()| host.vm(&network, json!({})));
+    // The server has stored `unbound` when it turns to its drivers.
+    for (vm, host, vif_type) in [
+        (&ours, host.name(), "unbound"),
+        (&failed, host.name(), "binding_failed"),
+        (&anothers, "elsewhere", "unbound"),
+    ] {
         let port = format!("where port_id = '{}'", vm.id());
         cloud.sql(&format!(
             "delete from ml2_port_binding_levels {port};
-             update ml2_port_bindings set vif_type = 'unbound', host = '{host}' {port}"
+             update ml2_port_bindings set vif_type = '{vif_type}', host = '{host}' {port}"
         ));
     }
     host.stop(crate::AGENT, neutron_lab::Signal::SIGKILL);
     std::fs::remove_file(host.state_path().join("ovs-agent.state")).ok();
     host.start_again(crate::AGENT);
     anothers.plug();
-    cloud.boot([&peer, &ours]);
-    assert!(peer.floods_to(&ours) && !peer.floods_to(&anothers));
+    cloud.boot([&peer, &ours, &failed]);
+    assert!(peer.floods_to(&ours) && peer.floods_to(&failed) && !peer.floods_to(&anothers));
     let stored =
         format!("select vif_type from ml2_port_bindings where port_id = '{}'", anothers.id());
     assert_eq!(cloud.sql(&stored), "unbound");

@@ -4,21 +4,26 @@
 //! nothing resumes the work, and the port stays unbound for good. Asking for the port's details
 //! makes the server bind it. That also changes its status, which brings a push if the binding had
 //! in fact been finished and only its push was lost.
+//!
+//! A binding that has failed is tried again in the same way. The cause may have passed, as when
+//! this agent seemed dead, or the server's database was away.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use agent_rpc::PluginClient;
+use agent_rpc::resources::Port;
 use net_support::Backoff;
 use neutron_types::PortId;
 use tracing::warn;
 
 use crate::config::Settings;
 use crate::extension::{Call, Feature, Reply, Rpc, View};
-use crate::host::{Dead, PortState, is_being_bound, is_bound_to};
+use crate::host::{Dead, PortState};
 
 /// Every binding is half done for a moment, so the first wait leaves a busy server its time.
-const PATIENCE: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(60));
+/// A failure may be lasting, so the waits grow long.
+const PATIENCE: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(600));
 /// The server binds a call's ports one after another.
 const PORTS_PER_CALL: usize = 8;
 
@@ -63,11 +68,13 @@ impl Feature for HalfBound {
         let (now, mut due) = (view.now(), Vec::new());
         for (&id, wait) in &mut self.unbound {
             let record = view.record(id).found().filter(|_| !view.is_provisional());
-            if !record.is_some_and(|it| is_being_bound(it) && is_bound_to(it, view.host())) {
+            if !record.is_some_and(|it| awaits_binding(it, view.host())) {
                 *wait = None;
             } else if let Some(wait) = wait {
                 if wait.is_ready(now) && !self.is_calling && due.len() < PORTS_PER_CALL {
-                    warn!("the server has not finished binding port {id}, and is asked to");
+                    warn!(
+                        "port {id} has this host but no binding, so the server is asked to bind it"
+                    );
                     wait.failed(now);
                     due.push(id);
                 }
@@ -86,4 +93,9 @@ impl Feature for HalfBound {
     fn next_call(&self, now: Instant) -> Option<Instant> {
         self.unbound.values().flatten().filter_map(|wait| wait.pending(now)).min()
     }
+}
+
+fn awaits_binding(port: &Port, host: &str) -> bool {
+    let binding = port.active_binding().filter(|it| it.host == host);
+    binding.is_some_and(|it| matches!(&*it.vif_type, "unbound" | "binding_failed"))
 }

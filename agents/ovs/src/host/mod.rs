@@ -47,8 +47,7 @@ pub(crate) use self::firewall::{DatapathState, Zones, address_pair, raw_rule};
 pub use self::input::Input;
 use self::input::Inputs;
 pub(crate) use self::port::{
-    Dead, Path, PortState, Protection, Wiring, filtered_port, has_linux_bridge, is_being_bound,
-    is_bound_to,
+    Dead, Path, PortState, Protection, Wiring, filtered_port, has_linux_bridge, is_bound_to,
 };
 use self::port::{Placer, Tagger};
 pub(crate) use self::reports::Status;

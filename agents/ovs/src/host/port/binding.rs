@@ -134,7 +134,7 @@ pub(crate) fn moves_with_its_router(port: &Port) -> bool {
 }
 
 /// Whether a port has a host, for which the server has yet to try its drivers.
-pub(crate) fn is_being_bound(port: &Port) -> bool {
+pub(super) fn is_being_bound(port: &Port) -> bool {
     port.active_binding().is_some_and(|it| !it.host.is_empty() && it.vif_type == "unbound")
 }
 

@@ -29,7 +29,7 @@ use ovs_lib::flow::OfPort;
 use ovs_lib::ovsdb::{InterfaceRow, RowId};
 use vlan_manager::Segment;
 
-pub(crate) use self::binding::{Dead, Path, Presence, is_being_bound, is_bound_to};
+pub(crate) use self::binding::{Dead, Path, Presence, is_bound_to};
 pub(super) use self::binding::{REPLICATED, is_active_on, presence_of};
 pub(crate) use self::decide::{filtered_port, has_linux_bridge};
 pub(super) use self::place::Placer;
